@@ -23,7 +23,8 @@ from gateway.ledger.replica import Replica
 from gateway.policy.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, Address, Config, Principal
 from gateway.proxy import endpoint
 from gateway.proxy.gateway import Gateway
-from gateway.telemetry import export, logs, tracing
+from gateway.telemetry import export, logs
+from gateway.telemetry.span_export import SpanExport
 from gateway.times import Clock, system_clock
 from gateway.upstreams.upstream import Upstream
 
@@ -103,11 +104,12 @@ async def _assembled(
         stack.push_async_callback(lambda: export.close(*shutdowns))
         # Whoever brings a provider has chosen where telemetry goes.
         exporting = provider is None
-        if exporting and (provider := tracing.provider_from_environment()):
-            shutdowns.append(provider.shutdown)
+        export.hide_credentials()
+        spans = SpanExport() if exporting and export.wanted("TRACES") else None
+        shutdowns += [spans.shutdown] if spans else []
         doors = Access(config, _principals(config), secret)
         upstreams: dict[str, Upstream] = {}
-        gateway = Gateway(config, ledger, replica, doors, tracing.tracer_of(provider), upstreams, clock or system_clock)
+        gateway = Gateway(config, ledger, replica, doors, spans, upstreams, clock or system_clock)
         stack.callback(gateway.tallies.queue_all)
         stack.push_async_callback(gateway.close_upstreams)
         for name, upstream in config.upstreams.items():

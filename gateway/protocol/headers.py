@@ -19,12 +19,14 @@ VERSION = "mcp-protocol-version"
 LAST_EVENT = "last-event-id"
 
 _PER_HOP = frozenset(
-    b"connection keep-alive te trailer transfer-encoding upgrade content-length content-encoding".split()
+    "connection keep-alive te trailer transfer-encoding upgrade content-length content-encoding".split()
 )
-_CREDENTIALS = frozenset(b"authorization cookie dpop x-api-key api-key idempotency-key".split())
-_OVERRIDES = frozenset(b"x-http-method x-http-method-override x-method-override x-original-url x-rewrite-url".split())
-_NOT_TO_UPSTREAM = _PER_HOP | _CREDENTIALS | _OVERRIDES | {b"host", b"origin", b"expect", b"accept-encoding"}
-_NOT_TO_CALLER = _PER_HOP | set(b"date server set-cookie www-authenticate location alt-svc".split())
+_CREDENTIALS = frozenset("authorization cookie dpop x-api-key api-key idempotency-key".split())
+_OVERRIDES = frozenset("x-http-method x-http-method-override x-method-override x-original-url x-rewrite-url".split())
+_NOT_TO_UPSTREAM = _PER_HOP | _CREDENTIALS | _OVERRIDES | {"host", "origin", "expect", "accept-encoding"}
+_NOT_TO_CALLER = {
+    name.encode() for name in (*_PER_HOP, *"date server set-cookie www-authenticate location alt-svc".split())
+}
 _SINGLE = frozenset(
     b"mcp-protocol-version mcp-method mcp-name mcp-session-id last-event-id host origin authorization "
     b"content-type idempotency-key onceward-run onceward-step onceward-group onceward-turn".split()
@@ -35,7 +37,11 @@ def fold(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
     """Headers by name. Raises Rejected for a repeated one on which first-copy and last-copy readers disagree."""
     headers: dict[str, str] = {}
     for raw_name, raw_value in raw:
-        name, value = raw_name.decode("latin-1"), _text(raw_value)
+        name = raw_name.decode("latin-1")
+        try:
+            value = raw_value.decode().strip(" \t")
+        except UnicodeDecodeError:
+            value = raw_value.decode("latin-1").strip(" \t")
         if name not in headers:
             headers[name] = value
         elif raw_name in _SINGLE:
@@ -45,19 +51,11 @@ def fold(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
     return headers
 
 
-def _text(value: bytes) -> str:
-    value = value.strip(b" \t")
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return value.decode("latin-1")
-
-
 def to_upstream(headers: Mapping[str, str]) -> dict[str, str]:
     kept = {
         name: value
         for name, value in headers.items()
-        if name.encode("latin-1") not in _NOT_TO_UPSTREAM and not name.startswith(("onceward-", "proxy-"))
+        if name not in _NOT_TO_UPSTREAM and not name.startswith(("onceward-", "proxy-"))
     }
     if "content-type" in kept:
         # A charset would let the upstream decode other text than the gateway checked.
@@ -68,9 +66,8 @@ def to_upstream(headers: Mapping[str, str]) -> dict[str, str]:
 def to_caller(raw: Iterable[tuple[bytes, bytes]]) -> RawHeaders:
     return [
         (name, value)
-        for original, value in raw
-        if (name := original.lower()) not in _NOT_TO_CALLER
-        and not name.startswith((b"onceward-", b"proxy-", b"access-control-"))
+        for name, value in raw
+        if name not in _NOT_TO_CALLER and not name.startswith((b"onceward-", b"proxy-", b"access-control-"))
     ]
 
 

@@ -42,7 +42,7 @@ async def claim(
 ) -> Claimed:
     """Raises LedgerUnavailable."""
     gateway, trace, pauses = exchange.gateway, exchange.trace, iter(_WAIT_PAUSES)
-    trace_id, span_id = (trace.id, f"{trace.span.get_span_context().span_id:016x}") if trace else (None, None)
+    trace_id, span_id = (trace.id, trace.span.id) if trace else (None, None)
     ceiling = None if call.intent.undoes else exchange.upstream.config.ceiling_for(exchange.agent)
     reason, arrived, sight, checked, looked = metadata.reason_of(exchange), None, None, False, None
     while True:

@@ -21,7 +21,8 @@ from gateway.proxy.gateway import Gateway
 from gateway.proxy.relay import relay
 from gateway.proxy.task_requests import about_task
 from gateway.proxy.tool_calls import call_tool
-from gateway.telemetry import logs, tracing
+from gateway.telemetry import logs
+from gateway.telemetry.tracing import Trace
 from gateway.upstreams.upstream import Upstream
 
 PATH = "/mcp"
@@ -100,7 +101,7 @@ def _upstream_at(gateway: Gateway, agent: Principal, path: str) -> Upstream:
 async def _handle(exchange: Exchange) -> None:
     if exchange.message.is_request:
         timer = partial(exchange.gateway.metrics.timed, exchange.upstream.name)
-        exchange.trace = tracing.begin(exchange.gateway.tracer, exchange.message, exchange.headers, timer)
+        exchange.trace = Trace(exchange.gateway.span_export, exchange.message, exchange.headers, timer)
     try:
         await _within_limits(exchange)
     except Rejected as rejection:

@@ -4,8 +4,6 @@ import asyncio
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from opentelemetry.trace import INVALID_SPAN, Span
-
 from gateway.access.seals import Seal
 from gateway.ledger.waiters import Waiter
 from gateway.links import Links
@@ -23,6 +21,7 @@ from gateway.proxy.caller import Caller
 from gateway.proxy.gateway import Gateway
 from gateway.proxy.watch import Watch
 from gateway.telemetry import tracing
+from gateway.telemetry.spans import Span
 from gateway.telemetry.tracing import Trace
 from gateway.upstreams.lines import Line
 from gateway.upstreams.upstream import Upstream
@@ -79,7 +78,7 @@ class Exchange:
 
     def outbound(self) -> tuple[Span, dict[str, str], bytes]:
         """Starts the CLIENT span, and gives the headers and the body to send."""
-        span, context = self.trace.client() if self.trace else (INVALID_SPAN, {})
+        span, context = self.trace.client() if self.trace else (tracing.untraced(), {})
         if not self.upstream.config.inject_trace or self.message.method == "initialize":
             context = {}
         headers = self.upstream_headers

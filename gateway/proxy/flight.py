@@ -106,7 +106,7 @@ class _Flight:
             if arrival.outcome.answer:
                 tracing.note_response(span, arrival.outcome.answer.body)
             else:
-                tracing.note_failure(span, "MaybeSent" if arrival.outcome.ending is Ending.LOST else "NotSent")
+                span.error = "MaybeSent" if arrival.outcome.ending is Ending.LOST else "NotSent"
         finally:
             timer.cancel()
             span.end()

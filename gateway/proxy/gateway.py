@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
-from opentelemetry.trace import Tracer
-
 from gateway.access.doors import Access
 from gateway.ledger.database import LedgerUnavailable
 from gateway.ledger.ledger import Ledger
@@ -22,6 +20,7 @@ from gateway.proxy.pressure import Pressure
 from gateway.proxy.standings import Standings
 from gateway.telemetry import logs
 from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.span_export import SpanExport
 from gateway.times import Clock, system_clock
 from gateway.upstreams.lines import Line, Lines
 from gateway.upstreams.mirrors import Mirrors
@@ -52,7 +51,7 @@ class Gateway:
     ledger: Ledger
     replica: Replica
     access: Access
-    tracer: Tracer | None
+    span_export: SpanExport | None
     upstreams: Mapping[str, Upstream]
     clock: Clock = system_clock
     metrics: Metrics = field(default_factory=Metrics)

@@ -3,8 +3,6 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from opentelemetry.trace import Span
-
 from gateway.operations.refusals import Cause, Refusal
 from gateway.protocol import answers, jsonvalue, messages
 from gateway.protocol.answers import Received
@@ -14,6 +12,7 @@ from gateway.proxy import privacy
 from gateway.proxy.caller import JSON
 from gateway.proxy.exchange import Exchange
 from gateway.telemetry import tracing
+from gateway.telemetry.spans import Span
 from gateway.upstreams.failures import MaybeSent, NotSent, TooLarge, UpstreamFailure
 from gateway.upstreams.upstream import Reply
 
@@ -47,7 +46,7 @@ async def relay(exchange: Exchange, amend: Amend | None = None, *, is_write: boo
         ):
             await (_relay_stream if reply.is_stream else _relay_whole)(exchange, reply, span, amend)
     except (UpstreamFailure, TimeoutError) as error:
-        tracing.note_failure(span, str(error.status) if isinstance(error, _Outage) else type(error).__name__)
+        span.error = str(error.status) if isinstance(error, _Outage) else type(error).__name__
         cause = str(error) or "it did not answer in time"
         if is_write and not isinstance(error, NotSent) and not exchange.caller.answered:
             await exchange.refuse(Refusal(Cause.REPLY_LOST_UNRECORDED, detail=cause))

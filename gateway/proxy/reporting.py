@@ -6,7 +6,7 @@ from gateway.protocol.jsonvalue import JsonObject
 from gateway.proxy.exchange import Exchange
 from gateway.telemetry import logs
 
-_IN_SPAN = ("decision", "reason", "would", "operation", "run", "loop")
+_IN_SPAN = [(key, f"onceward.{key}") for key in ("decision", "reason", "would", "operation", "run", "loop")]
 
 
 def report(exchange: Exchange, effect: Effect | None) -> None:
@@ -29,11 +29,12 @@ def report(exchange: Exchange, effect: Effect | None) -> None:
     exchange.gateway.metrics.decided(
         exchange.upstream.name, decided["decision"], decided.get("reason"), decided["loop"]
     )
-    if exchange.trace and exchange.trace.span.is_recording():
+    if exchange.trace and exchange.trace.exported:
         # Nothing is shown of another principal's operation.
         earlier = exchange.earlier
         if earlier and earlier.principal == exchange.principal and earlier.trace_id and earlier.span_id:
             exchange.trace.link(earlier.trace_id, earlier.span_id)
-        exchange.trace.span.set_attributes({f"onceward.{key}": decided[key] for key in _IN_SPAN if decided.get(key)})
+        attributes = exchange.trace.span.attributes
+        attributes.update({name: decided[key] for key, name in _IN_SPAN if decided.get(key)})
         for name, value in (entry.captured or {}).items() if entry else ():
-            exchange.trace.span.set_attribute(f"gen_ai.tool.call.{name}", jsonvalue.encode(value).decode())
+            attributes[f"gen_ai.tool.call.{name}"] = jsonvalue.encode(value).decode()

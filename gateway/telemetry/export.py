@@ -15,7 +15,8 @@ _CLOSING_SECONDS = 2
 def wanted(signal: str) -> bool:
     """`signal` is TRACES or METRICS."""
     endpoint = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")
-    return bool(endpoint) and "otlp" in (os.environ.get(f"OTEL_{signal}_EXPORTER") or "otlp").lower()
+    disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+    return bool(endpoint) and not disabled and "otlp" in (os.environ.get(f"OTEL_{signal}_EXPORTER") or "otlp").lower()
 
 
 def resource() -> Resource:

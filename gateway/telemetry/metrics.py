@@ -1,10 +1,12 @@
 """Counts decisions and times requests, under labels that no peer can multiply."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from opentelemetry.metrics import Meter, NoOpMeter, Observation
 from opentelemetry.trace import SpanKind
+
+from gateway.telemetry.spans import Span
 
 OTHER = "_OTHER"
 MOST_NAMES = 100
@@ -63,7 +65,8 @@ class Metrics:
         if loop:
             self._loops.add(1, {"upstream": upstream, "action": loop})
 
-    def timed(self, upstream: str, kind: SpanKind, request: Mapping[str, str], error: str | None, took: float) -> None:
+    def timed(self, upstream: str, span: Span) -> None:
+        request, error = span.attributes, span.error
         # A name earns its label by a success, so that those a caller invents do not crowd out the real ones.
         method, tool, real = request["mcp.method.name"], request.get("gen_ai.tool.name"), error is None
         labels = {"upstream": upstream, "mcp.method.name": method}
@@ -74,4 +77,4 @@ class Metrics:
         if error:
             # A number is the upstream's choice. A word is the gateway's own.
             labels["error.type"] = self._codes.label(error, admit=True) if error[-1].isdigit() else error
-        self._durations[kind].record(took, labels)
+        self._durations[span.kind].record(span.nanoseconds / 1e9, labels)

@@ -21,6 +21,5 @@ def provider_from_environment(registry: CollectorRegistry, *, exporting: bool) -
     if exporting:
         from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
 
-        export.hide_credentials()
         readers.append(PeriodicExportingMetricReader(OTLPMetricExporter()))
     return MeterProvider(readers, export.resource(), AlwaysOffExemplarFilter(), shutdown_on_exit=False)

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from urllib.parse import quote_plus
 
 import aiohttp
-from yarl import URL
 
 from gateway.policy.config import ClientCredentials
 from gateway.protocol import jsonvalue
@@ -37,14 +36,9 @@ class Token:
 
 class Tokens:
     def __init__(
-        self,
-        credentials: ClientCredentials,
-        session: aiohttp.ClientSession,
-        seconds: float,
-        clock: Callable[[], float] = time.monotonic,
+        self, credentials: ClientCredentials, seconds: float, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._credentials = credentials
-        self._session = session
         self._seconds = seconds
         self._clock = clock
         self._token: Token | None = None
@@ -113,13 +107,16 @@ class Tokens:
         else:
             pair = f"{quote_plus(client.client_id)}:{quote_plus(client.client_secret)}"
             headers["authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
-        async with self._session.post(
-            URL(client.token_url).with_user(None),
-            data={name: value for name, value in form.items() if value},
-            headers=headers,
-            allow_redirects=False,
-            ssl=trust,
-        ) as response:
+        async with (
+            aiohttp.ClientSession() as session,
+            session.post(
+                client.token_url,
+                data={name: value for name, value in form.items() if value},
+                headers=headers,
+                allow_redirects=False,
+                ssl=trust,
+            ) as response,
+        ):
             return response.status, await _object_in(response)
 
 

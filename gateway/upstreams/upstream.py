@@ -4,10 +4,7 @@ import asyncio
 import contextlib
 import email.utils
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from typing import cast
-
-import httpx
+from collections.abc import AsyncIterator, Awaitable, Mapping
 
 from gateway.policy.config import HttpServer, UpstreamConfig
 from gateway.protocol import answers, jsonvalue, sse
@@ -18,29 +15,27 @@ from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.upstreams.failures import MaybeSent, SessionGone, TooLarge
 from gateway.upstreams.http import HttpTransport
 from gateway.upstreams.stdio import StdioTransport
+from gateway.upstreams.transport import Response, Transport
 
 # How long a stream may stay open after its answer and still leave a connection that can be used again.
 _LINGER_SECONDS = 0.1
-# Each transport knows where its server is.
-_ANYWHERE = httpx.URL("/")
 
 
 class Reply:
     """An upstream's HTTP response. Reading it raises MaybeSent."""
 
-    def __init__(self, response: httpx.Response, largest: int) -> None:
-        self.status = response.status_code
-        self.headers = to_caller(response.headers.raw)
+    def __init__(self, response: Response, largest: int) -> None:
+        self.status = response.status
+        self.headers = to_caller(response.headers)
         """Those that may go on to the caller."""
-        content_type = b", ".join(value for name, value in self.headers if name == b"content-type")
+        content_type = b", ".join([value for name, value in self.headers if name == b"content-type"])
         self.is_stream = self.status == 200 and media_type(content_type.decode("latin-1")) == "text/event-stream"
         self._response = response
-        self._chunks = aiter(cast(httpx.AsyncByteStream, response.stream))
         self._largest = largest
 
     @property
     def retry_after(self) -> int | None:
-        value = self._response.headers.get("retry-after", "")
+        value = dict(self._response.headers).get(b"retry-after", b"").decode("latin-1")
         try:
             moment = (
                 time.time() + int(value) if value.isdigit() else email.utils.parsedate_to_datetime(value).timestamp()
@@ -51,14 +46,14 @@ class Reply:
 
     async def read(self) -> bytes:
         chunks, size = [], 0
-        async for chunk in self._chunks:
+        while chunk := await self._response.chunk():
             chunks.append(chunk)
             if (size := size + len(chunk)) > self._largest:
                 raise TooLarge(await self._skip(Excerpt(b"".join(chunks))))
         return b"".join(chunks)
 
     async def _skip(self, excerpt: Excerpt) -> Excerpt:
-        async for chunk in self._chunks:
+        while chunk := await self._response.chunk():
             excerpt.add(chunk)
             if excerpt.endless:
                 break
@@ -67,7 +62,7 @@ class Reply:
     async def events(self) -> AsyncIterator[tuple[sse.Event, Received | None]]:
         """Each event with the message in it, if it has one. Nothing forged is left in either."""
         parser = sse.Parser(self._largest)
-        async for chunk in self._chunks:
+        while chunk := await self._response.chunk():
             try:
                 events = parser.feed(chunk)
             except sse.EventTooLarge as error:
@@ -96,11 +91,23 @@ class Reply:
     async def drain(self) -> None:
         with contextlib.suppress(TimeoutError, MaybeSent):
             async with asyncio.timeout(_LINGER_SECONDS):
-                async for _ in self._chunks:
+                while await self._response.chunk():
                     pass
 
 
-def _transport_for(config: UpstreamConfig, largest_answer: int) -> httpx.AsyncBaseTransport:
+class _Sending:
+    def __init__(self, response: Awaitable[Response], largest: int) -> None:
+        self._coming, self._largest = response, largest
+
+    async def __aenter__(self) -> Reply:
+        self._response = await self._coming
+        return Reply(self._response, self._largest)
+
+    async def __aexit__(self, *_: object) -> None:
+        self._response.close()
+
+
+def _transport_for(config: UpstreamConfig, largest_answer: int) -> Transport:
     if isinstance(config.server, HttpServer):
         return HttpTransport(config.server, config.timeout)
     return StdioTransport(config.name, config.server, largest_answer, config.timeout)
@@ -113,20 +120,11 @@ class Upstream:
         self.largest_answer = largest_answer
         self._transport = _transport_for(config, largest_answer)
 
-    @contextlib.asynccontextmanager
-    async def send(
+    def send(
         self, principal: str, method: str, headers: Mapping[str, str], body: bytes = b""
-    ) -> AsyncGenerator[Reply]:
-        """Raises NotSent or MaybeSent."""
-        request = httpx.Request(
-            method,
-            _ANYWHERE,
-            headers=httpx.Headers(headers, encoding="utf-8"),
-            content=body,
-            extensions={"principal": principal},
-        )
-        async with contextlib.aclosing(await self._transport.handle_async_request(request)) as response:
-            yield Reply(response, self.largest_answer)
+    ) -> contextlib.AbstractAsyncContextManager[Reply, None]:
+        """Entering it raises NotSent or MaybeSent."""
+        return _Sending(self._transport.send(principal, method, headers, body), self.largest_answer)
 
     async def ask(self, principal: str, headers: Mapping[str, str], request: JsonObject) -> Received:
         """The answer to a request of the gateway's own. Raises NotSent or MaybeSent."""

@@ -66,7 +66,7 @@ class Gateways:
         path.write_text("\n".join(lines) + "\n")
         return path
 
-    async def start(self, tools="", *, provider=None, file=None, environment=None, **config):
+    async def start(self, tools="", *, file=None, environment=None, **config):
         """A Client, with `.gateway`, `.file` and `.stop()` besides."""
         file = file or self.write_config(tools, **config)
         load = functools.partial(load_file, file, environment=ENVIRONMENT | (environment or {}))
@@ -74,9 +74,7 @@ class Gateways:
         if lay_out := self._lay_out.pop(loaded.ledger, None):
             lay_out(loaded.ledger)
         own = await self._stack.enter_async_context(contextlib.AsyncExitStack())
-        running = await own.enter_async_context(
-            server.running(loaded, reload=load, clock=self.clock, provider=provider)
-        )
+        running = await own.enter_async_context(server.running(loaded, reload=load, clock=self.clock))
         client = self._client(running.url)
         client.gateway, client.stop, client.file = running.gateway, own.aclose, file
         return client

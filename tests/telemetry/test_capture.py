@@ -2,14 +2,11 @@ import json
 import random
 
 import pytest
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from gateway.ledger import pruning
 from gateway.telemetry.masking import Mask
 from gateway.times import HOUR
-from tests.support.client import until
+from tests.support.collector import attributes_of
 from tests.support.faults import query
 from tests.support.upstream import saying
 
@@ -21,20 +18,15 @@ async def echo(seen):
     return seen.result({"content": [{"type": "text", "text": text}]})
 
 
-async def test_capture_is_by_tool_and_masked_in_spans_and_the_record(gateways, upstream):
-    exporter, provider = InMemorySpanExporter(), TracerProvider()
-    provider.add_span_processor(SimpleSpanProcessor(exporter))
+async def test_capture_is_by_tool_and_masked_in_spans_and_the_record(collector, gateways, upstream):
     rules = r"pay: {sensitive: card.number, capture: {mask: token, mask_patterns: '\S+@\S+'}}"
-    agent = await gateways.start(rules, provider=provider)
+    agent = await gateways.start(rules)
     upstream.always("pay", echo)
     arguments = {"card": {"number": CARD, "brand": "visa"}, "to": "mail ann@example.test"}
 
     paid, _ = [await agent.call(tool, arguments, run="r") for tool in ("pay", "other")]
     captured, uncaptured = await agent.calls("r")
-    await until(lambda: len(exporter.get_finished_spans()) == 4)
-    (span,) = [
-        span.attributes for span in exporter.get_finished_spans() if "gen_ai.tool.call.result" in span.attributes
-    ]
+    (span,) = [it for it in map(attributes_of, await collector.take(4)) if "gen_ai.tool.call.result" in it]
 
     assert CARD in paid.text
     assert captured["arguments"] == {"card": {"number": "[masked]", "brand": "visa"}, "to": "mail [masked]"}

@@ -8,8 +8,6 @@ import socket
 import ssl
 import traceback
 
-import aiohttp
-import httpx
 import pytest
 from aiohttp import web
 
@@ -98,9 +96,10 @@ def connect(stack):
 
 
 async def post(transport):
-    response = await transport.handle_async_request(httpx.Request("POST", "/", content=b"{}"))
-    await response.aread()
-    return response.status_code
+    response = await transport.send("ann", "POST", {}, b"{}")
+    while await response.chunk():
+        pass
+    return response.status
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
@@ -175,13 +174,12 @@ async def test_secret_goes_in_the_form_once_the_endpoint_has_refused_basic(site,
 @pytest.mark.parametrize(("expires_in", "kept"), [(3600, 3570), ("3600", 3570), (10.0, 5), (None, 270)])
 async def test_token_is_renewed_shortly_before_it_expires(site, expires_in, kept):
     site.token_fields["expires_in"], now = expires_in, 0
-    async with aiohttp.ClientSession() as session:
-        tokens = Tokens(site.credentials(), session, 30, lambda: now)
-        first = await tokens.get(True)
-        now = kept - 1
-        assert await tokens.get(True) is first
-        now = kept
-        assert (await tokens.get(True)).authorization == "Bearer token-2"
+    tokens = Tokens(site.credentials(), 30, lambda: now)
+    first = await tokens.get(True)
+    now = kept - 1
+    assert await tokens.get(True) is first
+    now = kept
+    assert (await tokens.get(True)).authorization == "Bearer token-2"
 
 
 async def test_late_401_does_not_drop_a_newer_token(site, connect):

@@ -10,7 +10,6 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
-import httpx
 from mcp_types import INTERNAL_ERROR
 
 from gateway.protocol import answers, jsonvalue, messages, tasks
@@ -21,6 +20,7 @@ from gateway.upstreams.stdio import responses
 from gateway.upstreams.stdio.child import Child
 from gateway.upstreams.stdio.lines import LongLine
 from gateway.upstreams.stdio.mailbox import Mailbox
+from gateway.upstreams.transport import Response
 
 CANCELLED = "notifications/cancelled"
 PROGRESS = "notifications/progress"
@@ -78,7 +78,7 @@ class Conversation(ABC):
         finally:
             self._ended(cause)
 
-    async def post(self, message: JsonObject) -> httpx.Response:
+    async def post(self, message: JsonObject) -> Response:
         """Raises NotSent or MaybeSent."""
         self._arriving += 1
         try:
@@ -88,7 +88,7 @@ class Conversation(ABC):
             self.last_used = time.monotonic()
 
     @abstractmethod
-    async def _post(self, message: JsonObject) -> httpx.Response: ...
+    async def _post(self, message: JsonObject) -> Response: ...
 
     @abstractmethod
     def _route(self, received: Received) -> bool:
@@ -107,7 +107,7 @@ class Conversation(ABC):
         self._pending[pending.number] = pending
         return pending
 
-    async def _response(self, pending: Pending) -> httpx.Response:
+    async def _response(self, pending: Pending) -> Response:
         """Plain JSON if the answer is the first thing to come, and otherwise a stream."""
         mailbox = pending.mailbox
         try:
@@ -116,7 +116,7 @@ class Conversation(ABC):
             self._hung_up(pending)
             raise
         if mailbox.answer is None or mailbox.has_messages:
-            return responses.stream(mailbox, lambda: self._hung_up(pending))
+            return responses.Stream(mailbox, lambda: self._hung_up(pending))
         return responses.whole(mailbox.answer)
 
     def _hung_up(self, pending: Pending) -> None:

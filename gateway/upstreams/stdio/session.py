@@ -2,8 +2,6 @@
 
 import secrets
 
-import httpx
-
 from gateway.protocol import answers, jsonvalue, messages
 from gateway.protocol.answers import Received
 from gateway.protocol.headers import SESSION
@@ -13,6 +11,7 @@ from gateway.upstreams.stdio import responses
 from gateway.upstreams.stdio.child import Child
 from gateway.upstreams.stdio.conversation import CANCELLED, PROGRESS, Conversation, Pending, params_of, with_params
 from gateway.upstreams.stdio.mailbox import Mailbox
+from gateway.upstreams.transport import Response
 
 _CANCELLABLE = 1024
 """How many of the latest requests a cancellation can name. It often comes after its sender has hung up."""
@@ -39,18 +38,18 @@ class Session(Conversation):
     def listened_to(self) -> bool:
         return self._listener is not None
 
-    async def begin(self, initialize: JsonObject) -> httpx.Response:
+    async def begin(self, initialize: JsonObject) -> Response:
         begun = False
         try:
             response = await self.post(initialize)
             if begun := self._accepted:
-                response.headers[SESSION] = self.id
+                response.headers.append((SESSION.encode(), self.id.encode()))
             return response
         finally:
             if not begun:
                 self.close("its MCP session never began")
 
-    def listen(self) -> httpx.Response:
+    def listen(self) -> Response:
         """A new GET stream takes over from the last, whose client may have gone without a sign."""
         mailbox = Mailbox()
         if self._listener:
@@ -64,7 +63,7 @@ class Session(Conversation):
                 self._listener = None
                 mailbox.move_to(self._backlog)
 
-        return responses.stream(mailbox, hung_up)
+        return responses.Stream(mailbox, hung_up)
 
     def close(self, cause: str) -> None:
         """Ends the child, as soon as no tool call is waited on."""
@@ -72,7 +71,7 @@ class Session(Conversation):
         if not any(pending.method == messages.TOOLS_CALL for pending in self._pending.values()):
             self.child.stop(cause)
 
-    async def _post(self, message: JsonObject) -> httpx.Response:
+    async def _post(self, message: JsonObject) -> Response:
         await self.child.ready()
         if "method" in message and message.get("id") is not None:
             return await self._response(self._send(message))

@@ -3,7 +3,6 @@
 import asyncio
 import time
 
-import httpx
 from mcp_types import METHOD_NOT_FOUND
 
 from gateway.protocol import jsonvalue
@@ -21,6 +20,7 @@ from gateway.upstreams.stdio.conversation import (
     params_of,
     with_params,
 )
+from gateway.upstreams.transport import Response
 
 DISCOVER_SECONDS = 3.0
 """From a child's start. Clients give up after 5 or 10 s, and must have fallen back to `initialize` by then."""
@@ -40,18 +40,18 @@ class Shared(Conversation):
         self._has_answered = False
         self._is_modern = False
 
-    async def _post(self, message: JsonObject) -> httpx.Response:
+    async def _post(self, message: JsonObject) -> Response:
         if message["method"] == _DISCOVER and not self._is_modern:
             return await self._discover(message)
         if not self._has_answered:
             await self._await_start(message)
         return await self._ask(message)
 
-    async def _ask(self, request: JsonObject) -> httpx.Response:
+    async def _ask(self, request: JsonObject) -> Response:
         await self.child.ready()
         return await self._response(self._send(request))
 
-    async def _discover(self, request: JsonObject) -> httpx.Response:
+    async def _discover(self, request: JsonObject) -> Response:
         """Some legacy servers crash or say nothing when asked before `initialize`. Any error lets a client go on."""
         try:
             async with asyncio.timeout(

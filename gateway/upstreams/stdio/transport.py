@@ -1,8 +1,8 @@
 """Takes each HTTP request to the child that it belongs to."""
 
 import asyncio
+from collections.abc import Mapping
 
-import httpx
 from mcp_types import INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
 
 from gateway.policy.config import StdioServer
@@ -14,19 +14,19 @@ from gateway.upstreams.stdio.conversation import meta_of
 from gateway.upstreams.stdio.pool import Pool
 from gateway.upstreams.stdio.session import Session
 from gateway.upstreams.stdio.shared import Shared
+from gateway.upstreams.transport import Response
 
 
-class StdioTransport(httpx.AsyncBaseTransport):
+class StdioTransport:
     def __init__(self, name: str, server: StdioServer, largest_answer: int, timeout: int) -> None:
         self._pool = Pool(name, server, largest_answer, patience=timeout / 3000)
         self._sessions: dict[str, Session] = {}
         self._shared: dict[str, Shared] = {}
         self._starting_shared = asyncio.Lock()
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+    async def send(self, principal: str, method: str, headers: Mapping[str, str], body: bytes) -> Response:
         """Raises NotSent or MaybeSent."""
-        principal: str = request.extensions["principal"]
-        message: JsonObject = jsonvalue.decode(request.content) if request.method == "POST" else {}
+        message: JsonObject = jsonvalue.decode(body) if method == "POST" else {}
         is_request = "method" in message and message.get("id") is not None
         if is_request and message["method"] == "initialize":
             session = await self._pool.start(Session, principal, lambda ended: self._sessions.pop(ended.id))
@@ -34,25 +34,25 @@ class StdioTransport(httpx.AsyncBaseTransport):
             return await session.begin(message)
         if is_request and PROTOCOL_VERSION_META_KEY in meta_of(message):
             return await (await self._shared_by(principal)).post(message)
-        if SESSION in request.headers:
-            return await self._in_session(request, principal, message)
+        if SESSION in headers:
+            return await self._in_session(headers[SESSION], principal, method, message)
         if is_request:
             return responses.error(400, INVALID_REQUEST, "This request needs an Mcp-Session-Id: send initialize first")
         # Outside a session, an id in a notification could be that of any of the principal's callers.
-        return responses.empty(202 if request.method == "POST" else 405)
+        return responses.empty(202 if method == "POST" else 405)
 
     async def aclose(self) -> None:
         await self._pool.close()
 
-    async def _in_session(self, request: httpx.Request, principal: str, message: JsonObject) -> httpx.Response:
-        session = self._sessions.get(request.headers[SESSION])
+    async def _in_session(self, name: str, principal: str, method: str, message: JsonObject) -> Response:
+        session = self._sessions.get(name)
         if session is None or session.principal != principal or not session.open:
             return responses.error(404, INVALID_REQUEST, "Session not found: send initialize to start a new one")
-        if request.method == "POST":
+        if method == "POST":
             return await session.post(message)
-        if request.method == "GET":
+        if method == "GET":
             return session.listen()
-        if request.method == "DELETE":
+        if method == "DELETE":
             session.close("its client ended the MCP session")
             return responses.empty(200)
         return responses.empty(405)

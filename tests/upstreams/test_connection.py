@@ -1,0 +1,151 @@
+"""What the HTTP transport makes of the bytes that a real socket gives it, and when it uses a connection again."""
+
+import asyncio
+import contextlib
+import gzip
+import zlib
+
+import pytest
+
+from gateway.policy.config import HttpServer
+from gateway.upstreams.failures import MaybeSent, NotSent
+from gateway.upstreams.http import HttpTransport
+from tests.support.client import until
+
+OK = b"HTTP/1.1 200 OK\r\n"
+FINE = OK + b"Content-Length: 4\r\n\r\nfine"
+CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"
+CLOSE = None
+
+
+def sized(body, *headers):
+    return OK + b"".join(header + b"\r\n" for header in headers) + b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
+
+
+class Server:
+    """Answers each request with the next list of packets in its script, and then with FINE."""
+
+    def __init__(self):
+        self.script, self.requests, self.writers, self.ended = [], [], [], 0
+
+    async def serve(self, reader, writer):
+        self.writers.append(writer)
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError), contextlib.closing(writer):
+            while not writer.is_closing():
+                self.requests.append(await reader.readuntil(b"{}"))
+                for packet in self.script.pop(0) if self.script else [FINE]:
+                    if packet is CLOSE:
+                        writer.close()
+                    else:
+                        writer.write(packet)
+                        await writer.drain()
+                        await asyncio.sleep(0)
+        self.ended += 1
+
+    async def send(self, headers=None):
+        return await self.transport.send("ann", "POST", headers or {}, b"{}")
+
+    async def post(self, headers=None):
+        response, body = await self.send(headers), b""
+        while chunk := await response.chunk():
+            body += chunk
+        response.close()
+        return body
+
+
+@pytest.fixture
+async def server(request):
+    server = Server()
+    async with await asyncio.start_server(server.serve, "127.0.0.1", 0) as listener:
+        server.host = f"127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+        config = HttpServer(f"http://{server.host}/caf%C3%A9?a=1", {}, None, None, getattr(request, "param", 60_000))
+        server.transport = HttpTransport(config, 60_000)
+        yield server
+        await server.transport.aclose()
+        await until(lambda: server.ended == len(server.writers))
+
+
+LARGE = bytes(range(256)) * 8192
+WHOLE = {
+    "byte by byte": ([bytes([byte]) for byte in sized(b"body")], b"body", 1),
+    "chunks and a trailer": ([CHUNKED, b"2\r\nbo\r\n2 \r\ndy\r\n", b"0\r\nx: y\r\n\r\n"], b"body", 1),
+    "after interim responses": ([b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Hints\r\n\r\n", FINE], b"fine", 1),
+    "no content": ([b"HTTP/1.1 204 No Content\r\n\r\n"], b"", 1),
+    "more than is buffered": ([sized(LARGE)], LARGE, 1),
+    "gzip in two members": ([sized(gzip.compress(LARGE) * 2, b"Content-Encoding: GZIP")], LARGE * 2, 1),
+    "deflate": ([sized(zlib.compress(b"body"), b"Content-Encoding: deflate")], b"body", 1),
+    "bare deflate": ([sized(zlib.compress(b"body", wbits=-15), b"Content-Encoding: deflate")], b"body", 1),
+    "ended by closing": ([b"HTTP/1.0 200 OK\n\nbo", b"dy", CLOSE], b"body", 2),
+    "about to close": ([sized(b"body", b"Connection: close")], b"body", 2),
+    "followed by another": ([sized(b"body") + sized(b"forged")], b"body", 2),
+}
+
+
+@pytest.mark.parametrize("case", WHOLE)
+async def test_response_is_read_whole_and_the_next_request_gets_its_own(server, case):
+    packets, body, connections = WHOLE[case]
+    server.script.append(packets)
+    assert [await server.post(), await server.post()] == [body, b"fine"]
+    assert (len(server.requests), len(server.writers)) == (2, connections)
+
+
+BROKEN = {
+    "silence": [CLOSE],
+    "half a head": [OK, CLOSE],
+    "only an interim response": [b"HTTP/1.1 100 Continue\r\n\r\n", CLOSE],
+    "half a body": [FINE[:-1], CLOSE],
+    "no last chunk": [CHUNKED, b"2\r\nbo\r\n", CLOSE],
+    "not HTTP": [b"hello\r\n\r\n"],
+    "two lengths": [sized(b"body", b"Content-Length: 1")],
+    "another protocol": [b"HTTP/1.1 101 Switching\r\nConnection: upgrade\r\nUpgrade: x\r\n\r\n"],
+    "an endless header": [OK + b"x: ", b"y" * 2**21],
+    "an endless trailer": [CHUNKED + b"0\r\nx: ", b"y" * 2**21],
+    "endless interim responses": [b"HTTP/1.1 100 Continue\r\n\r\n" * 2**16],
+    "bad gzip": [sized(b"\x1f not gzip at all", b"Content-Encoding: gzip")],
+}
+
+
+@pytest.mark.parametrize("case", BROKEN)
+async def test_broken_response_on_a_used_connection_is_maybe_sent_and_is_not_asked_for_again(server, case):
+    server.script += [[FINE], BROKEN[case]]
+    await server.post()
+    with pytest.raises(MaybeSent):
+        await server.post()
+    assert len(server.requests) == 2
+    assert await server.post() == b"fine"
+
+
+@pytest.mark.parametrize("packets", [[], [FINE[:-2]]], ids=["before its head", "in its body"])
+async def test_connection_of_an_abandoned_request_is_closed(server, packets):
+    server.script.append(packets)
+    abandoned = asyncio.create_task(server.send())
+    await until(lambda: server.requests)
+    if packets:
+        (await abandoned).close()
+    abandoned.cancel()
+    await until(lambda: server.ended)
+    assert await server.post() == b"fine"
+
+
+@pytest.mark.parametrize("how", ["closes", "speaks"])
+async def test_idle_connection_is_dropped_when_the_server(server, how):
+    await server.post()
+    server.writers[0].write_eof() if how == "closes" else server.writers[0].write(sized(b"forged"))
+    await until(lambda: server.ended)
+    assert (await server.post(), len(server.writers)) == (b"fine", 2)
+
+
+@pytest.mark.parametrize("server", [20], indirect=True)
+async def test_connection_is_closed_after_its_idle_timeout(server):
+    await server.post()
+    await until(lambda: server.ended)
+    assert (await server.post(), len(server.writers)) == (b"fine", 2)
+
+
+async def test_headers_can_neither_split_a_request_nor_move_its_end(server):
+    for value in ("a\r\nb: c", "a\nb", "a\rb", "a\0"):
+        with pytest.raises(NotSent, match="line break"):
+            await server.post({"x": value})
+    await server.post({"content-length": "0", "transfer-encoding": "chunked", "x": "é"})
+    expected = f"POST /caf%C3%A9?a=1 HTTP/1.1\r\nx: é\r\nhost: {server.host}\r\ncontent-length: 2\r\n\r\n{{}}"
+    assert server.requests == [expected.encode()]
