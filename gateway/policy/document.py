@@ -19,7 +19,12 @@ Location = tuple[str | int, ...]
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?::-(?P<fallback>[^}]*))?\}|\$\{")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _TAG = "tag:yaml.org,2002:"
+_CURLY_QUOTES = tuple("\u2018\u2019\u201a\u201c\u201d\u201e")
+_INVISIBLE = re.compile("[\xa0\xad\u2000-\u200f\u202a-\u202f\u2060\u3000\ufeff]")
+_SPACE_THAT_IS_NONE = re.compile("^ *-?\xa0|:\xa0")
 _MOST_VALUES = 200_000
+_NON_BREAKING = "this line holds a non-breaking space, as text from a web page may (type an ordinary one)"
+_CURLY = "YAML takes a curly quote for part of the text (type straight quotes around it)"
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -113,7 +118,12 @@ def _parse(document: Document, text: str, environment: Mapping[str, str]) -> Non
         document.data = {} if root is None else _Converter(document, environment).convert(root, ())
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        document.give_up(_explain_syntax(error, "".join(text.splitlines()[line - 1 : line])), line)
+        lines = text.split("\n")[:line]
+        # The parser takes such a space for part of a word, and stumbles only further on.
+        if pasted := next((n for n, it in enumerate(lines, 1) if _SPACE_THAT_IS_NONE.search(it)), None):
+            document.give_up(_NON_BREAKING, pasted)
+        else:
+            document.give_up(_explain_syntax(error, lines[-1]), line)
     except YAMLError as error:
         line = text.count("\n", 0, getattr(error, "position", 0)) + 1
         document.give_up("not valid YAML: this line holds a control character", line)
@@ -126,13 +136,37 @@ def _explain_syntax(error: MarkedYAMLError, line: str) -> str:
     if "\t" in line and "'\\t'" in str(error.problem):
         return "a tab character is not allowed here (indent with spaces)"
     if "\xa0" in line:
-        return "this line holds a non-breaking space, as text from a web page may (type an ordinary one)"
+        return _NON_BREAKING
+    if line.lstrip().startswith("```"):
+        return "this line is a Markdown fence (delete it)"
+    if "single document" in str(error.context):
+        return "a second YAML document starts here (delete the ---, and give each field once)"
     if "alias" in f"{error.context} {error.problem}":
         return 'a value that starts with * is a YAML alias (put a pattern in quotes, as in "*_item")'
     opened = error.context_mark and error.context_mark.line != error.problem_mark.line
     context = f" ({error.context} that starts on line {error.context_mark.line + 1})" if opened else ""
     hint = '; inside { } or [ ], put "${NAME}" in quotes' if "${" in line else ""
     return f"not valid YAML: {error.problem}{context}{hint}"
+
+
+def _text_of(node: Node) -> str:
+    """JSON spells a character past U+FFFF as two escapes, which the YAML parser leaves apart."""
+    return str(node.value).encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+
+
+def _misleading(key: ScalarNode, value: Node) -> str | None:
+    """Why a key is not the name that it looks like. A rule under it would match no tool, and protect nothing."""
+    if key.style:
+        return None
+    if key.value.startswith(_CURLY_QUOTES):
+        return _CURLY
+    if unseen := _INVISIBLE.search(key.value):
+        return f"a name on this line holds U+{ord(unseen[0]):04X}, which does not show (type the line anew)"
+    if ":" in key.value and value.tag == f"{_TAG}null" and not value.value:
+        return "a colon on this line has no space after it (write name: value)"
+    if "," in key.value:
+        return "this would be one name with a comma in it (give each name its own entry, or put this one in quotes)"
+    return None
 
 
 class _Converter:
@@ -169,12 +203,14 @@ class _Converter:
                         merged = self.convert(source, location) | merged
                     else:
                         self._document.complain(location, "<< takes a mapping, or a list of them", line)
-            elif key.value in values:
-                first = self._document.lines[(*location, key.value)]
-                self._document.complain((*location, key.value), f"duplicate key (it is also on line {first})", line)
+            elif why := _misleading(key, value):
+                self._document.complain(location, why, line)
+            elif (name := _text_of(key)) in values:
+                first = self._document.lines[(*location, name)]
+                self._document.complain((*location, name), f"duplicate key (it is also on line {first})", line)
             else:
-                self._document.lines[(*location, key.value)] = line
-                values[key.value] = self.convert(value, (*location, key.value))
+                self._document.lines[(*location, name)] = line
+                values[name] = self.convert(value, (*location, name))
         return merged | values
 
     def _scalar(self, node: Node, location: Location) -> Any:
@@ -183,8 +219,11 @@ class _Converter:
             return None
         if node.tag == f"{_TAG}bool":
             return str(node.value).lower() in ("true", "yes", "on", "y")
-        text = _VARIABLE.sub(lambda found: self._substitute(found, location), str(node.value))
-        typed = self._document.typed_under in location and not getattr(node, "style", None)
+        unquoted = not getattr(node, "style", None)
+        if unquoted and node.value.startswith(_CURLY_QUOTES):
+            self._document.complain(location, _CURLY)
+        text = _VARIABLE.sub(lambda found: self._substitute(found, location), _text_of(node))
+        typed = unquoted and self._document.typed_under in location
         return jsonvalue.decode(text.encode()) if typed and _NUMBER.fullmatch(text) else text
 
     def _substitute(self, found: re.Match[str], location: Location) -> str:

@@ -19,8 +19,9 @@ from gateway.policy.config import (
     Role,
     Tls,
 )
-from gateway.policy.document import BadConfig, Document, Location, contents_of, read_document
+from gateway.policy.document import BadConfig, Document, Location, Problem, contents_of, read_document
 from gateway.policy.pins import read_pins
+from gateway.policy.plans import Plan
 from gateway.policy.upstreams import PolicyFiles, compile_upstream
 from gateway.policy.webhooks import Webhook
 from gateway.protocol.jsonvalue import as_object
@@ -130,6 +131,8 @@ def load_document(
     document: Document, folder: Path, overrides: Overrides | None, environment: Mapping[str, str], *, whole: bool = True
 ) -> Config:
     overrides = overrides or Overrides()
+    if other := _other_kind(set(as_object(document.data))):
+        raise BadConfig([Problem(document.name, None, (), other)])
     file = _validate(document, schema.ConfigFile)
     policies = _read_policy_files(document, folder, environment)
     problems = [problem for policy, _ in policies.values() for problem in policy.problems]
@@ -172,6 +175,19 @@ def load_document(
     if document.problems:
         raise BadConfig(document.problems)
     return config
+
+
+def _other_kind(given: set[str]) -> str | None:
+    """What a file is, if its fields are those of another kind than a gateway's configuration."""
+    if "upstreams" in given or given <= schema.ConfigFile.model_fields.keys():
+        return None
+    if given & {"mcpServers", "servers"}:
+        return "this is a client's config (`onceward init --from FILE` writes the gateway's from it)"
+    if given <= Plan.model_fields.keys():
+        return "this is a run's plan, and not a policy (`onceward runs plan RUN FILE` checks and declares it)"
+    if given <= schema.PolicyFile.model_fields.keys():
+        return "this is a policy file (name it under an upstream's `policy`, in the gateway's configuration)"
+    return None
 
 
 def _webhooks(document: Document, folder: Path, file: schema.ConfigFile) -> tuple[Webhook, ...]:

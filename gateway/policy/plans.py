@@ -17,6 +17,7 @@ from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
 
 _MOST_CONDITIONS = 50
+_MOST_HINTS = 20
 
 
 def _compiles(source: str) -> str:
@@ -34,6 +35,12 @@ def _not_split(arguments: JsonObject) -> JsonObject:
     if any(value is None and name.isdigit() for name, value in arguments.items()):
         raise ValueError("a comma has split a number in two (write plain digits, as in 1000.50)")
     return arguments
+
+
+def _a_list(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        raise ValueError("expected a list (in YAML, start each entry with a dash)")
+    return value
 
 
 _Name = Annotated[str, BeforeValidator(lambda value: checked_name(value, "it"))]
@@ -96,7 +103,7 @@ class Owners(_Part):
     quality: _Name | None = None
 
 
-_Conditions = Annotated[tuple[Condition, ...], Field(max_length=_MOST_CONDITIONS)]
+_Conditions = Annotated[tuple[Condition, ...], Field(max_length=_MOST_CONDITIONS), BeforeValidator(_a_list)]
 
 
 class Plan(_Part):
@@ -105,7 +112,7 @@ class Plan(_Part):
     variant: _Name | None = None
     group: _Name | None = None
     owners: Owners = Owners()
-    steps: tuple[Step, ...] = ()
+    steps: Annotated[tuple[Step, ...], BeforeValidator(_a_list)] = ()
     allowed: _Patterns | None = None
     forbidden: _Patterns = ()
     strict: bool = False
@@ -119,7 +126,8 @@ class Plan(_Part):
             raise ValueError(f'two steps have the id "{name}" (give each its own)')
         for step in self.steps:
             for name in (name for name in step.after if name not in self.by_id):
-                raise ValueError(f'the step "{step.id}" comes after "{name}", and there is no such step')
+                hint = suggestion(name, list(self.by_id)[:_MOST_HINTS], "the steps include")
+                raise ValueError(f'the step "{step.id}" comes after "{name}", and there is no such step ({hint})')
         try:
             graphlib.TopologicalSorter({step.id: step.after for step in self.steps}).prepare()
         except graphlib.CycleError as error:

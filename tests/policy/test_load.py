@@ -95,6 +95,21 @@ def test_every_problem_is_reported_at_once_with_file_line_cause_and_suggestion(l
         (HEAD + "listen: 0.0.0.0:8484", "onceward.yaml:4: listen: anyone who can reach"),
         (HEAD + "principals: {a: {token: t}, b: {token: t}}", "a has the same token"),
         (HEAD + "x: &a [*a]", "contains itself"),
+        ("listen:\xa0127.0.0.1:1\n" + HEAD, "onceward.yaml:1: this line holds a non-breaking space"),
+        ("```yaml\n" + HEAD + "```", "onceward.yaml:1: this line is a Markdown fence"),
+        (HEAD + "---\nmode: observe", "onceward.yaml:4: a second YAML document"),
+        (
+            HEAD + "    tools:\n      \u201cdrop_*\u201d: deny",
+            ":5: upstreams.shop.tools: YAML takes a curly",
+        ),
+        (HEAD + "sensitive: [\u2018card\u2019]", "onceward.yaml:4: sensitive[0]: YAML takes a curly"),
+        (HEAD + "    tools:\n      \xa0\xa0drop: deny", "onceward.yaml:5: upstreams.shop.tools: a name on this line"),
+        (HEAD + "    tools: {drop\u200b: deny}", "holds U+200B"),
+        (HEAD + "    tools:\n      drop, wipe: deny", "one name with a comma"),
+        (HEAD + "    tools: {drop:deny}", "no space after it"),
+        ('{"mcpServers": {}}', "onceward.yaml: this is a client's config"),
+        ("mode: shadow\nsteps: []", "onceward.yaml: this is a run's plan"),
+        ("tools: {a: read}", "onceward.yaml: this is a policy file"),
     ],
 )
 def test_mistake_is_named(load, text, problem):
@@ -112,6 +127,7 @@ def test_mistake_is_named(load, text, problem):
         HEAD + '    headers: {A: "s3cret',
         HEAD + "principals: {a: {token: 's3cret and more'}}",
         HEAD + "principals: {a: s3cret}",
+        HEAD + "principals: {a: {token:s3cret}}",
     ],
 )
 def test_problem_does_not_quote_a_secret(load, text):
@@ -128,6 +144,11 @@ def test_file_saved_another_way_loads_like_a_clean_one(load, encoding, newline):
     )
     config = load(text.replace("\n", newline), encoding=encoding)
     assert effects(config, "on", "404", "café", "007", "x") == ["read", "deny", "idempotent", "read", "repeatable"]
+
+
+def test_name_in_straight_quotes_is_taken_as_it_is(load):
+    config = load(HEAD + '    tools: {"a, b": deny, "\u201cc\u201d": read, "d\xa0e": read, f:g: read}')
+    assert effects(config, "a, b", "\u201cc\u201d", "d\xa0e", "f:g") == ["deny", "read", "read", "read"]
 
 
 def test_variables_are_text_and_never_yaml(load):
