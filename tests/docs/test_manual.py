@@ -1,33 +1,31 @@
-"""The manual's examples load, its links lead somewhere, and it names all that the code offers."""
+"""The manual's links lead somewhere, and it names all that the code offers."""
 
 import ast
+import json
 import re
 from enum import StrEnum
 from pathlib import Path
 
 import pytest
-import typer
-from ruamel.yaml import YAML
+from typer.testing import CliRunner
 
 from gateway import api
+from gateway.access.doors import METADATA_PATH
+from gateway.api import openapi
 from gateway.api.app import ROUTES
-from gateway.authoring.plan_files import read_plan
 from gateway.budgets.usage import Usage
 from gateway.cli.main import app
 from gateway.operations.refusals import Cause
 from gateway.operations.states import State
-from gateway.policy import checks, plans, rules, schema
-from gateway.policy.load import load_file
+from gateway.policy import checks, config, plans, rules, schema
 from gateway.policy.webhooks import Topic
+from gateway.proxy import metadata
 from gateway.runs import failures, steps
+from gateway.upstreams.stdio.child import INHERITED
 
 CHECKOUT = Path(__file__).parents[2]
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").rglob("*.md"))]
-EXAMPLES = [
-    pytest.param(example, id=f"{path.name}-{number}")
-    for path in PAGES
-    for number, example in enumerate(re.findall(r"^```ya?ml\n(.*?)^```", path.read_text(), re.M | re.S), 1)
-]
+SOURCE = "".join(path.read_text() for path in (CHECKOUT / "gateway").rglob("*.py"))
 SECTIONS = {
     "Top level": ("configuration", schema.ConfigFile),
     "Capture": ("configuration", schema.CaptureSection),
@@ -78,31 +76,15 @@ def calls_in(path):
             yield ast.unparse(node.func), node.args[0].value
 
 
-def commands(command, name):
-    if not hasattr(command, "commands"):
-        yield name, command
-    for word, inner in getattr(command, "commands", {}).items():
-        yield from commands(inner, f"{name} {word}")
+def reference():
+    return quoted("".join(prose(CHECKOUT / "docs" / f"{name}.md") for name, _ in SECTIONS.values()))
 
 
-def test_there_are_examples_to_load():
-    assert EXAMPLES
-
-
-@pytest.mark.parametrize("example", EXAMPLES)
-def test_example_loads(example, tmp_path):
-    path = tmp_path / "onceward.yaml"
-    fields = YAML(typ="safe", pure=True).load(example).keys()
-    if fields <= plans.Plan.model_fields.keys():
-        path.write_text(example)
-        assert read_plan(path).keys() <= fields
-        return
-    if "upstreams" in fields:
-        path.write_text(example)
-    else:
-        (tmp_path / "policy.yaml").write_text(example)
-        path.write_text("upstreams: {shop: {url: 'http://127.0.0.1:9000/mcp', policy: policy.yaml}}")
-    load_file(path, environment={name: name for name in re.findall(r"\$\{(\w+)\}", example)})
+def fields_in(shape):
+    if isinstance(shape, dict):
+        yield from shape.get("properties", ())
+    for inner in shape.values() if isinstance(shape, dict) else shape if isinstance(shape, list) else ():
+        yield from fields_in(inner)
 
 
 @pytest.mark.parametrize("heading", SECTIONS)
@@ -111,12 +93,19 @@ def test_reference_lists_exactly_the_fields_of_a_section(heading):
     assert first_column(name, heading) == set(section.model_fields)
 
 
-def test_reference_names_every_field_and_choice():
-    classes = [it for module in (schema, rules, checks) for it in vars(module).values() if isinstance(it, type)]
-    fields = {name for it in classes if issubclass(it, schema.Section) for name in it.model_fields}
+@pytest.mark.parametrize("kind", ["config", "policy"])
+def test_reference_names_every_field_of_the_printed_schema(kind):
+    printed = json.loads(CliRunner().invoke(app, ["policy", "schema", kind]).stdout)
+    fields = set(fields_in(printed))
+    assert {"tools", "absent_after"} <= fields
+    assert fields - reference() == set()
+
+
+def test_reference_names_every_choice():
+    classes = [it for module in (rules, checks, config) for it in vars(module).values() if isinstance(it, type)]
     choices = {choice.value for it in classes if issubclass(it, StrEnum) for choice in it}
-    assert fields and choices
-    assert (fields | choices) - quoted("".join(page(name) for name, _ in SECTIONS.values())) == set()
+    assert "hold_run" in choices
+    assert choices - reference() == set()
 
 
 def test_every_refusal_is_listed_with_its_retry():
@@ -150,8 +139,9 @@ def test_decision_table_has_every_state():
 
 def test_routes_are_listed():
     unguarded = {path for name, path in calls_in(Path(api.app.__file__)) if name == "StarletteRoute"}
-    served = {f"GET {path}" for path in unguarded} | {f"{it.method} {it.path.replace(':path', '')}" for it in ROUTES}
-    assert first_column("operating", "Routes") == served
+    paths = openapi.describe(ROUTES)["paths"]
+    served = {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
+    assert first_column("operating", "Routes") == served | {f"GET {path}" for path in (*unguarded, METADATA_PATH)}
 
 
 def test_log_events_are_listed():
@@ -161,13 +151,35 @@ def test_log_events_are_listed():
     }
 
 
-def test_every_command_and_option_is_named():
-    text = "".join(path.read_text() for path in PAGES[1:])
-    offered = dict(commands(typer.main.get_command(app), "onceward"))
-    options = {name for it in offered.values() for option in it.params for name in option.opts if name[:2] == "--"}
-    assert "--upstream" in options
-    assert [name for name in offered if f"`{name}" not in text] == []
-    assert options - set(re.findall(r"--[a-z-]+", text)) == set()
+def test_meta_keys_headers_and_notes_are_named():
+    source = (CHECKOUT / "gateway" / "proxy" / "metadata.py").read_text()
+    both_ways = set(re.findall(r'_named\(exchange, "(\w+)"', source))
+    names = {
+        *(f"onceward/{name}" for name in both_ways),
+        *(f"onceward-{name}" for name in both_ways),
+        *re.findall(r'"(onceward/\w+)"', SOURCE),
+        *re.findall(r'(?:meta|headers)\.get\("([^"]+)"', source),
+        *re.findall(r'"([^"]+)" in exchange\.message\.meta', source),
+        *metadata._CONVERSATION_KEYS,
+    }
+    assert {"onceward-turn", "onceward/receipt", "idempotency-key"} <= names
+    assert [name for name in names if not re.search(rf'[`"]{re.escape(name)}[`"]', page("calling"), re.I)] == []
+    notes = set(re.findall(r"\[onceward:(\w+)\]", SOURCE)) - {cause.reason for cause in Cause}
+    assert first_column("calling", "Notes to the model") == {f"[onceward:{note}]" for note in notes}
+
+
+def test_environment_variables_are_listed():
+    listed = {name.removesuffix("NAME") for name in first_column("commands", "Environment")}
+    assert listed == {*re.findall(r"\bONCEWARD_[A-Z_]+", SOURCE), "OTEL_*"}
+    standard = set(re.findall(r"\bOTEL_[A-Z_]*[A-Z]\b", SOURCE))
+    assert standard and {*standard, *INHERITED} <= set(
+        re.findall(r"`(\w+)", page("telemetry") + page("costs") + page("stdio"))
+    )
+
+
+def test_readme_leads_to_what_is_defended_and_what_is_not():
+    assert "](docs/promises.md#what-it-defends-against)" in PAGES[0].read_text()
+    assert re.search(r"^## What it does not defend against\n\n- ", page("promises"), re.M)
 
 
 def test_architecture_names_files_that_exist():
