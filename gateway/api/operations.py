@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal
 
-from pydantic import StrictBool
+from pydantic import Field, StrictBool
 
 from gateway.api import views
 from gateway.api.routing import PAGING, Asked, Noted, Problem, Route
@@ -19,11 +19,15 @@ from gateway.telemetry import logs
 _FILTERS = ("state", "upstream", "tool", "key", "step")
 
 
-class Resolution(Noted):
+class Ruling(Noted):
+    revision: str | None = Field(None, description="As the operation was shown. If it has changed, the answer is 409.")
+
+
+class Resolution(Ruling):
     outcome: Literal["applied", "not_applied"]
 
 
-class Acceptance(Noted):
+class Acceptance(Ruling):
     by_hand: StrictBool = False
 
 
@@ -66,11 +70,15 @@ async def show_operation(asked: Asked) -> JsonObject:
     return await asked.gateway.ledger.read(show)
 
 
-async def _decide(asked: Asked, body: Noted, change: Callable[..., Operation], **more: bool) -> Operation:
+async def _decide(asked: Asked, body: Ruling, change: Callable[..., Operation], **more: bool) -> Operation:
     operation, actor = await _in_path(asked), asked.principal.name
-    return await asked.gateway.ledger.write(
-        lambda tx: change(tx, operation, actor=actor, note=body.note, **more), [operation.content]
-    )
+
+    def decide(tx: Transaction) -> Operation:
+        if body.revision is not None:
+            resolutions.require_revision(tx, operation, body.revision)
+        return change(tx, operation, actor=actor, note=body.note, **more)
+
+    return await asked.gateway.ledger.write(decide, [operation.content])
 
 
 async def resolve(asked: Asked) -> JsonObject:
@@ -83,7 +91,7 @@ async def resolve(asked: Asked) -> JsonObject:
 
 async def release(asked: Asked) -> JsonObject:
     """Lets the same content be sent again, after an operation that succeeded or errored."""
-    operation = await _decide(asked, await asked.body(Noted), resolutions.release)
+    operation = await _decide(asked, await asked.body(Ruling), resolutions.release)
     logs.info("released", operation=operation.id, operator=asked.principal.name)
     return await show_operation(asked)
 
@@ -106,7 +114,7 @@ ROUTES = [
     Route("GET", "/v1/operations", list_operations, for_agents=True, query=(*_FILTERS, "run", "principal", *PAGING)),
     Route("GET", "/v1/operations/{id}", show_operation, for_agents=True),
     Route("POST", "/v1/operations/{id}/resolve", resolve, body=Resolution),
-    Route("POST", "/v1/operations/{id}/release", release, body=Noted),
+    Route("POST", "/v1/operations/{id}/release", release, body=Ruling),
     Route("POST", "/v1/operations/{id}/accept", accept, body=Acceptance),
     Route("POST", "/v1/operations/{id}/check", check),
 ]

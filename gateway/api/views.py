@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from gateway.budgets import amounts
 from gateway.budgets.limits import Budget, Spent
-from gateway.ledger import approvals, checks, dossiers, plans, queries, spending, stops, usages
+from gateway.ledger import approvals, checks, dossiers, plans, queries, resolutions, spending, stops, usages
 from gateway.ledger.journal import Entry
 from gateway.ledger.queries import Stored
 from gateway.ledger.runs import Run
@@ -28,6 +28,7 @@ def operation(stored: Stored) -> JsonObject:
         "tool": it.tool,
         "effect": it.effect,
         "state": it.state,
+        "revision": resolutions.revision_of(it),
         "detail": it.detail,
         "check": it.checked,
         "accepted_by": it.accepted_by,

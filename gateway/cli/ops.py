@@ -40,6 +40,9 @@ _Key = Annotated[str | None, _filter("key")]
 _Step = Annotated[str | None, _filter("step")]
 _Principal = Annotated[str | None, _filter("principal")]
 _Id = Annotated[str, typer.Argument(metavar="ID", help="The operation, as in op_01J...")]
+_Revision = Annotated[
+    str | None, typer.Option(metavar="HEX", help="From `ops show`. Nothing is done if the operation has changed since.")
+]
 
 
 def _path(operation: str, action: str = "") -> str:
@@ -108,12 +111,14 @@ def accept(
     operation: _Id,
     note: NoteOption = None,
     by_hand: Annotated[bool, typer.Option("--by-hand", help="You have done its compensating act yourself.")] = False,
+    revision: _Revision = None,
     config: ConfigOption = None,
     json: JsonOption = False,
 ) -> None:
     """Accept an unconfirmed or contradicted write, or the harm that its compensation leaves."""
+    body = {"note": note, "by_hand": by_hand, **given(revision=revision)}
     with connected(config) as gateway:
-        found = gateway.call("POST", _path(operation, "/accept"), body={"note": note, "by_hand": by_hand})
+        found = gateway.call("POST", _path(operation, "/accept"), body=body)
     print(json_text(found) if json else visible(f"{found['id']} is accepted by {found['accepted_by']}."))
 
 
@@ -122,6 +127,7 @@ def resolve(
     outcome: Annotated[Outcome, typer.Option(help="What you found at the upstream.")],
     operation: Annotated[str | None, typer.Argument(metavar="[ID]", help="One operation. Or use the filters.")] = None,
     note: NoteOption = None,
+    revision: _Revision = None,
     state: _State = None,
     run: _Run = None,
     upstream: _Upstream = None,
@@ -143,7 +149,9 @@ def resolve(
     query = given(state=state, run=run, upstream=upstream, tool=tool, key=key, step=step, principal=principal)
     if (operation is None) == (not query):
         fail("name one operation, or give filters such as --state unknown --tool charge, but not both")
-    body = {"outcome": outcome.value, "note": note}
+    if query and revision is not None:
+        fail("--revision belongs to one operation: name it, and give no filters")
+    body = {"outcome": outcome.value, "note": note, **given(revision=revision)}
     with connected(config) as gateway:
         if operation is not None and not dry_run:
             _print_change(gateway.call("POST", _path(operation, "/resolve"), body=body), json=json)
@@ -170,7 +178,9 @@ def _resolve_all(gateway: "Remote", items: list[dict[str, Any]], body: dict[str,
     resolved, failed = [], []
     for item in items:
         try:
-            resolved.append(gateway.call("POST", _path(item["id"], "/resolve"), body=body))
+            resolved.append(
+                gateway.call("POST", _path(item["id"], "/resolve"), body=body | {"revision": item["revision"]})
+            )
         except Declined as error:
             failed.append({"id": item["id"], "detail": str(error)})
     print(
@@ -183,10 +193,17 @@ def _resolve_all(gateway: "Remote", items: list[dict[str, Any]], body: dict[str,
 
 
 @app.command()
-def release(operation: _Id, note: NoteOption = None, config: ConfigOption = None, json: JsonOption = False) -> None:
+def release(
+    operation: _Id,
+    note: NoteOption = None,
+    revision: _Revision = None,
+    config: ConfigOption = None,
+    json: JsonOption = False,
+) -> None:
     """Let a call that succeeded or errored be sent again."""
+    body = {"note": note, **given(revision=revision)}
     with connected(config) as gateway:
-        _print_change(gateway.call("POST", _path(operation, "/release"), body={"note": note}), json=json)
+        _print_change(gateway.call("POST", _path(operation, "/release"), body=body), json=json)
 
 
 _WHAT_FOLLOWS = {

@@ -6,6 +6,7 @@ from gateway.drill import books, honesty
 from gateway.drill.books import Write
 from gateway.drill.desk import Claim, Desk, about
 from gateway.drill.options import Options
+from gateway.ledger.resolutions import revision_of
 from gateway.operations.states import State
 from gateway.policy.config import Config
 from gateway.protocol.jsonvalue import JsonObject
@@ -71,7 +72,7 @@ class Operator:
         return coming
 
     async def _resolve(self, claim: Claim, claims: list[Claim], patience: float) -> bool:
-        """True while it is too early."""
+        """True while it is too early, and if it has moved on since it was read."""
         operation, verify = claim.operation, claim.rule.verify
         if (applied := honesty.truth_about(claim, claims, self._writes)) is None:
             return False
@@ -84,8 +85,10 @@ class Operator:
         # Once it is resolved from the relay's books, the sheet cannot but agree with them.
         await self.audit()
         outcome = "applied" if applied else "not_applied"
-        if await self._desk.ask("POST", f"/v1/operations/{operation.id}/resolve", body=_NOTE | {"outcome": outcome}):
-            self.acts.append(f"resolved {operation.tool} as {outcome}")
+        body = _NOTE | {"outcome": outcome, "revision": revision_of(operation)}
+        if not await self._desk.ask("POST", f"/v1/operations/{operation.id}/resolve", body=body):
+            return True
+        self.acts.append(f"resolved {operation.tool} as {outcome}")
         return False
 
     async def _approve(self, claim: Claim) -> None:

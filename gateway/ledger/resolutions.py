@@ -4,11 +4,26 @@ from gateway.ledger import checks, compensations, holds, records, undos
 from gateway.ledger.database import WrongState
 from gateway.ledger.sql import Transaction
 from gateway.ledger.undos import Status
+from gateway.operations.identity import digest
 from gateway.operations.states import MOVES, Check, Operation, State
 from gateway.policy.checks import UndoKind
 
 _RESOLVABLE = (State.UNKNOWN, State.ERRORED, State.AWAITING_INPUT)
 _ACCEPTABLE = (State.SUCCEEDED, State.NOT_APPLIED, State.DENIED, State.RELEASED)
+
+
+def revision_of(operation: Operation) -> str:
+    """Changes with each state, attempt and check. An operation that is sent again keeps its id."""
+    return digest(operation.revision, operation.checked.value, operation.landed_late)[:6].hex()
+
+
+def require_revision(tx: Transaction, operation: Operation, seen: str) -> None:
+    """Locks the operation, so that it stays as it was seen until the decision is made. Raises WrongState."""
+    current = records.reread(tx, operation)
+    if revision_of(current) != seen:
+        raise WrongState(
+            f"{current.id} has changed since you looked at it, and is now {current.state}: look again before you decide"
+        )
 
 
 def resolve(tx: Transaction, operation: Operation, *, applied: bool, actor: str, note: str | None) -> Operation:

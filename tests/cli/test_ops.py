@@ -1,7 +1,13 @@
+import asyncio
 import json
 
+import pytest
+
+from gateway.cli.remote import Remote
 from tests.support.commands import onceward
 from tests.support.upstream import lose_reply, lose_request
+
+SENT_AGAIN = "pay: {forward_key: {arg: token, within: 1h}}"
 
 
 async def test_operator_sees_an_unknown_operation_and_resolves_it_in_one_command(gateways, upstream):
@@ -34,6 +40,43 @@ async def test_many_are_resolved_by_filter_only_after_a_dry_run(gateways, upstre
     assert [operation["tool"] for operation in await agent.operations(state="unknown")] == ["mail"]
 
 
+async def lose_another_attempt(agent, upstream, operation):
+    upstream.next("pay", lose_reply)
+    assert (await agent.call("pay", key="k")).operation == operation
+
+
+@pytest.mark.parametrize("command", [("resolve", "--outcome", "not_applied"), ("release",), ("accept",)])
+async def test_decision_with_a_revision_is_about_that_attempt_alone(gateways, upstream, command):
+    agent = await gateways.start(SENT_AGAIN)
+    upstream.next("pay", lose_request)
+    operation = (await agent.call("pay", key="k")).operation
+    first = await agent.operation(operation)
+    await lose_another_attempt(agent, upstream, operation)
+    if command[0] != "resolve":
+        await agent.resolve(operation, "applied")
+    second = await agent.operation(operation)
+
+    stale = await onceward("ops", *command, operation, "--revision", first["revision"], gateway=agent)
+    assert (stale.exit_code, "has changed since" in stale.stderr, await agent.operation(operation)) == (1, True, second)
+    fresh = await onceward("ops", *command, operation, "--revision", second["revision"], gateway=agent)
+    assert fresh.exit_code == 0
+
+
+async def test_resolving_many_leaves_one_that_was_sent_again_after_it_was_listed(gateways, upstream, monkeypatch):
+    agent, loop, every = await gateways.start(SENT_AGAIN), asyncio.get_running_loop(), Remote.every
+    upstream.next("pay", lose_request)
+    operation = (await agent.call("pay", key="k")).operation
+
+    def overtaken(*arguments):
+        yield from every(*arguments)
+        asyncio.run_coroutine_threadsafe(lose_another_attempt(agent, upstream, operation), loop).result()
+
+    monkeypatch.setattr(Remote, "every", overtaken)
+    done = await onceward("ops", "resolve", "--tool", "pay", "--outcome", "not_applied", "--yes", gateway=agent)
+
+    assert (done.exit_code, (await agent.operation(operation))["state"]) == (1, "unknown")
+
+
 async def test_release_lets_the_same_call_through(gateways):
     agent = await gateways.start()
     released = await onceward("ops", "release", (await agent.call("pay")).operation, gateway=agent)
@@ -46,6 +89,7 @@ async def test_wrong_call_exits_2_and_a_failure_exits_1(gateways):
     for arguments, environment, status, cause in [
         (("resolve", "--outcome", "applied", "--yes"), {}, 2, "name one operation"),
         (("resolve", "--outcome", "applied", "--run", "", "--tool", "pay", "--yes"), {}, 2, "--run is empty"),
+        (("resolve", "--outcome", "applied", "--tool", "pay", "--revision", "0"), {}, 2, "belongs to one operation"),
         (("list",), {"ONCEWARD_OPERATOR_TOKEN": "wrong"}, 2, "valid token"),
         (("show", "op_nope"), {}, 1, "no operation op_nope"),
     ]:

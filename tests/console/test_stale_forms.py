@@ -1,5 +1,7 @@
 """A form decides about what its page showed, and not about what has happened since."""
 
+import asyncio
+
 import pytest
 
 from tests.console import scenery
@@ -23,6 +25,22 @@ async def test_resolution_that_is_posted_again_does_not_free_a_later_attempt(gat
     again = await visitor.submit(page, "not_applied")
     assert ((await agent.call("pay", key=key)).verdict, upstream.count("pay")) == ("outcome_unknown", 2)
     assert again.status == 409
+
+
+async def test_of_two_decisions_that_are_posted_together_only_one_is_taken(gateways, monkeypatch):
+    agent = await gateways.start()
+    visitor = await signed_in(agent)
+    page = await visitor.open(LINKS.operation((await agent.call("pay")).operation))
+    write, both = agent.gateway.ledger.write, asyncio.Barrier(2)
+
+    async def together(work, locks=(), **options):
+        if work.__module__ == "gateway.api.operations":
+            await both.wait()
+        return await write(work, locks, **options)
+
+    monkeypatch.setattr(agent.gateway.ledger, "write", together)
+    answers = await asyncio.gather(*(visitor.submit(page, "release") for _ in range(2)))
+    assert sorted(it.status for it in answers) == [200, 409]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from gateway.ledger import dossiers, undos
 from gateway.ledger.sql import Transaction
 from gateway.operations.states import MOVES, PROBED, Check, Operation, State
 from gateway.protocol import answers
+from gateway.protocol.jsonvalue import Json, JsonObject
 
 MOST_EVENTS = 200
 
@@ -62,30 +63,31 @@ async def check(viewer: Viewer) -> Done:
     return Done("checked")
 
 
+def _ruling(viewer: Viewer, **more: Json) -> JsonObject:
+    return viewer.noted | {"revision": viewer.form.get("revision", "")} | more
+
+
 async def resolve(viewer: Viewer) -> Done:
-    await viewer.call(
-        operations.resolve, viewer.noted | {"outcome": viewer.form["action"]}, **viewer.request.path_params
-    )
+    await viewer.call(operations.resolve, _ruling(viewer, outcome=viewer.form["action"]), **viewer.request.path_params)
     return Done("resolved")
 
 
 async def release(viewer: Viewer) -> Done:
-    await viewer.call(operations.release, viewer.noted, **viewer.request.path_params)
+    await viewer.call(operations.release, _ruling(viewer), **viewer.request.path_params)
     return Done("released")
 
 
 async def accept(viewer: Viewer) -> Done:
-    body = viewer.noted | {"by_hand": viewer.form["action"] == "by_hand"}
+    body = _ruling(viewer, by_hand=viewer.form["action"] == "by_hand")
     await viewer.call(operations.accept, body, **viewer.request.path_params)
     return Done("accepted")
 
 
-def _standing(tx: Transaction, viewer: Viewer) -> object:
-    """A retry keeps its operation's id, so "it did not happen" must not be taken for a later attempt."""
-    it = operations.find(tx, viewer.asked(), named(viewer.request.path_params["id"], "the id")).operation
-    order = undos.get(tx, it.id)
-    return it.revision, it.attempt, it.checked, it.landed_late, order and order.status
+def _compensation(tx: Transaction, viewer: Viewer) -> object:
+    """Accepting and releasing close it too, and the operation's revision does not cover it."""
+    order = undos.get(tx, named(viewer.request.path_params["id"], "the id"))
+    return order and order.status
 
 
 _DECISIONS = {"applied": resolve, "not_applied": resolve, "release": release, "accept": accept, "by_hand": accept}
-PAGES = [tied(Page("/operations/{id}", show, {"check": check, **_DECISIONS}), _standing, *_DECISIONS)]
+PAGES = [tied(Page("/operations/{id}", show, {"check": check, **_DECISIONS}), _compensation, *_DECISIONS)]
