@@ -57,15 +57,15 @@ async def show_costs(asked: Asked) -> JsonObject:
     def ask(tx: Transaction) -> JsonObject:
         if name:
             found = costs.runs_with_usage(tx, equal, Page(_MOST_OF_A_NAME))
-            principals = {principal: costs.of_run(tx, run_id) for run_id, _, principal in found}
+            principals = {run.principal: costs.of_run(tx, run.id) for run in found}
         else:
             principals = costs.of_principals(tx, whose.get("principal"))
         models = costs.by_model(itertools.chain.from_iterable(principals.values()))
         if by == "run":
             listed = asked.listed(
                 costs.runs_with_usage(tx, equal, page),
-                lambda run: {"run": run[1], "principal": run[2]} | _summed(costs.of_run(tx, run[0])),
-                lambda run: run[0],
+                lambda run: {"run": run.name, "principal": run.principal} | _summed(costs.of_run(tx, run.id)),
+                lambda run: run.id,
             )
         else:
             groups = principals if by == "principal" else {it.model or usages.NOT_NAMED: [it] for it in models}

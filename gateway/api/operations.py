@@ -65,7 +65,7 @@ async def show_operation(asked: Asked) -> JsonObject:
     def show(tx: Transaction) -> JsonObject:
         stored = find(tx, asked, asked.path("id"))
         with_state = config.probes_are_open_to(asked.principal, stored.operation.upstream, stored.operation.tool)
-        return views.operation_in_full(tx, stored, config, with_state=with_state)
+        return views.operation_in_full(tx, stored, config, with_state=with_state, most_events=asked.most_events)
 
     return await asked.gateway.ledger.read(show)
 

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Annotated, TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.requests import Request
@@ -93,6 +93,9 @@ class Asked:
     principal: Principal
     request: Request
     query: dict[str, str]
+
+    most_events: ClassVar[int | None] = None
+    """How many of an operation's or a run's events an answer holds."""
 
     def path(self, name: str) -> str:
         return named(self.request.path_params[name], f"the {name}")

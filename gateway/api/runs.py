@@ -80,7 +80,7 @@ async def list_runs(asked: Asked) -> JsonObject:
 
 async def show_run(asked: Asked) -> JsonObject:
     """A run's status, budgets, usage and events."""
-    return await about_run(asked, lambda tx, run: views.run_in_full(tx, run, asked.gateway.config))
+    return await about_run(asked, lambda tx, run: views.run_in_full(tx, run, asked.gateway.config, asked.most_events))
 
 
 async def list_calls(asked: Asked) -> JsonObject:

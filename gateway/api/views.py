@@ -1,15 +1,17 @@
 """The JSON that the routes give."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, fields
 from decimal import Decimal
 
 from gateway.budgets import amounts
 from gateway.budgets.limits import Budget, Spent
-from gateway.ledger import approvals, checks, dossiers, plans, queries, resolutions, spending, stops, usages
+from gateway.ledger import approvals, checks, dossiers, plans, resolutions, spending, stops, timelines, usages
 from gateway.ledger.journal import Entry
 from gateway.ledger.queries import Stored
 from gateway.ledger.runs import Run
 from gateway.ledger.sql import Transaction
+from gateway.ledger.timelines import Event, RunEvent
 from gateway.operations.states import State
 from gateway.policy.config import Config
 from gateway.policy.plans import Plan
@@ -45,9 +47,12 @@ def operation(stored: Stored) -> JsonObject:
     }
 
 
-def operation_in_full(tx: Transaction, stored: Stored, config: Config, *, with_state: bool) -> JsonObject:
+def operation_in_full(
+    tx: Transaction, stored: Stored, config: Config, *, with_state: bool, most_events: int | None
+) -> JsonObject:
     it, response = stored.operation, stored.result or {}
-    dossier, events, looks = dossiers.of(tx, it.id), queries.events_of(tx, it), checks.looks_at(tx, it)
+    dossier, looks = dossiers.of(tx, it.id), checks.looks_at(tx, it)
+    timeline = timelines.of_operation(tx, it.id, most_events)
     arguments = dossier.intent.arguments if dossier.whole else None
     undone = dossiers.of(tx, it.undoes).variables if it.undoes else None
     before, seen = (dossier.before or {}, dossier.seen or {}) if with_state else ({}, {})
@@ -63,8 +68,9 @@ def operation_in_full(tx: Transaction, stored: Stored, config: Config, *, with_s
         "drift": checks.has_drifted(it, looks),
         "looks": [record.look(look) for look in looks],
         "approvals": [record.approval(request) for request in approvals.rounds(tx, it)],
-        "duplicates": sum(event.stopped_a_duplicate for event in events),
-        "events": [asdict(event) | {"at": format_time(event.at)} for event in events],
+        "duplicates": timeline.duplicates,
+        "events": _events(timeline.events),
+        **({"events_left_out": timeline.left_out} if most_events else {}),
     }
 
 
@@ -94,7 +100,7 @@ def run(tx: Transaction, it: Run, config: Config) -> JsonObject:
     }
 
 
-def run_in_full(tx: Transaction, it: Run, config: Config) -> JsonObject:
+def run_in_full(tx: Transaction, it: Run, config: Config, most_events: int | None) -> JsonObject:
     gauges = spending.gauges(tx, it, config.allowance_of(it.principal))
     return run(tx, it, config) | {
         "plan": _plan(plan, config) if (plan := plans.of_run(tx, it)) else None,
@@ -107,8 +113,12 @@ def run_in_full(tx: Transaction, it: Run, config: Config) -> JsonObject:
             for gauge in gauges
             if gauge.per
         },
-        "events": [asdict(event) | {"at": format_time(event.at)} for event in queries.run_events_of(tx, it.id)],
+        "events": _events(timelines.of_run(tx, it.id, most_events)),
     }
+
+
+def _events(events: Sequence[Event | RunEvent]) -> list[JsonObject]:
+    return [asdict(event) | {"at": format_time(event.at)} for event in events]
 
 
 def _plan(plan: Plan, config: Config) -> JsonObject:

@@ -23,6 +23,8 @@ class _Relayed(Asked):
     names: Mapping[str, str]
     fields: JsonObject
 
+    most_events = 200
+
     def path(self, name: str) -> str:
         return named(self.names[name], f"the {name}")
 

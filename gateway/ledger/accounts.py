@@ -5,18 +5,18 @@ from typing import Any
 
 from sqlalchemy import Select, Table, bindparam, func, select
 
-from gateway.ledger import approvals, checks, members, payloads, plans, queries, stops, undos
+from gateway.ledger import approvals, checks, members, payloads, plans, stops, timelines, undos
 from gateway.ledger.approvals import Request
 from gateway.ledger.checks import Looked
 from gateway.ledger.encryption import Keyring
 from gateway.ledger.payloads import Payload
-from gateway.ledger.queries import Event, RunEvent
 from gateway.ledger.runs import Run
 from gateway.ledger.sql import Statement, Transaction
 from gateway.ledger.stops import Stop
 from gateway.ledger.tables import of_operations, of_reviews
 from gateway.ledger.tables.of_operations import events, memberships
 from gateway.ledger.tables.of_runs import runs
+from gateway.ledger.timelines import Event, RunEvent
 from gateway.operations.findings import Answer
 from gateway.operations.states import Operation
 from gateway.policy.plans import Plan
@@ -88,7 +88,7 @@ _PAYLOADS = Statement(
 )
 _LOOKS = Statement(_of_members(of_reviews.looks, *checks.COLUMNS).order_by(of_reviews.looks.c.id))
 _EVENTS = Statement(
-    _of_members(events, *queries.EVENT_COLUMNS).outerjoin(runs, events.c.run == runs.c.id).order_by(events.c.id)
+    _of_members(events, *timelines.COLUMNS).outerjoin(runs, events.c.run == runs.c.id).order_by(events.c.id)
 )
 _APPROVALS = Statement(_of_members(of_reviews.approvals, *approvals.COLUMNS).order_by(of_reviews.approvals.c.round))
 _ORDERS = Statement(_of_members(of_reviews.undos, *of_reviews.undos.c))
@@ -111,5 +111,5 @@ def of_run(tx: Transaction, run: Run) -> Account:
         found[row[0]].order = undos.from_row(row[1:])
     for operation, name in tx.rows(_SHARED, run=run.id):
         found[operation].other_runs.append(name)
-    facts = (plans.end_of(tx, run), queries.run_events_of(tx, run.id), stops.of_run(tx, run))
+    facts = (plans.end_of(tx, run), timelines.of_run(tx, run.id), stops.of_run(tx, run))
     return Account(run, tx.now, plans.of_run(tx, run), list(found.values()), *facts)

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from sqlalchemy import ColumnElement, Select, Table, bindparam, select
+from sqlalchemy import ColumnElement, Table, bindparam, select
 
-from gateway.ledger import records, runs
-from gateway.ledger.queries import WITH_RUN, Page, Stored
+from gateway.ledger import queries, runs
+from gateway.ledger.queries import Listing, Page, Stored
 from gateway.ledger.runs import Run
-from gateway.ledger.sql import Row, Statement, Transaction
+from gateway.ledger.sql import Statement, Transaction
 from gateway.ledger.tables.of_operations import events, memberships, operations
 from gateway.ledger.tables.of_runs import calls
 from gateway.ledger.tables.of_runs import runs as runs_table
@@ -51,17 +51,13 @@ class Found(Generic[_T]):
 
 def operations_where(tx: Transaction, equal: dict[str, str], run: str | None, page: Page) -> Found[Stored]:
     """Newest first. `equal` maps columns to values, and `run` is a run's id."""
-    query, order = WITH_RUN, operations.c.id
-    indexed, others = _split(operations, equal, () if run else _OF_OPERATIONS)
-    if run:
-        query = query.join(memberships, memberships.c.operation == operations.c.id)
-        order, indexed = memberships.c.operation, [memberships.c.run == run]
-    return _page(tx, query, order, (indexed, others), page, lambda row: Stored(records.from_row(row), row[-1]))
+    filters = _split(operations, equal, () if run else _OF_OPERATIONS)
+    return _search(tx, queries.operations_in(run), filters, page, lambda stored: stored.operation.id)
 
 
 def runs_where(tx: Transaction, equal: dict[str, str], page: Page) -> Found[Run]:
     """Newest first."""
-    return _page(tx, select(*runs.COLUMNS), runs_table.c.id, _split(runs_table, equal, _OF_RUNS), page, runs.from_row)
+    return _search(tx, queries.RUNS, _split(runs_table, equal, _OF_RUNS), page, lambda run: run.id)
 
 
 def runs_starting(tx: Transaction, start: str, limit: int) -> list[Run]:
@@ -87,21 +83,16 @@ def _split(table: Table, equal: dict[str, str], indexes: Sequence[tuple[str, ...
     return [table.c[name] == equal[name] for name in index], others
 
 
-def _page(
-    tx: Transaction,
-    query: Select[*tuple[Any, ...]],
-    order: ColumnElement[str],
-    filters: _Filters,
-    page: Page,
-    read: Callable[[Row], _T],
+def _search(
+    tx: Transaction, listing: Listing[_T], filters: _Filters, page: Page, id_of: Callable[[_T], str]
 ) -> Found[_T]:
-    """The id must be the first column of `query`."""
-    indexed, others = filters
-    within = [*indexed, *([order < page.after] if page.after else [])]
-    last_two = select(order).where(*within).order_by(order.desc()).offset(MOST_SEARCHED - 1).limit(2)
-    beyond = tx.rows(Statement(last_two)) if others else []
+    (indexed, others), order = filters, listing.order
+    searched = select(order).where(*indexed, *listing.within(page)).order_by(order.desc())
+    beyond = tx.rows(Statement(searched.offset(MOST_SEARCHED - 1).limit(2))) if others else []
     floor = beyond[0][0] if len(beyond) == 2 else None
-    query = query.where(*within, *others, *([order >= floor] if floor else []))
-    rows = tx.rows(Statement(query.order_by(order.desc()).limit(page.limit + 1)))
-    items = [read(row) for row in rows[: page.limit]]
-    return Found(items, rows[page.limit - 1][0]) if len(rows) > page.limit else Found(items, floor, floor is not None)
+    items = listing.page(
+        tx, [*indexed, *others, *([order >= floor] if floor else [])], Page(page.limit + 1, page.after)
+    )
+    if len(items) > page.limit:
+        return Found(items[:-1], id_of(items[-2]))
+    return Found(items, floor, floor is not None)

@@ -10,6 +10,7 @@ from sqlalchemy import Select, Table, bindparam, select, update
 from gateway.budgets import amounts
 from gateway.budgets.prices import Bill
 from gateway.budgets.usage import COUNTS, Usage
+from gateway.ledger import queries
 from gateway.ledger.queries import Page
 from gateway.ledger.runs import Run
 from gateway.ledger.sql import Row, Statement, Transaction, inserting
@@ -133,11 +134,5 @@ def of_principals(tx: Transaction, only: str | None = None) -> dict[str, list[To
     return {principal: models for principal, parts in shares.items() if (models := by_model(parts))}
 
 
-def runs_with_usage(tx: Transaction, equal: dict[str, str], page: Page) -> list[tuple[str, str, str]]:
-    """The id, name and principal of each, newest first. `equal` maps columns to values."""
-    query = select(runs.c.id, runs.c.name, runs.c.principal).where(
-        runs.c.reports > 0, *(runs.c[column] == value for column, value in equal.items())
-    )
-    if page.after is not None:
-        query = query.where(runs.c.id < page.after)
-    return tx.rows(Statement(query.order_by(runs.c.id.desc()).limit(page.limit)))
+def runs_with_usage(tx: Transaction, equal: dict[str, str], page: Page) -> list[Run]:
+    return queries.RUNS.page(tx, [runs.c.reports > 0, *queries.matching(runs, equal)], page)

@@ -11,16 +11,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from sqlalchemy import ColumnElement, Table, and_, bindparam, case, func, literal_column, or_, select, update
+from sqlalchemy import ColumnElement, Table, and_, bindparam, case, func, literal_column, select, update
 
 from gateway.ledger import usages
 from gateway.ledger.database import LedgerUnavailable
 from gateway.ledger.ledger import Ledger
-from gateway.ledger.queries import ABSORBING, OF_A_DUPLICATE
 from gateway.ledger.sql import Statement, Transaction, inserting
 from gateway.ledger.tables.of_hours import FIGURES, bookmarks, hours
 from gateway.ledger.tables.of_operations import events
 from gateway.ledger.tables.of_runs import run_events
+from gateway.ledger.timelines import STOPPED_A_DUPLICATE
 from gateway.telemetry import logs
 from gateway.times import HOUR, SECOND
 
@@ -75,13 +75,7 @@ class _Source:
 
 _SOURCES = (
     _Source(
-        events,
-        writes=events.c.kind == "sent",
-        duplicates=or_(
-            *(events.c.kind == kind for kind in ABSORBING),
-            and_(events.c.kind == "refused", or_(*(events.c.note == reason for reason in OF_A_DUPLICATE))),
-        ),
-        unknowns=events.c.kind == "unknown",
+        events, writes=events.c.kind == "sent", duplicates=STOPPED_A_DUPLICATE, unknowns=events.c.kind == "unknown"
     ),
     # A loop that is blocked has had its warning, and was counted then.
     _Source(run_events, loops=and_(run_events.c.kind == "loop", run_events.c.note != "blocked")),
@@ -145,12 +139,12 @@ def enter(tx: Transaction, found: Uncounted) -> bool:
     return True
 
 
-def since(tx: Transaction, start: int) -> dict[int, Counter[str]]:
-    """By the start of each hour, with what has yet to be counted."""
-    found = uncounted(tx, _LARGEST).by_hour
+def since(tx: Transaction, start: int) -> tuple[dict[int, Counter[str]], bool]:
+    """By the start of each hour, with what has yet to be counted. True if that was too much to take in at once."""
+    found = uncounted(tx, _LARGEST)
     for hour, *counts in tx.rows(_SINCE, since=start):
-        found[hour].update(dict(zip(FIGURES, counts, strict=True)))
-    return {hour: counts for hour, counts in found.items() if hour >= start}
+        found.by_hour[hour].update(dict(zip(FIGURES, counts, strict=True)))
+    return {hour: counts for hour, counts in found.by_hour.items() if hour >= start}, found.behind
 
 
 async def catch_up(ledger: Ledger) -> None:

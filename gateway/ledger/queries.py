@@ -1,51 +1,30 @@
 """Questions that change nothing: for operators, and for callers that wait on another replica's operation."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from sqlalchemy import Select, bindparam, select
+from sqlalchemy import ColumnElement, Select, Table, bindparam, select
 
 from gateway.ledger import payloads, records, runs
 from gateway.ledger.payloads import Payload
 from gateway.ledger.runs import Run
 from gateway.ledger.sql import Row, Statement, Transaction
-from gateway.ledger.tables.of_operations import events, memberships, operations
-from gateway.ledger.tables.of_runs import run_events
+from gateway.ledger.tables.of_operations import memberships, operations
 from gateway.ledger.tables.of_runs import runs as runs_table
 from gateway.operations.states import Check, Operation, State
 from gateway.protocol.jsonvalue import JsonObject
 
-ABSORBING = ("joined", "replayed")
-OF_A_DUPLICATE = ("already_applied", "result_expired", "released", "outcome_unknown")
-WITH_RUN = select(*records.COLUMNS, runs_table.c.name).select_from(operations.join(runs_table))
-_BY_ID = Statement(WITH_RUN.where(operations.c.id == bindparam("id")))
+_T = TypeVar("_T")
+
+_WITH_RUN = select(*records.COLUMNS, runs_table.c.name).select_from(operations.join(runs_table))
+_BY_ID = Statement(_WITH_RUN.where(operations.c.id == bindparam("id")))
 # A server may give one id to tasks of different MCP sessions, so the asker's own comes first.
 _BY_TASK = Statement(
-    WITH_RUN.where(operations.c.task == bindparam("task"))
+    _WITH_RUN.where(operations.c.task == bindparam("task"))
     .order_by((operations.c.session == bindparam("session")).desc(), operations.c.id.desc())
     .limit(1)
 )
-EVENT_COLUMNS = (events.c.at, events.c.kind, events.c.state, events.c.actor, runs_table.c.name, events.c.note)
-_EVENTS = Statement(
-    select(*EVENT_COLUMNS)
-    .select_from(events.outerjoin(runs_table, events.c.run == runs_table.c.id))
-    .where(events.c.operation == bindparam("id"))
-    .order_by(events.c.id)
-)
-_RUN_EVENTS = Statement(
-    select(run_events.c.at, run_events.c.kind, run_events.c.actor, run_events.c.subject, run_events.c.note)
-    .where(run_events.c.run == bindparam("run"))
-    .order_by(run_events.c.id)
-)
-
-
-@dataclass(frozen=True, slots=True)
-class RunEvent:
-    at: int
-    kind: str
-    actor: str | None
-    subject: str | None
-    note: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,25 +38,32 @@ class Stored:
 
 
 @dataclass(frozen=True, slots=True)
-class Event:
-    at: int
-    kind: str
-    state: str
-    actor: str | None
-    run: str | None
-    note: str | None
-
-    @property
-    def stopped_a_duplicate(self) -> bool:
-        return self.kind in ABSORBING or (self.kind == "refused" and self.note in OF_A_DUPLICATE)
-
-
-@dataclass(frozen=True, slots=True)
 class Page:
     """The newest `limit` items that are older than the one with the id `after`."""
 
     limit: int
     after: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Listing(Generic[_T]):
+    """Operations or runs, newest first."""
+
+    query: Select[*tuple[Any, ...]]
+    order: ColumnElement[str]
+    """The id, in the table whose index is walked."""
+    read: Callable[[Row], _T]
+    scope: Sequence[ColumnElement[bool]] = ()
+
+    def within(self, page: Page) -> list[ColumnElement[bool]]:
+        return [*self.scope, *([] if page.after is None else [self.order < page.after])]
+
+    def page(self, tx: Transaction, filters: Sequence[ColumnElement[bool]], page: Page) -> list[_T]:
+        query = self.query.where(*filters, *self.within(page)).order_by(self.order.desc()).limit(page.limit)
+        return [self.read(row) for row in tx.rows(Statement(query))]
+
+
+RUNS = Listing(select(*runs.COLUMNS), runs_table.c.id, runs.from_row)
 
 
 def by_id(tx: Transaction, operation_id: str) -> Stored | None:
@@ -107,30 +93,26 @@ def arguments_of(tx: Transaction, operation: Operation) -> JsonObject | None:
     return payloads.get(tx, operation, Payload.ARGUMENTS)
 
 
-def events_of(tx: Transaction, operation: Operation) -> list[Event]:
-    return [Event(*row) for row in tx.rows(_EVENTS, id=operation.id)]
+def operations_in(run: str | None) -> Listing[Stored]:
+    """`run` is a run's id. With none, all of them."""
+
+    def read(row: Row) -> Stored:
+        return Stored(records.from_row(row), row[-1])
+
+    if run is None:
+        return Listing(_WITH_RUN, operations.c.id, read)
+    query = _WITH_RUN.join(memberships, memberships.c.operation == operations.c.id)
+    return Listing(query, memberships.c.operation, read, (memberships.c.run == run,))
 
 
-def run_events_of(tx: Transaction, run_id: str) -> list[RunEvent]:
-    return [RunEvent(*row) for row in tx.rows(_RUN_EVENTS, run=run_id)]
+def matching(table: Table, equal: dict[str, str]) -> list[ColumnElement[bool]]:
+    """`equal` maps columns to values."""
+    return [table.c[column] == value for column, value in equal.items()]
 
 
 def list_operations(tx: Transaction, equal: dict[str, str], run: str | None, page: Page) -> list[Stored]:
-    """`equal` maps columns to values. `run` is a run's id."""
-    query = WITH_RUN.where(*(operations.c[column] == value for column, value in equal.items()))
-    order = operations.c.id
-    if run is not None:
-        query = query.join(memberships, memberships.c.operation == operations.c.id).where(memberships.c.run == run)
-        order = memberships.c.operation
-    return [Stored(records.from_row(row), row[-1]) for row in tx.rows(_paged(query, order, page))]
+    return operations_in(run).page(tx, matching(operations, equal), page)
 
 
 def list_runs(tx: Transaction, equal: dict[str, str], page: Page) -> list[Run]:
-    query = select(*runs.COLUMNS).where(*(runs_table.c[column] == value for column, value in equal.items()))
-    return [runs.from_row(row) for row in tx.rows(_paged(query, runs_table.c.id, page))]
-
-
-def _paged(query: Select[*tuple[Any, ...]], order: Any, page: Page) -> Statement:
-    if page.after is not None:
-        query = query.where(order < page.after)
-    return Statement(query.order_by(order.desc()).limit(page.limit))
+    return RUNS.page(tx, matching(runs_table, equal), page)

@@ -7,6 +7,7 @@ import pytest
 
 from gateway.ledger import hours, pruning
 from tests.console.scenery import TOP, USAGE
+from tests.console.visitor import LINKS, signed_in
 from tests.support.client import until
 from tests.support.faults import connect, query
 from tests.support.upstream import lose_reply
@@ -18,7 +19,8 @@ def nobody_counts_unasked(monkeypatch):
 
 
 async def totals(agent):
-    return sum((await agent.gateway.ledger.read(lambda tx: hours.since(tx, 0))).values(), Counter())
+    by_hour, _ = await agent.gateway.ledger.read(lambda tx: hours.since(tx, 0))
+    return sum(by_hour.values(), Counter())
 
 
 def stored(gateways):
@@ -60,6 +62,21 @@ async def test_counting_goes_on_in_the_background_and_after_pruning(gateways, mo
         await until(lambda count=round_: len(stored(gateways)) == count)
         assert await pruning.prune_all(agent.gateway.ledger, hours.HOUR) == 1
         assert await totals(agent) == {"writes": round_}
+
+
+async def test_overview_says_so_while_it_leaves_events_out(gateways, monkeypatch):
+    monkeypatch.setattr(hours, "AT_ONCE", 2)
+    agent = await gateways.start()
+    visitor = await signed_in(agent)
+    for key in "ab":
+        await agent.call("pay", key=key)
+    early = (await visitor.open(LINKS.to("overview"))).text
+    gateways.clock.skip("1m")
+    await hours.catch_up(agent.gateway.ledger)
+    late = (await visitor.open(LINKS.to("overview"))).text
+
+    assert "1 write sent" in early and "still being counted" in early
+    assert "2 writes sent" in late and "still being counted" not in late
 
 
 @pytest.mark.postgres

@@ -5,7 +5,8 @@ import re
 
 from gateway.authoring import pinning
 from gateway.console.pages import inbox, lists, run
-from gateway.ledger import browsing
+from gateway.ledger import browsing, records
+from gateway.ledger.sql import Transaction
 from gateway.policy.load import load_file
 from tests.console import scenery
 from tests.console.scenery import CARD, MARKUP, PEOPLE, REFUND
@@ -186,6 +187,30 @@ async def test_lists_and_a_long_run_are_read_in_bounded_pieces_that_miss_nothing
         "/search?q=%00",
     ):
         assert (bad, (await visitor.open(f"/console{bad}")).status) == (bad, 400)
+
+
+async def test_operation_with_many_events_is_shown_and_decided_from_its_first_and_last(gateways, monkeypatch):
+    agent = await gateways.start()
+    operation = (await agent.call("pay", key="k")).operation
+    visitor, read, rows = await signed_in(agent), [], Transaction.rows
+
+    def replay(tx):
+        it = records.require(tx, operation)
+        for number in range(500):
+            records.add_event(tx, it, "replayed", note=f"({number})")
+
+    def counted(*arguments, **parameters):
+        read.append(len(found := rows(*arguments, **parameters)))
+        return found
+
+    await agent.gateway.ledger.write(replay)
+    assert len((await agent.operation(operation))["events"]) == 502
+    monkeypatch.setattr(Transaction, "rows", counted)
+    page = await visitor.open(LINKS.operation(operation))
+
+    assert re.findall(r"\((\d+)\)", page.text) == [str(it) for it in (*range(98), *range(400, 500))]
+    assert "(97) 302 more" in page.text and "500 retries absorbed" in page.text
+    assert ((await visitor.submit(page, "release")).status, max(read)) == (200, 201)
 
 
 async def test_changed_and_unclassified_tools_come_first_with_yaml_that_names_them(gateways, upstream):

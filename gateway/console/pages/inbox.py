@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gateway.api.routing import Problem
 from gateway.console.viewers import Page, Shown, Viewer
-from gateway.ledger import approvals, browsing, inbox, plans, queries, records, runs, stops, undos
+from gateway.ledger import approvals, browsing, inbox, plans, queries, records, runs, stops, timelines, undos
 from gateway.ledger.inbox import Item, Kind, Place
 from gateway.ledger.runs import Run
 from gateway.ledger.sql import Transaction
@@ -86,7 +86,7 @@ def _about_operation(tx: Transaction, item: Item, links: Links) -> _Row:
         owner = " or ".join(request.terms.by) or owner
         return _Row(item, links.approval(it.id), it.tool, None, run, owner, it.upstream, request.expires_at)
     if item.kind is Kind.CONTRADICTED:
-        detail = next((event.note for event in queries.events_of(tx, it) if event.kind == "contradicted"), None)
+        detail = timelines.contradiction_of(tx, it.id)
     elif item.kind is Kind.OVERDUE and not detail and (order := undos.get(tx, it.id)):
         waits = order.status is undos.Status.TO_ACCEPT
         detail = "its compensation is waiting for a person" if waits else "its compensation has not been sent"

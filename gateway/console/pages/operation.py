@@ -5,13 +5,11 @@ from gateway.api.routing import named
 from gateway.console.freshness import tied
 from gateway.console.pages.approval import side_by_side
 from gateway.console.viewers import Done, Page, Shown, Viewer
-from gateway.ledger import dossiers, undos
+from gateway.ledger import dossiers, timelines, undos
 from gateway.ledger.sql import Transaction
 from gateway.operations.states import MOVES, PROBED, Check, Operation, State
 from gateway.protocol import answers
 from gateway.protocol.jsonvalue import Json, JsonObject
-
-MOST_EVENTS = 200
 
 
 async def show(viewer: Viewer) -> Shown:
@@ -24,19 +22,18 @@ async def show(viewer: Viewer) -> Shown:
         return {
             "operation": operation,
             "origin": rule.origin,
+            "contradiction": timelines.contradiction_of(tx, it["id"]) if it["check"] is Check.CONTRADICTED else None,
             "order": order,
             "task": remedy.task if order and (remedy := undos.remedy_for(tx, operation)) else None,
             "act": undos.act_for(tx, operation.id),
             "offers": _offers(operation, order, probed=probed) if viewer.may(operations.resolve) else [],
         }
 
-    events, half = it["events"], MOST_EVENTS // 2
-    left_out = max(len(events) - MOST_EVENTS, 0)
+    events, half = it["events"], len(it["events"]) // 2
     facts = {
         "it": it,
-        "events": [*events[:half], None, *events[-half:]] if left_out else events,
+        "events": [*events[:half], None, *events[half:]] if it["events_left_out"] else events,
         "answer": answers.text_of({"result": it["result"]}) if isinstance(it["result"], dict) else None,
-        "left_out": left_out,
         "fields": list(side_by_side(it["before"], it["planned_change"])),
     }
     return Shown("operation", facts | await viewer.gateway.ledger.read(ask))

@@ -22,17 +22,19 @@ async def show(viewer: Viewer) -> Shown:
     period, most = viewer.choice("period", list(_PERIODS)) or "24h", int(viewer.choice("runs", _RUNS) or _RUNS[0])
     step, bars = _PERIODS[period]
 
-    def ask(tx: Transaction) -> dict[str, plots.Plot]:
+    def ask(tx: Transaction) -> dict[str, object]:
         first = tx.now - tx.now % step - (bars - 1) * step
         totals = {name: [0] * bars for name in FIGURES}
-        for hour, counts in hours.since(tx, first).items():
+        by_hour, behind = hours.since(tx, first)
+        for hour, counts in by_hour.items():
             for name, count in counts.items():
                 totals[name][min((hour - first) // step, bars - 1)] += count
-        return {name: plots.plot(range(first, first + bars * step, step), totals[name]) for name in FIGURES}
+        starts = range(first, first + bars * step, step)
+        return {"plots": {name: plots.plot(starts, totals[name]) for name in FIGURES}, "behind": behind}
 
     await viewer.gateway.tallies.flush()
     facts = {"period": period, "periods": list(_PERIODS), "sizes": _RUNS, "millionths": hours.MILLIONTHS}
-    return Shown("overview", facts | {"plots": await viewer.gateway.ledger.read(ask)} | await _report(viewer, most))
+    return Shown("overview", facts | await viewer.gateway.ledger.read(ask) | await _report(viewer, most))
 
 
 async def _report(viewer: Viewer, most: int) -> JsonObject:

@@ -18,6 +18,7 @@ from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
 
 CALLS_PER_PAGE = 100
+MOST_EVENTS = 30
 MOST_PREVIEWED = 200
 
 _LIMITS = ("turns", "calls", "writes", "tokens", "cost", "duration")
@@ -59,7 +60,7 @@ async def show(viewer: Viewer) -> Shown | Response:
         found = journal.latest(tx, run, before, CALLS_PER_PAGE + 1)
         calls = [_Call(*it) for it in reversed(found[:CALLS_PER_PAGE])]
         return {
-            "it": views.run_in_full(tx, run, config),
+            "it": views.run_in_full(tx, run, config, MOST_EVENTS),
             "gauges": spending.gauges(tx, run, config.allowance_of(run.principal)),
             "models": costs.of_run(tx, run.id),
             "calls": calls,

@@ -1,0 +1,92 @@
+"""Reads the events of an operation, and those of a run."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import and_, bindparam, case, func, or_, select
+
+from gateway.ledger.sql import Statement, Transaction
+from gateway.ledger.tables.of_operations import events
+from gateway.ledger.tables.of_runs import run_events, runs
+
+_ABSORBING = ("joined", "replayed")
+_OF_A_DUPLICATE = ("already_applied", "result_expired", "released", "outcome_unknown")
+_ALL = 2**62
+
+STOPPED_A_DUPLICATE = or_(
+    *(events.c.kind == kind for kind in _ABSORBING),
+    and_(events.c.kind == "refused", or_(*(events.c.note == reason for reason in _OF_A_DUPLICATE))),
+)
+COLUMNS = (events.c.at, events.c.kind, events.c.state, events.c.actor, runs.c.name, events.c.note)
+
+_OF_OPERATION = events.c.operation == bindparam("operation")
+_SOME = (
+    select(*COLUMNS)
+    .select_from(events.outerjoin(runs, events.c.run == runs.c.id))
+    .where(_OF_OPERATION)
+    .limit(bindparam("limit"))
+)
+_FIRST, _LAST = Statement(_SOME.order_by(events.c.id)), Statement(_SOME.order_by(events.c.id.desc()))
+_COUNT = Statement(select(func.count(), func.count(case((STOPPED_A_DUPLICATE, 1)))).where(_OF_OPERATION))
+_CONTRADICTION = Statement(
+    select(events.c.note).where(_OF_OPERATION, events.c.kind == "contradicted").order_by(events.c.id.desc()).limit(1)
+)
+_LAST_OF_RUN = Statement(
+    select(run_events.c.at, run_events.c.kind, run_events.c.actor, run_events.c.subject, run_events.c.note)
+    .where(run_events.c.run == bindparam("run"))
+    .order_by(run_events.c.id.desc())
+    .limit(bindparam("limit"))
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    at: int
+    kind: str
+    state: str
+    actor: str | None
+    run: str | None
+    note: str | None
+
+    @property
+    def stopped_a_duplicate(self) -> bool:
+        return self.kind in _ABSORBING or (self.kind == "refused" and self.note in _OF_A_DUPLICATE)
+
+
+@dataclass(frozen=True, slots=True)
+class RunEvent:
+    at: int
+    kind: str
+    actor: str | None
+    subject: str | None
+    note: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Timeline:
+    events: list[Event]
+    duplicates: int
+    """How many were stopped, in the events that are left out too."""
+    left_out: int = 0
+    """How many are missing between the two halves of `events`."""
+
+
+def of_operation(tx: Transaction, operation_id: str, most: int | None = None) -> Timeline:
+    """Oldest first. Of more than `most`, only the first and the last half of that many."""
+    first = [Event(*row) for row in tx.rows(_FIRST, operation=operation_id, limit=most + 1 if most else _ALL)]
+    if not most or len(first) <= most:
+        return Timeline(first, sum(event.stopped_a_duplicate for event in first))
+    last = [Event(*row) for row in tx.rows(_LAST, operation=operation_id, limit=most // 2)]
+    ((count, duplicates),) = tx.rows(_COUNT, operation=operation_id)
+    shown = first[: most // 2] + last[::-1]
+    return Timeline(shown, duplicates, max(count - len(shown), 0))
+
+
+def contradiction_of(tx: Transaction, operation_id: str) -> str | None:
+    """Why it was last contradicted."""
+    row = tx.row(_CONTRADICTION, operation=operation_id)
+    return row[0] if row else None
+
+
+def of_run(tx: Transaction, run_id: str, most: int | None = None) -> list[RunEvent]:
+    """Oldest first. Of more than `most`, only the latest."""
+    return [RunEvent(*row) for row in reversed(tx.rows(_LAST_OF_RUN, run=run_id, limit=most or _ALL))]
