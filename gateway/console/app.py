@@ -111,7 +111,9 @@ async def _sign_in(gateway: Gateway, request: Request) -> Response:
 async def _sign_out(gateway: Gateway, request: Request) -> Response:
     response = RedirectResponse(links_of(gateway).to("sign-in"), 303)
     if request.method == "POST":
-        await _form(Session.of(gateway, request), request)
+        session = Session.of(gateway, request)
+        await _form(session, request)
+        await session.end()
         Session.fresh(gateway).keep(response)
     return response
 

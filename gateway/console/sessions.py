@@ -2,6 +2,7 @@
 
 The cookie is the token itself, encrypted and signed with a key that all replicas share. Each request checks that
 token afresh, so whatever ends a token ends its sign-ins, and a copy of the ledger is not enough to forge one.
+The ledger knows only which sign-ins were ended by signing out.
 """
 
 import base64
@@ -16,6 +17,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.access.doors import Denied
+from gateway.ledger import settings
 from gateway.links import Links
 from gateway.policy.config import Principal, Role
 from gateway.proxy.gateway import Gateway
@@ -35,6 +37,13 @@ def set_cookie(gateway: Gateway, response: Response, name: str, value: str, last
     secure = gateway.config.tls is not None or (gateway.config.public_url or "").lower().startswith("https:")
     path = links_of(gateway).to()
     response.set_cookie(name, value, lasts // SECOND, path=path, secure=secure, httponly=True, samesite="lax")
+
+
+class _SignIn(msgspec.Struct, frozen=True, array_like=True):
+    id: str
+    name: str
+    role: Role
+    token: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,25 +66,38 @@ class Session:
     async def begin(cls, gateway: Gateway, token: str) -> tuple["Session", Principal]:
         """Raises Denied."""
         principal = await _holder(gateway, token)
-        said = msgspec.json.encode((principal.name, principal.role, token))
+        said = msgspec.json.encode(_SignIn(secrets.token_urlsafe(12), principal.name, principal.role, token))
         cookie = _cipher(gateway).encrypt_at_time(said, gateway.clock() // SECOND).decode()
         if len(cookie) > _LARGEST_COOKIE:
             raise Denied(400, "this token is too long for a browser's cookie (use one with fewer claims)")
         return cls(gateway, cookie), principal
 
     async def principal(self) -> Principal | None:
-        """Raises Denied if there is no telling, as when a JWT's issuer is down."""
-        try:
-            said = _cipher(self.gateway).decrypt_at_time(self.cookie, LASTS // SECOND, self.gateway.clock() // SECOND)
-            name, role, token = msgspec.json.decode(said)
-            principal = await _holder(self.gateway, token)
-        except InvalidToken:
+        """Raises Denied or LedgerUnavailable if there is no telling, as when a JWT's issuer is down."""
+        if (it := self._opened()) is None or await self.gateway.ledger.read(
+            lambda tx: settings.is_signed_out(tx, it.id)
+        ):
             return None
+        try:
+            principal = await _holder(self.gateway, it.token)
         except Denied as denial:
             if denial.status >= 500:
                 raise
             return None
-        return principal if (principal.name, principal.role) == (name, role) else None
+        return principal if (principal.name, principal.role) == (it.name, it.role) else None
+
+    async def end(self) -> None:
+        """For every copy of the cookie. Raises LedgerUnavailable."""
+        if it := self._opened():
+            # For longer than it lasts, since the replicas' clocks may differ.
+            await self.gateway.ledger.write(lambda tx: settings.sign_out(tx, it.id, 2 * LASTS))
+
+    def _opened(self) -> _SignIn | None:
+        try:
+            said = _cipher(self.gateway).decrypt_at_time(self.cookie, LASTS // SECOND, self.gateway.clock() // SECOND)
+            return msgspec.json.decode(said, type=_SignIn)
+        except (InvalidToken, msgspec.ValidationError):
+            return None
 
     @property
     def csrf(self) -> str:

@@ -35,8 +35,10 @@ def enter(tx: Transaction, run: Run, usage: Usage, allowance: Allowance, provide
         return run
     usage = usage.consistent()
     bill = allowance.prices.bill(usage, tx.now, provider)
-    values = usage.model_dump() | {"id": usage.id or new_id("usage")} | _as_text(bill)
-    tx.run(_ADD, **values, run=run.id, at=tx.now, provider=provider)
+    # These rows are never pruned. With no id to know again and no price to wait for, the sums say it all.
+    if usage.id or bill is None:
+        values = usage.model_dump() | {"id": usage.id or new_id("usage")} | _as_text(bill)
+        tx.run(_ADD, **values, run=run.id, at=tx.now, provider=provider)
     return _add(tx, run, Total.of(usage, bill), allowance, since=run.started_at)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, Select, Text, bindparam, exists, func, null, or_, select, text, tuple_
 
-from gateway.ledger import stops
+from gateway.ledger import settings, stops
 from gateway.ledger.sql import Statement, Transaction
 from gateway.ledger.tables.of_operations import operations
 from gateway.ledger.tables.of_reviews import approvals, undos
@@ -21,6 +21,8 @@ from gateway.times import DAY
 MOST_COUNTED = 100
 # Nobody need answer for a run that reached a limit, so it leaves by itself.
 LIMITS_SHOWN_FOR = DAY
+
+_ANSWERED_BEFORE = "inbox/stops_answered_before"
 
 
 class Kind(StrEnum):
@@ -52,8 +54,9 @@ class _Source:
         subject, at, _ = query.selected_columns
         order = (at, subject) if by_time else (subject,)
         after = (bindparam("at", type_=BigInteger), bindparam("subject", type_=Text))[-len(order) :]
-        self.page = Statement(query.where(tuple_(*order) > tuple_(*after)).order_by(*order).limit(bindparam("limit")))
-        few = query.with_only_columns(subject).order_by(*order).limit(MOST_COUNTED).subquery()
+        query = query.where(tuple_(*order) > tuple_(*after)).order_by(*order)
+        self.page = Statement(query.limit(bindparam("limit")))
+        few = query.with_only_columns(subject).limit(MOST_COUNTED).subquery()
         self.count = Statement(select(func.count()).select_from(few))
 
 
@@ -101,18 +104,43 @@ _SOURCES = {
         by_time=True,
     ),
 }
+_LATEST_STOP = Statement(
+    select(func.max(stops_table.c.at)).where(
+        stops_table.c.cause == stops.BY_OPERATOR, stops_table.c.at <= bindparam("until")
+    )
+)
+
+
+def _start(tx: Transaction, kind: Kind) -> Place:
+    return int(settings.get(tx, _ANSWERED_BEFORE) or 0) if kind is Kind.STOPPED else 0, ""
 
 
 def counts(tx: Transaction) -> dict[Kind, int]:
     """Each up to MOST_COUNTED."""
-    return {kind: tx.rows(source.count, now=tx.now)[0][0] for kind, source in _SOURCES.items()}
+
+    def of(kind: Kind) -> int:
+        at, subject = _start(tx, kind)
+        return int(tx.rows(_SOURCES[kind].count, now=tx.now, at=at, subject=subject)[0][0])
+
+    return {kind: of(kind) for kind in _SOURCES}
 
 
 def oldest(tx: Transaction, kinds: Iterable[Kind], after: Mapping[Kind, Place], limit: int) -> list[Item]:
     def of(kind: Kind) -> list[Item]:
-        at, subject = after.get(kind, (0, ""))
+        at, subject = after.get(kind) or _start(tx, kind)
         return [
             Item(kind, *row) for row in tx.rows(_SOURCES[kind].page, now=tx.now, at=at, subject=subject, limit=limit)
         ]
 
     return list(itertools.islice(heapq.merge(*map(of, kinds), key=lambda item: item.at), limit))
+
+
+def pass_answered_stops(tx: Transaction) -> None:
+    """A compensated run keeps its stop for good, so the inbox notes up to when none needs looking at again.
+
+    It stays a day behind, since a stop is dated before it commits and a clock can be set back.
+    """
+    waiting = [item.at for item in oldest(tx, [Kind.STOPPED], {}, 1)]
+    ((at,),) = tx.rows(_LATEST_STOP, until=min([*waiting, tx.now - DAY]))
+    if at and at > _start(tx, Kind.STOPPED)[0]:
+        settings.put(tx, _ANSWERED_BEFORE, str(at))

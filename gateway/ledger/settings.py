@@ -2,7 +2,7 @@
 
 import secrets
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, delete, select
 
 from gateway.ledger.sql import Statement, Transaction, inserting
 from gateway.ledger.tables.of_gateways import settings
@@ -10,6 +10,21 @@ from gateway.ledger.tables.of_gateways import settings
 _GET = Statement(select(settings.c.value).where(settings.c.name == bindparam("name")))
 _KEYS = Statement(select(settings.c.name, settings.c.value).where(settings.c.name.like("key/%")))
 _ADD = inserting(settings)
+_DROP = Statement(delete(settings).where(settings.c.name == bindparam("name")))
+_DROP_BELOW = Statement(
+    delete(settings).where(settings.c.name.like(bindparam("names")), settings.c.value < bindparam("value"))
+)
+
+
+def get(tx: Transaction, name: str) -> str | None:
+    row = tx.row(_GET, name=name)
+    return row[0] if row else None
+
+
+def put(tx: Transaction, name: str, value: str) -> None:
+    tx.lock([f"setting/{name}".encode()])
+    tx.run(_DROP, name=name)
+    tx.run(_ADD, name=name, value=value)
 
 
 def adopt_keys(tx: Transaction) -> bool:
@@ -26,8 +41,18 @@ def adopt_keys(tx: Transaction) -> bool:
 def shared_secret(tx: Transaction, name: str) -> bytes:
     """Made by the first replica that asks."""
     tx.lock([f"setting/{name}".encode()])
-    row = tx.row(_GET, name=name)
-    value = row[0] if row else secrets.token_hex(32)
-    if row is None:
-        tx.run(_ADD, name=name, value=value)
+    if (value := get(tx, name)) is None:
+        put(tx, name, value := secrets.token_hex(32))
     return bytes.fromhex(value)
+
+
+def sign_out(tx: Transaction, sign_in: str, remembered: int) -> None:
+    """Ends a sign-in to the console, and forgets those that would have ended by now anyway."""
+    tx.lock([b"setting/signed_out"])
+    # Padded, so that the times compare as text.
+    tx.run(_DROP_BELOW, names="signed_out/%", value=f"{tx.now:020}")
+    put(tx, f"signed_out/{sign_in}", f"{tx.now + remembered:020}")
+
+
+def is_signed_out(tx: Transaction, sign_in: str) -> bool:
+    return get(tx, f"signed_out/{sign_in}") is not None

@@ -31,6 +31,7 @@ def test_each_question_starts_from_an_index(ledger_url, lay_out):
         tx = Explaining(connection.cursor(), dialect, 0, None)
         inbox.counts(tx)
         inbox.oldest(tx, inbox.Kind, {}, 25)
+        inbox.pass_answered_stops(tx)
         browsing.runs_starting(tx, "x", 10)
         for names in itertools.combinations_with_replacement(
             ("state", "tool", "principal", "upstream", "key", "step"), 2

@@ -13,6 +13,7 @@ from tests.console.scenery import PEOPLE
 from tests.console.visitor import LINKS, Seen, Visitor, signed_in
 from tests.support.certificates import issue
 from tests.support.client import OPERATOR_TOKEN
+from tests.support.faults import query
 from tests.support.upstream import lose_reply
 
 
@@ -26,6 +27,29 @@ async def test_only_an_operator_or_an_approver_signs_in_and_no_token_is_shown_or
 
     await visitor.http.post(LINKS.to("sign-out"), data=page.hidden)
     assert not await visitor.is_signed_in()
+
+
+async def test_signing_out_ends_every_copy_of_that_cookie_and_no_other_sign_in(gateways):
+    first, second = [await gateways.start() for _ in range(2)]
+    leaving, staying = await signed_in(first), await signed_in(second)
+    ((name, cookie),) = first.http.cookies.items()
+
+    async def copy_works():
+        return (await second.http.get("/console/runs", headers={"cookie": f"{name}={cookie}"})).status_code == 200
+
+    async def sign_out(visitor):
+        await visitor.http.post(LINKS.to("sign-out"), data=(await visitor.open(LINKS.to())).hidden)
+
+    assert await copy_works()
+    await sign_out(leaving)
+    assert (await copy_works(), await staying.is_signed_in()) == (False, True)
+    gateways.clock.skip("11h")
+    await sign_out(staying)
+    assert not await copy_works()
+
+    gateways.clock.skip("2d")
+    await sign_out(await signed_in(first))
+    assert len(query(gateways.ledger_url, "SELECT 1 FROM settings WHERE name LIKE 'signed_out/%'")) == 1
 
 
 async def test_signing_in_returns_to_the_page_and_never_to_another_site(gateways):
