@@ -16,6 +16,7 @@ from gateway.cli.terminal import (
     confirmed,
     fail,
     json_text,
+    print_items,
     print_table,
     save,
     visible,
@@ -75,11 +76,8 @@ def settle(
     raise typer.Exit(0 if sheet["settled"] else FAILED)
 
 
-def _print_items(page: dict[str, Any], names: str, if_empty: str, *, json: bool) -> None:
-    def show(items: list[dict[str, Any]]) -> None:
-        print_table([names.upper().split(), *([it[name] for name in names.split()] for it in items)])
-
-    print_page(page, show, if_empty, json=json)
+def _print_listed(page: dict[str, Any], names: str, if_empty: str, *, json: bool) -> None:
+    print_page(page, lambda items: print_items(items, names.split()), if_empty, json=json)
 
 
 @app.command()
@@ -89,7 +87,7 @@ def checkpoints(
     """Show for each step where a retry may start, what is fixed, and how to go back."""
     with connected(config) as gateway:
         page = gateway.call("GET", path_of(run, "/checkpoints"), given(principal=principal))
-    _print_items(
+    _print_listed(
         page, "step status retry_from fixed may_resend duplicate_key undo must_check", "It has no steps.", json=json
     )
 
@@ -213,7 +211,7 @@ def failures(
     """List what went wrong in a run, each with its class."""
     with connected(config) as gateway:
         page = gateway.call("GET", path_of(run, "/failures"), given(principal=principal))
-    _print_items(page, _FAILURE, "Nothing went wrong.", json=json)
+    _print_listed(page, _FAILURE, "Nothing went wrong.", json=json)
 
 
 @app.command()
@@ -235,4 +233,4 @@ def classify(
     body = {"failure": failure, "class": name, "note": note}
     with connected(config) as gateway:
         page = gateway.call("POST", path_of(run, "/failures"), given(principal=principal), body)
-    _print_items(page, _FAILURE, "Nothing went wrong.", json=json)
+    _print_listed(page, _FAILURE, "Nothing went wrong.", json=json)

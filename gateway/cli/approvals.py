@@ -6,7 +6,16 @@ from urllib.parse import quote
 import typer
 
 from gateway.cli.operating import CursorOption, LimitOption, NoteOption, connected, given, print_page
-from gateway.cli.terminal import ConfigOption, JsonOption, confirmed, fail, json_text, print_facts, print_table, visible
+from gateway.cli.terminal import (
+    ConfigOption,
+    JsonOption,
+    confirmed,
+    fail,
+    json_text,
+    print_facts,
+    print_items,
+    visible,
+)
 
 app = typer.Typer(help="See the calls that wait for approval, and decide them.", no_args_is_help=True)
 
@@ -39,11 +48,7 @@ def list_approvals(
     """List the calls that are waiting, oldest first."""
     with connected(config) as gateway:
         page = gateway.call("GET", _PATH, given(cursor=cursor, limit=str(limit), brief=None if json else "true"))
-
-    def print_waiting(items: list[dict[str, Any]]) -> None:
-        print_table([[name.upper() for name in _COLUMNS], *([it.get(name) for name in _COLUMNS] for it in items)])
-
-    print_page(page, print_waiting, "Nothing is waiting for approval.", json=json)
+    print_page(page, lambda items: print_items(items, _COLUMNS), "Nothing is waiting for approval.", json=json)
 
 
 @app.command()

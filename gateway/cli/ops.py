@@ -7,7 +7,17 @@ from urllib.parse import quote
 import typer
 
 from gateway.cli.operating import CursorOption, LimitOption, NoteOption, connected, given, print_page
-from gateway.cli.terminal import FAILED, ConfigOption, JsonOption, fail, json_text, print_facts, print_table, visible
+from gateway.cli.terminal import (
+    FAILED,
+    ConfigOption,
+    JsonOption,
+    fail,
+    json_text,
+    print_facts,
+    print_items,
+    print_table,
+    visible,
+)
 
 if TYPE_CHECKING:
     from gateway.cli.remote import Remote
@@ -49,10 +59,6 @@ def _path(operation: str, action: str = "") -> str:
     return f"{_PATH}/{quote(operation, safe='') or '-'}{action}"
 
 
-def _print_operations(items: list[dict[str, Any]]) -> None:
-    print_table([[name.upper() for name in _COLUMNS], *([item[name] for name in _COLUMNS] for item in items)])
-
-
 @app.command("list")
 def list_operations(
     state: _State = None,
@@ -73,21 +79,25 @@ def list_operations(
     )
     with connected(config) as gateway:
         page = gateway.call("GET", _PATH, query | {"limit": str(limit)})
-    print_page(page, _print_operations, "No operations match." if query else "No operations yet.", json=json)
+    print_page(
+        page,
+        lambda items: print_items(items, _COLUMNS),
+        "No operations match." if query else "No operations yet.",
+        json=json,
+    )
 
 
 @app.command()
 def show(operation: _Id, config: ConfigOption = None, json: JsonOption = False) -> None:
     """Show an operation's arguments, result and events."""
     with connected(config) as gateway:
-        found = gateway.call("GET", _path(operation))
+        _print_in_full(gateway.call("GET", _path(operation)), json=json)
+
+
+def _print_in_full(found: dict[str, Any], *, json: bool) -> None:
     if json:
         print(json_text(found))
         return
-    _print_in_full(found)
-
-
-def _print_in_full(found: dict[str, Any]) -> None:
     print_facts({name: value for name, value in found.items() if name not in _LISTS})
     for name, columns in _LISTS.items():
         if found[name]:
@@ -99,11 +109,7 @@ def _print_in_full(found: dict[str, Any]) -> None:
 def check(operation: _Id, config: ConfigOption = None, json: JsonOption = False) -> None:
     """Ask an operation's probes now, and show it."""
     with connected(config) as gateway:
-        found = gateway.call("POST", _path(operation, "/check"))
-    if json:
-        print(json_text(found))
-    else:
-        _print_in_full(found)
+        _print_in_full(gateway.call("POST", _path(operation, "/check")), json=json)
 
 
 @app.command()
@@ -167,7 +173,7 @@ def resolve(
             print(json_text({"dry_run": True, "items": items}))
         else:
             if items:
-                _print_operations(items)
+                print_items(items, _COLUMNS)
             next_step = " To do it, run this again with --yes and without --dry-run." if items else ""
             print(f"Dry run: {len(items)} would be resolved as {outcome}, and nothing was changed.{next_step}")
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gateway.cli import policy_text
+from gateway.cli.operating import connected
 from gateway.cli.terminal import (
     FAILED,
     WRONG_CALL,
@@ -16,7 +18,6 @@ from gateway.cli.terminal import (
     config_path,
     fail,
     json_text,
-    print_table,
     visible,
 )
 from gateway.text import counted
@@ -136,27 +137,7 @@ def explain(
     if json:
         print(json_text(found))
     else:
-        _print_explanation(found)
-
-
-def _print_explanation(found: dict[str, Any]) -> None:
-    unnamed = (
-        "none, so the server's annotations or the default" if found["left_to_annotations"] else "none: the default"
-    )
-    rows = [
-        *((name, found[name]) for name in ("upstream", "tool", "effect", "mode")),
-        ("rule", found["rule"] or unnamed),
-        ("case", found["case"]),
-        ("overrides", ", ".join(found["overrides"])),
-        *((name, it if isinstance(it, str) else json_text(it)) for name, it in found["settings"].items()),
-        ("refused", found["refused"] and ": ".join(filter(None, found["refused"].values()))),
-        ("content", None if found["content"] is None else json_text(found["content"])),
-    ]
-    print_table(row for row in rows if row[1])
-    if found["identities"]:
-        print()
-        lines = ((it["kind"], ", ".join(it["made_of"]), it["lasts"], it["digest"][:16]) for it in found["identities"])
-        print_table([("IDENTITY", "MADE OF", "LASTS", "DIGEST"), *lines])
+        policy_text.print_explanation(found)
 
 
 @app.command()
@@ -183,34 +164,8 @@ def replay(
     if json:
         print(json_text(report))
     else:
-        _print_replay(report)
+        policy_text.print_replay(report)
     raise typer.Exit(FAILED if report["mismatches"] else 0)
-
-
-def _print_replay(report: dict[str, Any]) -> None:
-    from gateway.operations.states import State
-
-    def because_of(row: dict[str, Any]) -> str | None:
-        if (earlier := row["earlier"]) is None:
-            return None
-        return f"call {earlier['call']}" + ("" if earlier["run"] == row["run"] else f" of {earlier['run'] or '-'}")
-
-    columns, stopped = ("run", "call", "tool", "decision", "recorded"), report["stopped"]
-    if stopped:
-        rows = ([*(row[name] for name in columns), because_of(row)] for row in stopped)
-        print_table([[*map(str.upper, columns), "BECAUSE OF"], *rows])
-        print()
-    for warning in report["warnings"]:
-        print(visible(warning))
-    succeeded = sum(row["recorded"] == State.SUCCEEDED for row in stopped)
-    print(
-        f"{counted(report['calls'], 'call')} in {counted(report['runs'], 'run')}: "
-        f"{len(stopped):,} stopped, of which {succeeded:,} had succeeded."
-    )
-    for row in report["mismatches"]:
-        print(visible(f"{row['place']}: {row['tool']}: expected {row['expect']}, and got {row['decision']}"))
-    if expected := report["expectations"]:
-        print(f"{expected - len(report['mismatches']):,} of {counted(expected, 'expectation')} met.")
 
 
 @app.command()
@@ -242,12 +197,7 @@ def pin(
         file = str(settings.pins_file)
         print(json_text({"file": file, "written": written, "changes": changes, "unreachable": unreachable}))
     else:
-        for change in changes:
-            print(visible(f"{change['change']:7}  {change['upstream']}/{change['tool']}"))
-            sides = ((name, *side) for name, both in change["fields"].items() for side in both.items())
-            print_table(((name, when, json_text(value)) for name, when, value in sides), indent="    ")
-        for name, cause in unreachable.items():
-            print(visible(f"cannot list the tools of {name}, so its pins stay as they were: {cause}"))
+        policy_text.print_pins(changes, unreachable)
         done = f"Wrote {settings.pins_file}." if written else "Nothing was written."
         print(visible(f"{counted(len(changes), 'change')} since the last pin. {done}"))
     drifted = dry_run and any(change["change"] != "gone" for change in changes)
@@ -272,23 +222,9 @@ def schema(
 @app.command()
 def observed(config: ConfigOption = None, json: JsonOption = False) -> None:
     """Show what a running gateway in observe mode would have stopped."""
-    from gateway.cli.remote import Declined, Remote
-
-    try:
-        items = sorted(Remote(config).call("GET", "/v1/observations")["items"], key=lambda item: -item["count"])
-    except Declined as error:
-        fail(error, error.exit_status)
+    with connected(config) as gateway:
+        items = sorted(gateway.call("GET", "/v1/observations")["items"], key=lambda item: -item["count"])
     if json:
         print(json_text({"items": items, "next": None}))
-        return
-    if not items:
-        print("Enforcing would have stopped nothing so far. Only calls under `mode: observe` are counted.")
-        return
-    columns = ("upstream", "tool", "would", "count", "last_at", "last_run")
-    print_table([[name.upper() for name in columns], *([item[name] for name in columns] for item in items)])
-    total = sum(item["count"] for item in items)
-    replayed = sum(item["count"] for item in items if item["would"] == "replayed")
-    print(
-        f"\nEnforcing would have stopped {counted(total, 'call')}: {replayed:,} replayed, "
-        f"{total - replayed:,} refused. Where a repeat was wanted, give that tool another effect."
-    )
+    else:
+        policy_text.print_observed(items)

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import typer
 
 from gateway.cli.operating import CursorOption, LimitOption, NoteOption, connected, given, print_page
-from gateway.cli.terminal import ConfigOption, JsonOption, fail, json_text, print_table, visible
+from gateway.cli.terminal import ConfigOption, JsonOption, fail, json_text, print_items, print_table, visible
 
 if TYPE_CHECKING:
     from gateway.cli.remote import Remote
@@ -123,11 +123,7 @@ def calls(
     with connected(config) as gateway:
         page = gateway.call("GET", path_of(run, "/calls"), given(principal=principal, cursor=cursor, limit=str(limit)))
     columns = ("at", "upstream", "tool", "decision", "reason", "loop", "operation")
-
-    def print_calls(items: list[dict[str, Any]]) -> None:
-        print_table([[name.upper() for name in columns], *([it[name] for name in columns] for it in items)])
-
-    print_page(page, print_calls, "No calls are on record.", json=json)
+    print_page(page, lambda items: print_items(items, columns), "No calls are on record.", json=json)
 
 
 @app.command()

@@ -48,6 +48,11 @@ def print_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
         print(indent + "  ".join(padded).rstrip())
 
 
+def print_items(items: Iterable[Mapping[str, object]], columns: Sequence[str]) -> None:
+    """One on each row, under the names of the columns."""
+    print_table([[name.upper() for name in columns], *([item.get(name) for name in columns] for item in items)])
+
+
 def print_facts(facts: Mapping[str, object]) -> None:
     """One on each line, without those that say nothing."""
     said = ((name, value) for name, value in facts.items() if value is not None and value != {} and value != [])
