@@ -1,6 +1,5 @@
 """Makes the gateway's own ids, and checks the names that callers choose."""
 
-import base64
 import os
 import re
 
@@ -8,14 +7,15 @@ from gateway.times import system_clock
 
 LONGEST_NAME = 255
 
-_CROCKFORD = bytes.maketrans(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ234567", b"0123456789ABCDEFGHJKMNPQRSTVWXYZ")
+_CROCKFORD = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
+_PAIRS = [first + second for first in _CROCKFORD for second in _CROCKFORD]
 _NOT_TEXT = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 
 
 def new_id(prefix: str) -> str:
     """A prefixed ULID, so that ids sort by age."""
-    packed = system_clock().to_bytes(10) + os.urandom(10)
-    return f"{prefix}_{base64.b32encode(packed)[6:].translate(_CROCKFORD).decode()}"
+    number = system_clock() << 80 | int.from_bytes(os.urandom(10))
+    return f"{prefix}_{''.join([_PAIRS[number >> shift & 1023] for shift in range(120, -1, -10)])}"
 
 
 def checked_name(value: object, what: str) -> str:

@@ -7,7 +7,6 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from dataclasses import dataclass
 
 import uvicorn
-from opentelemetry.sdk.trace import TracerProvider
 from starlette.types import Receive, Scope, Send
 
 from gateway import reconciler, reloading, webhooks
@@ -21,7 +20,7 @@ from gateway.ledger.ledger import Ledger, database_at
 from gateway.ledger.migrate import migrate
 from gateway.ledger.replica import Replica
 from gateway.policy.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, Address, Config, Principal
-from gateway.proxy import endpoint
+from gateway.proxy import endpoint, hangups
 from gateway.proxy.gateway import Gateway
 from gateway.telemetry import export, logs
 from gateway.telemetry.span_export import SpanExport
@@ -72,22 +71,20 @@ async def running(
     prepared: bool = False,
     reload: Callable[[], Config] | None = None,
     clock: Clock | None = None,
-    provider: TracerProvider | None = None,
+    exporting: bool = True,
 ) -> AsyncGenerator[Running]:
     """Serves until the block ends, then stops cleanly. Raises CannotStart."""
     with listener or listen(config.listen) as listener:
         if not prepared:
             await asyncio.to_thread(prepare, config)
-        async with _assembled(config, clock, provider) as (gateway, monitor), _serving(gateway, monitor, listener):
+        async with _assembled(config, clock, exporting) as (gateway, monitor), _serving(gateway, monitor, listener):
             if reload:
                 gateway.spawn(reloading.watch(gateway, reload))
             yield Running(gateway, Address(config.listen.host, listener.getsockname()[1]))
 
 
 @contextlib.asynccontextmanager
-async def _assembled(
-    config: Config, clock: Clock | None, provider: TracerProvider | None
-) -> AsyncGenerator[tuple[Gateway, Monitor]]:
+async def _assembled(config: Config, clock: Clock | None, exporting: bool) -> AsyncGenerator[tuple[Gateway, Monitor]]:
     async with contextlib.AsyncExitStack() as stack:
         database = database_at(config.ledger, config.ledger_keys, clock)
         ledger = await stack.enter_async_context(contextlib.aclosing(Ledger(database)))
@@ -102,8 +99,6 @@ async def _assembled(
             raise CannotStart(f"cannot write to the ledger {database.name}: {error}") from None
         shutdowns: list[Callable[[], object]] = []
         stack.push_async_callback(lambda: export.close(*shutdowns))
-        # Whoever brings a provider has chosen where telemetry goes.
-        exporting = provider is None
         export.hide_credentials()
         spans = SpanExport() if exporting and export.wanted("TRACES") else None
         shutdowns += [spans.shutdown] if spans else []
@@ -157,13 +152,13 @@ async def _serving(gateway: Gateway, monitor: Monitor, listener: socket.socket) 
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] == endpoint.PATH or scope["path"].startswith(f"{endpoint.PATH}/"):
-            await endpoint.serve(gateway, scope, receive, send)
+            await endpoint.serve(gateway, scope, receive, send, hangups.listeners_of(scope))
         else:
             await routes(scope, receive, send)
 
     options = uvicorn.Config(
         app,
-        http="httptools",
+        http=hangups.Protocol,
         ws="none",
         lifespan="off",
         log_config=None,

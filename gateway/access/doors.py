@@ -85,7 +85,7 @@ class Access:
         return principal
 
     def seal(self, principal: str, upstream: str) -> Seal:
-        return Seal(self.secret if self._has_agents else None, principal, upstream)
+        return _seal(self.secret if self._has_agents else None, principal, upstream)
 
     def public_url(self, headers: Mapping[str, str]) -> str:
         """The gateway's URL as this caller knows it."""
@@ -98,6 +98,9 @@ class Access:
         if self._verifier is None:
             return "Bearer"
         return f'Bearer resource_metadata="{self.public_url(headers)}{METADATA_PATH}{quote(path)}"'
+
+
+_seal = functools.lru_cache(1024)(Seal)
 
 
 def _digest(token: str) -> bytes:

@@ -17,6 +17,7 @@ from gateway.ledger.costs import OTHERS, Total
 from gateway.ledger.database import LedgerUnavailable
 from gateway.proxy.gateway import Gateway
 from gateway.telemetry import export, logs, readers
+from gateway.telemetry.durations import Durations
 from gateway.telemetry.metrics import MOST_NAMES, OTHER, Metrics
 
 _PATIENCE_SECONDS = 2
@@ -34,11 +35,12 @@ class Monitor:
         self._summed_at = float("-inf")
         self._reading, self._rendering = asyncio.Lock(), asyncio.Lock()
         exporting = exporting and export.wanted("METRICS")
-        self.provider = readers.provider_from_environment(self._registry, exporting=exporting)
+        durations = Durations()
+        self.provider = readers.provider_from_environment(self._registry, durations, exporting=exporting)
         if exporting:
             gateway.spawn(self._keep_fresh())
         meter = self.provider.get_meter("onceward", __version__)
-        self.metrics = Metrics(meter)
+        self.metrics = Metrics(meter, durations)
 
         def gauge(name: str, text: str, observe: Callable[[], Iterable[Observation]], unit: str = "") -> None:
             meter.create_observable_gauge(name, [lambda _: observe()], unit, text)

@@ -1,7 +1,7 @@
 """The JSON that the routes give."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from decimal import Decimal
 
 from gateway.budgets import amounts
@@ -138,9 +138,7 @@ def _limit(name: str, value: int | Decimal) -> Json:
 
 
 def call(number: int, entry: Entry) -> JsonObject:
-    facts = {
-        field.name: getattr(entry, field.name) for field in fields(entry) if field.name not in ("seen", "captured")
-    }
+    facts = {name: getattr(entry, name) for name in entry.__struct_fields__ if name not in ("seen", "captured")}
     seen = entry.seen
     head = {"id": str(number), "at": format_time(seen.at), "upstream": seen.upstream, "tool": seen.tool}
     return head | facts | (entry.captured or {})

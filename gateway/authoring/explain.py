@@ -4,6 +4,8 @@ import re
 from dataclasses import fields, is_dataclass, replace
 from decimal import Decimal
 
+import msgspec
+
 from gateway.budgets import amounts
 from gateway.operations.calls import Call, classify, identify, not_allowed
 from gateway.operations.evidence import need_of
@@ -85,7 +87,9 @@ def _objection(upstream: UpstreamConfig, call: Call) -> Refusal | None:
         return None
     when = need.terms.when
     if rule.before and when and variables_in(when) & {"state", "before"}:
-        by_ceiling = need_of(replace(call, rule=replace(rule, approval=None)), Sight(), upstream.autonomy)
+        by_ceiling = need_of(
+            msgspec.structs.replace(call, rule=replace(rule, approval=None)), Sight(), upstream.autonomy
+        )
         why = by_ceiling.why if by_ceiling else f"only if `{when.source}` holds for what {rule.before.tool} gives"
         return Refusal(Cause.APPROVAL_REQUIRED, detail=why)
     return Refusal(Cause.APPROVAL_REQUIRED, detail=need.why)

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import msgspec
+
 from gateway.authoring.explain import call_for
 from gateway.authoring.recordings import EXECUTED, FORWARDED, REPLAYED, SENT, STOPPED, Recorded
 from gateway.budgets.limits import Spent
@@ -74,10 +76,10 @@ def _decide(tx: Transaction, config: Config, recorded: Recorded, waiter: Waiter)
     watched = loops if loops and not rule.poll and (intent.run or loops.unnamed_runs) else None
     loop = watching.blocking(watched, journal.recent(tx, run), seen) if watched else None
     ceiling = config.upstreams[intent.upstream].autonomy
-    visit = replace(visit, traffic=len(jsonvalue.encode(intent.arguments)))
+    visit = msgspec.structs.replace(visit, traffic=len(jsonvalue.encode(intent.arguments)))
     if isinstance(call, Call):
         # A recording holds no state for a probe to read.
-        call = replace(call, rule=replace(call.rule, before=None, expect=(), verify=None))
+        call = msgspec.structs.replace(call, rule=replace(call.rule, before=None, expect=(), verify=None))
         leases.renew(tx, _REPLICA)
         decided, answer = _write(tx, config, recorded, Claim(call, visit, waiter, loop=loop, ceiling=ceiling))
     else:

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import cached_property
+
+from msgspec import Struct
 
 from gateway.budgets import amounts
 from gateway.budgets.prices import Prices
@@ -24,7 +27,7 @@ class Budget:
 
     @property
     def limits_reads(self) -> bool:
-        return any(limit is not None for limit in (self.turns, self.calls, self.tokens, self.cost, self.duration))
+        return (self.turns, self.calls, self.tokens, self.cost, self.duration).count(None) < 5
 
     @property
     def given(self) -> dict[str, int | Decimal]:
@@ -46,13 +49,12 @@ class Allowance:
     per: int = DAY
     prices: Prices = field(default_factory=Prices)
 
-    @property
+    @cached_property
     def limits_reads(self) -> bool:
         return self.run.limits_reads or self.principal.limits_reads
 
 
-@dataclass(frozen=True, slots=True)
-class Spent:
+class Spent(Struct, frozen=True):
     """What a run has used, or what one call adds to that."""
 
     turns: int = 0
@@ -87,8 +89,7 @@ class Spent:
         )
 
 
-@dataclass(frozen=True, slots=True)
-class Gauge:
+class Gauge(Struct, frozen=True):
     """One limit, and how much of it is used."""
 
     name: str

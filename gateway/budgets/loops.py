@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+from msgspec import Struct
+
 from gateway.protocol import answers, jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.times import MINUTE
@@ -34,8 +36,7 @@ class Kind(StrEnum):
     REFUSAL = "refusal"
 
 
-@dataclass(frozen=True, slots=True)
-class Seen:
+class Seen(Struct, frozen=True):
     """One of a run's calls. With no `kind` it cannot be part of a loop."""
 
     at: int
@@ -46,8 +47,7 @@ class Seen:
     kind: Kind | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Loop:
+class Loop(Struct, frozen=True):
     count: int
     latest: Seen
     identical: bool
@@ -81,8 +81,11 @@ def result_of(response: JsonObject) -> bytes:
 
 def find(recent: Sequence[Seen], call: Seen) -> Loop | None:
     """The longest loop among `recent` that this call would carry on, or does if it is the last of them."""
-    same_tool = (it for it in reversed(recent) if it.tool == call.tool and it.kind and it.upstream == call.upstream)
-    failing = (latest := next(same_tool, None)) is not None and _failed(latest)
+    failing = False
+    for latest in reversed(recent):
+        if latest.tool == call.tool and latest.kind and latest.upstream == call.upstream:
+            failing = _failed(latest)
+            break
     if not (failing or call.content in map(_CONTENT, recent)):
         return None
     counted = [seen for seen in recent if seen.kind]

@@ -1,7 +1,8 @@
 """What one tools/call tells the gateway about its run."""
 
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gateway.budgets.limits import Allowance
 from gateway.budgets.usage import Usage
@@ -19,8 +20,7 @@ def as_named(run: str | None) -> str | None:
     return None if run and _UNNAMED_RUN.fullmatch(run) else run
 
 
-@dataclass(frozen=True, slots=True)
-class Visit:
+class Visit(Struct, frozen=True):
     principal: str
     run: str | None = None
     group: str | None = None

@@ -7,8 +7,6 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from pathlib import Path
 
-from opentelemetry.sdk.trace import TracerProvider
-
 from gateway import server
 from gateway.demo.shop import Shop, serving
 from gateway.policy.config import OPERATOR_TOKEN_VARIABLE, SQLITE_PREFIX
@@ -51,6 +49,6 @@ async def staged() -> AsyncGenerator[Stage]:
             }
             ledger = Overrides(ledger=f"{SQLITE_PREFIX}{folder}/onceward.db")
             config = load_values(values, ledger, environment={OPERATOR_TOKEN_VARIABLE: token})
-            # A provider with no exporter: the demo's spans do not belong in the user's collector.
-            async with server.running(config, provider=TracerProvider(shutdown_on_exit=False)) as gateway:
+            # The demo's spans do not belong in the user's collector.
+            async with server.running(config, exporting=False) as gateway:
                 yield Stage(shop, shop_url, gateway.url, token)

@@ -17,7 +17,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import uvloop
-from opentelemetry.sdk.trace import TracerProvider
 
 from gateway import server
 from gateway.drill import scratch
@@ -144,8 +143,8 @@ def _start(config: Config, folder: Path, listener: socket.socket, pipe: Connecti
     ours, theirs = multiprocessing.Pipe()
 
     async def serve() -> None:
-        # A provider with no exporter: a drill's spans and metrics do not belong in the user's collector.
-        async with server.running(config, listener, prepared=True, provider=TracerProvider(shutdown_on_exit=False)):
+        # A drill's spans and metrics do not belong in the user's collector.
+        async with server.running(config, listener, prepared=True, exporting=False):
             theirs.send(_READY)
             await asyncio.Event().wait()
 

@@ -1,7 +1,6 @@
 """The checks that a write must pass once the decision table has had its say, each a small function, in order."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from msgspec import Struct
 
 from gateway.budgets.limits import Spent
 from gateway.budgets.loops import Loop
@@ -26,8 +25,7 @@ from gateway.protocol import jsonvalue
 _NO_SIGHT = Sight()
 
 
-@dataclass(frozen=True, slots=True)
-class Claim:
+class Claim(Struct, frozen=True):
     call: Call
     visit: Visit
     waiter: Waiter
@@ -64,8 +62,7 @@ def locks_of(call: Call) -> list[bytes]:
     return [call.content, *digests]
 
 
-@dataclass
-class Entrant:
+class Entrant(Struct):
     tx: Transaction
     request: Claim
     call: Call
@@ -76,14 +73,19 @@ class Entrant:
     """What the guards say."""
     cost: Spent
     free: bool
+    _plan: Plan | None = None
+    _placement: Placement | None = None
 
-    @cached_property
+    @property
     def plan(self) -> Plan | None:
-        return plans.of_run(self.tx, self.run)
+        if self.run.plan and self._plan is None:
+            self._plan = plans.of_run(self.tx, self.run)
+        return self._plan
 
-    @cached_property
+    @property
     def placement(self) -> Placement:
-        return plans.placement(self.tx, self.run, self.plan, self.call)
+        self._placement = self._placement or plans.placement(self.tx, self.run, self.plan, self.call)
+        return self._placement
 
     @property
     def start(self) -> tuple[Condition, ...]:
@@ -102,8 +104,11 @@ class Entrant:
 def admit(entrant: Entrant) -> Decision:
     """The first check that objects decides."""
     action = entrant.matched.action
-    checks = (_UNDO_CHECKS if entrant.call.intent.undoes else _CHECKS).get(action, ())
-    objection = next(filter(None, (check(entrant) for check in checks)), entrant.matched)
+    objection: Decision | Refusal = entrant.matched
+    for check in (_UNDO_CHECKS if entrant.call.intent.undoes else _CHECKS).get(action, ()):
+        if found := check(entrant):
+            objection = found
+            break
     decision = Decision(Action.REFUSE, refusal=objection) if isinstance(objection, Refusal) else objection
     loop = entrant.request.loop
     if loop and not entrant.free and _goes_round(loop, decision):

@@ -3,8 +3,10 @@
 Runs are locked ahead of traces, because a call holds its run's lock by the time that it asks for its trace's.
 """
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gateway.budgets.limits import Allowance
 from gateway.budgets.spans import Span, parts_of
@@ -86,7 +88,9 @@ def _with_inherited_names(kept: list[Kept], parts: dict[str, list[Span]]) -> lis
         for part in its_parts if above.named or above.conversation else ():
             it = found[part.id]
             named, conversation = it.span.named or above.named, it.span.conversation or above.conversation
-            found[part.id] = replace(it, span=replace(it.span, named=named, conversation=conversation))
+            found[part.id] = dataclasses.replace(
+                it, span=dataclasses.replace(it.span, named=named, conversation=conversation)
+            )
     return list(found.values())
 
 

@@ -4,7 +4,7 @@ from sqlalchemy import bindparam, select, union_all
 
 from gateway.ledger import payloads, records
 from gateway.ledger.payloads import Payload
-from gateway.ledger.sql import Statement, Transaction
+from gateway.ledger.sql import Seldom, Statement, Transaction
 from gateway.ledger.tables.of_operations import operations
 from gateway.ledger.tables.of_runs import runs
 from gateway.operations import shapes
@@ -16,7 +16,7 @@ from gateway.policy.rules import Effect
 
 _OPEN = select(*records.COLUMNS, runs.c.name, runs.c.named).select_from(operations.join(runs))
 # The two stretches of the index on either side of this call's own shape. Usually both are empty.
-_OF_OTHER_SHAPES = Statement(
+_OF_OTHER_SHAPES = Seldom(
     union_all(
         _OPEN.where(operations.c.open_shape > bindparam("first"), operations.c.open_shape < bindparam("own")),
         _OPEN.where(operations.c.open_shape > bindparam("own"), operations.c.open_shape < bindparam("last")),

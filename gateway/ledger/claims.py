@@ -1,6 +1,7 @@
 """The one transaction that matches a write, admits it, and claims it for sending."""
 
-from dataclasses import dataclass, replace
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.budgets.limits import Spent
 from gateway.budgets.visits import Visit
@@ -24,7 +25,7 @@ from gateway.ledger.payloads import Payload
 from gateway.ledger.runs import Run
 from gateway.ledger.sql import Transaction
 from gateway.operations.calls import Call, recast
-from gateway.operations.decision import Action, Decision, Known, guard, match, refuse
+from gateway.operations.decision import Action, Decision, Known, guard, match, may_resend, outcome_for, refuse
 from gateway.operations.refusals import CONFLICTS, ORDERED, Cause, Refusal
 from gateway.operations.states import Check, Operation, State
 from gateway.policy.plans import Condition
@@ -37,8 +38,7 @@ _FOR_ANOTHER = (Cause.HELD_BACK, Cause.HELD_BACK_CHECKING, Cause.TURNED_OUT_APPL
 _EVENTS = {Action.JOIN: "joined", Action.REPLAY: "replayed", Action.REFUSE: "refused"}
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     decision: Decision
     run: str
     arrived: int
@@ -125,6 +125,9 @@ def _match(tx: Transaction, request: Claim, run: Run) -> tuple[Call, Known, Deci
     original = recast(call, replace(call.intent, arguments=arguments))
     if isinstance(original, Refusal):
         return call, known, Decision(Action.REFUSE, refusal=original)
+    # It is their case of the rule that will forward the key, or not.
+    if matched.action is Action.RESEND and not may_resend(original, matched.operation, tx.now):
+        return call, known, outcome_for(original, matched.operation, tx.now, repeat=False)
     return replace(call, intent=original.intent, rule=original.rule, addends=original.addends), known, matched
 
 

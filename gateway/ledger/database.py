@@ -32,8 +32,6 @@ class Database(Protocol):
     """Which gateways this ledger protects against each other."""
     group: int
     """How many changes one transaction takes."""
-    embedded: bool
-    """Its statements run in this process, and wait for nobody once a transaction has begun."""
     dialect: Dialect
     error: type[Exception]
     """The base of the driver's errors."""

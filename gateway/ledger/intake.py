@@ -1,9 +1,9 @@
 """Enters an admitted write in the ledger: as sent, as held for approval, or as shadowed."""
 
-from dataclasses import replace
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from gateway.ledger import approvals, checks, matching, members, payloads, records, runs, spending, waiters
 from gateway.ledger.admission import Entrant

@@ -1,7 +1,7 @@
 """The record of each tool call in a run."""
 
-from dataclasses import dataclass
-
+from msgspec import Struct
+from msgspec.structs import asdict
 from sqlalchemy import bindparam, delete, select
 
 from gateway.budgets.loops import WINDOW, Kind, Seen
@@ -29,8 +29,7 @@ _OLDEST = select(calls.c.id).order_by(calls.c.id).limit(_PRUNED_AT_ONCE)
 _PRUNE = Statement(delete(calls).where(calls.c.id.in_(_OLDEST), calls.c.at <= bindparam("before")))
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(Struct, frozen=True):
     seen: Seen
     decision: str
     """`forwarded`, `rejected`, or the decision in its receipt."""
@@ -54,8 +53,7 @@ def add(tx: Transaction, run: Run, entry: Entry) -> None:
     seen, sealed_by, captured = entry.seen, None, None
     if entry.captured:
         sealed_by, captured = tx.keys.seal(jsonvalue.encode(entry.captured), f"{run.id}/call")
-    values = {name: getattr(seen, name) for name in _SEEN} | {name: getattr(entry, name) for name in _FACTS}
-    tx.run(_ADD, **values, run=run.id, sealed_by=sealed_by, captured=captured)
+    tx.execute(_ADD, asdict(seen) | asdict(entry) | {"run": run.id, "sealed_by": sealed_by, "captured": captured})
     if entry.loop and runs.mark(tx, run, f"loop/{entry.loop}/{seen.upstream}/{seen.tool}"):
         runs.add_event(tx, run.id, "loop", subject=f"{seen.upstream}/{seen.tool}", note=entry.loop)
         notices.about_run(tx, Topic.LOOP, run, upstream=seen.upstream, tool=seen.tool, action=entry.loop)

@@ -1,9 +1,11 @@
 """Looks up what the decision table needs to know about a call, and binds the call to its operation."""
 
-from sqlalchemy import LargeBinary, and_, bindparam, exists, not_, or_, select, text, update
+import operator
+
+from sqlalchemy import and_, bindparam, exists, not_, or_, select, text, union_all, update
 
 from gateway.ledger import carried, holds, records
-from gateway.ledger.sql import Raced, Statement, Transaction, inserting
+from gateway.ledger.sql import Raced, Seldom, Statement, Transaction, inserting
 from gateway.ledger.tables.of_operations import holds as holds_table
 from gateway.ledger.tables.of_operations import identities, memberships, operations
 from gateway.operations.calls import Call
@@ -14,9 +16,10 @@ from gateway.policy.rules import Effect
 
 # Any one match stops a call, and the newest are the last to lapse.
 _ENOUGH = 64
+_ID = operator.itemgetter(0)
 
 _IN_RUN = exists().where(memberships.c.run == bindparam("run"), memberships.c.operation == operations.c.id)
-_BOUND = Statement(
+_BOUND = Seldom(
     select(*records.COLUMNS, identities.c.fingerprint, identities.c.window, identities.c.bound_at, _IN_RUN)
     .select_from(identities.join(operations))
     .where(identities.c.digest == bindparam("digest"))
@@ -32,9 +35,9 @@ _SAME_IDENTITY = operations.c.identity == bindparam("identity")
 # An approval is for the call, from whichever run it comes. A denial is for that operation.
 _OPEN = {
     # From any run of the principal: a restarted agent has a new run.
-    Effect.ONCE: Statement(_IDENTICAL.where(or_(not_(_DENIED), _SAME_IDENTITY))),
-    Effect.IDEMPOTENT: Statement(_IDENTICAL.where(or_(_HELD, and_(_SAME_IDENTITY, or_(_SENT, _DENIED))))),
-    Effect.REPEATABLE: Statement(
+    Effect.ONCE: Seldom(_IDENTICAL.where(or_(not_(_DENIED), _SAME_IDENTITY))),
+    Effect.IDEMPOTENT: Seldom(_IDENTICAL.where(or_(_HELD, and_(_SAME_IDENTITY, or_(_SENT, _DENIED))))),
+    Effect.REPEATABLE: Seldom(
         _IDENTICAL.where(
             or_(_HELD, and_(_SAME_IDENTITY, not_(operations.c.heard), or_(not_(_SENT), not_(records.WAITING))))
         )
@@ -43,11 +46,9 @@ _OPEN = {
 _ASKING = Statement(
     _IDENTICAL.where(operations.c.state == State.AWAITING_INPUT.value, operations.c.expects == bindparam("answers"))
 )
-_HOLDING = Statement(
-    select(*records.COLUMNS)
-    .select_from(holds_table.join(operations))
-    .where(holds_table.c.scope.in_([bindparam(name, type_=LargeBinary) for name in ("content", "run", "tool")]))
-    .order_by(holds_table.c.operation)
+_HELD_BY = select(*records.COLUMNS).select_from(holds_table.join(operations))
+_HOLDING = Seldom(
+    union_all(*(_HELD_BY.where(holds_table.c.scope == bindparam(name)) for name in ("content", "run", "tool")))
 )
 _GATING = Statement(
     select(*records.COLUMNS)
@@ -114,7 +115,8 @@ def gating(tx: Transaction, run: str) -> Operation | None:
 
 
 def holding(tx: Transaction, call: Call, run: str) -> list[Operation]:
-    return [records.from_row(row) for row in tx.rows(_HOLDING, **holds.scopes_over(call, run))]
+    """The oldest first."""
+    return [records.from_row(row) for row in sorted(tx.rows(_HOLDING, **holds.scopes_over(call, run)), key=_ID)]
 
 
 def bind(tx: Transaction, call: Call, known: Known, operation: Operation, wanted: list[Identity]) -> None:

@@ -27,7 +27,6 @@ _SLICES_AFTER = Statement(
 _TAKE_REFUNDS = Statement(
     delete(meters).where(*_LATER, meters.c.refund != "").returning(meters.c.expires_at, meters.c.amount)
 )
-_EXPIRE = Statement(delete(meters).where(meters.c.expires_at <= bindparam("now")))
 _CHARGE = inserting(charges)
 _TAKE_CHARGES = Statement(
     delete(charges)
@@ -91,7 +90,3 @@ def refund(tx: Transaction, operation: str) -> None:
     """In rows of its own, so that it needs no meter's lock."""
     for scope, expires_at, amount in tx.rows(_TAKE_CHARGES, operation=operation):
         tx.run(_INSERT, scope=scope, expires_at=expires_at, refund=operation, amount=f"-{amount}")
-
-
-def forget_expired(tx: Transaction) -> None:
-    tx.run(_EXPIRE, now=tx.now)

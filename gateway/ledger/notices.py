@@ -27,7 +27,6 @@ _ANY_DUE = Statement(select(notices.c.id).where(_TO, _IS_DUE).limit(1))
 _DUE = Statement(select(notices).where(_TO, _IS_DUE).order_by(notices.c.due_at, notices.c.id).limit(bindparam("limit")))
 _PUT_OFF = Statement(update(notices).where(*_ONE).values(tries=bindparam("tries"), due_at=bindparam("due_at")))
 _DROP = Statement(delete(notices).where(*_ONE))
-_EXPIRE = Statement(delete(notices).where(notices.c.due_at <= bindparam("before")))
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,8 +83,3 @@ def put_off(tx: Transaction, notice: Notice, delay: int) -> None:
 
 def drop(tx: Transaction, notice: Notice) -> None:
     tx.run(_DROP, id=notice.id, endpoint=notice.endpoint)
-
-
-def forget(tx: Transaction, before: int) -> None:
-    """Those for endpoints that no gateway has any more."""
-    tx.run(_EXPIRE, before=before)

@@ -1,8 +1,9 @@
 """Keeps each run's plan, and finds a write's place in it."""
 
 import hashlib
-from dataclasses import dataclass, replace
 
+from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import bindparam, delete, select, update
 
 from gateway.ledger import members, payloads, runs
@@ -34,8 +35,7 @@ _WITH_EFFECT = {State.SENT, State.AWAITING_INPUT, State.UNKNOWN, State.SUCCEEDED
 _UNREADABLE = Plan(goal="This plan cannot be read without the key that encrypted it.", allowed=(), strict=True)
 
 
-@dataclass(frozen=True, slots=True)
-class Placement:
+class Placement(Struct, frozen=True):
     step: str | None
     refusal: Refusal | None = None
 

@@ -45,7 +45,6 @@ class Postgres:
     reach = "every gateway that uses this database"
     # A group holds all its locks to its end. With large ones, replicas that meet the same retries take turns.
     group = 8
-    embedded = False
     dialect: Dialect = psycopg_dialect.dialect(paramstyle="pyformat")  # type: ignore[no-untyped-call]
     error: type[Exception] = psycopg.Error
 

@@ -10,7 +10,7 @@ from sqlalchemy import bindparam, delete, exists, or_, select, text, update
 from gateway.ledger import approvals, inbox, records, sweeping
 from gateway.ledger.database import LedgerUnavailable
 from gateway.ledger.ledger import Ledger
-from gateway.ledger.sql import Statement, Transaction
+from gateway.ledger.sql import Statement, Transaction, dropping
 from gateway.ledger.tables.of_operations import events, identities, operations, payloads
 from gateway.ledger.tables.of_reviews import undos
 from gateway.ledger.tables.of_runs import charges
@@ -53,8 +53,8 @@ _ENTOMB = Statement(
 )
 _DROP_PAYLOADS = Statement(delete(payloads).where(payloads.c.operation == bindparam("id")))
 _DROP_CHARGES = Statement(delete(charges).where(charges.c.operation == bindparam("id")))
-_DROP_EVENTS = sweeping.dropping(events, events.c.operation == bindparam("id"), *(events.c.kind != it for it in _KEPT))
-_DROP_LAPSED = sweeping.dropping(
+_DROP_EVENTS = dropping(events, events.c.operation == bindparam("id"), *(events.c.kind != it for it in _KEPT))
+_DROP_LAPSED = dropping(
     identities,
     identities.c.operation == bindparam("id"),
     identities.c.window.is_not(None),

@@ -23,20 +23,8 @@ COLUMNS = [*(operations.c[name] for name in Operation.__struct_fields__[:-1]), W
 # The sender looks at once. The reconciler does if the sender could not.
 _SECOND_LOOK = SECOND
 _AMENDABLE = ("gate", "checked", "accepted_by", "due_at", "looks", "has_result")
-_MOVING = [
-    *"state revision changed_at detail heard open_content open_shape".split(),
-    *"owner attempt sent_at fallback session request expects task".split(),
-    *"run rule owners forwarded first_sent_at probed on_unknown".split(),
-    *_AMENDABLE,
-]
 _GET = Statement(select(*COLUMNS).where(operations.c.id == bindparam("id")))
 _INSERT = inserting(operations)
-_MOVE = Statement(
-    update(operations)
-    .where(operations.c.id == bindparam("id"))
-    .where(operations.c.state == bindparam("old_state"), operations.c.revision == bindparam("old_revision"))
-    .values({name: bindparam(name) for name in _MOVING})
-)
 _AMEND = Statement(
     update(operations).where(operations.c.id == bindparam("id")).values({name: bindparam(name) for name in _AMENDABLE})
 )
@@ -66,10 +54,6 @@ def reread(tx: Transaction, operation: Operation) -> Operation:
     return require(tx, operation.id)
 
 
-def _as_parameters(operation: Operation) -> dict[str, Any]:
-    return msgspec.structs.asdict(operation) | open_columns(operation)
-
-
 def open_columns(operation: Operation) -> dict[str, bytes | None]:
     """The values by which an operation is indexed only while it is open."""
     outlives = shapes.outlives_its_rule(operation)
@@ -86,7 +70,7 @@ def shape_key(upstream: str, tool: str, shape: str) -> bytes:
 
 
 def create(tx: Transaction, operation: Operation) -> None:
-    tx.run(_INSERT, **_as_parameters(operation))
+    tx.execute(_INSERT, msgspec.structs.asdict(operation) | open_columns(operation))
     add_event(tx, operation, operation.state, actor=operation.principal, run=operation.run, note=operation.detail)
 
 
@@ -109,8 +93,10 @@ def move(
     due_at = tx.now + _SECOND_LOOK if old.probed and state in PROBED else None
     gate = old.gate and state not in (State.NOT_APPLIED, State.RELEASED)
     changes = {"heard": False, "detail": None, "due_at": due_at, "looks": 0, "gate": gate} | changes
-    new = msgspec.structs.replace(old, state=state, revision=old.revision + 1, changed_at=tx.now, **changes)
-    if not tx.run(_MOVE, old_state=old.state, old_revision=old.revision, **_as_parameters(new)):
+    changes |= {"state": state, "revision": old.revision + 1, "changed_at": tx.now}
+    new = msgspec.structs.replace(old, **changes)
+    changes |= open_columns(new)
+    if not tx.run(_moving(*changes), id=old.id, old_state=old.state, old_revision=old.revision, **changes):
         raise Raced
     add_event(tx, new, event, actor=actor, note=note or new.detail)
     if state is State.UNKNOWN:
@@ -131,6 +117,17 @@ def move(
     elif was_unknown and state not in (State.UNKNOWN, State.SENT):
         notices.about_operation(tx, Topic.SETTLED, new, by=actor)
     return new
+
+
+@functools.cache
+def _moving(*columns: str) -> Statement:
+    """Each column that is set costs its indexes, whether or not it changes."""
+    return Statement(
+        update(operations)
+        .where(operations.c.id == bindparam("id"))
+        .where(operations.c.state == bindparam("old_state"), operations.c.revision == bindparam("old_revision"))
+        .values({name: bindparam(name) for name in columns})
+    )
 
 
 def amend(tx: Transaction, locked: Operation, **changes: Any) -> Operation:

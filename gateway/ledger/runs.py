@@ -1,9 +1,11 @@
 """Finds a call's run, and keeps the count of what it has spent."""
 
 import json
-from dataclasses import dataclass, fields, replace
+import operator
 from decimal import Decimal
 
+from msgspec import Struct
+from msgspec.structs import astuple, replace
 from sqlalchemy import bindparam, delete, select, update
 
 from gateway.budgets.limits import UNLIMITED, Allowance, Budget, Spent
@@ -13,7 +15,8 @@ from gateway.ledger.sql import Row, Statement, Transaction, inserting
 from gateway.ledger.tables.of_runs import run_events, run_marks, runs
 from gateway.names import new_id
 
-_COUNTERS = [field.name for field in fields(Spent)][:-1]
+_COUNTERS = Spent.__struct_fields__[:-1]
+_MORE = [f"more_{name}" for name in _COUNTERS]
 _FACTS = ("id", "principal", "name", "named", "group_name", "started_at", "seen_at", "raised", "cost")
 _FLAGS = ("plan", "gated", "fenced", "shadow")
 COLUMNS = [runs.c[name] for name in (*_FACTS, *_FLAGS, *_COUNTERS)]
@@ -31,7 +34,7 @@ _FLAG = Statement(_ONE.values({name: bindparam(name) for name in _FLAGS}))
 _ADD = Statement(
     _ONE.values(
         {"seen_at": bindparam("now"), "cost": bindparam("cost")}
-        | {name: runs.c[name] + bindparam(f"more_{name}") for name in _COUNTERS}
+        | {name: runs.c[name] + bindparam(more) for name, more in zip(_COUNTERS, _MORE, strict=True)}
     )
 )
 _MARK = (run_marks.c.run == bindparam("run"), run_marks.c.mark == bindparam("mark"))
@@ -41,8 +44,7 @@ _TAKE_MARK = Statement(delete(run_marks).where(*_MARK))
 _EVENT = inserting(run_events, without="id")
 
 
-@dataclass(frozen=True, slots=True)
-class Run:
+class Run(Struct, frozen=True):
     id: str
     principal: str
     name: str
@@ -136,8 +138,8 @@ def _begin(tx: Transaction, visit: Visit) -> Run:
 def add(tx: Transaction, run: Run, more: Spent, allowance: Allowance) -> Run:
     """Adds to a run that is locked, and to its principal's meters. `meters.charge` does that for a write."""
     before, after = run.spent, run.spent.plus(more)
-    changes = {f"more_{name}": getattr(after, name) - getattr(before, name) for name in _COUNTERS}
-    tx.run(_ADD, run=run.id, now=tx.now, cost=str(after.cost), **changes)
+    changes = dict(zip(_MORE, map(operator.sub, astuple(after), astuple(before)), strict=False))
+    tx.execute(_ADD, changes | {"run": run.id, "now": tx.now, "cost": str(after.cost)})
     for name, scope in meters.of_principal(run.principal, allowance).items():
         if name != "writes" and (amount := getattr(after, name) - getattr(before, name)) > 0:
             meters.add(tx, scope, allowance.per, Decimal(amount))

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import BigInteger, Table, Text, bindparam, delete, exists, func, insert, select, text, tuple_, update
+from sqlalchemy import BigInteger, Text, bindparam, delete, exists, func, insert, select, text, update
 
 from gateway.budgets.spans import Kind, Span
 from gateway.budgets.usage import COUNTS, Usage
 from gateway.ledger import runs
 from gateway.ledger.runs import Run
-from gateway.ledger.sql import Row, Statement, Transaction, inserting
+from gateway.ledger.sql import Row, Statement, Transaction, dropping, inserting
 from gateway.ledger.tables.of_runs import runs as runs_table
 from gateway.ledger.tables.of_usage import run_traces, spans
 from gateway.times import DAY, MINUTE
@@ -53,12 +53,7 @@ _OWNERS_OF_TRACE = Statement(_CARRYING.with_only_columns(runs_table.c.principal)
 _OWNERS_OF_NAME = Statement(select(runs_table.c.principal).where(runs_table.c.name == bindparam("name")))
 
 
-def _forgetting(table: Table) -> Statement:
-    due = select(*table.primary_key).where(table.c.expires_at <= bindparam("now")).limit(_FORGOTTEN_AT_ONCE)
-    return Statement(delete(table).where(tuple_(*table.primary_key).in_(due.with_for_update(skip_locked=True))))
-
-
-_FORGET = [_forgetting(spans), _forgetting(run_traces)]
+_FORGET = [dropping(table, table.c.expires_at <= bindparam("now")) for table in (spans, run_traces)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,4 +134,4 @@ def owners(tx: Transaction, span: Span) -> list[str]:
 
 def forget_expired(tx: Transaction) -> int:
     """Some of them, and says how many."""
-    return sum(tx.run(statement, now=tx.now) for statement in _FORGET)
+    return sum(tx.run(statement, now=tx.now, most=_FORGOTTEN_AT_ONCE) for statement in _FORGET)

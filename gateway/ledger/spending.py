@@ -1,8 +1,10 @@
 """Holds a call against the budgets of its run and its principal, and counts it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from decimal import Decimal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.budgets import limits
 from gateway.budgets.limits import UNLIMITED, Allowance, Gauge, Spent
@@ -16,8 +18,7 @@ from gateway.operations.sums import Addend
 from gateway.policy.webhooks import Topic
 
 
-@dataclass(frozen=True, slots=True)
-class Admitted:
+class Admitted(Struct, frozen=True):
     run: str
     refusal: Refusal | None
     warning: str | None = None

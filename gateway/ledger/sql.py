@@ -4,10 +4,23 @@ Statements are written in SQLAlchemy Core, compiled once for each dialect, and r
 going through `Connection.execute` would cost more than the database does.
 """
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from sqlalchemy import Table, bindparam, insert
+from sqlalchemy import (
+    ColumnElement,
+    CompoundSelect,
+    Select,
+    Table,
+    bindparam,
+    delete,
+    exists,
+    insert,
+    literal_column,
+    select,
+    tuple_,
+)
 from sqlalchemy.engine import Dialect
 from sqlalchemy.engine.interfaces import DBAPICursor
 from sqlalchemy.sql import ClauseElement
@@ -24,21 +37,47 @@ class Raced(Exception):
 class Statement:
     def __init__(self, clause: ClauseElement) -> None:
         self._clause = clause
-        self._compiled: dict[str, tuple[str, dict[str, Any]]] = {}
+        self._compiled: dict[str, tuple[str, dict[str, Any], Callable[[dict[str, Any]], Any]]] = {}
 
-    def compiled(self, dialect: Dialect) -> tuple[str, dict[str, Any]]:
-        """The SQL, and the parameters whose values the clause itself gave."""
-        if dialect.name not in self._compiled:
-            compiled: Any = self._clause.compile(dialect=dialect)
-            fixed = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
-            self._compiled[dialect.name] = str(compiled), fixed
+    def bound(self, dialect: Dialect, parameters: dict[str, Any]) -> tuple[str, Any]:
+        """The SQL and its values, as the driver takes them."""
+        sql, fixed, arranged = self._compiled.get(dialect.name) or self._compile(dialect)
+        return sql, arranged(fixed | parameters if fixed else parameters)
+
+    def _compile(self, dialect: Dialect) -> tuple[str, dict[str, Any], Callable[[dict[str, Any]], Any]]:
+        compiled: Any = self._clause.compile(dialect=dialect)
+        fixed = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
+        self._compiled[dialect.name] = str(compiled), fixed, _in_order(compiled.positiontup)
         return self._compiled[dialect.name]
+
+
+def _in_order(names: list[str] | None) -> Callable[[dict[str, Any]], Any]:
+    if names is None:
+        return dict
+    return operator.itemgetter(*names) if len(names) > 1 else lambda values: [values[name] for name in names]
+
+
+class Seldom(Statement):
+    """A question for wide rows that nearly always finds none, and so is first asked whether there are any.
+
+    Only of SQLite, whose driver takes longer to describe the columns than to find no row.
+    """
+
+    def __init__(self, clause: Select[Any] | CompoundSelect[Any]) -> None:
+        super().__init__(clause)
+        self.any = Statement(select(literal_column("1")).where(exists(clause)))
 
 
 def inserting(table: Table, *, without: str = "") -> Statement:
     """Inserts a row, from parameters named after the columns."""
     values: dict[str, Any] = {column.name: bindparam(column.name) for column in table.c if column.name != without}
     return Statement(insert(table).values(values).inline())
+
+
+def dropping(table: Table, *conditions: ColumnElement[bool]) -> Statement:
+    """Deletes up to `most` rows, and waits for none."""
+    due = select(*table.primary_key).where(*conditions).limit(bindparam("most")).with_for_update(skip_locked=True)
+    return Statement(delete(table).where(tuple_(*table.primary_key).in_(due)))
 
 
 class Transaction:
@@ -55,6 +94,7 @@ class Transaction:
         self.keys = keys
         self._cursor = cursor
         self._dialect = dialect
+        self._embedded = dialect.name == "sqlite"
         self._lock = lock
         self._held = set(held)
 
@@ -64,15 +104,18 @@ class Transaction:
             self._lock(wanted)
             self._held.update(wanted)
 
+    def execute(self, statement: Statement, parameters: dict[str, Any]) -> DBAPICursor:
+        self._cursor.execute(*statement.bound(self._dialect, parameters))
+        return self._cursor
+
     def run(self, statement: Statement, /, **parameters: Any) -> int:
         """How many rows it changed."""
-        sql, fixed = statement.compiled(self._dialect)
-        self._cursor.execute(sql, fixed | parameters if fixed else parameters)
-        return self._cursor.rowcount
+        return self.execute(statement, parameters).rowcount
 
     def rows(self, statement: Statement, /, **parameters: Any) -> list[Row]:
-        self.run(statement, **parameters)
-        return self._cursor.fetchall()  # type: ignore[return-value]
+        if isinstance(statement, Seldom) and self._embedded and not self.execute(statement.any, parameters).fetchall():
+            return []
+        return self.execute(statement, parameters).fetchall()  # type: ignore[return-value]
 
     def row(self, statement: Statement, /, **parameters: Any) -> Row | None:
         rows = self.rows(statement, **parameters)

@@ -29,6 +29,8 @@ _PRAGMAS = (
     "foreign_keys = ON",
     "secure_delete = ON",
     "cache_size = -16000",
+    # Each checkpoint copies the same few index pages again.
+    "wal_autocheckpoint = 4000",
     f"journal_size_limit = {64 << 20}",
 )
 
@@ -36,14 +38,13 @@ _PRAGMAS = (
 class Sqlite:
     reach = "only gateways on this machine that open this same file"
     group = 128
-    embedded = True
-    dialect: Dialect = sqlite.dialect(paramstyle="named")
+    dialect: Dialect = sqlite.dialect(paramstyle="qmark")
     error: type[Exception] = sqlite3.Error
 
     def __init__(self, path: Path, clock: Clock = system_clock, keys: Keyring | None = None) -> None:
         self.path = path
         self.name = str(path)
-        self._clock = clock
+        self.clock = clock
         self._keys = keys or Keyring()
         self._inode: int | None = None
         self._glancing: sqlite3.Connection | None = None
@@ -77,7 +78,7 @@ class Sqlite:
     def begin(self, connection: Any, locks: list[bytes]) -> Transaction:
         self._still_there()
         # One writer at a time, so no lock by name is needed.
-        return Transaction(connection.execute("BEGIN IMMEDIATE"), self.dialect, self._clock(), self._keys)
+        return Transaction(connection.execute("BEGIN IMMEDIATE"), self.dialect, self.clock(), self._keys)
 
     def _still_there(self) -> None:
         """SQLite goes on writing to a file that was deleted or replaced, and those writes are lost with the process."""
@@ -86,7 +87,7 @@ class Sqlite:
 
     def reading(self, cursor: Any) -> Transaction:
         cursor.execute("BEGIN")
-        return Transaction(cursor, self.dialect, self._clock(), self._keys)
+        return Transaction(cursor, self.dialect, self.clock(), self._keys)
 
     def glance(self, question: Callable[[Transaction], _T]) -> _T:
         """On the caller's thread, and so it fails rather than wait for a lock."""

@@ -1,8 +1,9 @@
 """What stops a run, a group of runs, all writes to one upstream, or all writes."""
 
 from dataclasses import dataclass
+from itertools import starmap
 
-from sqlalchemy import Text, bindparam, delete, select
+from sqlalchemy import bindparam, delete, select, union_all
 
 from gateway.ledger import notices, runs
 from gateway.ledger.runs import Run
@@ -18,7 +19,8 @@ CONTRADICTION = "contradiction/"
 _SWITCH = "writes/"
 _GROUP = "group/"
 _SCOPES = ("run", "group", "upstream", "all")
-_IN = Statement(select(stops).where(stops.c.scope.in_([bindparam(name, type_=Text) for name in _SCOPES])))
+# For IN, SQLite would build a table at each call.
+_IN = Statement(union_all(*(select(stops).where(stops.c.scope == bindparam(name)) for name in _SCOPES)))
 _SWITCHES = Statement(select(stops).where(stops.c.scope.like(f"{_SWITCH}%")).order_by(stops.c.scope))
 _ADD = inserting(stops)
 _LIFT = Statement(delete(stops).where(stops.c.scope == bindparam("scope"), stops.c.cause == bindparam("cause")))
@@ -58,14 +60,17 @@ class Stop:
 
 def _over(tx: Transaction, run: Run | None, upstream: str | None) -> list[Stop]:
     """An operator's come first, since they hold in every mode."""
-    scopes = (
-        run and run.id,
-        run and run.group and _GROUP + run.group,
-        upstream and _SWITCH + upstream,
-        upstream and _SWITCH,
+    rows = tx.rows(
+        _IN,
+        run=run and run.id,
+        group=run and run.group and _GROUP + run.group,
+        upstream=upstream and _SWITCH + upstream,
+        all=upstream and _SWITCH,
     )
-    found = [Stop(*row) for row in tx.rows(_IN, **dict(zip(_SCOPES, scopes, strict=True)))]
-    return sorted(found, key=lambda stop: (stop.cause != BY_OPERATOR, stop.cause != COMPENSATION))
+    return sorted(
+        starmap(Stop, rows),
+        key=lambda stop: (stop.cause != BY_OPERATOR, stop.cause != COMPENSATION, stop.scope, stop.cause),
+    )
 
 
 def of_run(tx: Transaction, run: Run) -> list[Stop]:
@@ -73,7 +78,7 @@ def of_run(tx: Transaction, run: Run) -> list[Stop]:
 
 
 def on(tx: Transaction, scope: str) -> Stop | None:
-    row = tx.row(_IN, **dict.fromkeys(_SCOPES, scope))
+    row = tx.row(_IN, **dict.fromkeys(_SCOPES) | {"run": scope})
     return Stop(*row) if row else None
 
 

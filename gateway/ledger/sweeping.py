@@ -1,9 +1,9 @@
 """Drops what has expired and leaves no tombstone, a bounded part of it in each transaction."""
 
-from sqlalchemy import ColumnElement, Table, bindparam, delete, func, select, tuple_
+from sqlalchemy import bindparam, func, select
 
 from gateway.ledger import journal, spans
-from gateway.ledger.sql import Statement, Transaction
+from gateway.ledger.sql import Statement, Transaction, dropping
 from gateway.ledger.tables.of_gateways import notices, read_tasks
 from gateway.ledger.tables.of_runs import meters, run_marks, runs
 from gateway.operations.decision import MISSED_ANSWER_WAITS
@@ -14,12 +14,6 @@ MOST_RUNS = 100
 
 # By then, a notice is for an endpoint that no gateway has any more.
 _NOTICES_KEPT = 7 * DAY
-
-
-def dropping(table: Table, *conditions: ColumnElement[bool]) -> Statement:
-    """Deletes up to `most` rows, and waits for none."""
-    due = select(*table.primary_key).where(*conditions).limit(bindparam("most")).with_for_update(skip_locked=True)
-    return Statement(delete(table).where(tuple_(*table.primary_key).in_(due)))
 
 
 _TASKS = dropping(read_tasks, read_tasks.c.at <= bindparam("before"))

@@ -2,7 +2,9 @@
 
 import asyncio
 import threading
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from gateway.budgets.limits import Spent
 from gateway.budgets.visits import Visit

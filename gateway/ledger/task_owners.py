@@ -1,6 +1,6 @@
 """Whose each task is. A write's task is on its operation, and a read's is noted here."""
 
-from sqlalchemy import bindparam, delete, select
+from sqlalchemy import bindparam, select
 
 from gateway.ledger.sql import Statement, Transaction, inserting
 from gateway.ledger.tables.of_gateways import read_tasks
@@ -13,7 +13,6 @@ _OWNS = [
     for table in (read_tasks, operations)
 ]
 _ADD = inserting(read_tasks)
-_FORGET = Statement(delete(read_tasks).where(read_tasks.c.at <= bindparam("before")))
 
 
 def owns(tx: Transaction, principal: str, task: bytes) -> bool:
@@ -24,7 +23,3 @@ def add(tx: Transaction, principal: str, task: bytes) -> None:
     tx.lock([task])
     if not owns(tx, principal, task):
         tx.run(_ADD, task=task, principal=principal, at=tx.now)
-
-
-def forget(tx: Transaction, before: int) -> None:
-    tx.run(_FORGET, before=before)

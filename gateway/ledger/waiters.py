@@ -1,8 +1,7 @@
 """Who is waiting for an operation's outcome, and whether anyone has heard it."""
 
-from dataclasses import dataclass
-
 import msgspec
+from msgspec import Struct
 from sqlalchemy import bindparam, delete, select, update
 
 from gateway.ledger import holds, records
@@ -32,8 +31,7 @@ _SENT_IN_SESSION = Statement(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Waiter:
+class Waiter(Struct, frozen=True):
     """One request from one caller. If it is sent, its id also names that attempt."""
 
     id: str

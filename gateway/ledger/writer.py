@@ -12,6 +12,7 @@ from typing import Any
 
 from gateway.ledger.database import Database, LedgerUnavailable
 from gateway.ledger.sql import Raced, Transaction
+from gateway.ledger.sqlite import Sqlite
 from gateway.telemetry import logs
 
 _MOST_QUEUED = 20_000
@@ -94,13 +95,17 @@ class Writer:
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._closing)
             self._changed.wait_for(lambda: self._hurry or self._closing, _UNHURRIED_SECONDS)
-            if not self._queue:
-                return None
-            taken = [self._queue.popleft() for _ in range(min(len(self._queue), self._database.group))]
-            self._hurry = bool(self._queue)
-            for job in taken:
-                job.started = True
-            return [job for job in taken if not job.abandoned]
+            return self._take(self._database.group) if self._queue else None
+
+    def _take(self, most: int, *, only_brief: bool = False) -> list[Job]:
+        taken: list[Job] = []
+        while self._queue and len(taken) < most and (self._queue[0].brief or not only_brief):
+            job = self._queue.popleft()
+            job.started = True
+            if not job.abandoned:
+                taken.append(job)
+        self._hurry = bool(self._queue)
+        return taken
 
     def _commit(self, group: list[Job]) -> None:
         reconnected = False
@@ -142,7 +147,18 @@ class Writer:
                     raise
             return results
 
-        return self._on_the_loop(work) if self._database.embedded and all(job.brief for job in group) else work()
+        database = self._database
+        if not (isinstance(database, Sqlite) and all(job.brief for job in group)):
+            return work()
+
+        def topped_up() -> list[Any]:
+            """What came while the transaction began shares its commit, since SQLite has no locks to take first."""
+            with self._changed:
+                group.extend(self._take(database.group - len(group), only_brief=True))
+            tx.now = database.clock()
+            return work()
+
+        return self._on_the_loop(topped_up)
 
     @contextlib.contextmanager
     def _blaming(self, job: Job) -> Generator[None]:

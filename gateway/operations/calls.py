@@ -1,6 +1,7 @@
 """A write as the decision table sees it: its intent, its rule and its identities."""
 
-from dataclasses import dataclass, replace
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.operations import forwarding, identity, sums
 from gateway.operations.identity import Identity, Intent, Kind, MissingKeyPart
@@ -12,8 +13,7 @@ from gateway.policy.rules import Effect, OnRepeat, Rule
 from gateway.protocol.jsonvalue import JsonObject
 
 
-@dataclass(frozen=True, slots=True)
-class Leg:
+class Leg(Struct, frozen=True):
     """What marks a call as the answer to an `input_required` result."""
 
     answers: bytes
@@ -22,8 +22,7 @@ class Leg:
     """Only a leg with a requestState can be told from every other."""
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+class Call(Struct, frozen=True):
     intent: Intent
     rule: Rule
     content: bytes

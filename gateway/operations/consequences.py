@@ -1,7 +1,9 @@
 """What the policy makes of an answer: `no_effect` and `released_by`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from gateway.operations.identity import Intent
 from gateway.operations.outcomes import Ending, Outcome

@@ -1,8 +1,10 @@
 """What a write gets, given what the ledger knows of earlier operations: the decision table and its guards."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
 from enum import Enum, auto
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.operations.calls import Call, Leg
 from gateway.operations.identity import Identity, Kind
@@ -75,8 +77,7 @@ _OTHERS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Match:
+class Match(Struct, frozen=True):
     """An earlier operation, and the identity through which the call meets it, as that was bound."""
 
     identity: Identity
@@ -91,8 +92,7 @@ class Match:
         return None if window is None else max(self.bound_at, self.operation.changed_at) + window
 
 
-@dataclass(frozen=True, slots=True)
-class Known:
+class Known(Struct, frozen=True):
     """What the ledger holds that bears on one call."""
 
     now: int
@@ -108,8 +108,7 @@ class Known:
     """Unresolved operations that an earlier policy made, and that this call repeats."""
 
 
-@dataclass(frozen=True, slots=True)
-class Decision:
+class Decision(Struct, frozen=True):
     action: Action
     operation: Operation | None = None
     """The operation that the call is taken to be. Its identities are bound to it."""

@@ -4,8 +4,9 @@ Ledgers store these digests for good, so what goes into each never changes.
 """
 
 import hashlib
-from dataclasses import dataclass
 from enum import StrEnum
+
+from msgspec import Struct
 
 from gateway.policy.conditions import CannotEvaluate, Expression, from_cel, prepare
 from gateway.policy.rules import ArgumentPath, BusinessKey, Rule, Scope, spelled
@@ -28,8 +29,7 @@ class Kind(StrEnum):
     """Never stored: the same call, met across a change of the policy."""
 
 
-@dataclass(frozen=True, slots=True)
-class Identity:
+class Identity(Struct, frozen=True):
     kind: Kind
     digest: bytes
     fingerprint: bytes
@@ -37,8 +37,7 @@ class Identity:
     window: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Intent:
+class Intent(Struct, frozen=True):
     """What a caller asks for, and the names that it gives to that."""
 
     principal: str

@@ -1,10 +1,10 @@
 """How an attempt ended, judged from what the upstream answered."""
 
 import re
-from dataclasses import dataclass
 from enum import Enum, auto
 
 from mcp_types import HEADER_MISMATCH, INVALID_PARAMS, PARSE_ERROR, UNSUPPORTED_PROTOCOL_VERSION
+from msgspec import Struct
 
 from gateway.operations import identity
 from gateway.operations.calls import Call
@@ -36,8 +36,7 @@ class Ending(Enum):
     LOST = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     ending: Ending
     detail: str | None = None
     answer: Received | None = None

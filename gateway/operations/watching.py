@@ -1,7 +1,8 @@
 """One tool call among its run's others: the loop that it is part of, and the warnings that its answer carries."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gateway.budgets import loops
 from gateway.budgets.loops import Kind, Loop, LoopRule, Seen

@@ -1,6 +1,6 @@
 """Reads what an upstream sends, trusting none of it."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, Json, JsonObject, Number, as_object
@@ -10,8 +10,7 @@ from gateway.protocol.messages import DEEPEST, PREFIX
 _DEEPEST = 2 * DEEPEST
 
 
-@dataclass(frozen=True, slots=True)
-class Received:
+class Received(Struct, frozen=True):
     """A message from an upstream. `raw` is the bytes as they came, unless something had to be removed."""
 
     raw: bytes

@@ -1,8 +1,7 @@
 """Reads one JSON-RPC message from a caller, refusing any that an upstream could read differently."""
 
-from dataclasses import dataclass
-
 from mcp_types import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, PROTOCOL_VERSION_META_KEY
+from msgspec import Struct
 
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, Json, JsonObject, Number, as_object
@@ -39,8 +38,7 @@ class Rejected(Exception):
         self.response = error_response(request_id, code, f"Onceward did not send this request: {text}")
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
+class Message(Struct, frozen=True):
     raw: bytes
     body: JsonObject
     id: Json

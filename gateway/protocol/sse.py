@@ -1,6 +1,6 @@
 """Server-sent events, parsed by the HTML standard's rules from chunks that may be split anywhere."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from gateway.protocol.excerpts import Excerpt
 
@@ -12,8 +12,7 @@ class EventTooLarge(Exception):
         self.excerpt = excerpt
 
 
-@dataclass(frozen=True, slots=True)
-class Event:
+class Event(Struct, frozen=True):
     """One block of a stream. A comment is an event of its own, so that keep-alives are relayed at once."""
 
     data: bytes | None = None

@@ -1,8 +1,7 @@
 """The caller's side of one HTTP request: its body, its answer, and its hanging up."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncGenerator
+from typing import Any, Self
 
 from mcp_types import INVALID_REQUEST
 from starlette.types import Receive, Send
@@ -27,7 +26,7 @@ class Caller:
         self._receive = receive
         self._send = send
         self._dismissed = False
-        self._watcher: asyncio.Task[None] | None = None
+        self._deadline: float | None = None
         self._patience: asyncio.Timeout | None = None
 
     async def body(self, largest: int) -> bytes:
@@ -43,11 +42,9 @@ class Caller:
                     413, INVALID_REQUEST, f"the body is larger than the limit of {largest} bytes (limits.request_size)"
                 )
             if not event.get("more_body"):
-                self._watcher = asyncio.create_task(self._watch())
                 return b"".join(chunks)
 
-    async def _watch(self) -> None:
-        await self._receive()
+    def hang_up(self) -> None:
         self.gone = not self.answered
         self._lose_patience()
 
@@ -60,18 +57,24 @@ class Caller:
         if self._patience and not self._patience.expired() and not self.answered:
             self._patience.reschedule(0)
 
-    @contextlib.asynccontextmanager
-    async def waiting(self, deadline: float | None) -> AsyncGenerator[None]:
-        """Interrupts its block with HungUp, or with TimeoutError at `deadline` on the event loop's clock."""
+    def waiting(self, deadline: float | None) -> Self:
+        """Interrupts an `async with` with HungUp, or with TimeoutError at `deadline` on the event loop's clock."""
+        self._deadline = deadline
+        return self
+
+    async def __aenter__(self) -> None:
+        self._patience = await asyncio.Timeout(0 if self.gone or self._dismissed else self._deadline).__aenter__()
+
+    async def __aexit__(self, *raised: Any) -> None:
+        patience, self._patience = self._patience, None
         try:
-            async with asyncio.timeout_at(0 if self.gone or self._dismissed else deadline) as self._patience:
-                yield
+            await patience.__aexit__(*raised) if patience else None
         except TimeoutError:
             if self.gone:
                 raise HungUp from None
             raise
-        finally:
-            self._patience = None
+        if self.gone and isinstance(raised[1], TimeoutError):
+            raise HungUp from None
 
     def wait_forever(self) -> None:
         """Drops the deadline of the enclosing `waiting`."""
@@ -107,8 +110,3 @@ class Caller:
         if self.streaming and not self.answered:
             self.answered = True
             await self._send({"type": "http.response.body", "body": last})
-
-    async def close(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
-        await self.end_stream()

@@ -1,7 +1,10 @@
 """Gets a write's verdict from the ledger, doing in between whatever the ledger needs done first."""
 
 import asyncio
-from dataclasses import dataclass, replace
+import dataclasses
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.budgets.loops import Loop
 from gateway.budgets.visits import Visit
@@ -21,8 +24,7 @@ _WAIT_PAUSES = (0.002, 0.005, 0.01, 0.02, 0.05, *[0.1] * 10, *[0.25] * 48)
 """Longer in all than a lease, after which a dead replica's callers count as gone."""
 
 
-@dataclass(frozen=True, slots=True)
-class Claimed:
+class Claimed(Struct, frozen=True):
     verdict: Verdict
     waiter: Waiter
     term: int
@@ -70,7 +72,9 @@ async def claim(
         if decision.action is Action.LOOK:
             looked, visit, loop = _merged(looked, verdict), replace(visit, counted=True), None
             intent, rule = verdict.call.intent, verdict.call.rule
-            sight = replace(await probes.look_ahead(gateway, intent, rule, verdict.start, exchange.line), of=intent)
+            sight = dataclasses.replace(
+                await probes.look_ahead(gateway, intent, rule, verdict.start, exchange.line), of=intent
+            )
         elif decision.action is Action.CHECK and decision.operation:
             await checking.check_briefly(gateway, decision.operation, exchange.line)
             sight, checked = None, True

@@ -1,6 +1,6 @@
 """The MCP endpoint. Parses and authenticates each request, and hands it to the part that deals with its kind."""
 
-import contextlib
+from collections.abc import Awaitable
 from functools import partial
 
 from mcp_types import INVALID_REQUEST
@@ -18,6 +18,7 @@ from gateway.proxy.caller import Caller, HungUp
 from gateway.proxy.catalog import relay_listing
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.gateway import Gateway
+from gateway.proxy.hangups import Listeners
 from gateway.proxy.relay import relay
 from gateway.proxy.task_requests import about_task
 from gateway.proxy.tool_calls import call_tool
@@ -30,19 +31,23 @@ PATH = "/mcp"
 _NO_MESSAGE = Message(b"", {}, None, None, {}, {})
 
 
-async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
+async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send, on_hangup: Listeners) -> None:
     caller = Caller(receive, send)
     gateway.callers.add(caller)
+    on_hangup.add(caller.hang_up)
     try:
-        with contextlib.suppress(HungUp):
-            await _handle(await _accept(gateway, scope, caller))
+        await _handle(await _accept(gateway, scope, caller))
+    except HungUp:
+        return
     except Rejected as rejection:
         if rejection.status != 200:
             logs.info("rejected", status=rejection.status, cause=str(rejection))
         await caller.answer(jsonvalue.encode(rejection.response), rejection.status, rejection.headers)
     finally:
         gateway.callers.discard(caller)
-        await caller.close()
+        on_hangup.discard(caller.hang_up)
+        if caller.streaming:
+            await caller.end_stream()
 
 
 async def _accept(gateway: Gateway, scope: Scope, caller: Caller) -> Exchange:
@@ -127,35 +132,36 @@ async def _within_limits(exchange: Exchange) -> None:
         what = f"calls in flight to {exchange.upstream.name} (limits.calls_in_flight)"
     else:
         return await _dispatch(exchange)
-    with pressure.holding(*share) as held:
-        if held > most:
+    try:
+        if pressure.hold(share) > most:
             excess = f"has {most} of this caller's {what}"
         elif pressure.within_rate(exchange.principal, limits):
             return await _dispatch(exchange)
         else:
             excess = f"takes {limits.calls_per_second} calls a second from this caller (limits.calls_per_second)"
+    finally:
+        pressure.release(share)
     logs.info("overloaded", principal=exchange.principal, upstream=exchange.upstream.name, cause=excess)
     if not message.is_request:
         raise Rejected(429, messages.REFUSED, f"the gateway {excess}", headers=[(b"retry-after", b"1")])
     return await exchange.refuse(Refusal(Cause.OVERLOADED, detail=excess, retry_after=1))
 
 
-async def _dispatch(exchange: Exchange) -> None:
+def _dispatch(exchange: Exchange) -> Awaitable[None]:
     message = exchange.message
     if exchange.http_method == "GET":
-        await sessions.listen(exchange)
-    elif exchange.http_method == "DELETE":
-        await sessions.end(exchange)
-    elif message.method == messages.TOOLS_CALL:
-        await call_tool(exchange)
-    elif message.method == "tools/list":
-        await relay_listing(exchange)
-    elif message.method == "notifications/cancelled":
-        await sessions.cancel(exchange)
-    elif str(message.method).startswith("tasks/") and "taskId" in message.params:
-        await about_task(exchange)
-    else:
-        await relay(exchange)
+        return sessions.listen(exchange)
+    if exchange.http_method == "DELETE":
+        return sessions.end(exchange)
+    if message.method == messages.TOOLS_CALL:
+        return call_tool(exchange)
+    if message.method == "tools/list":
+        return relay_listing(exchange)
+    if message.method == "notifications/cancelled":
+        return sessions.cancel(exchange)
+    if str(message.method).startswith("tasks/") and "taskId" in message.params:
+        return about_task(exchange)
+    return relay(exchange)
 
 
 async def _apologise(exchange: Exchange, error: Exception) -> None:

@@ -1,8 +1,10 @@
 """One authenticated request on its way to an upstream, and the answer on its way back."""
 
 import asyncio
-from dataclasses import dataclass, field, replace
 from functools import cached_property
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from gateway.access.seals import Seal
 from gateway.ledger.waiters import Waiter
@@ -26,11 +28,11 @@ from gateway.telemetry.tracing import Trace
 from gateway.upstreams.lines import Line
 from gateway.upstreams.upstream import Upstream
 
+_SESSION = http.SESSION.encode()
 _PER_REQUEST = ("mcp-method", "mcp-name", "mcp-param-", "traceparent", "tracestate")
 
 
-@dataclass
-class Exchange:
+class Exchange(Struct, dict=True, eq=False):
     gateway: Gateway
     caller: Caller
     agent: Principal
@@ -57,7 +59,7 @@ class Exchange:
     def principal(self) -> str:
         return self.agent.name
 
-    @cached_property
+    @property
     def seal(self) -> Seal:
         return self.gateway.access.seal(self.principal, self.upstream.name)
 
@@ -109,14 +111,10 @@ class Exchange:
             )
 
     def for_caller(self, headers: RawHeaders) -> RawHeaders:
-        session = http.SESSION.encode()
-        return [
-            (
-                name,
-                self.seal.close(http.SESSION, value.decode("latin-1")).encode("latin-1") if name == session else value,
-            )
-            for name, value in headers
-        ]
+        return [(name, self._sealed(value) if name == _SESSION else value) for name, value in headers]
+
+    def _sealed(self, session: bytes) -> bytes:
+        return self.seal.close(http.SESSION, session.decode("latin-1")).encode("latin-1")
 
     def note(self, response: JsonObject) -> None:
         if self.trace:

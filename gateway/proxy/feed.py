@@ -5,7 +5,9 @@ import contextlib
 import re
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.operations.outcomes import Outcome
 from gateway.operations.states import Operation, State
@@ -16,19 +18,17 @@ _MOST_BYTES = 16 * 1024 * 1024
 _EVENT_ID = re.compile(r"onceward/(op_[0-9A-Z]{26})/([0-9]{1,12})")
 
 
-@dataclass(frozen=True, slots=True)
-class Arrival:
+class Arrival(Struct, frozen=True):
     """What came back from an attempt, and how it came."""
 
     outcome: Outcome
     status: int | None = None
-    headers: RawHeaders = field(default_factory=list)
+    headers: RawHeaders = []
     body: bytes = b""
     retry_after: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Landing:
+class Landing(Struct, frozen=True):
     operation: Operation
     arrival: Arrival | None
     """None while the ledger cannot take the outcome. Until it has, no caller may hear it."""

@@ -33,13 +33,8 @@ LEASE_LOST = Outcome(Ending.NO_EFFECT, "the gateway lost its lease on the ledger
 def launch(exchange: Exchange, call: Call, operation: Operation, term: int) -> Feed:
     flight = _Flight(exchange, call, operation)
     exchange.gateway.flights[operation.id] = flight.feed
-    exchange.gateway.spawn(_counted(exchange, flight, term))
+    exchange.gateway.spawn(flight.run(term))
     return flight.feed
-
-
-async def _counted(exchange: Exchange, flight: "_Flight", term: int) -> None:
-    with exchange.gateway.pressure.holding("writes", exchange.principal, exchange.upstream.name):
-        await flight.run(term)
 
 
 def record(
@@ -73,7 +68,9 @@ class _Flight:
         self._timeout = exchange.upstream.config.timeout
 
     async def run(self, term: int) -> None:
-        flights = self._exchange.gateway.flights
+        gateway = self._exchange.gateway
+        share = ("writes", self._exchange.principal, self._exchange.upstream.name)
+        gateway.pressure.hold(share)
         try:
             arrival = await self._send(term)
             await self._land(arrival)
@@ -83,25 +80,29 @@ class _Flight:
             logs.fault("write_failed", error, operation=self._operation.id)
             await self._land(Arrival(Outcome(Ending.LOST, "the gateway failed while it handled the answer")))
         finally:
-            if flights.get(self._operation.id) is self.feed:
-                del flights[self._operation.id]
+            gateway.pressure.release(share)
+            if gateway.flights.get(self._operation.id) is self.feed:
+                del gateway.flights[self._operation.id]
 
     async def _send(self, term: int) -> Arrival:
         exchange = self._exchange
-        overdue = Arrival(Outcome(Ending.LOST, f"no answer came within {format_duration(self._timeout)}"))
         await self._dress()
         span, headers, body = exchange.outbound()
-        timer = asyncio.get_running_loop().call_later(
-            self._timeout / 1000, lambda: exchange.gateway.spawn(self._land(overdue))
-        )
+        loop, listening = asyncio.get_running_loop(), asyncio.Timeout(None)
+
+        def time_out() -> None:
+            exchange.gateway.spawn(self._land(self._overdue()))
+            listening.reschedule(loop.time() + LATE_ANSWERS_FOR / 1000)
+
+        timer = loop.call_later(self._timeout / 1000, time_out)
         try:
             # A replica that was paused past its lease may have been overruled since it made the claim.
             if not exchange.gateway.replica.holds(term):
                 return Arrival(LEASE_LOST)
-            async with asyncio.timeout((self._timeout + LATE_ANSWERS_FOR) / 1000):
+            async with listening:
                 arrival = await attempt(exchange, self._call, self.feed, headers, body)
         except TimeoutError:
-            arrival = overdue
+            arrival = self._overdue()
         else:
             if arrival.outcome.answer:
                 tracing.note_response(span, arrival.outcome.answer.body)
@@ -111,6 +112,9 @@ class _Flight:
             timer.cancel()
             span.end()
         return arrival
+
+    def _overdue(self) -> Arrival:
+        return Arrival(Outcome(Ending.LOST, f"no answer came within {format_duration(self._timeout)}"))
 
     async def _dress(self) -> None:
         """Gives the request the operation's own arguments, and its key."""

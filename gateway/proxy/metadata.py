@@ -70,7 +70,10 @@ def hides_notes(exchange: Exchange) -> bool:
 
 
 def _first(*sources: tuple[str, Json]) -> str | None:
-    return next((checked_name(value, where) for where, value in sources if value is not None), None)
+    for where, value in sources:
+        if value is not None:
+            return checked_name(value, where)
+    return None
 
 
 def _named(exchange: Exchange, what: str) -> str | None:

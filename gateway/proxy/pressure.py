@@ -1,33 +1,30 @@
 """How much of this process each principal is using. A slow upstream fills only its own share."""
 
-import contextlib
-from collections import Counter
-from collections.abc import Generator, Hashable
 from time import monotonic
 
 from gateway.policy.config import Limits
+
+Share = tuple[str, ...]
 
 _MOST_BUCKETS = 10_000
 
 
 class Pressure:
     def __init__(self) -> None:
-        self._open: Counter[Hashable] = Counter()
+        self._open: dict[Share, int] = {}
         self._buckets: dict[str, tuple[float, float]] = {}
 
-    @contextlib.contextmanager
-    def holding(self, *share: str) -> Generator[int]:
-        """Gives how many hold that share, this one included."""
-        self._open[share] += 1
-        try:
-            yield self._open[share]
-        finally:
-            self._open[share] -= 1
-            if not self._open[share]:
-                del self._open[share]
+    def hold(self, share: Share) -> int:
+        """Gives how many hold that share, this one included. Each must release it."""
+        held = self._open[share] = self._open.get(share, 0) + 1
+        return held
+
+    def release(self, share: Share) -> None:
+        if held := self._open.pop(share) - 1:
+            self._open[share] = held
 
     def held(self, *share: str) -> int:
-        return self._open[share]
+        return self._open.get(share, 0)
 
     def within_rate(self, principal: str, limits: Limits) -> bool:
         """A token bucket that holds one second's worth."""

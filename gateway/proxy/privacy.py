@@ -1,6 +1,6 @@
 """Keeps the requestState and the tasks of what is not a write to the principal that was given them."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from gateway.ledger import task_owners
 from gateway.operations.identity import task_digest

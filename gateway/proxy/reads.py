@@ -1,7 +1,8 @@
 """A read: counted against its run, and always forwarded."""
 
 import contextlib
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gateway.ledger import carried, runs, spending
 from gateway.ledger.database import LedgerUnavailable

@@ -1,7 +1,8 @@
 """Passes through everything that is not a write, as it arrives."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gateway.operations.refusals import Cause, Refusal
 from gateway.protocol import answers, jsonvalue, messages

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
 
 from mcp_types import INVALID_REQUEST
+from msgspec.structs import replace
 
 from gateway.ledger import queries, waiters
 from gateway.ledger.database import LedgerUnavailable

@@ -1,6 +1,8 @@
 """A tools/call: classified, then taken as a read or as a write."""
 
-from dataclasses import replace
+import dataclasses
+
+from msgspec.structs import replace
 
 from gateway.budgets.visits import Visit
 from gateway.ledger import plans
@@ -56,7 +58,7 @@ def _classify(named: Rule, intent: Intent) -> tuple[Rule, Refusal | None]:
     if rule.effect is not Effect.DENY:
         logs.warning("condition_failed", tool=intent.tool, rule=named.origin, cause=refusal.detail.partition(": ")[2])
     # If the gateway only observes, the call goes ahead, and is recorded as the most cautious kind of write.
-    return replace(rule, effect=Effect.ONCE), refusal
+    return dataclasses.replace(rule, effect=Effect.ONCE), refusal
 
 
 def _barred(watch: Watch) -> Refusal | None:
@@ -78,10 +80,12 @@ async def _identify(exchange: Exchange, watch: Watch, named: Rule, rule: Rule, *
     intent = watch.intent = replace(intent, shadow=True) if shadow else intent
     params = exchange.message.params
     if exchange.observing:
-        rule = replace(rule, answer_within=None)
+        rule = dataclasses.replace(rule, answer_within=None)
     call = identify(intent, rule, params, named=named, hides_notes=metadata.hides_notes(exchange))
     if isinstance(call, Refusal) and not await _stopped(exchange, watch, call):
-        call = identify(intent, replace(rule, key=None, require_key=False, forward_key=None), params, named=named)
+        call = identify(
+            intent, dataclasses.replace(rule, key=None, require_key=False, forward_key=None), params, named=named
+        )
     return call if isinstance(call, Call) else None
 
 

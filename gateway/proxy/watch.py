@@ -1,6 +1,6 @@
 """Follows one tools/call for its run: finds loops, adds warnings to the answer, and records the call."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from gateway.budgets.loops import Loop, Seen
 from gateway.budgets.visits import Visit

@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-from dataclasses import replace
 
-import msgspec
+from msgspec.structs import replace
 
 from gateway.ledger import queries
 from gateway.ledger.claims import Verdict
@@ -104,7 +103,7 @@ async def _tell_verdict(exchange: Exchange, call: Call, settled: Operation, plac
         exchange.receipt = replies.receipt("executed", settled, exchange.run, settled.protected_until)
         await exchange.answer(replies.replayed(exchange.message, stored.result, exchange.receipt))
         return place.delivered(settled)
-    unanswered, seen = msgspec.structs.replace(settled, has_result=False), stored.seen if stored else None
+    unanswered, seen = replace(settled, has_result=False), stored.seen if stored else None
     decision = outcome_for(call, unanswered, exchange.gateway.clock(), repeat=False)
     return await _tell(exchange, call, Verdict(decision, exchange.run or "", 0, call, settled, seen=seen), place)
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import hashlib
-from dataclasses import replace
 from functools import partial
+
+import msgspec
 
 from gateway.ledger import members, runs, signing_keys
 from gateway.ledger.accounts import Account, Member
@@ -40,7 +41,7 @@ async def certify(gateway: Gateway, run: Run, actor: str) -> JsonObject:
 
 
 def _fence(tx: Transaction, run: Run, operations: list[Operation]) -> None:
-    runs.save_flags(tx, replace(runs.reread(tx, run), fenced=True))
+    runs.save_flags(tx, msgspec.structs.replace(runs.reread(tx, run), fenced=True))
     for operation in operations:
         members.fence(tx, operation, run.id)
 

@@ -12,11 +12,14 @@ from opentelemetry.sdk.resources import Resource
 _CLOSING_SECONDS = 2
 
 
+def disabled() -> bool:
+    return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+
+
 def wanted(signal: str) -> bool:
     """`signal` is TRACES or METRICS."""
     endpoint = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")
-    disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
-    return bool(endpoint) and not disabled and "otlp" in (os.environ.get(f"OTEL_{signal}_EXPORTER") or "otlp").lower()
+    return bool(endpoint) and not disabled() and "otlp" in (os.environ.get(f"OTEL_{signal}_EXPORTER") or "otlp").lower()
 
 
 def resource() -> Resource:

@@ -8,12 +8,14 @@ import traceback
 from collections.abc import Generator
 from typing import TextIO
 
+import msgspec
+
 from gateway.times import format_time, system_clock
 
 _LOGGER = logging.getLogger("onceward")
 
-
-_ENCODER = json.JSONEncoder(default=str)
+_QUICK = msgspec.json.Encoder(enc_hook=str)
+_ESCAPING = json.JSONEncoder(default=str, separators=(",", ":"))
 
 
 class _Own:
@@ -55,16 +57,23 @@ def _write(level: int, event: str, fields: dict[str, object]) -> None:
         return
     if _Own.stream:
         # Every call writes a line, and a LogRecord costs several times what the line does.
-        with contextlib.suppress(OSError, ValueError):
+        try:
             _Own.stream.write(f"{_line(system_clock(), level, event, fields)}\n")
             _Own.stream.flush()
+        except (OSError, ValueError):
+            return
     else:
         _LOGGER.handle(_LOGGER.makeRecord(_LOGGER.name, level, "", 0, event, (), None, extra={"fields": fields}))
 
 
 def _line(moment: int, level: int, event: str, fields: dict[str, object]) -> str:
     head = {"time": format_time(moment), "level": logging.getLevelName(level).lower(), "event": event}
-    return _ENCODER.encode(head | {name: value for name, value in fields.items() if value is not None})
+    entry = head | {name: value for name, value in fields.items() if value is not None}
+    try:
+        line = _QUICK.encode(entry).decode("ascii")
+    except (UnicodeError, TypeError):
+        return _ESCAPING.encode(entry)
+    return line.replace("\x7f", "\\u007f")
 
 
 class JsonLines(logging.Formatter):

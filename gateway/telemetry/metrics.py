@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Iterable
 
 from opentelemetry.metrics import Meter, NoOpMeter, Observation
-from opentelemetry.trace import SpanKind
 
+from gateway.telemetry.durations import Durations, Labels
 from gateway.telemetry.spans import Span
 
 OTHER = "_OTHER"
 MOST_NAMES = 100
 
-_BUCKETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
 _LOOP_ACTIONS = ("recorded", "warned", "blocked")
 _NO_METER = NoOpMeter("onceward")
 
@@ -30,7 +29,7 @@ class _Names:
 
 
 class Metrics:
-    def __init__(self, meter: Meter = _NO_METER) -> None:
+    def __init__(self, meter: Meter = _NO_METER, durations: Durations | None = None) -> None:
         # Every call adds to it, and the SDK's own counter costs more than reading this one now and then.
         self._decisions: Counter[tuple[str, str, str]] = Counter()
         meter.create_observable_counter(
@@ -38,13 +37,7 @@ class Metrics:
         )
         self._stops = meter.create_counter("onceward.budget.stops", description="Calls that a budget refused.")
         self._loops = meter.create_counter("onceward.loops", description="Calls that were part of a loop.")
-        self._durations = {
-            kind: meter.create_histogram(name, "s", text, explicit_bucket_boundaries_advisory=_BUCKETS)
-            for kind, name, text in (
-                (SpanKind.SERVER, "mcp.server.operation.duration", "How long callers waited."),
-                (SpanKind.CLIENT, "mcp.client.operation.duration", "How long upstreams took."),
-            )
-        }
+        self._durations = durations or Durations()
         self._methods, self._tools, self._codes = _Names(30), _Names(MOST_NAMES), _Names(20)
 
     def _decided(self, _: object) -> Iterable[Observation]:
@@ -66,15 +59,14 @@ class Metrics:
             self._loops.add(1, {"upstream": upstream, "action": loop})
 
     def timed(self, upstream: str, span: Span) -> None:
-        request, error = span.attributes, span.error
+        method, tool, error = span.attributes["mcp.method.name"], span.attributes.get("gen_ai.tool.name"), span.error
         # A name earns its label by a success, so that those a caller invents do not crowd out the real ones.
-        method, tool, real = request["mcp.method.name"], request.get("gen_ai.tool.name"), error is None
-        labels = {"upstream": upstream, "mcp.method.name": method}
+        labels: Labels = (("upstream", upstream),)
         if tool is None:
-            labels["mcp.method.name"] = self._methods.label(method, admit=real)
+            labels += (("mcp.method.name", self._methods.label(method, admit=not error)),)
         else:
-            labels["gen_ai.tool.name"] = self._tools.label(tool, admit=real)
+            labels += (("mcp.method.name", method), ("gen_ai.tool.name", self._tools.label(tool, admit=not error)))
         if error:
             # A number is the upstream's choice. A word is the gateway's own.
-            labels["error.type"] = self._codes.label(error, admit=True) if error[-1].isdigit() else error
-        self._durations[span.kind].record(span.nanoseconds / 1e9, labels)
+            labels += (("error.type", self._codes.label(error, admit=True) if error[-1].isdigit() else error),)
+        self._durations.record(span.kind, labels, span.nanoseconds / 1e9)

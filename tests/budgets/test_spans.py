@@ -315,12 +315,12 @@ async def test_call_pays_for_spans_only_if_it_carries_a_trace(gateways):
     agent = await gateways.start()
 
     def statements(tx):
-        run, ran, real, counts = runs.enter(tx, Visit("anonymous", "r")), [], tx.run, []
-        tx.run = lambda statement, **values: ran.append(statement) or real(statement, **values)
+        run, ran, real, counts = runs.enter(tx, Visit("anonymous", "r")), [], tx.execute, []
+        tx.execute = lambda statement, values: ran.append(statement) or real(statement, values)
         for trace in (None, TRACE, TRACE):
             usages.catch_up(tx, run, Visit("anonymous", "r", trace=trace))
             counts.append(len(ran) - sum(counts))
-        del tx.run
+        del tx.execute
         return counts
 
     assert await agent.gateway.ledger.write(statements) == [0, 3, 1]

@@ -114,3 +114,15 @@ async def test_listed_schema_loses_the_argument_and_a_modern_server_gets_its_hea
     (seen,) = upstream.requests("charge")
     assert seen.arguments["options"]["key"] == seen.headers["mcp-param-key"] == answer.operation
     assert (await agent.call("charge", {"options": "text"})).verdict == "denied"
+
+
+async def test_unknown_is_not_sent_again_if_its_own_arguments_would_go_without_the_key(gateways, upstream):
+    agent = await gateways.start("charge: {forward_key: {header: K, within: 24h}, ignore: note}")
+    upstream.next("charge", lose_reply)
+    await agent.call("charge", {"note": "first"})
+    retried = """{when: "args.note == 'again'", forward_key: {header: K, within: 24h}}"""
+    agent = await gateways.start(f"charge: {{ignore: note, cases: [{retried}]}}")
+
+    retry = await agent.call("charge", {"note": "again"})
+
+    assert (retry.verdict, retry.receipt["retry"], upstream.count("charge")) == ("outcome_unknown", "after_operator", 1)

@@ -23,10 +23,10 @@ def test_each_question_starts_from_an_index(ledger_url, lay_out):
     with connect(ledger_url) as connection:
 
         class Explaining(Transaction):
-            def run(self, statement, /, **parameters):
-                sql, fixed = statement.compiled(dialect)
-                steps.update(row[-1] for row in connection.execute(f"EXPLAIN QUERY PLAN {sql}", fixed | parameters))
-                return super().run(statement, **parameters)
+            def execute(self, statement, parameters):
+                sql, values = statement.bound(dialect, parameters)
+                steps.update(row[-1] for row in connection.execute(f"EXPLAIN QUERY PLAN {sql}", values))
+                return super().execute(statement, parameters)
 
         tx = Explaining(connection.cursor(), dialect, 0, None)
         inbox.counts(tx)

@@ -50,3 +50,19 @@ def test_sqlite_is_in_wal_mode_with_full_sync(ledger_url):
             "wal",
             2,
         ]
+
+
+@pytest.mark.sqlite
+async def test_change_that_joins_a_transaction_late_is_dated_no_earlier_than_it_was_asked_for(ledger, monkeypatch):
+    begun, may_go, begin, now = threading.Event(), threading.Event(), ledger.database.begin, [1]
+    monkeypatch.setattr(ledger.database, "clock", lambda: now[0])
+    monkeypatch.setattr(ledger.database, "begin", lambda *given: (begin(*given), begun.set(), may_go.wait())[0])
+    monkeypatch.setattr("gateway.ledger.writer._LOOP_SECONDS", 60)
+
+    first = ledger.insist(lambda tx: tx)
+    await asyncio.to_thread(begun.wait)
+    now[0] = 2
+    late = ledger.insist(lambda tx: (tx, tx.now))
+    may_go.set()
+
+    assert await late == (await first, 2)

@@ -52,7 +52,7 @@ async def write(agent, run, length, *, planned):
 def read_account(tx, name):
     """With the number of statements that it took."""
     (run,) = queries.list_runs(tx, {"name": name}, Page(2))
-    with mock.patch.object(tx, "run", wraps=tx.run) as statement:
+    with mock.patch.object(tx, "execute", wraps=tx.execute) as statement:
         return accounts.of_run(tx, run), statement.call_count
 
 

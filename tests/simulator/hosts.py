@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import json
 
-from opentelemetry.trace import NoOpTracer
-
 from gateway import reconciler
 from gateway.access.doors import Access
 from gateway.ledger import pruning
@@ -43,7 +41,7 @@ class Host:
             return self.crash()
         upstreams = {name: Upstream(world, self, upstream) for name, upstream in config.upstreams.items()}
         access = Access(config, config.principals, b"secret")
-        self.gateway = Gateway(config, self._ledger, self._replica, access, NoOpTracer(), upstreams, world.clock)
+        self.gateway = Gateway(config, self._ledger, self._replica, access, None, upstreams, world.clock)
         self.gateway.spawn(reconciler.keep_reconciling(self.gateway))
         return self.gateway.spawn(self._replica.keep_alive())
 
@@ -98,6 +96,8 @@ class Connection:
         self._body = json.dumps(message).encode()
         self._status = None
         self._hung_up = host.process.create_future()
+        self._hung_up.add_done_callback(self._lost)
+        self._on_hangup = set()
         headers = HEADERS | headers | {"host": "127.0.0.1", "authorization": f"Bearer {principal}"}
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         host.connections.append(self)
@@ -111,16 +111,16 @@ class Connection:
             self.answer.set_result(answer)
 
     async def _serve(self, scope):
-        await endpoint.serve(self._host.gateway, scope, self._receive, self._send)
+        await endpoint.serve(self._host.gateway, scope, self._receive, self._send, self._on_hangup)
 
     async def _receive(self):
-        if self._body:
-            body, self._body = self._body, None
-            return {"type": "http.request", "body": body}
-        await asyncio.shield(self._hung_up)
+        return {"type": "http.request", "body": self._body}
+
+    def _lost(self, _):
         if self._request and self._status is None:
             self._request.hung_up = True
-        return {"type": "http.disconnect"}
+        for listener in self._on_hangup:
+            listener()
 
     async def _send(self, event):
         world, request = self._world, self._request

@@ -1,10 +1,11 @@
 """Safety rules of the real code, each broken on purpose, to show that the simulator would notice."""
 
+import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from unittest import mock
 
-import msgspec
+from msgspec.structs import replace
 from sqlalchemy import delete, select
 
 from gateway.ledger import (
@@ -84,7 +85,7 @@ def _any_content_fits(by_table, call, found, known):
 
 
 async def _answer_first(land, self, arrival):
-    unsaved = msgspec.structs.replace(self._operation, state=arrival.outcome.state_of(self._operation))
+    unsaved = replace(self._operation, state=arrival.outcome.state_of(self._operation))
     self.feed.land(Landing(unsaved, arrival))
     await land(self, arrival)
 
@@ -96,11 +97,11 @@ def _prune_identities(prune, tx, retention):
 
 
 def _absent_at_once(conclude, operation, finding, now):
-    return conclude(operation, replace(finding, lag=0), now)
+    return conclude(operation, dataclasses.replace(finding, lag=0), now)
 
 
 def _dated_by_its_answer(conclude, operation, finding, now):
-    return conclude(operation, replace(finding, began_at=now), now)
+    return conclude(operation, dataclasses.replace(finding, began_at=now), now)
 
 
 def _failure_is_absence(look, verify, variables, reading, **options):
