@@ -25,7 +25,7 @@ from gateway.ledger.payloads import Payload
 from gateway.ledger.runs import Run
 from gateway.ledger.sql import Transaction
 from gateway.operations.calls import Call, recast
-from gateway.operations.decision import Action, Decision, Known, guard, match, may_resend, outcome_for, refuse
+from gateway.operations.decision import Action, Decision, Known, guard, match, refuse, unprotected
 from gateway.operations.refusals import CONFLICTS, ORDERED, Cause, Refusal
 from gateway.operations.states import Check, Operation, State
 from gateway.policy.plans import Condition
@@ -125,9 +125,8 @@ def _match(tx: Transaction, request: Claim, run: Run) -> tuple[Call, Known, Deci
     original = recast(call, replace(call.intent, arguments=arguments))
     if isinstance(original, Refusal):
         return call, known, Decision(Action.REFUSE, refusal=original)
-    # It is their case of the rule that will forward the key, or not.
-    if matched.action is Action.RESEND and not may_resend(original, matched.operation, tx.now):
-        return call, known, outcome_for(original, matched.operation, tx.now, repeat=False)
+    if objection := unprotected(original, matched, tx.now):
+        return call, known, objection
     return replace(call, intent=original.intent, rule=original.rule, addends=original.addends), known, matched
 
 

@@ -202,6 +202,16 @@ def may_resend(call: Call, operation: Operation, now: int) -> bool:
     return operation.effect is call.rule.effect is Effect.IDEMPOTENT
 
 
+def unprotected(original: Call, matched: Decision, now: int) -> Decision | None:
+    """A second send carries the first one's arguments, so it is their case of the rule that must make it harmless."""
+    earlier = matched.operation if matched.action is Action.RESEND else None
+    return (
+        outcome_for(original, earlier, now, repeat=False)
+        if earlier and not may_resend(original, earlier, now)
+        else None
+    )
+
+
 def outcome_for(call: Call, operation: Operation, now: int, *, repeat: bool) -> Decision:
     """What a call gets from its own operation once that is no longer in flight, whether it joined or came later."""
     if operation.state is State.AWAITING_INPUT and operation.content != call.content:
