@@ -1,5 +1,6 @@
 """Makes the gateway's own ids, and checks the names that callers choose."""
 
+import functools
 import os
 import re
 
@@ -7,15 +8,21 @@ from gateway.times import system_clock
 
 LONGEST_NAME = 255
 
-_CROCKFORD = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
-_PAIRS = [first + second for first in _CROCKFORD for second in _CROCKFORD]
+_CROCKFORD = b"0123456789ABCDEFGHJKMNPQRSTVWXYZ" * 8
+"""A digit for each byte."""
 _NOT_TEXT = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 
 
 def new_id(prefix: str) -> str:
     """A prefixed ULID, so that ids sort by age."""
-    number = system_clock() << 80 | int.from_bytes(os.urandom(10))
-    return f"{prefix}_{''.join([_PAIRS[number >> shift & 1023] for shift in range(120, -1, -10)])}"
+    high, low = divmod(system_clock(), 1024)
+    digits = _digits_of(high) + bytes(divmod(low, 32)) + os.urandom(16)
+    return f"{prefix}_{digits.translate(_CROCKFORD).decode()}"
+
+
+@functools.lru_cache(1)
+def _digits_of(number: int) -> bytes:
+    return bytes(number >> shift & 31 for shift in range(35, -1, -5))
 
 
 def checked_name(value: object, what: str) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from dataclasses import dataclass
 
 import uvicorn
@@ -150,15 +150,15 @@ async def _serving(gateway: Gateway, monitor: Monitor, listener: socket.socket) 
     gateway.listening_at = Address(gateway.config.listen.host, listener.getsockname()[1]).url(gateway.config.scheme)
     routes, tls = api.build(gateway, monitor), gateway.config.tls
 
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+    def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["path"] == endpoint.PATH or scope["path"].startswith(f"{endpoint.PATH}/"):
-            await endpoint.serve(gateway, scope, receive, send, hangups.listeners_of(scope))
-        else:
-            await routes(scope, receive, send)
+            return endpoint.serve(gateway, scope, receive, send, hangups.listeners_of(scope))
+        return routes(scope, receive, send)
 
     options = uvicorn.Config(
         app,
         http=hangups.Protocol,
+        interface="asgi3",
         ws="none",
         lifespan="off",
         log_config=None,

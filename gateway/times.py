@@ -37,6 +37,7 @@ def format_duration(length: int) -> str:
     return next(f"{length // size}{unit}" for unit, size in _UNITS.items() if length % size == 0)
 
 
+@functools.lru_cache(16)
 def format_time(moment: int) -> str:
     """RFC 3339, in UTC."""
     return f"{_format_second(moment // SECOND)}.{moment % SECOND:03}Z"

@@ -111,8 +111,8 @@ def plan(url: str, filters: dict[str, str], limit: int) -> list[str]:
 
         class Explaining(Transaction):
             def rows(self, statement: Statement, /, **parameters: Any) -> list[Row]:
-                sql, values = statement.bound(dialect, parameters)
-                lines.extend(row[-1] for row in connection.execute(f"{explain} {sql}", values))
+                sql, arranged = statement.compiled[dialect]
+                lines.extend(row[-1] for row in connection.execute(f"{explain} {sql}", arranged(parameters)))
                 return []
 
         equal = {name: value for name, value in filters.items() if name != "run"}

@@ -8,7 +8,7 @@ from gateway.budgets.visits import Visit
 from gateway.ledger import approvals, matching, members, plans, runs, spending, stops, undos
 from gateway.ledger.plans import Placement
 from gateway.ledger.runs import Run
-from gateway.ledger.sql import Transaction
+from gateway.ledger.sql import Locks, Transaction
 from gateway.ledger.waiters import Waiter
 from gateway.operations.calls import Call, not_allowed
 from gateway.operations.decision import Action, Decision, refuse
@@ -48,8 +48,8 @@ class Claim(Struct, frozen=True):
     """The held operation that it must turn out to be. Otherwise nothing is done."""
 
     @property
-    def locks(self) -> list[bytes]:
-        return [*locks_of(self.call), *runs.locks_of(self.visit)]
+    def locks(self) -> Locks:
+        return Locks(lambda: (*locks_of(self.call), *runs.locks_of(self.visit)))
 
 
 def locks_of(call: Call) -> list[bytes]:
@@ -158,11 +158,12 @@ def _over_sums(it: Entrant) -> Refusal | None:
 
 
 def _wrong_state(it: Entrant) -> Decision | Refusal | None:
+    sight = it.sight
     # In the meantime, the call may have turned out to be a held one, with other arguments.
-    unseen = it.sight.of is None or not jsonvalue.same(it.sight.of.arguments, it.call.intent.arguments)
+    unseen = sight.of is None or not jsonvalue.same(sight.of.arguments, it.call.intent.arguments)
     if unseen and (it.call.rule.before or it.call.rule.expect or it.start):
         return Decision(Action.LOOK, it.matched.operation)
-    return it.sight.refusal
+    return sight.refusal
 
 
 def _unapproved(it: Entrant) -> Decision | None:

@@ -16,7 +16,7 @@ from gateway.policy.rules import Effect
 
 _OPEN = select(*records.COLUMNS, runs.c.name, runs.c.named).select_from(operations.join(runs))
 # The two stretches of the index on either side of this call's own shape. Usually both are empty.
-_OF_OTHER_SHAPES = Seldom(
+OF_OTHER_SHAPES = Seldom(
     union_all(
         _OPEN.where(operations.c.open_shape > bindparam("first"), operations.c.open_shape < bindparam("own")),
         _OPEN.where(operations.c.open_shape > bindparam("own"), operations.c.open_shape < bindparam("last")),
@@ -27,11 +27,15 @@ _UNRESOLVED = Statement(
 )
 
 
+def stretches(call: Call) -> dict[str, bytes]:
+    own = records.shape_key(call.intent.upstream, call.intent.tool, call.shape)
+    first = own[: records.TOOL_PART]
+    return {"first": first, "own": own, "last": first + b"\xff" * len(own)}
+
+
 def matches(tx: Transaction, call: Call) -> list[Match]:
     intent, found = call.intent, []
-    own = records.shape_key(intent.upstream, intent.tool, call.shape)
-    first = own[: records.TOOL_PART]
-    for row in tx.rows(_OF_OTHER_SHAPES, first=first, own=own, last=first + b"\xff" * len(own)):
+    for row in tx.rows(OF_OTHER_SHAPES, **stretches(call)):
         earlier, (run, named) = records.from_row(row), row[-2:]
         if shapes.may_meet(intent, call.rule, earlier) and (met := _meets(tx, call, earlier, run if named else None)):
             found.append(Match(met, records.reread(tx, earlier)))

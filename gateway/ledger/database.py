@@ -1,5 +1,6 @@
 """What the ledger needs from a database, and the ways in which a change can fail."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -42,7 +43,7 @@ class Database(Protocol):
     def connect(self) -> Any:
         """A DB-API connection that begins no transaction by itself."""
 
-    def begin(self, connection: Any, locks: list[bytes]) -> Transaction:
+    def begin(self, connection: Any, locks: Iterable[bytes]) -> Transaction:
         """Begins a transaction that may write."""
 
     def reading(self, cursor: Any) -> Transaction:

@@ -1,5 +1,7 @@
 """Records how an attempt ended."""
 
+from collections.abc import Iterable
+
 from sqlalchemy import bindparam, delete, func, or_, select
 
 from gateway.ledger import checks, holds, payloads, records
@@ -41,12 +43,15 @@ _BY_ATTEMPT = Statement(
         or_(*(operations.c.state == state.value for state in _UNDECIDED)), operations.c.attempt == bindparam("attempt")
     )
 )
+_UNMOVED = Statement(
+    select(operations.c.revision).where(operations.c.id == bindparam("id"), operations.c.revision == 0)
+)
 _FORGET_WAITER = Statement(delete(waiters).where(waiters.c.id == bindparam("id")))
 
 
 def finish(tx: Transaction, sent: Operation, outcome: Outcome, releaser: Releaser | None = None) -> Operation:
     """`sent` is the operation as its claim left it. Running this twice changes nothing more."""
-    current = records.reread(tx, sent)
+    current = sent if _is_untouched(tx, sent) else records.reread(tx, sent)
     state = outcome.state_of(current)
     if current.attempt != sent.attempt or current.owner is None:
         return _late(tx, current, sent, outcome)
@@ -57,6 +62,12 @@ def finish(tx: Transaction, sent: Operation, outcome: Outcome, releaser: Release
     if releaser:
         _release_earlier(tx, finished, releaser)
     return finished
+
+
+def _is_untouched(tx: Transaction, sent: Operation) -> bool:
+    """With no probe and no move, only its waiters can have changed, and they do not bear on how it ends."""
+    tx.lock([sent.content])
+    return not (sent.revision or sent.probed) and tx.row(_UNMOVED, id=sent.id) is not None
 
 
 def _late(tx: Transaction, current: Operation, sent: Operation, outcome: Outcome) -> Operation:
@@ -90,7 +101,7 @@ def _move(tx: Transaction, current: Operation, state: State, outcome: Outcome) -
         # Whoever holds a task's handle can fetch its result unseen, so only `once` treats that as missed.
         heard = current.task is not None and current.heard and current.effect is not Effect.ONCE
         changes |= {"has_result": True, "expects": outcome.expects, "heard": heard}
-    event = "became_task" if outcome.ending is Ending.BECAME_TASK else state.value
+    event = "became_task" if outcome.ending is Ending.BECAME_TASK else state
     return records.move(tx, current, state, event, actor=None, note=outcome.detail, **changes)
 
 
@@ -122,7 +133,7 @@ def _tools(tx: Transaction) -> list[str]:
     return tools[1:]
 
 
-def withdraw(tx: Transaction, waiter: Waiter, locks: list[bytes]) -> None:
+def withdraw(tx: Transaction, waiter: Waiter, locks: Iterable[bytes]) -> None:
     """Takes back a claim that may have been committed though its caller was told that nothing was sent."""
     # The locks wait out that transaction, if the database is still committing it.
     tx.lock(locks)

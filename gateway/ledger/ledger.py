@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,7 +45,7 @@ class Ledger:
     async def write(
         self,
         work: Callable[[Transaction], _T],
-        locks: Sequence[bytes] = (),
+        locks: Iterable[bytes] = (),
         *,
         first: bool = False,
         brief: bool = False,
@@ -69,7 +69,7 @@ class Ledger:
         if job.done and not job.done.done():
             job.done.set_exception(LedgerUnavailable("it did not answer", in_doubt=not self._writer.abandon(job)))
 
-    def insist(self, work: Callable[[Transaction], _T], locks: Sequence[bytes] = ()) -> asyncio.Future[_T]:
+    def insist(self, work: Callable[[Transaction], _T], locks: Iterable[bytes] = ()) -> asyncio.Future[_T]:
         """A change that outlasts an outage. Applying it twice must be harmless."""
         done: asyncio.Future[_T] = self._loop.create_future()
         if not self._writer.submit(Job(work, locks, done, persistent=True)):
@@ -77,12 +77,12 @@ class Ledger:
         return done
 
     def later(
-        self, work: Callable[[Transaction], object], locks: Sequence[bytes] = (), *, insist: bool = False
+        self, work: Callable[[Transaction], object], locks: Iterable[bytes] = (), *, insist: bool = False
     ) -> None:
         """A change that rides with the next commit. Unless `insist`, an outage drops it."""
         self._writer.submit(Job(work, locks, persistent=insist, unhurried=True))
 
-    def unhurried(self, work: Callable[[Transaction], _T], locks: Sequence[bytes] = ()) -> asyncio.Future[_T]:
+    def unhurried(self, work: Callable[[Transaction], _T], locks: Iterable[bytes] = ()) -> asyncio.Future[_T]:
         """Like `later`, for one who needs to know when it is over."""
         done: asyncio.Future[_T] = self._loop.create_future()
         if not self._writer.submit(Job(work, locks, done, unhurried=True)):

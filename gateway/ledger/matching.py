@@ -5,7 +5,7 @@ import operator
 from sqlalchemy import and_, bindparam, exists, not_, or_, select, text, union_all, update
 
 from gateway.ledger import carried, holds, records
-from gateway.ledger.sql import Raced, Seldom, Statement, Transaction, inserting
+from gateway.ledger.sql import Raced, Seldom, Statement, Transaction, any_of, inserting
 from gateway.ledger.tables.of_operations import holds as holds_table
 from gateway.ledger.tables.of_operations import identities, memberships, operations
 from gateway.operations.calls import Call
@@ -43,6 +43,7 @@ _OPEN = {
         )
     ),
 }
+_ANY_EARLIER = {effect: any_of(_BOUND, identical, carried.OF_OTHER_SHAPES) for effect, identical in _OPEN.items()}
 _ASKING = Statement(
     _IDENTICAL.where(operations.c.state == State.AWAITING_INPUT.value, operations.c.expects == bindparam("answers"))
 )
@@ -70,6 +71,8 @@ def identities_of(call: Call) -> list[Identity]:
 
 
 def look_up(tx: Transaction, call: Call, run: str, arrived: int | None) -> Known:
+    if _is_plainly_new(tx, call, run):
+        return Known(tx.now, arrived or tx.now)
     bound = []
     for identity in identities_of(call):
         row = tx.row(_BOUND, digest=identity.digest, run=run)
@@ -97,6 +100,14 @@ def look_up(tx: Transaction, call: Call, run: str, arrived: int | None) -> Known
         [records.from_row(row) for row in asking],
         [*_step_twin(tx, call, run), *carried.matches(tx, call)],
     )
+
+
+def _is_plainly_new(tx: Transaction, call: Call, run: str) -> bool:
+    """Most calls have one identity and meet nothing. One statement then asks all that `look_up` would."""
+    if call.business or call.leg or call.primary.kind is Kind.STEP:
+        return False
+    names = {"digest": call.primary.digest, "identity": call.primary.digest, "content": call.content, "run": run}
+    return not tx.execute(_ANY_EARLIER[call.rule.effect], names | carried.stretches(call)).fetchall()
 
 
 def _step_twin(tx: Transaction, call: Call, run: str) -> list[Match]:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import subprocess
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -70,8 +71,8 @@ class Postgres:
         connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
         return connection
 
-    def begin(self, connection: Any, locks: list[bytes]) -> Transaction:
-        cursor = connection.execute(_BEGIN)
+    def begin(self, connection: Any, locks: Iterable[bytes]) -> Transaction:
+        cursor, locks = connection.execute(_BEGIN), list(locks)
         tx = Transaction(cursor, self.dialect, 0, self._keys, partial(_lock, cursor), held=locks)
         now = _lock(cursor, locks)
         tx.now = self._clock() if self._clock else now

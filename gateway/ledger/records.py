@@ -22,6 +22,7 @@ COLUMNS = [*(operations.c[name] for name in Operation.__struct_fields__[:-1]), W
 
 # The sender looks at once. The reconciler does if the sender could not.
 _SECOND_LOOK = SECOND
+_NO_EFFECT_LEFT = (State.NOT_APPLIED, State.RELEASED)
 _AMENDABLE = ("gate", "checked", "accepted_by", "due_at", "looks", "has_result")
 _GET = Statement(select(*COLUMNS).where(operations.c.id == bindparam("id")))
 _INSERT = inserting(operations)
@@ -56,9 +57,11 @@ def reread(tx: Transaction, operation: Operation) -> Operation:
 
 def open_columns(operation: Operation) -> dict[str, bytes | None]:
     """The values by which an operation is indexed only while it is open."""
+    if not operation.open:
+        return {"open_content": None, "open_shape": None}
     outlives = shapes.outlives_its_rule(operation)
     return {
-        "open_content": operation.content if operation.open else None,
+        "open_content": operation.content,
         "open_shape": shape_key(operation.upstream, operation.tool, operation.shape) if outlives else None,
     }
 
@@ -91,7 +94,7 @@ def move(
     if state not in MOVES[old.state]:
         raise ValueError(f"an operation cannot go from {old.state} to {state}")
     due_at = tx.now + _SECOND_LOOK if old.probed and state in PROBED else None
-    gate = old.gate and state not in (State.NOT_APPLIED, State.RELEASED)
+    gate = old.gate and state not in _NO_EFFECT_LEFT
     changes = {"heard": False, "detail": None, "due_at": due_at, "looks": 0, "gate": gate} | changes
     changes |= {"state": state, "revision": old.revision + 1, "changed_at": tx.now}
     new = msgspec.structs.replace(old, **changes)
@@ -101,7 +104,7 @@ def move(
     add_event(tx, new, event, actor=actor, note=note or new.detail)
     if state is State.UNKNOWN:
         holds.raise_all(tx, new)
-    elif state in (State.NOT_APPLIED, State.RELEASED):
+    elif state in _NO_EFFECT_LEFT:
         holds.lift(tx, new)
     if state is State.NOT_APPLIED and old.state is not State.HELD:
         tx.run(_RECOUNT, run=new.run, change=-1)
@@ -109,7 +112,7 @@ def move(
         heirs.inherit(tx, new)
     elif old.state is State.NOT_APPLIED:
         tx.run(_RECOUNT, run=new.run, change=1)
-    if new.undoes or state in (State.NOT_APPLIED, State.RELEASED):
+    if new.undoes or state in _NO_EFFECT_LEFT:
         wakeups.undo_of(tx, new.undoes or new.id)
     was_unknown = old.state is State.UNKNOWN or (old.state is State.SENT and old.fallback is State.UNKNOWN)
     if state is State.UNKNOWN and not was_unknown:

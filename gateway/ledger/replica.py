@@ -68,7 +68,7 @@ class Replica:
     async def renew(self) -> None:
         """Raises LedgerUnavailable."""
         asked = self._monotonic()
-        unbroken = await self._ledger.write(lambda tx: leases.renew(tx, self.id), first=True)
+        unbroken = await self._ledger.write(lambda tx: leases.renew(tx, self.id), first=True, brief=True)
         if not unbroken or self._monotonic() >= self._trusted_until:
             self._amnesty_until = self._monotonic() + _AMNESTY_SECONDS
             self._term += 1

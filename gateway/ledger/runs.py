@@ -11,7 +11,7 @@ from sqlalchemy import bindparam, delete, select, update
 from gateway.budgets.limits import UNLIMITED, Allowance, Budget, Spent
 from gateway.budgets.visits import UNNAMED, UNNAMED_RUN_IDLE, Visit
 from gateway.ledger import meters
-from gateway.ledger.sql import Row, Statement, Transaction, inserting
+from gateway.ledger.sql import Locks, Row, Statement, Transaction, inserting
 from gateway.ledger.tables.of_runs import run_events, run_marks, runs
 from gateway.names import new_id
 
@@ -89,8 +89,9 @@ def lock_name(principal: str, run: str | None) -> bytes:
     return f"run/{principal}/{run or ''}".encode()
 
 
-def locks_of(visit: Visit) -> list[bytes]:
-    return [lock_name(visit.principal, visit.run), *meters.of_principal(visit.principal, visit.allowance).values()]
+def locks_of(visit: Visit) -> Locks:
+    principal = visit.principal
+    return Locks(lambda: (lock_name(principal, visit.run), *meters.of_principal(principal, visit.allowance).values()))
 
 
 def get(tx: Transaction, run_id: str) -> Run:
@@ -105,8 +106,14 @@ def reread(tx: Transaction, run: Run) -> Run:
 
 def find(tx: Transaction, visit: Visit) -> Run | None:
     """An unnamed one may have ended."""
-    row = tx.row(_UNNAMED if visit.run is None else _NAMED, principal=visit.principal, name=visit.run, lane=visit.lane)
-    return from_row(row) if row else None
+    if visit.run is None:
+        row = tx.row(_UNNAMED, principal=visit.principal, lane=visit.lane)
+        return from_row(row) if row else None
+    known: dict[tuple[str, str], Run] = tx.memo(runs)
+    key = visit.principal, visit.run
+    if key not in known and (row := tx.row(_NAMED, principal=visit.principal, name=visit.run)):
+        known[key] = from_row(row)
+    return known.get(key)
 
 
 def enter(tx: Transaction, visit: Visit) -> Run:
@@ -137,13 +144,16 @@ def _begin(tx: Transaction, visit: Visit) -> Run:
 
 def add(tx: Transaction, run: Run, more: Spent, allowance: Allowance) -> Run:
     """Adds to a run that is locked, and to its principal's meters. `meters.charge` does that for a write."""
-    before, after = run.spent, run.spent.plus(more)
+    before, after, key = run.spent, run.spent.plus(more), (run.principal, run.name)
+    added, current = replace(run, spent=after, seen_at=tx.now), tx.memo(runs).get(key) is run
     changes = dict(zip(_MORE, map(operator.sub, astuple(after), astuple(before)), strict=False))
     tx.execute(_ADD, changes | {"run": run.id, "now": tx.now, "cost": str(after.cost)})
+    if current:
+        tx.memo(runs)[key] = added
     for name, scope in meters.of_principal(run.principal, allowance).items():
         if name != "writes" and (amount := getattr(after, name) - getattr(before, name)) > 0:
             meters.add(tx, scope, allowance.per, Decimal(amount))
-    return replace(run, spent=after, seen_at=tx.now)
+    return added
 
 
 def _flags_of(run: Run) -> dict[str, object]:

@@ -45,7 +45,8 @@ def cost_of(tx: Transaction, run: Run, visit: Visit, *, free: bool = False, writ
 
 def shortfall(tx: Transaction, run: Run, allowance: Allowance, cost: Spent) -> tuple[str, str] | None:
     """The name of the first limit that a call of this cost would pass, and what the model is told of it."""
-    found = gauges(tx, run, allowance)
+    if not (found := gauges(tx, run, allowance)):
+        return None
     if gauge := next((gauge for gauge in found if gauge.stops(cost)), None):
         return _name_of(gauge), gauge.reached
     if run.spent.unpriced and any(gauge.name == "cost" for gauge in found):
@@ -118,8 +119,9 @@ def as_if_sent(tx: Transaction, run: Run) -> Run:
 
 def warning(tx: Transaction, run: Run, allowance: Allowance) -> str | None:
     """For the limits that the run has come near, and has not been told of."""
-    near = [gauge for gauge in gauges(tx, run, allowance) if gauge.near]
-    shares = [gauge.share for gauge in near if runs.mark(tx, run, f"warned/{_name_of(gauge)}")]
+    if not (found := gauges(tx, run, allowance)):
+        return None
+    shares = [gauge.share for gauge in found if gauge.near and runs.mark(tx, run, f"warned/{_name_of(gauge)}")]
     advice = "Finish what matters most, and be ready to report what is done and what is not."
     return f"[onceward:budget_warning] {'. '.join(shares)}. {advice}" if shares else None
 

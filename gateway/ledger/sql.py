@@ -5,19 +5,24 @@ going through `Connection.execute` would cost more than the database does.
 """
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from msgspec import Struct
 from sqlalchemy import (
     ColumnElement,
     CompoundSelect,
+    Delete,
+    Insert,
     Select,
     Table,
+    Update,
     bindparam,
     delete,
     exists,
     insert,
     literal_column,
+    or_,
     select,
     tuple_,
 )
@@ -36,19 +41,22 @@ class Raced(Exception):
 
 class Statement:
     def __init__(self, clause: ClauseElement) -> None:
+        self.changes = clause.table if isinstance(clause, Insert | Update | Delete) else None
+        self.compiled = _Compiled(clause)
+
+
+class _Compiled(dict[Dialect, tuple[str, Callable[[dict[str, Any]], Any]]]):
+    """For each dialect the SQL, and what turns named parameters into the values that its driver takes."""
+
+    def __init__(self, clause: ClauseElement) -> None:
         self._clause = clause
-        self._compiled: dict[str, tuple[str, dict[str, Any], Callable[[dict[str, Any]], Any]]] = {}
 
-    def bound(self, dialect: Dialect, parameters: dict[str, Any]) -> tuple[str, Any]:
-        """The SQL and its values, as the driver takes them."""
-        sql, fixed, arranged = self._compiled.get(dialect.name) or self._compile(dialect)
-        return sql, arranged(fixed | parameters if fixed else parameters)
-
-    def _compile(self, dialect: Dialect) -> tuple[str, dict[str, Any], Callable[[dict[str, Any]], Any]]:
+    def __missing__(self, dialect: Dialect) -> tuple[str, Callable[[dict[str, Any]], Any]]:
         compiled: Any = self._clause.compile(dialect=dialect)
         fixed = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
-        self._compiled[dialect.name] = str(compiled), fixed, _in_order(compiled.positiontup)
-        return self._compiled[dialect.name]
+        arranged = _in_order(compiled.positiontup)
+        self[dialect] = str(compiled), (lambda given: arranged(fixed | given)) if fixed else arranged
+        return self[dialect]
 
 
 def _in_order(names: list[str] | None) -> Callable[[dict[str, Any]], Any]:
@@ -65,7 +73,13 @@ class Seldom(Statement):
 
     def __init__(self, clause: Select[Any] | CompoundSelect[Any]) -> None:
         super().__init__(clause)
-        self.any = Statement(select(literal_column("1")).where(exists(clause)))
+        self.exists = exists(clause)
+        self.any = any_of(self)
+
+
+def any_of(*questions: Seldom) -> Statement:
+    """Has a row if one of them has."""
+    return Statement(select(literal_column("1")).where(or_(*(question.exists for question in questions))))
 
 
 def inserting(table: Table, *, without: str = "") -> Statement:
@@ -78,6 +92,15 @@ def dropping(table: Table, *conditions: ColumnElement[bool]) -> Statement:
     """Deletes up to `most` rows, and waits for none."""
     due = select(*table.primary_key).where(*conditions).limit(bindparam("most")).with_for_update(skip_locked=True)
     return Statement(delete(table).where(tuple_(*table.primary_key).in_(due)))
+
+
+class Locks(Struct, frozen=True):
+    """The names of locks, worked out only for a database that takes them."""
+
+    names: Callable[[], Iterable[bytes]]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.names())
 
 
 class Transaction:
@@ -97,6 +120,11 @@ class Transaction:
         self._embedded = dialect.name == "sqlite"
         self._lock = lock
         self._held = set(held)
+        self._memos: dict[object, dict[Any, Any]] = {}
+
+    def memo(self, table: Table) -> dict[Any, Any]:
+        """For what was found in a table, until the table changes. On PostgreSQL others change it, so nothing stays."""
+        return self._memos.setdefault(table, {}) if self._embedded else {}
 
     def lock(self, names: Iterable[bytes]) -> None:
         """Keeps every other transaction that asks for one of these names waiting until this one ends."""
@@ -105,8 +133,17 @@ class Transaction:
             self._held.update(wanted)
 
     def execute(self, statement: Statement, parameters: dict[str, Any]) -> DBAPICursor:
-        self._cursor.execute(*statement.bound(self._dialect, parameters))
+        if statement.changes in self._memos:
+            del self._memos[statement.changes]
+        sql, arranged = statement.compiled[self._dialect]
+        self._cursor.execute(sql, arranged(parameters))
         return self._cursor
+
+    def run_each(self, statement: Statement, each: Sequence[dict[str, Any]]) -> None:
+        self._memos.pop(statement.changes, None)
+        sql, arranged = statement.compiled[self._dialect]
+        if each:
+            self._cursor.executemany(sql, list(map(arranged, each)))
 
     def run(self, statement: Statement, /, **parameters: Any) -> int:
         """How many rows it changed."""

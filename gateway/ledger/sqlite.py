@@ -5,7 +5,7 @@ import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,9 +14,13 @@ from sqlalchemy.dialects import sqlite
 from sqlalchemy.engine import Dialect, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
+from gateway.budgets.loops import Kind
 from gateway.ledger.database import BadLedger
 from gateway.ledger.encryption import Keyring
+from gateway.ledger.payloads import Payload
 from gateway.ledger.sql import Transaction
+from gateway.operations.states import Check, State
+from gateway.policy.rules import Effect, OnUnknown
 from gateway.times import Clock, system_clock
 
 _T = TypeVar("_T")
@@ -33,6 +37,14 @@ _PRAGMAS = (
     "wal_autocheckpoint = 4000",
     f"journal_size_limit = {64 << 20}",
 )
+
+
+# For a value with no adapter, the driver raises and drops an error before it binds it as these do.
+sqlite3.register_adapter(type(None), {None: None}.get)
+sqlite3.register_adapter(bytes, bytes)
+sqlite3.register_adapter(bool, int)
+for _words in (State, Check, Effect, OnUnknown, Payload, Kind):
+    sqlite3.register_adapter(_words, str)
 
 
 class Sqlite:
@@ -75,7 +87,7 @@ class Sqlite:
             raise
         return connection
 
-    def begin(self, connection: Any, locks: list[bytes]) -> Transaction:
+    def begin(self, connection: Any, locks: Iterable[bytes]) -> Transaction:
         self._still_there()
         # One writer at a time, so no lock by name is needed.
         return Transaction(connection.execute("BEGIN IMMEDIATE"), self.dialect, self.clock(), self._keys)

@@ -59,18 +59,21 @@ class Stop:
 
 
 def _over(tx: Transaction, run: Run | None, upstream: str | None) -> list[Stop]:
+    known: dict[object, list[Stop]] = tx.memo(stops)
+    scopes = (
+        run and run.id,
+        run and run.group and _GROUP + run.group,
+        upstream and _SWITCH + upstream,
+        upstream and _SWITCH,
+    )
+    if scopes not in known:
+        known[scopes] = sorted(starmap(Stop, tx.rows(_IN, **dict(zip(_SCOPES, scopes, strict=True)))), key=_precedence)
+    return known[scopes].copy()
+
+
+def _precedence(stop: Stop) -> tuple[bool, bool, str, str]:
     """An operator's come first, since they hold in every mode."""
-    rows = tx.rows(
-        _IN,
-        run=run and run.id,
-        group=run and run.group and _GROUP + run.group,
-        upstream=upstream and _SWITCH + upstream,
-        all=upstream and _SWITCH,
-    )
-    return sorted(
-        starmap(Stop, rows),
-        key=lambda stop: (stop.cause != BY_OPERATOR, stop.cause != COMPENSATION, stop.scope, stop.cause),
-    )
+    return stop.cause != BY_OPERATOR, stop.cause != COMPENSATION, stop.scope, stop.cause
 
 
 def of_run(tx: Transaction, run: Run) -> list[Stop]:

@@ -52,9 +52,9 @@ class Tallies:
             return
         self._backlog += 1
         with self._lock:
-            tally = self._open.get(visit.key)
+            tally = self._open.get(key := visit.key)
             if tally is None:
-                tally = self._open[visit.key] = self._waiting[visit.key] = _Tally(visit)
+                tally = self._open[key] = self._waiting[key] = _Tally(visit)
             tally.size += 1
             tally.traffic += traffic
             if call:
@@ -111,5 +111,4 @@ def _record(tx: Transaction, tally: _Tally) -> None:
     for visit in tally.uncounted:
         turns += visit.turn is None or runs.mark(tx, run, f"turn/{visit.turn}")
     runs.add(tx, run, Spent(turns=turns, calls=len(tally.uncounted), traffic=tally.traffic), tally.visit.allowance)
-    for entry in tally.entries:
-        journal.add(tx, run, entry)
+    journal.add(tx, run, *tally.entries)

@@ -1,14 +1,15 @@
 """The one thread that writes to the ledger, committing in groups."""
 
 import asyncio
-import concurrent.futures
 import contextlib
+import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
+
+from msgspec import Struct
 
 from gateway.ledger.database import Database, LedgerUnavailable
 from gateway.ledger.sql import Raced, Transaction
@@ -22,12 +23,14 @@ _LOOP_SECONDS = 0.1
 _RERUNS = 5
 
 
-@dataclass(slots=True, eq=False)
-class Job:
+_Endings = queue.SimpleQueue[list[Any] | Exception]
+
+
+class Job(Struct, eq=False):
     """`work` may be run more than once, so it must change nothing but the database."""
 
     work: Callable[[Transaction], Any]
-    locks: Sequence[bytes] = ()
+    locks: Iterable[bytes] = ()
     done: asyncio.Future[Any] | None = None
     persistent: bool = False
     """Kept through an outage and tried again, even when its commit may have gone through."""
@@ -52,7 +55,8 @@ class Writer:
         self._database = database
         self._loop = asyncio.get_running_loop()
         self._queue: deque[Job] = deque()
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._hurry = False
         self._closing = False
         self._down = False
@@ -62,7 +66,7 @@ class Writer:
 
     def submit(self, job: Job) -> bool:
         """But for `first`, jobs commit in the order of submission. False if too many are waiting."""
-        with self._changed:
+        with self._lock:
             if self._closing or (len(self._queue) >= _MOST_QUEUED and not job.persistent):
                 return False
             wake = not self._queue or not (job.unhurried or self._hurry)
@@ -135,7 +139,7 @@ class Writer:
     def _run(self, group: list[Job]) -> list[Any]:
         self._connection = self._connection or self._database.connect()
         with self._blaming(group[0]):
-            tx = self._database.begin(self._connection, [name for member in group for name in member.locks])
+            tx = self._database.begin(self._connection, (name for member in group for name in member.locks))
 
         def work() -> list[Any]:
             results = []
@@ -173,23 +177,28 @@ class Writer:
         """This thread keeps what waits, for the lock and for the disk. Here, each statement would hand the
         interpreter to the loop and back, which costs more than the statement does.
         """
-        done: concurrent.futures.Future[list[Any]] = concurrent.futures.Future()
+        turn, ended = threading.Lock(), _Endings()
 
         def run() -> None:
-            if done.set_running_or_notify_cancel():
+            if turn.acquire(blocking=False):
+                outcome: list[Any] | Exception = Raced()
                 try:
-                    done.set_result(work())
+                    outcome = work()
                 except Exception as error:
-                    done.set_exception(error)
+                    outcome = error
                 finally:
-                    if not done.done():
-                        done.set_exception(Raced())
+                    ended.put(outcome)
 
         with contextlib.suppress(RuntimeError):  # The event loop has closed.
             self._loop.call_soon_threadsafe(run)
-        # Other processes are waiting for the lock, so a loop that is stuck does not keep it.
-        stuck = not concurrent.futures.wait([done], _LOOP_SECONDS).done and done.cancel()
-        return work() if stuck else done.result()
+        try:
+            outcome = ended.get(timeout=_LOOP_SECONDS)
+        except queue.Empty:
+            # Other processes are waiting for the lock, so a loop that is stuck does not keep it.
+            outcome = work() if turn.acquire(blocking=False) else ended.get()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     def _without_culprit(self, group: list[Job], failure: _JobFailed) -> list[Job]:
         """One job's failure is not the group's. One that lost a race gets a few more tries."""

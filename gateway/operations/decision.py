@@ -66,6 +66,7 @@ TABLE = {
     State.SHADOWED:       (Cell.SHADOW,     Cell.SHADOW,     Cell.SEND,             Cell.SEND),
 }
 # fmt: on
+_SENDING = (Action.SEND, Action.RESEND, Action.CONTINUE)
 _INFERRED_COLUMN = {Effect.ONCE: 1, Effect.REPEATABLE: 2, Effect.IDEMPOTENT: 3}
 _ANSWERED = (State.SUCCEEDED, State.ERRORED, State.AWAITING_INPUT, State.RELEASED)
 _IF_MISSED = (Cell.JOIN_IF_MISSED, Cell.REPLAY_IF_MISSED, Cell.SAY_SO_IF_MISSED)
@@ -119,7 +120,7 @@ class Decision(Struct, frozen=True):
 
     @property
     def sends(self) -> bool:
-        return self.action in (Action.SEND, Action.RESEND, Action.CONTINUE)
+        return self.action in _SENDING
 
     @property
     def in_a_word(self) -> str:
@@ -142,7 +143,9 @@ def match(call: Call, known: Known) -> Decision:
     """Applies the table to each identity. Where they disagree, the one that does not send wins."""
     if call.leg and (decision := _match_leg(call, call.leg, known)):
         return decision
-    decisions = [by_table(call, found, known) for found in (*known.bound, *known.open, *known.carried)]
+    if not (earlier := (*known.bound, *known.open, *known.carried)):
+        return _SEND
+    decisions = [by_table(call, found, known) for found in earlier]
     stopping = (decision for decision in decisions if not decision.sends)
     resending = (decision for decision in decisions if decision.action is Action.RESEND)
     held = (decision for decision in decisions if decision.operation)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from gateway.operations import identity
 from gateway.operations.identity import Intent, MissingKeyPart
-from gateway.operations.states import Operation, State
+from gateway.operations.states import UNSENT, Operation
 from gateway.policy.conditions import ON_CALL, CannotEvaluate, Expression, compile_expression
 from gateway.policy.rules import BusinessKey, Effect, Rule
 from gateway.protocol.jsonvalue import JsonObject
@@ -40,9 +40,8 @@ def _rule_of(shape: str) -> Rule:
 
 
 def outlives_its_rule(operation: Operation) -> bool:
-    """Other operations were harmless to repeat, or normal to, under the rule that made them."""
-    unresolved = operation.open and operation.state not in (State.HELD, State.DENIED)
-    return unresolved and (operation.never_twice or _rule_of(operation.shape).key is not None)
+    """Of one that is open. The others were harmless to repeat, or normal to, under the rule that made them."""
+    return operation.state not in UNSENT and (operation.never_twice or _rule_of(operation.shape).key is not None)
 
 
 def rule_changed(named: Rule, earlier: Operation, arguments: JsonObject, run: str | None) -> bool:

@@ -28,10 +28,12 @@ class Check(StrEnum):
 
 PROBED = (State.SUCCEEDED, State.ERRORED, State.UNKNOWN)
 """The states in which a probe has something to say."""
+UNSENT = (State.HELD, State.DENIED)
 PATIENT_LOOKS = 10
 """After this many looks in the background, callers are no longer told that a probe may settle it."""
 
-
+_UNENDED = (State.SENT, State.AWAITING_INPUT, *UNSENT)
+_COLLECTABLE = (State.SUCCEEDED, State.ERRORED, State.UNKNOWN)
 _ANSWERS = {State.SUCCEEDED, State.ERRORED, State.AWAITING_INPUT, State.NOT_APPLIED}
 
 MOVES: dict[State, set[State]] = {
@@ -155,12 +157,12 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True):
     @property
     def open(self) -> bool:
         """Whether an identical call may have to find it without sharing an identity with it."""
-        if self.state in (State.SENT, State.AWAITING_INPUT, State.HELD, State.DENIED):
+        if self.state in _UNENDED:
             return True
         # A restarted agent that meets the doubt takes it into its new run, so that rewording is held back there too.
         if self.state is State.UNKNOWN and self.never_twice:
             return True
-        collectable = self.state in (State.SUCCEEDED, State.ERRORED, State.UNKNOWN)
+        collectable = self.state in _COLLECTABLE
         # An undo was never an agent's call, so none is owed its answer.
         return collectable and not (self.heard or self.undoes) and self.effect is not Effect.IDEMPOTENT
 

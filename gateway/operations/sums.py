@@ -36,6 +36,8 @@ class Addend:
 
 
 def addends(intent: Intent, rule: Rule) -> tuple[Addend, ...] | Refusal:
+    if not rule.sums:
+        return ()
     found = []
     for cap in rule.sums:
         if problem := _misspelt(cap.of, intent.arguments) or (cap.by and _misspelt(cap.by, intent.arguments)):

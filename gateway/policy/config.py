@@ -154,7 +154,8 @@ class UpstreamConfig:
 
     def ceiling_for(self, principal: Principal) -> Tier | None:
         """The highest tier that goes through with no approval."""
-        return min(filter(None, (self.autonomy, principal.autonomy)), key=lambda tier: tier.rank, default=None)
+        own, theirs = self.autonomy, principal.autonomy
+        return min(own, theirs, key=lambda tier: tier.rank) if own and theirs else own or theirs
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,8 @@ def _remove_forgeries(body: JsonObject) -> bool:
 
 
 def failed(response: JsonObject) -> bool:
-    return response.get("error") is not None or as_object(response.get("result")).get("isError") is True
+    result = response.get("result")
+    return response.get("error") is not None or (isinstance(result, dict) and result.get("isError") is True)
 
 
 def asks_for_input(response: JsonObject) -> bool:

@@ -8,7 +8,7 @@ from mcp.shared.inbound import (
     classify_inbound_request,
     decode_header_value,
 )
-from mcp_types import HEADER_MISMATCH, INVALID_REQUEST
+from mcp_types import HEADER_MISMATCH, INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
 
 from gateway.protocol.messages import Message, Rejected
 
@@ -93,10 +93,15 @@ def check_routing(message: Message, headers: Mapping[str, str]) -> None:
         name_key and "mcp-name" in headers and decode_header_value(headers["mcp-name"]) != message.params.get(name_key)
     ):
         problem = f"the mcp-name header does not match the body's params.{name_key}"
-    elif message.modern and message.is_request:
+    elif message.modern and message.is_request and not _all_mirrored(message, headers):
         # Its other verdicts, such as on the version, are the upstream's to give.
         verdict = classify_inbound_request(message.body, headers=headers)
         if isinstance(verdict, InboundLadderRejection) and verdict.code == HEADER_MISMATCH:
             problem = verdict.message
     if problem:
         raise Rejected(400, HEADER_MISMATCH, problem, message.id)
+
+
+def _all_mirrored(message: Message, headers: Mapping[str, str]) -> bool:
+    version = message.meta[PROTOCOL_VERSION_META_KEY]
+    return "mcp-method" in headers and "mcp-name" in headers and VERSION in headers and headers[VERSION] == version

@@ -1,5 +1,7 @@
 """Reads one JSON-RPC message from a caller, refusing any that an upstream could read differently."""
 
+from types import NoneType
+
 from mcp_types import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, PROTOCOL_VERSION_META_KEY
 from msgspec import Struct
 
@@ -16,6 +18,7 @@ NOT_ALLOWED = -31002
 NO_SUCH_UPSTREAM = -31003
 GATEWAY_FAULT = -31004
 
+_ID, _OBJECT = (str, int, Number, NoneType), (dict, NoneType)
 _ENVELOPE_KEYS = ("jsonrpc", "id", "method", "params")
 _CALL_KEYS = ("name", "arguments", "_meta", "requestState", "inputResponses", "task")
 
@@ -64,7 +67,7 @@ def parse(raw: bytes, deepest: int = DEEPEST) -> Message:
     """Raises Rejected."""
     body = _decode(raw, deepest)
     request_id, method, params = body.get("id"), body.get("method"), as_object(body.get("params"))
-    if isinstance(request_id, bool) or not isinstance(request_id, str | int | Number | None):
+    if isinstance(request_id, bool) or not isinstance(request_id, _ID):
         raise Rejected(400, INVALID_REQUEST, '"id" must be a string or a number')
     problem = _envelope_problem(body) or (method == TOOLS_CALL and _call_problem(body, params))
     if problem:
@@ -111,7 +114,7 @@ def _call_problem(body: JsonObject, params: JsonObject) -> str | None:
     if not isinstance(params.get("name"), str):
         return 'a tools/call needs "params.name", a string'
     for key in ("arguments", "_meta"):
-        if not isinstance(params.get(key), dict | None):
+        if not isinstance(params.get(key), _OBJECT):
             return f'"params.{key}" must be an object'
     return lookalike(params, _CALL_KEYS)
 
@@ -135,9 +138,7 @@ def for_upstream(message: Message, added_meta: JsonObject) -> bytes:
     params = message.params
     meta = {key: value for key, value in message.meta.items() if not key.startswith(PREFIX)}
     keyed = message.method == TOOLS_CALL and "idempotencyKey" in params
-    malformed = not isinstance(message.body.get("params"), dict | None) or not isinstance(
-        params.get("_meta"), dict | None
-    )
+    malformed = not (isinstance(message.body.get("params"), _OBJECT) and isinstance(params.get("_meta"), _OBJECT))
     if malformed or not (added_meta or keyed or len(meta) < len(message.meta)):
         return message.raw
     params = {**params, "_meta": meta | added_meta}

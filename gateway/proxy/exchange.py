@@ -1,7 +1,7 @@
 """One authenticated request on its way to an upstream, and the answer on its way back."""
 
 import asyncio
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -32,6 +32,11 @@ _SESSION = http.SESSION.encode()
 _PER_REQUEST = ("mcp-method", "mcp-name", "mcp-param-", "traceparent", "tracestate")
 
 
+@lru_cache(256)
+def _session_digest(principal: str, upstream: str, session: str | None) -> bytes:
+    return digest("session", principal, upstream, session)
+
+
 class Exchange(Struct, dict=True, eq=False):
     gateway: Gateway
     caller: Caller
@@ -54,6 +59,10 @@ class Exchange(Struct, dict=True, eq=False):
     """The operation because of which it was not sent."""
     watch: Watch | None = None
     """Set for a tools/call."""
+    upstream_headers: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.upstream_headers = http.to_upstream(self.headers)
 
     @property
     def principal(self) -> str:
@@ -63,13 +72,9 @@ class Exchange(Struct, dict=True, eq=False):
     def seal(self) -> Seal:
         return self.gateway.access.seal(self.principal, self.upstream.name)
 
-    @cached_property
+    @property
     def session(self) -> bytes:
-        return digest("session", self.principal, self.upstream.name, self.headers.get(http.SESSION))
-
-    @cached_property
-    def upstream_headers(self) -> dict[str, str]:
-        return http.to_upstream(self.headers)
+        return _session_digest(self.agent.name, self.upstream.name, self.headers.get(http.SESSION))
 
     def new_waiter(self) -> Waiter:
         replica = self.gateway.replica

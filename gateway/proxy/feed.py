@@ -96,7 +96,9 @@ class Feed:
     def after(self, position: int) -> tuple[int, bytes]:
         """The events since `position` that are still kept, and the position that they reach."""
         self.passed_on = self._count
-        wanted = max(0, min(self._count - position, len(self._events)))
+        if position >= self._count:
+            return self._count, b""
+        wanted = min(self._count - position, len(self._events))
         return self._count, b"".join(self._events[-back] for back in range(wanted, 0, -1))
 
     async def changed(self, seconds: float | None = None) -> None:

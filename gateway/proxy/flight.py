@@ -31,10 +31,8 @@ LEASE_LOST = Outcome(Ending.NO_EFFECT, "the gateway lost its lease on the ledger
 
 
 def launch(exchange: Exchange, call: Call, operation: Operation, term: int) -> Feed:
-    flight = _Flight(exchange, call, operation)
-    exchange.gateway.flights[operation.id] = flight.feed
-    exchange.gateway.spawn(flight.run(term))
-    return flight.feed
+    feed = exchange.gateway.flights[operation.id] = _Flight(exchange, call, operation, term).feed
+    return feed
 
 
 def record(
@@ -60,14 +58,15 @@ def record(
 
 
 class _Flight:
-    def __init__(self, exchange: Exchange, call: Call, operation: Operation) -> None:
+    def __init__(self, exchange: Exchange, call: Call, operation: Operation, term: int) -> None:
         self.feed = Feed(operation)
         self._exchange = exchange
         self._call = call
         self._operation = operation
         self._timeout = exchange.upstream.config.timeout
+        self._task = exchange.gateway.spawn(self._run(term))
 
-    async def run(self, term: int) -> None:
+    async def _run(self, term: int) -> None:
         gateway = self._exchange.gateway
         share = ("writes", self._exchange.principal, self._exchange.upstream.name)
         gateway.pressure.hold(share)
@@ -88,33 +87,26 @@ class _Flight:
         exchange = self._exchange
         await self._dress()
         span, headers, body = exchange.outbound()
-        loop, listening = asyncio.get_running_loop(), asyncio.Timeout(None)
-
-        def time_out() -> None:
-            exchange.gateway.spawn(self._land(self._overdue()))
-            listening.reschedule(loop.time() + LATE_ANSWERS_FOR / 1000)
-
-        timer = loop.call_later(self._timeout / 1000, time_out)
+        self._timer = asyncio.get_running_loop().call_later(self._timeout / 1000, self._time_out)
         try:
             # A replica that was paused past its lease may have been overruled since it made the claim.
             if not exchange.gateway.replica.holds(term):
                 return Arrival(LEASE_LOST)
-            async with listening:
-                arrival = await attempt(exchange, self._call, self.feed, headers, body)
-        except TimeoutError:
-            arrival = self._overdue()
-        else:
+            arrival = await attempt(exchange, self._call, self.feed, headers, body)
             if arrival.outcome.answer:
                 tracing.note_response(span, arrival.outcome.answer.body)
             else:
                 span.error = "MaybeSent" if arrival.outcome.ending is Ending.LOST else "NotSent"
+            return arrival
         finally:
-            timer.cancel()
+            self._timer.cancel()
             span.end()
-        return arrival
 
-    def _overdue(self) -> Arrival:
-        return Arrival(Outcome(Ending.LOST, f"no answer came within {format_duration(self._timeout)}"))
+    def _time_out(self) -> None:
+        """It is unknown from now on, and its answer is listened for a while longer."""
+        overdue = Outcome(Ending.LOST, f"no answer came within {format_duration(self._timeout)}")
+        self._exchange.gateway.spawn(self._land(Arrival(overdue)))
+        self._timer = asyncio.get_running_loop().call_later(LATE_ANSWERS_FOR / 1000, self._task.cancel)
 
     async def _dress(self) -> None:
         """Gives the request the operation's own arguments, and its key."""

@@ -11,6 +11,7 @@ from gateway.protocol.jsonvalue import Json
 from gateway.proxy.exchange import Exchange
 
 _LONGEST_REASON = 4000
+_SOURCES = {what: (f"onceward/{what}", f"onceward-{what}") for what in ("run", "step", "group", "turn")}
 _CONVERSATION_KEYS = ("threadId", "vscode.conversationId", "openai/session")
 
 
@@ -77,10 +78,11 @@ def _first(*sources: tuple[str, Json]) -> str | None:
 
 
 def _named(exchange: Exchange, what: str) -> str | None:
-    if (value := exchange.message.meta.get(f"onceward/{what}")) is not None:
-        return checked_name(value, f"onceward/{what}")
+    key, header_name = _SOURCES[what]
+    if (value := exchange.message.meta.get(key)) is not None:
+        return checked_name(value, key)
     # Templated configs leave a header empty where its variable is not set.
-    header = exchange.headers.get(f"onceward-{what}")
+    header = exchange.headers.get(header_name)
     return checked_name(header, f"the Onceward-{what.title()} header") if header else None
 
 

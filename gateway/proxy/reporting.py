@@ -5,36 +5,43 @@ from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.proxy.exchange import Exchange
 from gateway.telemetry import logs
+from gateway.telemetry.tracing import Trace
 
 _IN_SPAN = [(key, f"onceward.{key}") for key in ("decision", "reason", "would", "operation", "run", "loop")]
 
 
 def report(exchange: Exchange, effect: Effect | None) -> None:
-    if exchange.watch:
-        exchange.watch.close(exchange.receipt)
-    entry = exchange.watch.entry if exchange.watch else None
-    decided: JsonObject = {"decision": "rejected", "run": exchange.run, "would": exchange.would} | exchange.receipt
-    decided.pop("url", None)
-    decided["loop"] = entry.loop if entry else None
-    logs.info(
-        "decision",
-        **decided,
-        principal=exchange.principal,
-        upstream=exchange.upstream.name,
-        tool=exchange.message.params["name"][:255],
-        effect=effect,
-        hung_up=exchange.caller.gone or None,
-        trace_id=exchange.trace.id if exchange.trace else None,
-    )
-    exchange.gateway.metrics.decided(
-        exchange.upstream.name, decided["decision"], decided.get("reason"), decided["loop"]
-    )
-    if exchange.trace and exchange.trace.exported:
-        # Nothing is shown of another principal's operation.
-        earlier = exchange.earlier
-        if earlier and earlier.principal == exchange.principal and earlier.trace_id and earlier.span_id:
-            exchange.trace.link(earlier.trace_id, earlier.span_id)
-        attributes = exchange.trace.span.attributes
-        attributes.update({name: decided[key] for key, name in _IN_SPAN if decided.get(key)})
-        for name, value in (entry.captured or {}).items() if entry else ():
-            attributes[f"gen_ai.tool.call.{name}"] = jsonvalue.encode(value).decode()
+    watch, trace, upstream = exchange.watch, exchange.trace, exchange.upstream.name
+    if watch:
+        watch.close(exchange.receipt)
+    entry = watch.entry if watch else None
+    decided: JsonObject = {
+        "decision": "rejected",
+        "run": exchange.run,
+        "would": exchange.would,
+        **exchange.receipt,
+        "url": None,
+        "loop": entry.loop if entry else None,
+        "principal": exchange.agent.name,
+        "upstream": upstream,
+        "tool": exchange.message.params["name"][:255],
+        "effect": effect,
+        "hung_up": exchange.caller.gone or None,
+        "trace_id": trace.id if trace else None,
+    }
+    logs.routine("decision", decided)
+    exchange.gateway.metrics.decided(upstream, decided["decision"], decided.get("reason"), decided["loop"])
+    if trace and trace.exported:
+        _describe(exchange, trace, decided, entry.captured if entry else None)
+
+
+def _describe(exchange: Exchange, trace: Trace, decided: JsonObject, captured: JsonObject | None) -> None:
+    earlier, attributes = exchange.earlier, trace.span.attributes
+    # Nothing is shown of another principal's operation.
+    if earlier and earlier.principal == exchange.principal and earlier.trace_id and earlier.span_id:
+        trace.link(earlier.trace_id, earlier.span_id)
+    for key, name in _IN_SPAN:
+        if value := decided.get(key):
+            attributes[name] = value
+    for name, value in captured.items() if captured else ():
+        attributes[f"gen_ai.tool.call.{name}"] = jsonvalue.encode(value).decode()

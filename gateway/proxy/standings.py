@@ -6,7 +6,7 @@ for every call, from within a second of its coming. If the ledger does not answe
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from gateway.budgets.loops import WINDOW, Seen
@@ -53,10 +53,10 @@ class Standings:
         self._respite_until = float("-inf")
 
     async def of(self, visit: Visit, now: int) -> Standing:
-        standing = self._known.pop(visit.key, None)
+        standing = self._known.pop(key := visit.key, None)
         if standing is None or (not visit.run and standing.recent and now - standing.recent[-1].at >= UNNAMED_RUN_IDLE):
             standing = Standing()
-        self._known[visit.key] = standing
+        self._known[key] = standing
         if len(self._known) > _MOST_RUNS:
             del self._known[next(iter(self._known))]
         now_here = self._loop.time()
@@ -67,7 +67,7 @@ class Standings:
         return standing
 
     async def change(
-        self, work: Callable[[Transaction], object], locks: Sequence[bytes] = (), visit: Visit | None = None
+        self, work: Callable[[Transaction], object], locks: Iterable[bytes] = (), visit: Visit | None = None
     ) -> None:
         """Stops or resumes runs, or gives this one a plan. Raises LedgerUnavailable."""
         try:

@@ -35,7 +35,7 @@ async def call_tool(exchange: Exchange) -> None:
         if mode is Mode.OBSERVE:
             exchange.observing, visit = True, replace(visit, observing=True)
         watch = await _watch(exchange, visit, intent, rule)
-        if await _stopped(exchange, watch, refusal or _barred(watch)):
+        if (refusal := refusal or _barred(watch)) and await _stopped(exchange, watch, refusal):
             return None
         effect, changed = rule.effect, await catalog.check_pin(exchange, intent.tool)
         if effect is Effect.READ:

@@ -1,12 +1,16 @@
 """The log: one JSON object on each line, so that no text from a peer can forge a line or drive a terminal."""
 
+import asyncio
 import contextlib
 import json
 import logging
+import select
 import sys
+import threading
 import traceback
+from collections import deque
 from collections.abc import Generator
-from typing import TextIO
+from typing import ClassVar, TextIO
 
 import msgspec
 
@@ -15,12 +19,24 @@ from gateway.times import format_time, system_clock
 _LOGGER = logging.getLogger("onceward")
 
 _QUICK = msgspec.json.Encoder(enc_hook=str)
+_WRITING = threading.Lock()
 _ESCAPING = json.JSONEncoder(default=str, separators=(",", ":"))
 
 
 class _Own:
     stream: TextIO | None = None
     """Set in a process that is the gateway's alone."""
+    waiting: ClassVar[deque[tuple[int, int, str, dict[str, object]]]] = deque()
+
+
+def routine(event: str, fields: dict[str, object]) -> None:
+    """`info`, for the line that every call writes. Those of one round of the event loop go out together."""
+    if _Own.stream is None or not _LOGGER.isEnabledFor(logging.INFO):
+        return _write(logging.INFO, event, fields)
+    _Own.waiting.append((system_clock(), logging.INFO, event, fields))
+    if len(_Own.waiting) == 1:
+        asyncio.get_running_loop().call_soon(_flush)
+    return None
 
 
 def info(event: str, **fields: object) -> None:
@@ -56,14 +72,24 @@ def _write(level: int, event: str, fields: dict[str, object]) -> None:
     if not _LOGGER.isEnabledFor(level):
         return
     if _Own.stream:
-        # Every call writes a line, and a LogRecord costs several times what the line does.
-        try:
-            _Own.stream.write(f"{_line(system_clock(), level, event, fields)}\n")
-            _Own.stream.flush()
-        except (OSError, ValueError):
-            return
+        _Own.waiting.append((system_clock(), level, event, fields))
+        _flush()
     else:
         _LOGGER.handle(_LOGGER.makeRecord(_LOGGER.name, level, "", 0, event, (), None, extra={"fields": fields}))
+
+
+def _flush() -> None:
+    # Workers share the stream, and a pipe keeps only so much of one write together.
+    parts = [""]
+    with _WRITING:
+        while _Own.waiting:
+            line = _line(*_Own.waiting.popleft())
+            if len(parts[-1]) + len(line) >= select.PIPE_BUF:
+                parts.append("")
+            parts[-1] += f"{line}\n"
+        with contextlib.suppress(OSError, ValueError):
+            for part in parts:
+                print(part, end="", file=_Own.stream, flush=True)
 
 
 def _line(moment: int, level: int, event: str, fields: dict[str, object]) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -12,7 +12,7 @@ from opentelemetry.proto.trace.v1 import trace_pb2
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, TracerProvider, sampling
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
-from opentelemetry.trace import SpanContext, SpanKind, TraceFlags
+from opentelemetry.trace import SpanContext, SpanKind
 
 from gateway import __version__
 from gateway.telemetry import export
@@ -21,14 +21,7 @@ from gateway.telemetry.spans import Span
 _KINDS = {SpanKind.SERVER: trace_pb2.Span.SPAN_KIND_SERVER, SpanKind.CLIENT: trace_pb2.Span.SPAN_KIND_CLIENT}
 _LOCAL = trace_pb2.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK
 _REMOTE = _LOCAL | trace_pb2.SPAN_FLAGS_CONTEXT_IS_REMOTE_MASK
-_SAMPLED = SpanContext(1, 1, False, TraceFlags(TraceFlags.SAMPLED))
 _LONGEST_KEPT = 255
-
-
-class _Queued(NamedTuple):
-    span: Span
-    context: SpanContext = _SAMPLED
-    """All that the SDK's queue looks at."""
 
 
 class SpanExport:
@@ -44,7 +37,7 @@ class SpanExport:
         return result.decision is sampling.Decision.RECORD_AND_SAMPLE
 
     def add(self, span: Span) -> None:
-        self._queue.on_end(cast(ReadableSpan, _Queued(span)))
+        self._queue.on_end(span)  # type: ignore[arg-type]
 
     def shutdown(self) -> None:
         self._queue.shutdown()  # type: ignore[no-untyped-call]
@@ -62,8 +55,8 @@ class _Exporter(OTLPSpanExporter):
         for key, value in self._resource.attributes.items():
             source.resource.attributes.add(key=key, value=_any_value(value))
         batch = source.scope_spans.add(scope={"name": "onceward", "version": __version__})
-        for queued in cast(Sequence[_Queued], spans):
-            _encode(queued.span, batch.spans.add(), self._longest)
+        for span in cast(Sequence[Span], spans):
+            _encode(span, batch.spans.add(), self._longest)
         # The exporter has no public way to post bytes, and so its version is held in pyproject.toml.
         posted = self._client.export(request.SerializeToString())
         return SpanExportResult.SUCCESS if posted.success else SpanExportResult.FAILURE

@@ -3,9 +3,10 @@
 import random
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-from opentelemetry.trace import SpanKind
+from msgspec import Struct, field
+from opentelemetry.trace import SpanContext, SpanKind, TraceFlags
 
 SAMPLED = 1
 
@@ -16,57 +17,34 @@ class Link(NamedTuple):
     relation: str | None = None
 
 
-class Span:
+class Span(Struct, eq=False):
     """Its ids are in hex."""
 
-    __slots__ = (
-        "_began",
-        "_on_end",
-        "attributes",
-        "error",
-        "flags",
-        "id",
-        "kind",
-        "links",
-        "name",
-        "nanoseconds",
-        "parent_id",
-        "started_at",
-        "trace_id",
-    )
+    name: str
+    kind: SpanKind
+    trace_id: str
+    parent_id: str | None
+    flags: int
+    attributes: dict[str, str]
+    on_end: Callable[["Span"], None]
+    id: str = field(default_factory=lambda: f"{random.getrandbits(64) or 1:016x}")
+    links: tuple[Link, ...] = ()
+    error: str | None = None
+    """Its `error.type`."""
+    started_at: int = field(default_factory=time.time_ns)
+    began: int = field(default_factory=time.perf_counter_ns)
+    nanoseconds: int = 0
 
-    def __init__(
-        self,
-        name: str,
-        kind: SpanKind,
-        trace_id: str,
-        parent_id: str | None,
-        flags: int,
-        attributes: dict[str, str],
-        on_end: Callable[["Span"], None],
-    ) -> None:
-        self.name = name
-        self.kind = kind
-        self.trace_id = trace_id
-        self.id = f"{random.getrandbits(64) or 1:016x}"
-        self.parent_id = parent_id
-        self.flags = flags
-        self.attributes = attributes
-        self.links: tuple[Link, ...] = ()
-        self.error: str | None = None
-        """Its `error.type`."""
-        self.started_at = time.time_ns()
-        self.nanoseconds = 0
-        self._began = time.perf_counter_ns()
-        self._on_end = on_end
+    context: ClassVar[SpanContext] = SpanContext(1, 1, False, TraceFlags(SAMPLED))
+    """All that the SDK's queue looks at. Only sampled spans are put in it."""
 
     @property
     def traceparent(self) -> str:
         return f"00-{self.trace_id}-{self.id}-{self.flags:02x}"
 
     def end(self) -> None:
-        self.nanoseconds = time.perf_counter_ns() - self._began
-        self._on_end(self)
+        self.nanoseconds = time.perf_counter_ns() - self.began
+        self.on_end(self)
 
 
 def new_trace_id() -> str:

@@ -24,8 +24,8 @@ def test_each_question_starts_from_an_index(ledger_url, lay_out):
 
         class Explaining(Transaction):
             def execute(self, statement, parameters):
-                sql, values = statement.bound(dialect, parameters)
-                steps.update(row[-1] for row in connection.execute(f"EXPLAIN QUERY PLAN {sql}", values))
+                sql, arranged = statement.compiled[dialect]
+                steps.update(row[-1] for row in connection.execute(f"EXPLAIN QUERY PLAN {sql}", arranged(parameters)))
                 return super().execute(statement, parameters)
 
         tx = Explaining(connection.cursor(), dialect, 0, None)
