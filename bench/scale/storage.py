@@ -111,7 +111,7 @@ def plan(url: str, filters: dict[str, str], limit: int) -> list[str]:
 
         class Explaining(Transaction):
             def rows(self, statement: Statement, /, **parameters: Any) -> list[Row]:
-                sql, arranged = statement.compiled[dialect]
+                sql, arranged, _ = statement.compiled[dialect]
                 lines.extend(row[-1] for row in connection.execute(f"{explain} {sql}", arranged(parameters)))
                 return []
 

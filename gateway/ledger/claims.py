@@ -63,7 +63,7 @@ def claim(tx: Transaction, request: Claim) -> Verdict:
     tx.lock(request.locks)
     visit, run = request.visit, runs.enter(tx, request.visit)
     call, known, matched = _match(tx, request, run)
-    held = _guards(tx, call, run, matched)
+    held = None if known.unheld else _guards(tx, call, run, matched)
     if pause := _pause(tx, request, run, held or matched):
         return Verdict(pause, run.name, known.arrived, call)
 

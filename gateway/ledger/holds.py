@@ -8,6 +8,8 @@ from gateway.operations.calls import Call
 from gateway.operations.states import Operation
 from gateway.policy.rules import Effect, OnUnknown
 
+SCOPES = ("content", "whole_run", "tool_in_run")
+
 _RUNS_OF = Statement(select(memberships.c.run).where(memberships.c.operation == bindparam("operation")))
 _RAISE = inserting(holds)
 _LIFT = Statement(delete(holds).where(holds.c.operation == bindparam("operation")))
@@ -25,10 +27,10 @@ def scopes_over(call: Call, run: str) -> dict[str, bytes | None]:
     """The scopes in which a hold stops this call. A key of any kind shows that it is not a reworded retry."""
     if call.intent.undoes:
         # A doubt about one write must not keep the others from being undone.
-        return {"content": call.content, "run": None, "tool": None}
+        return {"content": call.content, "whole_run": None, "tool_in_run": None}
     keyless = call.inferred and call.business is None
     tool = _tool_scope(run, call.intent.upstream, call.intent.tool) if keyless else None
-    return {"content": call.content, "run": _run_scope(run), "tool": tool}
+    return {"content": call.content, "whole_run": _run_scope(run), "tool_in_run": tool}
 
 
 def raise_all(tx: Transaction, operation: Operation) -> None:

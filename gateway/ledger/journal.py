@@ -49,18 +49,14 @@ class Entry(Struct, frozen=True):
     """Which of the refusals with that reason it got."""
 
 
-def add(tx: Transaction, run: Run, *entries: Entry) -> None:
-    tx.run_each(_ADD, [asdict(entry.seen) | asdict(entry) | _sealed(tx, run, entry.captured) for entry in entries])
-    for entry in entries:
-        seen = entry.seen
-        if entry.loop and runs.mark(tx, run, f"loop/{entry.loop}/{seen.upstream}/{seen.tool}"):
-            runs.add_event(tx, run.id, "loop", subject=f"{seen.upstream}/{seen.tool}", note=entry.loop)
-            notices.about_run(tx, Topic.LOOP, run, upstream=seen.upstream, tool=seen.tool, action=entry.loop)
-
-
-def _sealed(tx: Transaction, run: Run, captured: JsonObject | None) -> dict[str, object]:
-    sealed_by, data = tx.keys.seal(jsonvalue.encode(captured), f"{run.id}/call") if captured else (None, None)
-    return {"run": run.id, "sealed_by": sealed_by, "captured": data}
+def add(tx: Transaction, run: Run, entry: Entry) -> None:
+    seen, sealed_by, captured = entry.seen, None, None
+    if entry.captured:
+        sealed_by, captured = tx.keys.seal(jsonvalue.encode(entry.captured), f"{run.id}/call")
+    tx.append(_ADD, **asdict(seen) | asdict(entry) | {"run": run.id, "sealed_by": sealed_by, "captured": captured})
+    if entry.loop and runs.mark(tx, run, f"loop/{entry.loop}/{seen.upstream}/{seen.tool}"):
+        runs.add_event(tx, run.id, "loop", subject=f"{seen.upstream}/{seen.tool}", note=entry.loop)
+        notices.about_run(tx, Topic.LOOP, run, upstream=seen.upstream, tool=seen.tool, action=entry.loop)
 
 
 def _seen(row: Row) -> Seen:

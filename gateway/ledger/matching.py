@@ -43,14 +43,12 @@ _OPEN = {
         )
     ),
 }
-_ANY_EARLIER = {effect: any_of(_BOUND, identical, carried.OF_OTHER_SHAPES) for effect, identical in _OPEN.items()}
 _ASKING = Statement(
     _IDENTICAL.where(operations.c.state == State.AWAITING_INPUT.value, operations.c.expects == bindparam("answers"))
 )
 _HELD_BY = select(*records.COLUMNS).select_from(holds_table.join(operations))
-_HOLDING = Seldom(
-    union_all(*(_HELD_BY.where(holds_table.c.scope == bindparam(name)) for name in ("content", "run", "tool")))
-)
+_HOLDING = Seldom(union_all(*(_HELD_BY.where(holds_table.c.scope == bindparam(name)) for name in holds.SCOPES)))
+_ANY_EARLIER = {effect: any_of(_BOUND, same, carried.OF_OTHER_SHAPES, _HOLDING) for effect, same in _OPEN.items()}
 _GATING = Statement(
     select(*records.COLUMNS)
     .where(text("gate"), operations.c.run == bindparam("run"))
@@ -72,7 +70,7 @@ def identities_of(call: Call) -> list[Identity]:
 
 def look_up(tx: Transaction, call: Call, run: str, arrived: int | None) -> Known:
     if _is_plainly_new(tx, call, run):
-        return Known(tx.now, arrived or tx.now)
+        return Known(tx.now, arrived or tx.now, unheld=True)
     bound = []
     for identity in identities_of(call):
         row = tx.row(_BOUND, digest=identity.digest, run=run)
@@ -103,11 +101,12 @@ def look_up(tx: Transaction, call: Call, run: str, arrived: int | None) -> Known
 
 
 def _is_plainly_new(tx: Transaction, call: Call, run: str) -> bool:
-    """Most calls have one identity and meet nothing. One statement then asks all that `look_up` would."""
+    """Most calls have one identity and meet nothing. One statement then asks all that `look_up` and `holding` would."""
     if call.business or call.leg or call.primary.kind is Kind.STEP:
         return False
     names = {"digest": call.primary.digest, "identity": call.primary.digest, "content": call.content, "run": run}
-    return not tx.execute(_ANY_EARLIER[call.rule.effect], names | carried.stretches(call)).fetchall()
+    scopes = holds.scopes_over(call, run)
+    return not tx.execute(_ANY_EARLIER[call.rule.effect], names | carried.stretches(call) | scopes).fetchall()
 
 
 def _step_twin(tx: Transaction, call: Call, run: str) -> list[Match]:

@@ -40,7 +40,7 @@ def enrol(tx: Transaction, operation: Operation, run: str, step: str | None, *, 
     """False if it was part of the run already."""
     if not new and has(tx, run, operation):
         return False
-    tx.run(_ADD, run=run, operation=operation.id, step=step, fence=None)
+    tx.append(_ADD, run=run, operation=operation.id, step=step, fence=None)
     if operation.state is State.UNKNOWN:
         holds.raise_all(tx, operation)
     return True

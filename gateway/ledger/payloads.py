@@ -34,7 +34,7 @@ class Payload(StrEnum):
 
 def add(tx: Transaction, operation: Operation, kind: Payload, data: bytes) -> None:
     sealed_by, stored = tx.keys.seal(data, f"{operation.id}/{kind}")
-    tx.run(_INSERT, operation=operation.id, kind=kind, sealed_by=sealed_by, data=stored)
+    tx.append(_INSERT, operation=operation.id, kind=kind, sealed_by=sealed_by, data=stored)
 
 
 def put(tx: Transaction, operation: Operation, kind: Payload, data: bytes) -> None:

@@ -98,7 +98,8 @@ def move(
     changes = {"heard": False, "detail": None, "due_at": due_at, "looks": 0, "gate": gate} | changes
     changes |= {"state": state, "revision": old.revision + 1, "changed_at": tx.now}
     new = msgspec.structs.replace(old, **changes)
-    changes |= open_columns(new)
+    # One that is sent is open whether or not it has been heard of, and mostly stays so until it is delivered.
+    changes |= {} if old.state is State.SENT and new.open else open_columns(new)
     if not tx.run(_moving(*changes), id=old.id, old_state=old.state, old_revision=old.revision, **changes):
         raise Raced
     add_event(tx, new, event, actor=actor, note=note or new.detail)
@@ -151,4 +152,6 @@ def add_event(
     run: str | None = None,
     note: str | None = None,
 ) -> None:
-    tx.run(_EVENT, operation=operation.id, at=tx.now, kind=kind, state=operation.state, actor=actor, run=run, note=note)
+    tx.append(
+        _EVENT, operation=operation.id, at=tx.now, kind=kind, state=operation.state, actor=actor, run=run, note=note
+    )

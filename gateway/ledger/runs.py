@@ -1,11 +1,10 @@
 """Finds a call's run, and keeps the count of what it has spent."""
 
 import json
-import operator
 from decimal import Decimal
 
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, replace
 from sqlalchemy import bindparam, delete, select, update
 
 from gateway.budgets.limits import UNLIMITED, Allowance, Budget, Spent
@@ -16,7 +15,6 @@ from gateway.ledger.tables.of_runs import run_events, run_marks, runs
 from gateway.names import new_id
 
 _COUNTERS = Spent.__struct_fields__[:-1]
-_MORE = [f"more_{name}" for name in _COUNTERS]
 _FACTS = ("id", "principal", "name", "named", "group_name", "started_at", "seen_at", "raised", "cost")
 _FLAGS = ("plan", "gated", "fenced", "shadow")
 COLUMNS = [runs.c[name] for name in (*_FACTS, *_FLAGS, *_COUNTERS)]
@@ -34,7 +32,7 @@ _FLAG = Statement(_ONE.values({name: bindparam(name) for name in _FLAGS}))
 _ADD = Statement(
     _ONE.values(
         {"seen_at": bindparam("now"), "cost": bindparam("cost")}
-        | {name: runs.c[name] + bindparam(more) for name, more in zip(_COUNTERS, _MORE, strict=True)}
+        | {name: runs.c[name] + bindparam(name) for name in _COUNTERS}
     )
 )
 _MARK = (run_marks.c.run == bindparam("run"), run_marks.c.mark == bindparam("mark"))
@@ -146,8 +144,8 @@ def add(tx: Transaction, run: Run, more: Spent, allowance: Allowance) -> Run:
     """Adds to a run that is locked, and to its principal's meters. `meters.charge` does that for a write."""
     before, after, key = run.spent, run.spent.plus(more), (run.principal, run.name)
     added, current = replace(run, spent=after, seen_at=tx.now), tx.memo(runs).get(key) is run
-    changes = dict(zip(_MORE, map(operator.sub, astuple(after), astuple(before)), strict=False))
-    tx.execute(_ADD, changes | {"run": run.id, "now": tx.now, "cost": str(after.cost)})
+    capped = after.reported_tokens - before.reported_tokens
+    tx.execute(_ADD, asdict(more) | {"reported_tokens": capped, "cost": str(after.cost), "run": run.id, "now": tx.now})
     if current:
         tx.memo(runs)[key] = added
     for name, scope in meters.of_principal(run.principal, allowance).items():

@@ -4,9 +4,11 @@ Statements are written in SQLAlchemy Core, compiled once for each dialect, and r
 going through `Connection.execute` would cost more than the database does.
 """
 
+import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple, cast
 
 from msgspec import Struct
 from sqlalchemy import (
@@ -14,6 +16,7 @@ from sqlalchemy import (
     CompoundSelect,
     Delete,
     Insert,
+    Integer,
     Select,
     Table,
     Update,
@@ -34,6 +37,8 @@ from gateway.ledger.encryption import Keyring
 
 Row = tuple[Any, ...]
 
+_ONE = literal_column("1", Integer)
+
 
 class Raced(Exception):
     """A guarded change found its row changed. The transaction is run again."""
@@ -41,21 +46,28 @@ class Raced(Exception):
 
 class Statement:
     def __init__(self, clause: ClauseElement) -> None:
-        self.changes = clause.table if isinstance(clause, Insert | Update | Delete) else None
-        self.compiled = _Compiled(clause)
+        self.changes = cast(Table, clause.table).name if isinstance(clause, Insert | Update | Delete) else None
+        self.compiled = _ByDialect(clause)
 
 
-class _Compiled(dict[Dialect, tuple[str, Callable[[dict[str, Any]], Any]]]):
-    """For each dialect the SQL, and what turns named parameters into the values that its driver takes."""
+class Compiled(NamedTuple):
+    sql: str
+    arranged: Callable[[dict[str, Any]], Any]
+    """Turns named parameters into the values that the driver takes."""
+    words: frozenset[str]
+    """Among them is every table that it reads or changes."""
 
+
+class _ByDialect(dict[Dialect, Compiled]):
     def __init__(self, clause: ClauseElement) -> None:
         self._clause = clause
 
-    def __missing__(self, dialect: Dialect) -> tuple[str, Callable[[dict[str, Any]], Any]]:
+    def __missing__(self, dialect: Dialect) -> Compiled:
         compiled: Any = self._clause.compile(dialect=dialect)
         fixed = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
-        arranged = _in_order(compiled.positiontup)
-        self[dialect] = str(compiled), (lambda given: arranged(fixed | given)) if fixed else arranged
+        in_order = _in_order(compiled.positiontup)
+        arranged = (lambda given: in_order(fixed | given)) if fixed else in_order
+        self[dialect] = Compiled(str(compiled), arranged, frozenset(re.findall(r"\w+", str(compiled))))
         return self[dialect]
 
 
@@ -73,13 +85,14 @@ class Seldom(Statement):
 
     def __init__(self, clause: Select[Any] | CompoundSelect[Any]) -> None:
         super().__init__(clause)
-        self.exists = exists(clause)
+        parts = cast(list[Select[Any]], clause.selects) if isinstance(clause, CompoundSelect) else [clause]
+        self.exists = or_(*(exists(it.with_only_columns(_ONE, maintain_column_froms=True)) for it in parts))
         self.any = any_of(self)
 
 
 def any_of(*questions: Seldom) -> Statement:
     """Has a row if one of them has."""
-    return Statement(select(literal_column("1")).where(or_(*(question.exists for question in questions))))
+    return Statement(select(_ONE).where(or_(*(question.exists for question in questions))))
 
 
 def inserting(table: Table, *, without: str = "") -> Statement:
@@ -120,11 +133,13 @@ class Transaction:
         self._embedded = dialect.name == "sqlite"
         self._lock = lock
         self._held = set(held)
-        self._memos: dict[object, dict[Any, Any]] = {}
+        self._memos: dict[str | None, dict[Any, Any]] = {}
+        self._gathered: dict[str | None, tuple[Statement, list[dict[str, Any]]]] = {}
+        self._gathering = False
 
     def memo(self, table: Table) -> dict[Any, Any]:
         """For what was found in a table, until the table changes. On PostgreSQL others change it, so nothing stays."""
-        return self._memos.setdefault(table, {}) if self._embedded else {}
+        return self._memos.setdefault(table.name, {}) if self._embedded else {}
 
     def lock(self, names: Iterable[bytes]) -> None:
         """Keeps every other transaction that asks for one of these names waiting until this one ends."""
@@ -132,18 +147,40 @@ class Transaction:
             self._lock(wanted)
             self._held.update(wanted)
 
+    @contextlib.contextmanager
+    def gathering(self) -> Generator[None]:
+        """Within it, appended rows wait to go in together, which costs half as much. No statement can tell.
+
+        A row that the database refuses may so raise later than its `append`.
+        """
+        self._gathering = True
+        yield
+        self._gathering = False
+        self._put_in(list(self._gathered))
+
+    def append(self, statement: Statement, /, **parameters: Any) -> None:
+        """For the one statement that inserts into a table which has no memo, and which no foreign key points at."""
+        if not self._gathering:
+            self.execute(statement, parameters)
+        elif statement.changes in self._gathered:
+            self._gathered[statement.changes][1].append(parameters)
+        else:
+            self._gathered[statement.changes] = statement, [parameters]
+
+    def _put_in(self, tables: Iterable[str | None]) -> None:
+        for table in tables:
+            statement, rows = self._gathered.pop(table)
+            sql, arranged, _ = statement.compiled[self._dialect]
+            self._cursor.executemany(sql, list(map(arranged, rows)))
+
     def execute(self, statement: Statement, parameters: dict[str, Any]) -> DBAPICursor:
+        sql, arranged, words = statement.compiled[self._dialect]
+        if not words.isdisjoint(self._gathered):
+            self._put_in(words.intersection(self._gathered))
         if statement.changes in self._memos:
             del self._memos[statement.changes]
-        sql, arranged = statement.compiled[self._dialect]
         self._cursor.execute(sql, arranged(parameters))
         return self._cursor
-
-    def run_each(self, statement: Statement, each: Sequence[dict[str, Any]]) -> None:
-        self._memos.pop(statement.changes, None)
-        sql, arranged = statement.compiled[self._dialect]
-        if each:
-            self._cursor.executemany(sql, list(map(arranged, each)))
 
     def run(self, statement: Statement, /, **parameters: Any) -> int:
         """How many rows it changed."""

@@ -89,8 +89,8 @@ class Sqlite:
 
     def begin(self, connection: Any, locks: Iterable[bytes]) -> Transaction:
         self._still_there()
-        # One writer at a time, so no lock by name is needed.
-        return Transaction(connection.execute("BEGIN IMMEDIATE"), self.dialect, self.clock(), self._keys)
+        # One writer at a time, so no lock by name is needed. A script lets go of the interpreter only once.
+        return Transaction(connection.executescript("BEGIN IMMEDIATE"), self.dialect, self.clock(), self._keys)
 
     def _still_there(self) -> None:
         """SQLite goes on writing to a file that was deleted or replaced, and those writes are lost with the process."""

@@ -111,4 +111,5 @@ def _record(tx: Transaction, tally: _Tally) -> None:
     for visit in tally.uncounted:
         turns += visit.turn is None or runs.mark(tx, run, f"turn/{visit.turn}")
     runs.add(tx, run, Spent(turns=turns, calls=len(tally.uncounted), traffic=tally.traffic), tally.visit.allowance)
-    journal.add(tx, run, *tally.entries)
+    for entry in tally.entries:
+        journal.add(tx, run, entry)

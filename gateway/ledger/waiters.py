@@ -41,7 +41,7 @@ class Waiter(Struct, frozen=True):
 
 
 def add(tx: Transaction, operation: Operation, waiter: Waiter) -> None:
-    tx.run(
+    tx.append(
         _ADD,
         operation=operation.id,
         id=waiter.id,

@@ -50,6 +50,10 @@ class _JobFailed(Exception):
         self.job, self.error = job, error
 
 
+class _GroupFailed(Exception):
+    """Which job did it shows when the group is run again, with no rows gathered."""
+
+
 class Writer:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -112,13 +116,16 @@ class Writer:
         return taken
 
     def _commit(self, group: list[Job]) -> None:
-        reconnected = False
+        reconnected = careful = False
         while group:
             was_connected, committing = self._connection is not None, False
             try:
-                results = self._run(group)
+                results = self._run(group, careful=careful)
                 committing = True
                 self._connection.commit()
+            except _GroupFailed:
+                self._roll_back()
+                careful = True
             except _JobFailed as failure:
                 self._roll_back()
                 group = self._without_culprit(group, failure)
@@ -136,33 +143,35 @@ class Writer:
                 return self._settle(list(zip(group, results, strict=True)))
         return None
 
-    def _run(self, group: list[Job]) -> list[Any]:
-        self._connection = self._connection or self._database.connect()
-        with self._blaming(group[0]):
-            tx = self._database.begin(self._connection, (name for member in group for name in member.locks))
-
-        def work() -> list[Any]:
-            results = []
-            try:
-                for job in group:
-                    results.append(job.work(tx))
-            except Exception:
-                with self._blaming(group[len(results)]):
-                    raise
-            return results
-
+    def _run(self, group: list[Job], *, careful: bool) -> list[Any]:
         database = self._database
+        self._connection = self._connection or database.connect()
+        with self._blaming(group[0]):
+            tx = database.begin(self._connection, (name for member in group for name in member.locks))
         if not (isinstance(database, Sqlite) and all(job.brief for job in group)):
-            return work()
+            return self._work(tx, group)
 
-        def topped_up() -> list[Any]:
-            """What came while the transaction began shares its commit, since SQLite has no locks to take first."""
-            with self._changed:
+        def on_the_loop() -> list[Any]:
+            if careful:
+                return self._work(tx, group)
+            # What came while the transaction began shares its commit, since SQLite has no locks to take first.
+            with self._lock:
                 group.extend(self._take(database.group - len(group), only_brief=True))
             tx.now = database.clock()
-            return work()
+            try:
+                with tx.gathering():
+                    return [job.work(tx) for job in group]
+            except Exception as error:
+                raise error if database.is_outage(error) else _GroupFailed from None
 
-        return self._on_the_loop(topped_up)
+        return self._on_the_loop(on_the_loop)
+
+    def _work(self, tx: Transaction, group: list[Job]) -> list[Any]:
+        results = []
+        for job in group:
+            with self._blaming(job):
+                results.append(job.work(tx))
+        return results
 
     @contextlib.contextmanager
     def _blaming(self, job: Job) -> Generator[None]:

@@ -1,7 +1,7 @@
 """What a write gets, given what the ledger knows of earlier operations: the decision table and its guards."""
 
 from collections.abc import Iterable, Sequence
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from gateway.times import DAY
 MISSED_ANSWER_WAITS = DAY
 
 
-class Action(Enum):
+class Action(StrEnum):
     SEND = auto()
     """As a new operation, or as the held one that it names."""
     HOLD = auto()
@@ -107,6 +107,8 @@ class Known(Struct, frozen=True):
     """Identical content that awaits the leg which this call carries."""
     carried: Sequence[Match] = ()
     """Unresolved operations that an earlier policy made, and that this call repeats."""
+    unheld: bool = False
+    """It is known already that no operation in doubt holds it back."""
 
 
 class Decision(Struct, frozen=True):

@@ -1,7 +1,7 @@
 """How an attempt ended, judged from what the upstream answered."""
 
 import re
-from enum import Enum, auto
+from enum import StrEnum, auto
 
 from mcp_types import HEADER_MISMATCH, INVALID_PARAMS, PARSE_ERROR, UNSUPPORTED_PROTOCOL_VERSION
 from msgspec import Struct
@@ -27,7 +27,7 @@ _SDK_REFUSALS = (
 )
 
 
-class Ending(Enum):
+class Ending(StrEnum):
     SUCCEEDED = auto()
     ERRORED = auto()
     NO_EFFECT = auto()

@@ -78,7 +78,11 @@ _CANONICAL = msgspec.json.Encoder(enc_hook=lambda number: msgspec.Raw(number.can
 def decode(data: bytes, *, lenient: bool = False) -> Json:
     """Raises BadJson. `lenient` takes what servers send in practice: duplicate keys, NaN and broken UTF-8."""
     try:
-        return _LENIENT.decode(data.decode("utf-8-sig", "replace")) if lenient else _STRICT.decode(data.decode())
+        text = data.decode("utf-8-sig", "replace") if lenient else data.decode()
+        decoder = _LENIENT if lenient else _STRICT
+        # Looking for padding costs a third of reading a small message.
+        value, end = decoder.raw_decode(text) if text.startswith("{") else (None, -1)
+        return value if end >= 0 and not text[end:].strip(" \t\n\r") else decoder.decode(text)
     except UnicodeDecodeError as error:
         raise BadJson(f"byte {error.start} is not UTF-8") from None
     except json.JSONDecodeError as error:

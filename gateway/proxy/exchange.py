@@ -59,14 +59,12 @@ class Exchange(Struct, dict=True, eq=False):
     """The operation because of which it was not sent."""
     watch: Watch | None = None
     """Set for a tools/call."""
+    principal: str = ""
     upstream_headers: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.principal = self.agent.name
         self.upstream_headers = http.to_upstream(self.headers)
-
-    @property
-    def principal(self) -> str:
-        return self.agent.name
 
     @property
     def seal(self) -> Seal:

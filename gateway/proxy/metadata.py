@@ -2,6 +2,8 @@
 
 from urllib.parse import parse_qs, unquote
 
+from msgspec.structs import replace
+
 from gateway.budgets.usage import parse_usage
 from gateway.budgets.visits import Visit, as_named
 from gateway.names import checked_name
@@ -37,21 +39,22 @@ def visit_of(exchange: Exchange) -> Visit:
         raise message.invalid(str(error)) from None
 
 
-def intent_of(exchange: Exchange, run: str | None, *, keyed: bool = True) -> Intent:
-    """Raises Rejected. A read takes no key or step, and so is not refused for a bad one."""
+def intent_of(exchange: Exchange, run: str | None) -> Intent:
+    """Raises Rejected."""
     message = exchange.message
     try:
-        return Intent(
-            principal=exchange.principal,
-            upstream=exchange.upstream.name,
-            tool=checked_name(message.params["name"], "the tool's name"),
-            arguments=message.params.get("arguments") or {},
-            run=run,
-            key=_key(exchange) if keyed else None,
-            step=_named(exchange, "step") if keyed else None,
-        )
+        tool = checked_name(message.params["name"], "the tool's name")
     except ValueError as error:
         raise message.invalid(str(error)) from None
+    return Intent(exchange.principal, exchange.upstream.name, tool, message.params.get("arguments") or {}, run)
+
+
+def with_keys(exchange: Exchange, intent: Intent) -> Intent:
+    """Raises Rejected. A read takes no key or step, and so is not refused for a bad one."""
+    try:
+        return replace(intent, key=_key(exchange), step=_named(exchange, "step"))
+    except ValueError as error:
+        raise exchange.message.invalid(str(error)) from None
 
 
 def reason_of(exchange: Exchange) -> str | None:

@@ -68,7 +68,7 @@ async def _was_a_write(exchange: Exchange, intent: Intent, named: Rule) -> Refus
     if (intent.upstream, intent.tool) not in exchange.gateway.unresolved_tools:
         return None
     with contextlib.suppress(Rejected):
-        intent = metadata.intent_of(exchange, intent.run)
+        intent = metadata.with_keys(exchange, intent)
     call = identify(intent, Rule(Effect.READ), {}, named=named)
     found = await exchange.gateway.ledger.write(lambda tx: carried.matches(tx, call)) if isinstance(call, Call) else []
     for earlier in (match.operation for match in found):

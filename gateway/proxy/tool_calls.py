@@ -24,7 +24,7 @@ async def call_tool(exchange: Exchange) -> None:
     try:
         visit = metadata.visit_of(exchange)
         exchange.run = visit.run
-        intent = metadata.intent_of(exchange, visit.run, keyed=False)
+        intent = metadata.intent_of(exchange, visit.run)
         # What a principal may use is not policy, and holds in every mode.
         if not exchange.agent.grant.has_tool(intent.upstream, intent.tool):
             watch = await _watch(exchange, visit, intent, Rule(Effect.DENY))
@@ -76,7 +76,7 @@ async def _watch(exchange: Exchange, visit: Visit, intent: Intent, rule: Rule) -
 
 
 async def _identify(exchange: Exchange, watch: Watch, named: Rule, rule: Rule, *, shadow: bool) -> Call | None:
-    intent = metadata.intent_of(exchange, watch.visit.run)
+    intent = metadata.with_keys(exchange, watch.intent)
     intent = watch.intent = replace(intent, shadow=True) if shadow else intent
     params = exchange.message.params
     if exchange.observing:

@@ -3,10 +3,11 @@
 import random
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import ClassVar, NamedTuple
 
 from msgspec import Struct, field
-from opentelemetry.trace import SpanContext, SpanKind, TraceFlags
+from opentelemetry.trace import SpanKind
 
 SAMPLED = 1
 
@@ -35,7 +36,7 @@ class Span(Struct, eq=False):
     began: int = field(default_factory=time.perf_counter_ns)
     nanoseconds: int = 0
 
-    context: ClassVar[SpanContext] = SpanContext(1, 1, False, TraceFlags(SAMPLED))
+    context: ClassVar[object] = SimpleNamespace(trace_flags=SimpleNamespace(sampled=True))
     """All that the SDK's queue looks at. Only sampled spans are put in it."""
 
     @property

@@ -24,7 +24,7 @@ def test_each_question_starts_from_an_index(ledger_url, lay_out):
 
         class Explaining(Transaction):
             def execute(self, statement, parameters):
-                sql, arranged = statement.compiled[dialect]
+                sql, arranged, _ = statement.compiled[dialect]
                 steps.update(row[-1] for row in connection.execute(f"EXPLAIN QUERY PLAN {sql}", arranged(parameters)))
                 return super().execute(statement, parameters)
 

@@ -5,10 +5,17 @@ import contextlib
 import threading
 
 import pytest
+from msgspec.structs import replace
+from sqlalchemy import select
 
-from gateway.ledger import settings
+from gateway.budgets.limits import Spent
+from gateway.budgets.visits import Visit
+from gateway.ledger import runs, settings, stops
+from gateway.ledger.database import LedgerUnavailable
 from gateway.ledger.ledger import Ledger, database_at
 from gateway.ledger.migrate import migrate
+from gateway.ledger.sql import Statement, inserting
+from gateway.ledger.tables import of_gateways
 from tests.support.faults import query
 
 
@@ -66,3 +73,32 @@ async def test_change_that_joins_a_transaction_late_is_dated_no_earlier_than_it_
     may_go.set()
 
     assert await late == (await first, 2)
+
+
+async def test_appended_row_is_seen_at_once_and_one_that_is_refused_fails_only_its_own_change(ledger, ledger_url):
+    add, names = inserting(of_gateways.settings), Statement(select(of_gateways.settings.c.name).order_by("name"))
+
+    def appending(name):
+        return ledger.insist(lambda tx: tx.append(add, name=name, value=""))
+
+    changes = [appending("a"), ledger.insist(lambda tx: tx.rows(names)), appending("a"), appending("b")]
+    first, seen, twice, last = await asyncio.gather(*changes, return_exceptions=True)
+
+    assert (first, seen, type(twice), last) == (None, [("a",)], LedgerUnavailable, None)
+    assert query(ledger_url, "SELECT name FROM settings ORDER BY name") == [("a",), ("b",)]
+
+
+async def test_run_and_its_stops_are_read_afresh_after_a_change_in_the_same_transaction(ledger):
+    def changing(tx):
+        visit, found = Visit("ann", "r"), []
+        runs.enter(tx, visit)
+        stale = runs.enter(tx, visit)
+        found.append(stops.over_read(tx, stale))
+        stops.stop_run(tx, stale, "bob", None)
+        runs.save_flags(tx, replace(stale, fenced=True))
+        runs.add(tx, stale, Spent(calls=1), visit.allowance)
+        runs.add(tx, runs.enter(tx, visit), Spent(calls=1), visit.allowance)
+        run = runs.enter(tx, visit)
+        return [*found, stops.over_read(tx, run).actor, run.fenced, run.spent.calls, run == runs.get(tx, run.id)]
+
+    assert await ledger.write(changing, brief=True) == [None, "bob", True, 2, True]

@@ -118,7 +118,8 @@ class _Writer:
         if host.process.time() < world.storage.down_until:
             return self._fail(group, in_doubt=False)
         with world.storage.transaction() as tx:
-            results = [job.work(tx) for job in group]
+            with tx.gathering():
+                results = [job.work(tx) for job in group]
             steps = world.history.steps_under_way()
             if not all(host.passes(f"before {step}") for step in steps):
                 # A paused process that held the write lock would be an outage, which is a fault of its own.
