@@ -68,7 +68,7 @@ def fingerprint(*parts: Json) -> bytes:
         data = jsonvalue.canonical(parts)
     except UnicodeEncodeError:
         data = jsonvalue.encode(list(parts))
-    return hashlib.sha256(data).digest()[:16]
+    return hashlib.blake2b(data, digest_size=16).digest()
 
 
 def result_of(response: JsonObject) -> bytes:

@@ -38,6 +38,7 @@ class Metrics:
         self._stops = meter.create_counter("onceward.budget.stops", description="Calls that a budget refused.")
         self._loops = meter.create_counter("onceward.loops", description="Calls that were part of a loop.")
         self._durations = durations or Durations()
+        self._settled: dict[tuple[str, str, str | None, str | None], Labels] = {}
         self._methods, self._tools, self._codes = _Names(30), _Names(MOST_NAMES), _Names(20)
 
     def _decided(self, _: object) -> Iterable[Observation]:
@@ -60,6 +61,10 @@ class Metrics:
 
     def timed(self, upstream: str, span: Span) -> None:
         method, tool, error = span.attributes["mcp.method.name"], span.attributes.get("gen_ai.tool.name"), span.error
+        labels = self._settled.get((upstream, method, tool, error)) or self._labels(upstream, method, tool, error)
+        self._durations.record(span.kind, labels, span.nanoseconds / 1e9)
+
+    def _labels(self, upstream: str, method: str, tool: str | None, error: str | None) -> Labels:
         # A name earns its label by a success, so that those a caller invents do not crowd out the real ones.
         labels: Labels = (("upstream", upstream),)
         if tool is None:
@@ -69,4 +74,6 @@ class Metrics:
         if error:
             # A number is the upstream's choice. A word is the gateway's own.
             labels += (("error.type", self._codes.label(error, admit=True) if error[-1].isdigit() else error),)
-        self._durations.record(span.kind, labels, span.nanoseconds / 1e9)
+        if all(value != OTHER for _, value in labels):
+            self._settled[upstream, method, tool, error] = labels
+        return labels
