@@ -19,6 +19,7 @@ from gateway.policy.rules import Effect, Policy
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject, as_object
 
+_SHORTEST_SECRET = 4
 _ITSELF = tuple(f"http://{host}:{draft.LISTEN.partition(':')[2]}/" for host in ("127.0.0.1", "localhost"))
 
 
@@ -52,9 +53,13 @@ def adopt(client: ClientConfig, folder: Path, environment: Mapping[str, str] = o
     presets = load_presets()
     surveyed = []
     for server in (_as_seen_from(folder, server) for server in servers.values()):
-        tools = listed.get(server.name, loaded[server.name])
-        found = _classified(server, tools, presets) if isinstance(tools, dict) else Surveyed(server, str(tools))
-        surveyed.append(found)
+        match listed.get(server.name, loaded[server.name]):
+            case dict(tools):
+                surveyed.append(_classified(server, tools, presets))
+            case live.Unlisted(cause, stderr):
+                surveyed.append(Surveyed(server, cause, stderr=tuple(_masked(it, variables.found) for it in stderr)))
+            case why:
+                surveyed.append(Surveyed(server, str(why)))
     urls = {label: f"http://{draft.LISTEN}/mcp/{server.name}" for label, server in servers.items()}
     return Adoption(surveyed, left_out, variables.found, clients.pointing_at(client, urls))
 
@@ -74,6 +79,13 @@ def _loaded(server: Server, variables: Mapping[str, Variable], outer: Mapping[st
             if wrong := [it for it in error.problems if it.location not in unset]:
                 raise ValueError(str(replace(wrong[0], file="", line=None, location=wrong[0].location[2:]))) from None
             return error.problems[0].text.partition(" (")[0]
+
+
+def _masked(line: str, variables: Mapping[str, Variable]) -> str:
+    """The transport masks a server's `env`, but a server that fails often quotes its arguments too."""
+    for value in sorted((it.value or "" for it in variables.values()), key=len, reverse=True):
+        line = line.replace(value, "***") if len(value) >= _SHORTEST_SECRET else line
+    return line
 
 
 def _as_seen_from(folder: Path, server: Server) -> Server:

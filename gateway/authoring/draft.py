@@ -1,18 +1,17 @@
 """Writes the text of a first onceward.yaml. Whatever a server or a client's file says stays text in it."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from gateway.authoring import patterns
 from gateway.authoring.clients import Server
 from gateway.authoring.variables import Variable
+from gateway.authoring.yaml_text import scalar
 from gateway.policy.rules import Effect
 from gateway.text import escaped
 
 LISTEN = "127.0.0.1:8484"
 
-_PLAIN = re.compile(r"(?!(?i:null|true|false|yes|no|on|off|y|n)\Z)[A-Za-z_/][A-Za-z0-9_./-]*")
 _LONGEST_KEY = 1000
 _CLAIMS = {
     Effect.READ: "the server says that it only reads",
@@ -54,6 +53,8 @@ class Surveyed:
     preset: str | None = None
     claims: Mapping[str, Effect | None] = field(default_factory=dict)
     """For each tool that the preset leaves out, what its annotations suggest."""
+    stderr: tuple[str, ...] = ()
+    """The end of it, where there is a problem. It is shown and never written, since it may hold a secret."""
 
 
 def config_text(surveyed: Iterable[Surveyed], variables: Mapping[str, Variable], *, accept: bool) -> str:
@@ -68,40 +69,34 @@ def config_text(surveyed: Iterable[Surveyed], variables: Mapping[str, Variable],
 
 
 def server_lines(server: Server) -> Iterator[str]:
-    yield f"  {_scalar(server.name)}:"
+    yield f"  {scalar(server.name)}:"
     yield from (f"    {_comment(f'Note: {note}.')}" for note in server.notes)
     for name, value in server.settings.items():
         if isinstance(value, list):
-            yield f"    {name}: [{', '.join(map(_scalar, value))}]"
+            yield f"    {name}: [{', '.join(map(scalar, value))}]"
         elif isinstance(value, str):
-            yield f"    {name}: {_scalar(value)}"
+            yield f"    {name}: {scalar(value)}"
         elif value:
             yield f"    {name}:"
-            yield from (f"      {_scalar(key)}: {_scalar(item)}" for key, item in value.items())
+            yield from (f"      {scalar(key)}: {scalar(item)}" for key, item in value.items())
 
 
 def _policy_lines(item: Surveyed, accept: bool) -> Iterator[str]:
     if item.problem:
         yield _comment(f"Its tools could not be listed, so each is `once`: {item.problem}")
     if item.preset:
-        yield f"policy: [{_scalar(item.preset)}]  # has rules for {item.tools - len(item.claims)} of {item.tools} tools"
+        yield f"policy: [{scalar(item.preset)}]  # has rules for {item.tools - len(item.claims)} of {item.tools} tools"
     yield "tools:"
     if not item.claims:
         yield '  # Your own rules go here, as in "get_*": read'
     elif not accept or None in item.claims.values():
         yield "  # Check what each tool does, correct its effect, and remove the #. A server's word may be wrong."
     for tool, claim in item.claims.items():
-        if len(key := _scalar(patterns.literal(tool))) > _LONGEST_KEY:
-            yield f"  # A tool's name is too long for a rule. It starts {_scalar(tool[:40])}"
+        if len(key := scalar(patterns.literal(tool))) > _LONGEST_KEY:
+            yield f"  # A tool's name is too long for a rule. It starts {scalar(tool[:40])}"
         else:
             note = _CLAIMS[claim] if claim else "the server does not say"
             yield f"  {'' if accept and claim else '# '}{key}: {claim or Effect.ONCE}  # {note}"
-
-
-def _scalar(text: str) -> str:
-    if _PLAIN.fullmatch(text):
-        return text
-    return '"' + escaped(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
 
 
 def _comment(text: str) -> str:

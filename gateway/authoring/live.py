@@ -2,11 +2,11 @@
 
 import asyncio
 import difflib
-import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
-from gateway.authoring import patterns
+from gateway.authoring import patterns, stderr
 from gateway.authoring.explain import CEL_STRING, as_written
 from gateway.authoring.review import CALLS, Finding, expressions_of, named_rules, standing
 from gateway.policy.checks import Probe, Undo
@@ -22,13 +22,26 @@ Tools = dict[str, list[JsonObject]]
 """By name, a tool as it is listed in each era."""
 
 _AT_ONCE = 4
+_SEE_THE_LOG = " (the gateway's log has its stderr)"
 # A name that a bracket follows is a method, as in args.path.startsWith("/").
 _STEP = re.compile(rf"\.([A-Za-z_]\w*+)(?!\s*\()|\[({CEL_STRING})\]")
 _MENTION = re.compile(rf"{CEL_STRING}|(?<![\w.])(?P<root>(?:earlier\.)?args)(?P<steps>(?:{_STEP.pattern})+)")
 _OPEN_ENDED = ("additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref")
 
 
-def list_all(upstreams: Iterable[UpstreamConfig]) -> dict[str, Tools | UpstreamFailure]:
+@dataclass(frozen=True)
+class Unlisted:
+    """Why a server's tools are not known."""
+
+    cause: str
+    stderr: tuple[str, ...]
+
+    def __str__(self) -> str:
+        said = " | ".join(map(str.strip, self.stderr))
+        return f"{self.cause}, and its stderr ends: {said}" if said else self.cause
+
+
+def list_all(upstreams: Iterable[UpstreamConfig]) -> dict[str, Tools | Unlisted]:
     async def one(upstream: UpstreamConfig, slots: asyncio.Semaphore) -> tuple[str, Tools | UpstreamFailure]:
         try:
             async with slots:
@@ -44,21 +57,20 @@ def list_all(upstreams: Iterable[UpstreamConfig]) -> dict[str, Tools | UpstreamF
         slots = asyncio.Semaphore(_AT_ONCE)
         return dict(await asyncio.gather(*(one(upstream, slots) for upstream in upstreams)))
 
-    # With no handler, Python would print the bare name of each event among the command's own lines.
-    log, quiet = logging.getLogger("onceward"), logging.NullHandler()
-    log.addHandler(quiet)
-    try:
-        return asyncio.run(every())
-    finally:
-        log.removeHandler(quiet)
+    with stderr.kept() as printed:
+        listed = asyncio.run(every())
+    return {
+        name: it if isinstance(it, dict) else Unlisted(str(it).removesuffix(_SEE_THE_LOG), printed.of(name))
+        for name, it in listed.items()
+    }
 
 
 def review_live(config: Config) -> list[Finding]:
     found, listed = {}, list_all(config.upstreams.values())
-    reached = {name: tools for name, tools in listed.items() if not isinstance(tools, UpstreamFailure)}
+    reached = {name: tools for name, tools in listed.items() if not isinstance(tools, Unlisted)}
     for name, tools in listed.items():
         upstream = config.upstreams[name]
-        if isinstance(tools, UpstreamFailure):
+        if isinstance(tools, Unlisted):
             found[name] = [Finding("unreachable", None, None, f"cannot list the tools of {name}: {tools}")]
         else:
             found[name] = [

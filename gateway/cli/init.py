@@ -98,6 +98,7 @@ def _summary(adopted: "Adoption", output: Path, accepted: bool) -> dict[str, Any
                 "preset": item.preset,
                 "unclassified": [tool for tool, claim in item.claims.items() if not (accepted and claim)],
                 "problem": item.problem,
+                "stderr": list(item.stderr),
                 "notes": list(item.server.notes),
             }
             for item in adopted.surveyed
@@ -111,6 +112,11 @@ def _summary(adopted: "Adoption", output: Path, accepted: bool) -> dict[str, Any
     }
 
 
+def _problem_lines(upstream: dict[str, Any]) -> list[str]:
+    said, stderr = f"The tools of {upstream['name']} could not be listed: {upstream['problem']}.", upstream["stderr"]
+    return [f"{said} Its stderr ends:", *(f"  {line}" for line in stderr)] if stderr else [said]
+
+
 def _print_summary(summary: dict[str, Any]) -> None:
     import json
 
@@ -121,7 +127,7 @@ def _print_summary(summary: dict[str, Any]) -> None:
     )
     print_table([("UPSTREAM", "TOOLS", "PRESET", "UNCLASSIFIED"), *rows], indent="  ")
     notes = [
-        *(f"The tools of {it['name']} could not be listed: {it['problem']}." for it in upstreams if it["problem"]),
+        *(line for it in upstreams if it["problem"] for line in _problem_lines(it)),
         *(f"{it['name']}: {note}." for it in upstreams for note in it["notes"]),
         *(f"{name} was left out: {why}." for name, why in summary["left_out"].items()),
     ]

@@ -1,11 +1,9 @@
 """Writes a recommended change of policy, as one policy file for each upstream."""
 
-import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ruamel.yaml import YAML
-
+from gateway.authoring import patterns, yaml_text
 from gateway.policy.checks import Tier
 from gateway.policy.config import Config, UpstreamConfig
 from gateway.policy.load import LONE_POLICY
@@ -52,19 +50,11 @@ def _file(amendments: list[Amendment], config: Config | None) -> str:
             notes += _widen(rule, it.tool, it.guards, whole=written is not None)
         else:
             _narrow(rule, it.guards)
-        tools[_literal(it.tool)] = rule
+        tools[patterns.literal(it.tool)] = rule
     if server and written is not None:
         notes += _hold_the_rest(tools, amendments, server, written)
         _add_probes(tools, server, written)
-    writer, text = YAML(), io.StringIO()
-    writer.width = 1 << 20
-    writer.dump({"tools": tools}, text)
-    return "".join(f"# {escaped(it)}\n" for it in notes) + text.getvalue()
-
-
-def _literal(tool: str) -> str:
-    """An agent chooses the names that it calls, and one must not become a pattern or a variable."""
-    return "".join(f"[{letter}]" if letter in "*?[$" else letter for letter in tool)
+    return "".join(f"# {escaped(it)}\n" for it in notes) + yaml_text.mapping({"tools": tools})
 
 
 def _narrow(rule: JsonObject, guards: Safeguards | None) -> None:

@@ -35,6 +35,8 @@ def trial_in(line: JsonObject) -> Trial:
         episode = msgspec.convert(line, _Episode)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise BadRecord(f"this is not an episode: {error}") from None
+    for index in (index for index, call in enumerate(episode.calls) if not call.tool.strip()):
+        raise BadRecord(f'calls[{index}] names no tool (fill in its "tool", or remove the call)')
     verdict, (group, principal, task) = _verdict(episode.reward), _names(str(episode.id))
     writes = [it for it in episode.calls if it.kind == "w"]
     made = [it for it in writes if not it.err]

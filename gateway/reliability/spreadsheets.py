@@ -13,6 +13,7 @@ from gateway.reliability.acts import Act, Side
 from gateway.reliability.cells import Cell, folded
 
 _DELIMITERS = ",;\t|"
+_FENCES = ("```", "~~~")
 _OWN = {name: name for name in ("tool", "upstream", "step", "after", "args")} | {
     "arguments": "args",
     "toolname": "tool",
@@ -35,6 +36,8 @@ def side_in(text: str, name: str, decimal: str | None) -> Side:
     for line, row in _rows(text, delimiter, name):
         if line > start and any(map(str.strip, row)) and row != header:
             place = f"{name}:{line}"
+            if row[0].lstrip().startswith(_FENCES):
+                raise BadInput(f"{place}: this line is a Markdown fence (delete it, and any text below it)")
             own, arguments = _split(row, columns, place, marks)
             acts.append(Act(place, own["tool"], arguments, own.get("upstream"), own.get("step"), typed=True))
             if "after" in own:

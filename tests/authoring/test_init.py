@@ -179,3 +179,15 @@ def test_output_is_clean_in_a_terminal_that_has_only_ascii(write):
 )
 def test_plain_path_or_setting_needs_no_variable(tmp_path, name, value, kept):
     assert Variables(tmp_path, {}).environment_value(name, value, "server") == (value if kept else f"${{{name}}}")
+
+
+async def test_server_that_exits_is_quoted_without_its_secrets(write):
+    script = write("server.sh", 'echo "cannot sign in with $2 or $API" >&2; exit 3')
+    result = await onceward("init", "--env", "API=other-secret", "--", "sh", script, "--token", SECRET)
+    assert "Its stderr ends:\n  cannot sign in with *** or ***\n" in result.stdout
+    assert result.stdout.count("cannot sign in") == 1
+    assert "gateway's log" not in result.output + FILE.read_text()
+    assert "cannot sign in" not in FILE.read_text()
+
+    write("plain.yaml", f"upstreams: {{a: {{command: [sh, {script}]}}}}")
+    assert "its stderr ends: cannot sign in" in (await onceward("policy", "pin", "-c", "plain.yaml")).output

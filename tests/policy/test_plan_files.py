@@ -34,3 +34,30 @@ def test_mistake_is_named(read, text, problem):
     with pytest.raises(BadConfig) as raised:
         read(text)
     assert problem in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("steps:\n- id: a", ":3: steps[0].tool: this field is required"),
+        ("strict: perhaps", ":2: strict: expected true or false"),
+        ("mode: live", ":2: mode: expected 'shadow'"),
+        ("goal: [a]", ":2: goal: expected text"),
+        ("goal: " + "a" * 4001, ":2: goal: it is longer than the limit of 4000"),
+        ('goal: "\\0"', ":2: goal: it must not contain a NUL"),
+        ('goal: "\\ud800"', ":2: goal: it holds half of a surrogate pair"),
+        ("steps: [{id: a, tool: b, args: [c]}]", ":2: steps[0].args: expected entries"),
+        ("end: [" + "{tool: b, require: 'true'}," * 51 + "]", ":2: end: it has 51 entries, and the limit is 50"),
+        ("stepz: []", ':2: unknown field "stepz"'),
+        ("allowed:", ":2: allowed is empty"),
+        ("steps:\n- id: a\n  tol: b", ':4: steps[0]: unknown field "tol"'),
+        ("steps:\n- {id: a, tool: b}\n- {id: a, tool: b}", ":4: two steps have the id"),
+        ("steps:\n- id: a\n  tool: b\n  after: c\n- {id: d, tool: b}", ':5: the step "a" comes after "c"'),
+        ("steps:\n- {id: ab, tool: b, after: ab}\n- {id: a, tool: b}", ":3: these steps wait for each other"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_mistake_is_put_in_our_words_and_on_its_line(read, text, problem):
+    with pytest.raises(BadConfig) as raised:
+        read(f"task: t\n{text}")
+    assert problem in str(raised.value)

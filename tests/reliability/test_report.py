@@ -231,3 +231,13 @@ async def test_formalities_are_not_measured_for_episodes(tmp_path):
 
     failed = [(it["name"], it["detail"]) for it in json.loads(result.stdout)["gate"]["checks"] if not it["passed"]]
     assert (result.exit_code, failed) == (1, [("share of formalities", "it was not measured")])
+
+
+@pytest.mark.parametrize("tool", ["", " "])
+async def test_episode_whose_call_names_no_tool_is_a_bad_file(tmp_path, tool):
+    episode = {"id": "a", "reward": 1, "calls": [{"tool": "pay"}, {"tool": tool}]}
+    (path := tmp_path / "episodes.jsonl").write_text(json.dumps(episode))
+
+    result = await onceward("report", path)
+
+    assert result.exit_code == 2 and "episodes.jsonl:1: calls[1] names no tool" in result.stderr

@@ -61,6 +61,7 @@ def test_file_from_a_spreadsheet_compares_like_a_clean_one(compared, form):
         (CLEAN.replace("urgent", "Amount"), "two columns"),
         (CLEAN.replace("1234.5", "1234,5"), ":2: this row has 7 cells"),
         (CLEAN + ",,1234.5,,,\n", ":4: this row names no tool"),
+        (f"```csv\n{CLEAN}```\n", ":5: this line is a Markdown fence"),
         (CLEAN + 'refund,"A-8\n', ":4: not valid CSV"),
         (SEMICOLONS.replace("1234,5", "1.234"), "may be 1.234 or 1234"),
         (CLEAN.replace("1234.5", '"1,234"'), "may be 1.234 or 1234"),

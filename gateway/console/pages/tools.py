@@ -2,14 +2,11 @@
 
 import asyncio
 import contextlib
-import io
 import time
 from dataclasses import dataclass, field
 
-from ruamel.yaml import YAML
-
 from gateway.api import switches
-from gateway.authoring import patterns, pinning
+from gateway.authoring import patterns, pinning, yaml_text
 from gateway.authoring.files import BadInput
 from gateway.authoring.live import Tools
 from gateway.authoring.review import named_rules
@@ -147,11 +144,8 @@ def _judged(upstream: UpstreamConfig, name: str, eras: list[JsonObject]) -> _Too
 
 def _line(tool: str, effect: Effect, comment: str) -> str:
     """In ASCII, so that the name which is pasted is the name that was seen. A server's claim stays a comment."""
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.allow_unicode, yaml.default_flow_style, yaml.width = False, False, 1 << 20
-    # A name must become neither a pattern nor a variable.
-    yaml.dump({patterns.literal(tool).replace("$", "[$]"): effect.value}, text)
-    lines = f"{text.getvalue().rstrip()}{f'  # {comment}' if comment else ''}".split("\n")
+    rule = yaml_text.mapping({patterns.literal(tool): effect.value}, in_ascii=True)
+    lines = f"{rule.rstrip()}{f'  # {comment}' if comment else ''}".split("\n")
     return "".join(f"      {line}\n" for line in lines)
 
 

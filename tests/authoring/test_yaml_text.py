@@ -1,0 +1,44 @@
+import pytest
+
+from gateway.authoring import draft, yaml_text
+from gateway.authoring.clients import Server
+from gateway.console.pages.tools import _line
+from gateway.policy.document import read_document
+from gateway.policy.load import load_rules
+from gateway.policy.rules import Effect
+from gateway.reliability.amendments import Amendment, policy_changes
+
+NAMES = [
+    *"a,b a:b a: \u201ca\u201d a\u200bb a\xadb \ufeffa".split(),
+    *"* a? [p]ay ${HOME} << null 404 - !a &a #a \xe9 \U0001f600".split(),
+    *["a\xa0b", "a: b", " a ", "x\n  pay: read", "a\u2028\x85\x7f'\"\\ #", "long," * 50],
+]
+
+
+def of_init():
+    server = Server("s", {"url": "http://127.0.0.1:1"}, ())
+    return draft.config_text([draft.Surveyed(server, claims=dict.fromkeys(NAMES, Effect.ONCE))], {}, accept=True)
+
+
+def of_the_console():
+    return "tools:\n" + "".join(_line(name, Effect.ONCE, "a claim") for name in NAMES)
+
+
+def of_the_report():
+    return policy_changes([Amendment(None, name, None, ["a reason"], False) for name in NAMES], None)[0]["yaml"]
+
+
+@pytest.mark.parametrize("suggested", [of_init, of_the_console, of_the_report])
+def test_suggested_rules_load_and_name_only_their_tools(tmp_path, suggested):
+    (path := tmp_path / "rules.yaml").write_text(text := suggested(), encoding="utf-8")
+    (upstream,) = load_rules(path, {}).upstreams.values()
+    assert [name for name in NAMES if upstream.policy.rule_for(name).origin is None] == []
+    assert [name for name in ("pay", "ab") if upstream.policy.rule_for(name).origin] == []
+    assert text.replace("\n", "").isprintable()
+
+
+def test_values_are_read_back_as_they_were(tmp_path):
+    values = {"rule": {"a,b": [name for name in NAMES if "$" not in name]}}
+    (path := tmp_path / "values.yaml").write_text(yaml_text.mapping(values), encoding="utf-8")
+    document = read_document(path, "values.yaml", {})
+    assert (document.problems, document.data) == ([], values)
