@@ -1,10 +1,9 @@
 """Finds the policy that would have stopped a duplicate, by trying each candidate with the gateway's own identities."""
 
-import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from gateway.authoring import yaml_text
 from gateway.drill.books import Write
 from gateway.drill.comparing import leaves
 from gateway.drill.desk import Claim
@@ -14,8 +13,6 @@ from gateway.operations.states import State
 from gateway.policy.config import ANONYMOUS, Config
 from gateway.policy.rules import ArgumentPath, BusinessKey, Effect, Mode, Rule, Scope
 from gateway.protocol import jsonvalue
-
-_PLAIN = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,8 @@ def _candidates(rule: Rule, earlier: Intent, later: Intent) -> Iterator[tuple[Ru
         rule, lines = replace(rule, effect=Effect.ONCE), ("effect: once",)
         yield rule, lines
     one, other = dict(leaves(earlier.arguments)), dict(leaves(later.arguments))
-    paths = [path for path in {**one, **other} if path not in rule.ignore]
+    # A policy cannot name an argument that has a comma in its name.
+    paths = [path for path in {**one, **other} if path not in rule.ignore and "," not in "".join(path)]
     same = [it for it in paths if it in one and it in other and jsonvalue.same(one[it], other[it])]
     reworded = [it for it in paths if it not in same]
     # To ignore an amount, or all that there is, would swallow calls that are meant to differ.
@@ -93,4 +91,4 @@ def _keeps_apart(rule: Rule, intents: Sequence[Intent]) -> bool | None:
 
 def _listed(paths: Sequence[ArgumentPath]) -> str:
     names = (("." if path[0] == "args" else "") + ".".join(path) for path in paths)
-    return f"[{', '.join(name if _PLAIN.fullmatch(name) else json.dumps(name) for name in names)}]"
+    return f"[{', '.join(yaml_text.scalar(name.replace('${', '$${')) for name in names)}]"

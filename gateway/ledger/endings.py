@@ -65,7 +65,7 @@ def finish(tx: Transaction, sent: Operation, outcome: Outcome, releaser: Release
 
 
 def _is_untouched(tx: Transaction, sent: Operation) -> bool:
-    """With no probe and no move, only its waiters can have changed, and they do not bear on how it ends."""
+    """Unprobed and unmoved, only `waiting`, `invited` and `maybe_heard`, which its sender never reads, can differ."""
     tx.lock([sent.content])
     return not (sent.revision or sent.probed) and tx.row(_UNMOVED, id=sent.id) is not None
 

@@ -14,7 +14,7 @@ from gateway.ledger.sql import Locks, Row, Statement, Transaction, inserting
 from gateway.ledger.tables.of_runs import run_events, run_marks, runs
 from gateway.names import new_id
 
-_COUNTERS = Spent.__struct_fields__[:-1]
+_COUNTERS = [name for name in Spent.__struct_fields__ if name != "cost"]
 _FACTS = ("id", "principal", "name", "named", "group_name", "started_at", "seen_at", "raised", "cost")
 _FLAGS = ("plan", "gated", "fenced", "shadow")
 COLUMNS = [runs.c[name] for name in (*_FACTS, *_FLAGS, *_COUNTERS)]

@@ -159,11 +159,12 @@ class Transaction:
         self._put_in(list(self._gathered))
 
     def append(self, statement: Statement, /, **parameters: Any) -> None:
-        """For the one statement that inserts into a table which has no memo, and which no foreign key points at."""
-        if not self._gathering:
+        """Inserts into a table that no foreign key points at."""
+        first, rows = self._gathered.get(statement.changes, (None, []))
+        if first is statement:
+            rows.append(parameters)
+        elif first or not self._gathering or statement.changes in self._memos:
             self.execute(statement, parameters)
-        elif statement.changes in self._gathered:
-            self._gathered[statement.changes][1].append(parameters)
         else:
             self._gathered[statement.changes] = statement, [parameters]
 

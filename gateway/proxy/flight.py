@@ -64,6 +64,8 @@ class _Flight:
         self._call = call
         self._operation = operation
         self._timeout = exchange.upstream.config.timeout
+        self._timer: asyncio.TimerHandle | None = None
+        """For its timeout, and then for the end of listening."""
         self._task = exchange.gateway.spawn(self._run(term))
 
     async def _run(self, term: int) -> None:

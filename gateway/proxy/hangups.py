@@ -25,6 +25,12 @@ class Protocol(HttpToolsProtocol):
         self._listeners: Listeners = set()
         super().__init__(config, server_state, app_state | {_KEY: self._listeners}, _loop)
 
+    def on_message_complete(self) -> None:
+        """uvicorn stops reading during a large body until more is asked for, and so would never see the caller go."""
+        super().on_message_complete()
+        if not self.pipeline:
+            self.flow.resume_reading()
+
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         while self._listeners:

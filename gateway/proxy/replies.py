@@ -1,5 +1,6 @@
 """Receipts, and the answers that carry them."""
 
+from gateway.authoring import patterns, yaml_text
 from gateway.operations.calls import Call
 from gateway.operations.identity import differing_fields, without
 from gateway.operations.refusals import CONFLICTS, Cause, Refusal, how_to_release
@@ -109,8 +110,7 @@ def _advice(call: Call, operation: Operation) -> list[str]:
     if operation.checked is Check.CONTRADICTED and not operation.accepted_by:
         advice.append("A check of the server's state has contradicted that answer, and an operator must look.")
     if call.rule.origin is None:
-        tool = call.intent.tool
-        key = tool if tool.replace("-", "_").isidentifier() else jsonvalue.encode(tool).decode()
+        key = yaml_text.scalar(patterns.literal(call.intent.tool))
         advice.append(
             f"No rule names this tool, so it is treated as a write. If it only reads, an operator can add the line "
             f"`{key}: read` under `tools` in the gateway's policy."

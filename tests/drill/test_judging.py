@@ -77,6 +77,8 @@ def test_reads_are_told_by_cases_and_by_trusted_annotations():
     [
         ({}, {"note": "b"}, None, ("ignore: [note]",)),
         ({"ignore": ["at"]}, {"note": "b"}, None, ("ignore: [at, note]",)),
+        ({}, {"null": "b", "${X}": "c"}, None, ('ignore: ["null", "$${X}"]',)),
+        ({}, {"a,b": "c"}, None, ("key: [order, dollars, note]",)),
         ({}, {"dollars": 41}, None, ("key: [order, note]",)),
         ({"effect": "repeatable"}, {}, None, ("effect: once",)),
         ({"mode": "observe"}, {}, None, ("mode: enforce",)),

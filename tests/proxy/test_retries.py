@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 
 import pytest
 
@@ -249,3 +250,13 @@ async def test_late_retry_of_a_released_key_does_not_book_again(gateways, upstre
     late = await agent.call("book", key="k")
 
     assert (late.verdict, late.receipt["retry"], upstream.count("book")) == ("released", "never", 1)
+
+
+@pytest.mark.parametrize("tool", ["*", "pa?", "[p]ay", "null", "a\x85b"])
+async def test_line_that_a_replay_suggests_makes_that_tool_a_read_and_no_other(gateways, upstream, tool):
+    agent = await gateways.start()
+    note = [await agent.call(tool) for _ in range(2)][1].texts[1]
+
+    policy = (await gateways.start(re.search("the line `(.*)` under", note)[1])).gateway.upstreams["shop"].config.policy
+
+    assert (policy.rule_for(tool).effect, policy.rule_for("pay").effect) == ("read", "once")
