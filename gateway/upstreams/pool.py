@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+from collections.abc import Sequence
 
 import aiohappyeyeballs
 
@@ -10,6 +11,7 @@ from gateway.upstreams.connection import Connection
 from gateway.upstreams.failures import NotSent
 
 _NEXT_ADDRESS_SECONDS = 0.25
+_ADDRESS_SECONDS = 10
 
 
 class Pool:
@@ -22,6 +24,9 @@ class Pool:
         """Until when each may be used, the newest last."""
         self._sweeping: asyncio.TimerHandle | None = None
         self._closed = False
+        self._looking_up = asyncio.Lock()
+        self._found: Sequence[aiohappyeyeballs.AddrInfoType] = ()
+        self._found_until = float("-inf")
 
     def take(self) -> Connection | None:
         """Reusing a connection just as the server closes it fails in a way that cannot be told from a lost reply."""
@@ -52,8 +57,9 @@ class Pool:
         return connection
 
     async def _open(self, trust: ssl.SSLContext | None) -> Connection:
-        addresses = await self._loop.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
-        connected = await aiohappyeyeballs.start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS)
+        connected = await aiohappyeyeballs.start_connection(
+            await self._addresses(), happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS
+        )
         _, connection = await self._loop.create_connection(
             lambda: Connection(self._keep, self._forget),
             sock=connected,
@@ -61,6 +67,14 @@ class Pool:
             server_hostname=self._host.rstrip(".") if trust else None,
         )
         return connection
+
+    async def _addresses(self) -> Sequence[aiohappyeyeballs.AddrInfoType]:
+        """A burst of calls opens many connections, and must not ask DNS for each."""
+        async with self._looking_up:
+            if self._loop.time() >= self._found_until:
+                self._found = await self._loop.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
+                self._found_until = self._loop.time() + _ADDRESS_SECONDS
+        return self._found
 
     def _keep(self, connection: Connection) -> None:
         self._idle[connection] = self._loop.time() + self._idle_seconds

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import gzip
+import socket
 import zlib
+from unittest import mock
 
 import pytest
 
@@ -149,3 +151,15 @@ async def test_headers_can_neither_split_a_request_nor_move_its_end(server):
     await server.post({"content-length": "0", "transfer-encoding": "chunked", "x": "é"})
     expected = f"POST /caf%C3%A9?a=1 HTTP/1.1\r\nx: é\r\nhost: {server.host}\r\ncontent-length: 2\r\n\r\n{{}}"
     assert server.requests == [expected.encode()]
+
+
+async def test_burst_of_connections_looks_the_host_up_once_and_a_failure_is_not_kept(server, monkeypatch):
+    loop = asyncio.get_running_loop()
+    found = await loop.getaddrinfo(*server.host.split(":"), type=socket.SOCK_STREAM)
+    monkeypatch.setattr(loop, "getaddrinfo", lookup := mock.AsyncMock(side_effect=[socket.gaierror(), found]))
+
+    with pytest.raises(NotSent, match="no connection"):
+        await server.post()
+
+    assert await asyncio.gather(*(server.post() for _ in range(5))) == [b"fine"] * 5
+    assert (lookup.call_count, len(server.writers) > 1) == (2, True)
