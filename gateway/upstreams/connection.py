@@ -1,6 +1,8 @@
 """One HTTP/1.1 connection to an upstream. llhttp parses what comes back, and no request is ever sent again."""
 
 import asyncio
+import contextlib
+import ssl
 from collections.abc import Callable
 from typing import cast
 
@@ -83,11 +85,18 @@ class Connection(asyncio.Protocol):
 
     @property
     def open(self) -> bool:
-        return not self._wire.is_closing()
+        return not (self._wire.is_closing() or self._tcp.is_closing())
+
+    async def secure(self, trust: ssl.SSLContext, host: str) -> None:
+        """TLS goes on top, so that reading can be paused beneath it. Paused above, uvloop drops an answer's end."""
+        wire = await asyncio.get_running_loop().start_tls(self._tcp, self, trust, server_hostname=host)
+        if wire is None:
+            raise ConnectionResetError
+        self._wire = wire
 
     async def request(self, data: bytes) -> Incoming:
         """For a connection that is open and idle. Returns with the response's head. Raises MaybeSent."""
-        response = self._response = Incoming(self._wire)
+        response = self._response = Incoming(self._tcp)
         self._wire.write(data)
         try:
             await response.changed()
@@ -99,10 +108,10 @@ class Connection(asyncio.Protocol):
         return response
 
     def close(self) -> None:
-        self._wire.abort()
+        self._tcp.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._wire = cast(asyncio.Transport, transport)
+        self._wire = self._tcp = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
         self._framing += len(data)
@@ -113,7 +122,8 @@ class Connection(asyncio.Protocol):
         if self._response:
             return self._break() if self._framing > _MOST_FRAMING else None
         # A server may answer before it has read the whole request, and would take the rest for the next one.
-        reusable, self._reusable = self._reusable and not self._wire.get_write_buffer_size(), False
+        unsent = self._wire.get_write_buffer_size() or self._tcp.get_write_buffer_size()
+        reusable, self._reusable = self._reusable and not unsent, False
         return self._on_idle(self) if reusable else self.close()
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -122,7 +132,8 @@ class Connection(asyncio.Protocol):
             self.on_message_complete()
         self._break()
         # It holds this connection's methods, and the cycle would wait for a full collection.
-        del self._parser
+        with contextlib.suppress(AttributeError):
+            del self._parser
 
     def _break(self) -> None:
         response, self._response = self._response, None
@@ -154,7 +165,9 @@ class Connection(asyncio.Protocol):
             # An interim response, such as 100 or 103.
             response.headers.clear()
         elif response:
-            self._response, self._reusable, self._framing = None, self._parser.should_keep_alive(), 0
+            # One that turns a request away may have stopped reading, with the rest of it in the kernel's buffers.
+            self._reusable = response.status < 400 and self._parser.should_keep_alive()
+            self._response, self._framing = None, 0
             response.end()
 
 

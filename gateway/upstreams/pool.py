@@ -60,12 +60,13 @@ class Pool:
         connected = await aiohappyeyeballs.start_connection(
             await self._addresses(), happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS
         )
-        _, connection = await self._loop.create_connection(
-            lambda: Connection(self._keep, self._forget),
-            sock=connected,
-            ssl=trust,
-            server_hostname=self._host.rstrip(".") if trust else None,
-        )
+        _, connection = await self._loop.create_connection(lambda: Connection(self._keep, self._forget), sock=connected)
+        try:
+            if trust and connection.open:
+                await connection.secure(trust, self._host.rstrip("."))
+        except BaseException:
+            connection.close()
+            raise
         return connection
 
     async def _addresses(self) -> Sequence[aiohappyeyeballs.AddrInfoType]:

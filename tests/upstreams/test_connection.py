@@ -4,14 +4,17 @@ import asyncio
 import contextlib
 import gzip
 import socket
+import ssl
 import zlib
 from unittest import mock
 
 import pytest
+import uvloop
 
 from gateway.policy.config import HttpServer
 from gateway.upstreams.failures import MaybeSent, NotSent
 from gateway.upstreams.http import HttpTransport
+from tests.support.certificates import issue
 from tests.support.client import until
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -79,6 +82,7 @@ WHOLE = {
     "bare deflate": ([sized(zlib.compress(b"body", wbits=-15), b"Content-Encoding: deflate")], b"body", 1),
     "ended by closing": ([b"HTTP/1.0 200 OK\n\nbo", b"dy", CLOSE], b"body", 2),
     "about to close": ([sized(b"body", b"Connection: close")], b"body", 2),
+    "turned away": ([b"HTTP/1.1 413 Too Large\r\nContent-Length: 0\r\n\r\n"], b"", 2),
     "followed by another": ([sized(b"body") + sized(b"forged")], b"body", 2),
 }
 
@@ -163,3 +167,30 @@ async def test_burst_of_connections_looks_the_host_up_once_and_a_failure_is_not_
 
     assert await asyncio.gather(*(server.post() for _ in range(5))) == [b"fine"] * 5
     assert (lookup.call_count, len(server.writers) > 1) == (2, True)
+
+
+def test_large_answer_over_tls_is_whole_though_the_server_closed_before_it_was_read(tmp_path):
+    ca, *pair = issue(tmp_path)
+    context, body = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), LARGE[:600_000]
+    context.load_cert_chain(*pair)
+
+    def serve(listener):
+        with context.wrap_socket(listener.accept()[0], server_side=True) as client:
+            client.recv(4096)
+            client.sendall(sized(body))
+
+    async def read_late(listener):
+        url = f"https://127.0.0.1:{listener.getsockname()[1]}"
+        serving, received = asyncio.create_task(asyncio.to_thread(serve, listener)), b""
+        async with contextlib.aclosing(HttpTransport(HttpServer(url, {}, None, ca, 4000), 60_000)) as transport:
+            response = await transport.send("ann", "POST", {}, b"{}")
+            # With small socket buffers, the server cannot finish first.
+            await asyncio.wait([serving], timeout=1)
+            await asyncio.sleep(0.05)
+            while chunk := await response.chunk():
+                received += chunk
+        await serving
+        return received
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert len(uvloop.run(read_late(listener))) == len(body)
