@@ -17,12 +17,12 @@ from gateway.policy.rules import ArgumentPath, Effect, Rule
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.upstreams import survey
 from gateway.upstreams.failures import UpstreamFailure
+from gateway.upstreams.stdio.child import SEE_THE_LOG
 
 Tools = dict[str, list[JsonObject]]
 """By name, a tool as it is listed in each era."""
 
 _AT_ONCE = 4
-_SEE_THE_LOG = " (the gateway's log has its stderr)"
 # A name that a bracket follows is a method, as in args.path.startsWith("/").
 _STEP = re.compile(rf"\.([A-Za-z_]\w*+)(?!\s*\()|\[({CEL_STRING})\]")
 _MENTION = re.compile(rf"{CEL_STRING}|(?<![\w.])(?P<root>(?:earlier\.)?args)(?P<steps>(?:{_STEP.pattern})+)")
@@ -60,7 +60,7 @@ def list_all(upstreams: Iterable[UpstreamConfig]) -> dict[str, Tools | Unlisted]
     with stderr.kept() as printed:
         listed = asyncio.run(every())
     return {
-        name: it if isinstance(it, dict) else Unlisted(str(it).removesuffix(_SEE_THE_LOG), printed.of(name))
+        name: it if isinstance(it, dict) else Unlisted(str(it).removesuffix(SEE_THE_LOG), printed.of(name))
         for name, it in listed.items()
     }
 

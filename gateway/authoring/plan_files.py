@@ -8,21 +8,16 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway.policy.document import BadConfig, Location, read_document
+from gateway.policy.load import EXPLANATIONS
 from gateway.policy.plans import Plan
 from gateway.protocol.jsonvalue import JsonObject, as_object
 
-_EXPLANATIONS = {
+_EXPLANATIONS = EXPLANATIONS | {
     "value_error": "{error}",
-    "missing": "this field is required",
-    "dict_type": "expected entries, each written as name: value",
-    "tuple_type": "expected a list",
     "too_long": "it has {actual_length} entries, and the limit is {max_length}",
-    "string_type": "expected text",
     "string_too_long": "it is longer than the limit of {max_length} characters",
     "string_pattern_mismatch": "it must not contain a NUL",
     "string_unicode": "it holds half of a surrogate pair, which is no character",
-    "bool_type": "expected true or false",
-    "bool_parsing": "expected true or false",
     "literal_error": "expected {expected} (or leave it out)",
 }
 

@@ -32,7 +32,7 @@ LONE_POLICY = "default"
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _DECIDING = ("upstreams", "budgets", "loops", "prices", "mode")
-_EXPLANATIONS = {
+EXPLANATIONS = {
     "missing": "this field is required",
     "model_type": "expected fields, each written as name: value",
     "dict_type": "expected entries, each written as name: value",
@@ -209,7 +209,7 @@ def _validate(document: Document, model: type[_Model]) -> _Model | None:
         for item in error.errors():
             location = _as_written(document.data, item)
             if location not in document.unset:
-                explanation = _EXPLANATIONS.get(item["type"], item["msg"].removeprefix("Value error, "))
+                explanation = EXPLANATIONS.get(item["type"], item["msg"].removeprefix("Value error, "))
                 document.complain(location, explanation)
         return None
 

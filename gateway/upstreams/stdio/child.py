@@ -21,6 +21,8 @@ from gateway.upstreams.stdio.warden import signal_group
 
 INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
 
+SEE_THE_LOG = " (the gateway's log has its stderr)"
+
 _GRACE_SECONDS = 1.0
 """After its input closes, and again after SIGTERM."""
 _POLL_SECONDS = 0.25
@@ -208,4 +210,4 @@ def _ending_of(status: int | None) -> str:
     if status is None:
         return "its process closed its input or its output"
     how = f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
-    return f"its process {how} (the gateway's log has its stderr)"
+    return f"its process {how}{SEE_THE_LOG}"
