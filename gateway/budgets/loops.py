@@ -1,9 +1,8 @@
 """Tells, from a run's latest calls, whether it is going round in circles."""
 
 import hashlib
-import operator
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -17,8 +16,6 @@ WINDOW = 50
 PAUSE = 5 * MINUTE
 UNTRIED = b"untried"
 """The result of a call that a streak of errors stopped."""
-
-_CONTENT = operator.attrgetter("content")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +42,18 @@ class Seen(Struct, frozen=True):
     content: bytes
     result: bytes | None = None
     kind: Kind | None = None
+
+
+class Recent(deque[Seen]):
+    """A run's latest calls. Each call is sought in it twice, and that is quickest among their contents alone."""
+
+    def __init__(self, calls: Iterable[Seen] = ()) -> None:
+        super().__init__(calls, WINDOW)
+        self.contents = deque((call.content for call in self), WINDOW)
+
+    def add(self, call: Seen) -> None:
+        self.append(call)
+        self.contents.append(call.content)
 
 
 class Loop(Struct, frozen=True):
@@ -79,14 +88,14 @@ def result_of(response: JsonObject) -> bytes:
     return fingerprint(result.get("content"), result.get("structuredContent"), answers.failed(response))
 
 
-def find(recent: Sequence[Seen], call: Seen) -> Loop | None:
+def find(recent: Recent, call: Seen) -> Loop | None:
     """The longest loop among `recent` that this call would carry on, or does if it is the last of them."""
     failing = False
     for latest in reversed(recent):
         if latest.tool == call.tool and latest.kind and latest.upstream == call.upstream:
             failing = _failed(latest)
             break
-    if not (failing or call.content in map(_CONTENT, recent)):
+    if not (failing or call.content in recent.contents):
         return None
     counted = [seen for seen in recent if seen.kind]
     times = Counter((seen.content, seen.result) for seen in counted)
@@ -95,9 +104,9 @@ def find(recent: Sequence[Seen], call: Seen) -> Loop | None:
     return max(filter(None, loops), key=lambda loop: loop.count, default=None)
 
 
-def is_news(recent: Sequence[Seen], call: Seen) -> bool:
+def is_news(recent: Recent, call: Seen) -> bool:
     """A success that is like none of the recent calls, as most are. It is part of no loop."""
-    return not _failed(call) and call.content not in map(_CONTENT, recent)
+    return not _failed(call) and call.content not in recent.contents
 
 
 def _failed(seen: Seen) -> bool:

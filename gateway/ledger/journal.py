@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from sqlalchemy import bindparam, delete, select
 
-from gateway.budgets.loops import WINDOW, Kind, Seen
+from gateway.budgets.loops import WINDOW, Kind, Recent, Seen
 from gateway.ledger import notices, runs
 from gateway.ledger.runs import Run
 from gateway.ledger.sql import Row, Statement, Transaction, inserting
@@ -63,8 +63,8 @@ def _seen(row: Row) -> Seen:
     return Seen(row[0], row[1], row[2], row[3], row[4], Kind(row[5]) if row[5] else None)
 
 
-def recent(tx: Transaction, run: Run) -> list[Seen]:
-    return [_seen(row) for row in reversed(tx.rows(_RECENT, run=run.id))]
+def recent(tx: Transaction, run: Run) -> Recent:
+    return Recent(map(_seen, reversed(tx.rows(_RECENT, run=run.id))))
 
 
 def entries(tx: Transaction, run: Run, after: int, limit: int) -> list[tuple[int, Entry]]:

@@ -73,7 +73,9 @@ def shape_key(upstream: str, tool: str, shape: str) -> bytes:
 
 
 def create(tx: Transaction, operation: Operation) -> None:
-    tx.execute(_INSERT, msgspec.structs.asdict(operation) | open_columns(operation))
+    row = msgspec.structs.asdict(operation)
+    row.update(open_columns(operation))
+    tx.execute(_INSERT, row)
     add_event(tx, operation, operation.state, actor=operation.principal, run=operation.run, note=operation.detail)
 
 

@@ -1,11 +1,9 @@
 """One tool call among its run's others: the loop that it is part of, and the warnings that its answer carries."""
 
-from collections.abc import Sequence
-
 from msgspec.structs import replace
 
 from gateway.budgets import loops
-from gateway.budgets.loops import Kind, Loop, LoopRule, Seen
+from gateway.budgets.loops import Kind, Loop, LoopRule, Recent, Seen
 from gateway.operations.identity import Intent, without
 from gateway.operations.refusals import Cause, Refusal
 from gateway.policy.rules import Rule
@@ -19,7 +17,7 @@ def asking(intent: Intent, rule: Rule, now: int) -> Seen:
     return Seen(now, intent.upstream, intent.tool, content)
 
 
-def blocking(rule: LoopRule, recent: Sequence[Seen], call: Seen) -> Loop | None:
+def blocking(rule: LoopRule, recent: Recent, call: Seen) -> Loop | None:
     loop = loops.find(recent, call)
     return loop if loop and loop.count >= rule.block else None
 
@@ -41,11 +39,11 @@ def refused(call: Seen, refusal: Refusal, loop: Loop | None) -> Seen:
     return call
 
 
-def found(rule: LoopRule, recent: Sequence[Seen], call: Seen) -> Loop | None:
+def found(rule: LoopRule, recent: Recent, call: Seen) -> Loop | None:
     """The loop that an answered call is part of, once that is long enough for a warning."""
     if call.kind is None or (rule.warn > 1 and loops.is_news(recent, call)):
         return None
-    loop = loops.find([*recent, call][-loops.WINDOW :], call)
+    loop = loops.find(Recent([*recent, call]), call)
     return loop if loop and loop.count >= rule.warn else None
 
 

@@ -5,11 +5,10 @@ for every call, from within a second of its coming. If the ledger does not answe
 """
 
 import asyncio
-from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from gateway.budgets.loops import WINDOW, Seen
+from gateway.budgets.loops import Recent
 from gateway.budgets.visits import UNNAMED_RUN_IDLE, Visit
 from gateway.ledger import journal, leases, plans, runs, stops
 from gateway.ledger.database import LedgerUnavailable
@@ -29,7 +28,7 @@ _RESPITE_SECONDS = 3
 
 @dataclass(slots=True)
 class Standing:
-    recent: deque[Seen] = field(default_factory=lambda: deque(maxlen=WINDOW))
+    recent: Recent = field(default_factory=Recent)
     stop: Stop | None = None
     limited: bool = False
     """An operator has given it limits of its own that bind reads."""
@@ -87,7 +86,7 @@ class Standings:
             standing.fresh_until = float("-inf")
 
     async def _refresh(self, visit: Visit, standing: Standing) -> None:
-        def look(tx: Transaction) -> tuple[Standing, list[Seen] | None]:
+        def look(tx: Transaction) -> tuple[Standing, Recent | None]:
             alone, run = leases.count(tx) <= 1, runs.find(tx, visit)
             if run is None or (visit.run is None and run.has_ended(tx.now)):
                 return Standing(alone=alone), None
@@ -107,7 +106,7 @@ class Standings:
         alone, stop, limited = read.alone, read.stop, read.limited
         standing.plan, standing.shadow = read.plan or standing.plan, read.shadow
         if recent is not None and not (alone and standing.alone):
-            standing.recent = deque(recent, maxlen=WINDOW)
+            standing.recent = recent
         standing.alone, standing.company = alone, company
         if changes == self._changes:
             standing.stop, standing.limited = stop, limited
@@ -119,7 +118,7 @@ class Standings:
 
     def record(self, visit: Visit, standing: Standing | None, entry: Entry, traffic: int) -> None:
         if standing:
-            standing.recent.append(entry.seen)
+            standing.recent.add(entry.seen)
         self._tallies.add(visit, traffic=traffic, entry=entry)
 
     async def share(self, visit: Visit, standing: Standing) -> None:
