@@ -5,6 +5,8 @@ import contextlib
 import socket
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
 import uvicorn
 from starlette.types import Receive, Scope, Send
@@ -20,7 +22,7 @@ from gateway.ledger.ledger import Ledger, database_at
 from gateway.ledger.migrate import migrate
 from gateway.ledger.replica import Replica
 from gateway.policy.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, Address, Config, Principal
-from gateway.proxy import endpoint, hangups
+from gateway.proxy import connections, endpoint
 from gateway.proxy.gateway import Gateway
 from gateway.telemetry import export, logs
 from gateway.telemetry.span_export import SpanExport
@@ -152,12 +154,12 @@ async def _serving(gateway: Gateway, monitor: Monitor, listener: socket.socket) 
 
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["path"] == endpoint.PATH or scope["path"].startswith(f"{endpoint.PATH}/"):
-            return endpoint.serve(gateway, scope, receive, send, hangups.listeners_of(scope))
+            return endpoint.serve(gateway, scope, receive, send, connections.link_of(scope))
         return routes(scope, receive, send)
 
     options = uvicorn.Config(
         app,
-        http=hangups.Protocol,
+        http=cast(type[asyncio.Protocol], partial(connections.Connection, gateway.alarms)),
         interface="asgi3",
         ws="none",
         lifespan="off",

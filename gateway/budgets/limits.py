@@ -54,7 +54,7 @@ class Allowance:
         return self.run.limits_reads or self.principal.limits_reads
 
 
-class Spent(Struct, frozen=True):
+class Spent(Struct, frozen=True, gc=False):
     """What a run has used, or what one call adds to that."""
 
     turns: int = 0
@@ -89,7 +89,7 @@ class Spent(Struct, frozen=True):
         )
 
 
-class Gauge(Struct, frozen=True):
+class Gauge(Struct, frozen=True, gc=False):
     """One limit, and how much of it is used."""
 
     name: str

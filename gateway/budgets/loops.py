@@ -33,7 +33,7 @@ class Kind(StrEnum):
     REFUSAL = "refusal"
 
 
-class Seen(Struct, frozen=True):
+class Seen(Struct, frozen=True, gc=False):
     """One of a run's calls. With no `kind` it cannot be part of a loop."""
 
     at: int
@@ -56,7 +56,7 @@ class Recent(deque[Seen]):
         self.contents.append(call.content)
 
 
-class Loop(Struct, frozen=True):
+class Loop(Struct, frozen=True, gc=False):
     count: int
     latest: Seen
     identical: bool

@@ -20,7 +20,7 @@ def as_named(run: str | None) -> str | None:
     return None if run and _UNNAMED_RUN.fullmatch(run) else run
 
 
-class Visit(Struct, frozen=True):
+class Visit(Struct, frozen=True, gc=False):
     principal: str
     run: str | None = None
     group: str | None = None

@@ -25,7 +25,7 @@ from gateway.protocol import jsonvalue
 _NO_SIGHT = Sight()
 
 
-class Claim(Struct, frozen=True):
+class Claim(Struct, frozen=True, gc=False):
     call: Call
     visit: Visit
     waiter: Waiter

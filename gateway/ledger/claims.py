@@ -38,7 +38,7 @@ _FOR_ANOTHER = (Cause.HELD_BACK, Cause.HELD_BACK_CHECKING, Cause.TURNED_OUT_APPL
 _EVENTS = {Action.JOIN: "joined", Action.REPLAY: "replayed", Action.REFUSE: "refused"}
 
 
-class Verdict(Struct, frozen=True):
+class Verdict(Struct, frozen=True, gc=False):
     decision: Decision
     run: str
     arrived: int

@@ -29,7 +29,7 @@ _OLDEST = select(calls.c.id).order_by(calls.c.id).limit(_PRUNED_AT_ONCE)
 _PRUNE = Statement(delete(calls).where(calls.c.id.in_(_OLDEST), calls.c.at <= bindparam("before")))
 
 
-class Entry(Struct, frozen=True):
+class Entry(Struct, frozen=True, gc=False):
     seen: Seen
     decision: str
     """`forwarded`, `rejected`, or the decision in its receipt."""

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from sqlalchemy.engine import Connection
 from sqlalchemy.exc import SQLAlchemyError
 
+from gateway.alarms import Alarms
 from gateway.ledger.database import BadLedger, Database, LedgerUnavailable
 from gateway.ledger.encryption import Keyring
 from gateway.ledger.sql import Transaction
@@ -40,6 +42,7 @@ class Ledger:
         self._writer = Writer(database)
         self._reader = database.reading_engine()
         self._closed = False
+        self._alarms = Alarms()
         self._readings: set[asyncio.Future[Any]] = set()
 
     async def write(
@@ -59,11 +62,11 @@ class Ledger:
         job = Job(work, locks, done, first=first, brief=brief)
         if not self._writer.submit(job):
             raise LedgerUnavailable("too many changes are waiting")
-        timer = self._loop.call_later(PATIENCE_SECONDS, self._give_up, job)
+        alarm = self._alarms.set(PATIENCE_SECONDS, partial(self._give_up, job))
         try:
             return await done
         finally:
-            timer.cancel()
+            self._alarms.clear(alarm)
 
     def _give_up(self, job: Job) -> None:
         if job.done and not job.done.done():

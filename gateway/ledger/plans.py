@@ -35,7 +35,7 @@ _WITH_EFFECT = {State.SENT, State.AWAITING_INPUT, State.UNKNOWN, State.SUCCEEDED
 _UNREADABLE = Plan(goal="This plan cannot be read without the key that encrypted it.", allowed=(), strict=True)
 
 
-class Placement(Struct, frozen=True):
+class Placement(Struct, frozen=True, gc=False):
     step: str | None
     refusal: Refusal | None = None
 

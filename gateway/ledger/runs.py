@@ -42,7 +42,7 @@ _TAKE_MARK = Statement(delete(run_marks).where(*_MARK))
 _EVENT = inserting(run_events, without="id")
 
 
-class Run(Struct, frozen=True):
+class Run(Struct, frozen=True, gc=False):
     id: str
     principal: str
     name: str

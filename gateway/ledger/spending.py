@@ -18,7 +18,7 @@ from gateway.operations.sums import Addend
 from gateway.policy.webhooks import Topic
 
 
-class Admitted(Struct, frozen=True):
+class Admitted(Struct, frozen=True, gc=False):
     run: str
     refusal: Refusal | None
     warning: str | None = None

@@ -31,7 +31,7 @@ _SENT_IN_SESSION = Statement(
 )
 
 
-class Waiter(Struct, frozen=True):
+class Waiter(Struct, frozen=True, gc=False):
     """One request from one caller. If it is sent, its id also names that attempt."""
 
     id: str

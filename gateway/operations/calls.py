@@ -13,7 +13,7 @@ from gateway.policy.rules import Effect, OnRepeat, Rule
 from gateway.protocol.jsonvalue import JsonObject
 
 
-class Leg(Struct, frozen=True):
+class Leg(Struct, frozen=True, gc=False):
     """What marks a call as the answer to an `input_required` result."""
 
     answers: bytes
@@ -22,7 +22,7 @@ class Leg(Struct, frozen=True):
     """Only a leg with a requestState can be told from every other."""
 
 
-class Call(Struct, frozen=True):
+class Call(Struct, frozen=True, gc=False):
     intent: Intent
     rule: Rule
     content: bytes

@@ -78,7 +78,7 @@ _OTHERS = {
 }
 
 
-class Match(Struct, frozen=True):
+class Match(Struct, frozen=True, gc=False):
     """An earlier operation, and the identity through which the call meets it, as that was bound."""
 
     identity: Identity
@@ -93,7 +93,7 @@ class Match(Struct, frozen=True):
         return None if window is None else max(self.bound_at, self.operation.changed_at) + window
 
 
-class Known(Struct, frozen=True):
+class Known(Struct, frozen=True, gc=False):
     """What the ledger holds that bears on one call."""
 
     now: int
@@ -111,7 +111,7 @@ class Known(Struct, frozen=True):
     """It is known already that no operation in doubt holds it back."""
 
 
-class Decision(Struct, frozen=True):
+class Decision(Struct, frozen=True, gc=False):
     action: Action
     operation: Operation | None = None
     """The operation that the call is taken to be. Its identities are bound to it."""

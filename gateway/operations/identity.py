@@ -29,7 +29,7 @@ class Kind(StrEnum):
     """Never stored: the same call, met across a change of the policy."""
 
 
-class Identity(Struct, frozen=True):
+class Identity(Struct, frozen=True, gc=False):
     kind: Kind
     digest: bytes
     fingerprint: bytes
@@ -37,7 +37,7 @@ class Identity(Struct, frozen=True):
     window: int | None = None
 
 
-class Intent(Struct, frozen=True):
+class Intent(Struct, frozen=True, gc=False):
     """What a caller asks for, and the names that it gives to that."""
 
     principal: str

@@ -36,7 +36,7 @@ class Ending(StrEnum):
     LOST = auto()
 
 
-class Outcome(Struct, frozen=True):
+class Outcome(Struct, frozen=True, gc=False):
     ending: Ending
     detail: str | None = None
     answer: Received | None = None

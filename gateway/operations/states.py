@@ -56,7 +56,7 @@ MOVES: dict[State, set[State]] = {
 }
 
 
-class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True):
+class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=False):
     """One intended side effect, however many calls ask for it. A row of the ledger."""
 
     id: str

@@ -10,7 +10,7 @@ from gateway.protocol.messages import DEEPEST, PREFIX
 _DEEPEST = 2 * DEEPEST
 
 
-class Received(Struct, frozen=True):
+class Received(Struct, frozen=True, gc=False):
     """A message from an upstream. `raw` is the bytes as they came, unless something had to be removed."""
 
     raw: bytes

@@ -41,7 +41,7 @@ class Rejected(Exception):
         self.response = error_response(request_id, code, f"Onceward did not send this request: {text}")
 
 
-class Message(Struct, frozen=True):
+class Message(Struct, frozen=True, gc=False):
     raw: bytes
     body: JsonObject
     id: Json

@@ -12,7 +12,7 @@ class EventTooLarge(Exception):
         self.excerpt = excerpt
 
 
-class Event(Struct, frozen=True):
+class Event(Struct, frozen=True, gc=False):
     """One block of a stream. A comment is an event of its own, so that keep-alives are relayed at once."""
 
     data: bytes | None = None

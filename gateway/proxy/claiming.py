@@ -24,7 +24,7 @@ _WAIT_PAUSES = (0.002, 0.005, 0.01, 0.02, 0.05, *[0.1] * 10, *[0.25] * 48)
 """Longer in all than a lease, after which a dead replica's callers count as gone."""
 
 
-class Claimed(Struct, frozen=True):
+class Claimed(Struct, frozen=True, gc=False):
     verdict: Verdict
     waiter: Waiter
     term: int

@@ -16,9 +16,9 @@ from gateway.protocol.messages import Message, Rejected
 from gateway.proxy import sessions
 from gateway.proxy.caller import Caller, HungUp
 from gateway.proxy.catalog import relay_listing
+from gateway.proxy.connections import Link
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.gateway import Gateway
-from gateway.proxy.hangups import Listeners
 from gateway.proxy.relay import relay
 from gateway.proxy.task_requests import about_task
 from gateway.proxy.tool_calls import call_tool
@@ -31,10 +31,10 @@ PATH = "/mcp"
 _NO_MESSAGE = Message(b"", {}, None, None, {}, {})
 
 
-async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send, on_hangup: Listeners) -> None:
-    caller = Caller(receive, send)
+async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send, link: Link) -> None:
+    caller = Caller(receive, send, link)
     gateway.callers.add(caller)
-    on_hangup.add(caller.hang_up)
+    link.on_hangup.add(caller.hang_up)
     try:
         await _handle(await _accept(gateway, scope, caller))
     except HungUp:
@@ -45,7 +45,7 @@ async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send, on
         await caller.answer(jsonvalue.encode(rejection.response), rejection.status, rejection.headers)
     finally:
         gateway.callers.discard(caller)
-        on_hangup.discard(caller.hang_up)
+        link.on_hangup.discard(caller.hang_up)
         if caller.streaming:
             await caller.end_stream()
 

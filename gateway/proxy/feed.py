@@ -18,7 +18,7 @@ _MOST_BYTES = 16 * 1024 * 1024
 _EVENT_ID = re.compile(r"onceward/(op_[0-9A-Z]{26})/([0-9]{1,12})")
 
 
-class Arrival(Struct, frozen=True):
+class Arrival(Struct, frozen=True, gc=False):
     """What came back from an attempt, and how it came."""
 
     outcome: Outcome
@@ -28,7 +28,7 @@ class Arrival(Struct, frozen=True):
     retry_after: int | None = None
 
 
-class Landing(Struct, frozen=True):
+class Landing(Struct, frozen=True, gc=False):
     operation: Operation
     arrival: Arrival | None
     """None while the ledger cannot take the outcome. Until it has, no caller may hear it."""

@@ -64,8 +64,7 @@ class _Flight:
         self._call = call
         self._operation = operation
         self._timeout = exchange.upstream.config.timeout
-        self._timer: asyncio.TimerHandle | None = None
-        """For its timeout, and then for the end of listening."""
+        self._alarms = exchange.gateway.alarms
         self._task = exchange.gateway.spawn(self._run(term))
 
     async def _run(self, term: int) -> None:
@@ -89,7 +88,7 @@ class _Flight:
         exchange = self._exchange
         await self._dress()
         span, headers, body = exchange.outbound()
-        self._timer = asyncio.get_running_loop().call_later(self._timeout / 1000, self._time_out)
+        self._alarms.set(self._timeout / 1000, self._time_out)
         try:
             # A replica that was paused past its lease may have been overruled since it made the claim.
             if not exchange.gateway.replica.holds(term):
@@ -101,14 +100,15 @@ class _Flight:
                 span.error = "MaybeSent" if arrival.outcome.ending is Ending.LOST else "NotSent"
             return arrival
         finally:
-            self._timer.cancel()
+            self._alarms.clear(self._time_out)
+            self._alarms.clear(self._task.cancel)
             span.end()
 
     def _time_out(self) -> None:
         """It is unknown from now on, and its answer is listened for a while longer."""
         overdue = Outcome(Ending.LOST, f"no answer came within {format_duration(self._timeout)}")
         self._exchange.gateway.spawn(self._land(Arrival(overdue)))
-        self._timer = asyncio.get_running_loop().call_later(LATE_ANSWERS_FOR / 1000, self._task.cancel)
+        self._alarms.set(LATE_ANSWERS_FOR / 1000, self._task.cancel)
 
     async def _dress(self) -> None:
         """Gives the request the operation's own arguments, and its key."""
@@ -123,7 +123,7 @@ class _Flight:
 
     async def _land(self, arrival: Arrival) -> None:
         saved = record(self._exchange, self._call.intent, self._call.rule, self._operation, arrival.outcome)
-        unsaved = asyncio.get_running_loop().call_later(_SAVE_SECONDS, self.feed.land, Landing(self._operation, None))
+        unsaved = self._alarms.set(_SAVE_SECONDS, lambda: self.feed.land(Landing(self._operation, None)))
         try:
             operation = await saved
         except asyncio.CancelledError:
@@ -131,7 +131,7 @@ class _Flight:
             logs.warning("outcome_not_saved", operation=self._operation.id, ending=arrival.outcome.ending.name.lower())
             raise
         finally:
-            unsaved.cancel()
+            self._alarms.clear(unsaved)
         if operation.due_at and operation.state in PROBED:
             checking.remember(self._exchange.gateway, operation, self._exchange.line)
             # Ahead of the answer, so that the caller's next write cannot hide what this one did.

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from gateway.access.doors import Access
+from gateway.alarms import Alarms
 from gateway.ledger.database import LedgerUnavailable
 from gateway.ledger.ledger import Ledger
 from gateway.ledger.replica import Replica
@@ -69,6 +70,7 @@ class Gateway:
     pressure: Pressure = field(default_factory=Pressure)
     unresolved_tools: set[tuple[str, str]] = field(default_factory=set)
     """Tells a read, which otherwise needs no ledger, that its tool was lately a write."""
+    alarms: Alarms = field(default_factory=Alarms)
     listening_at: str = ""
     stopping: bool = False
     _hurried: bool = False

@@ -86,7 +86,7 @@ class Rule(Struct, frozen=True):
     safeguards: Safeguards | None = None
 
 
-class Call(Struct, frozen=True):
+class Call(Struct, frozen=True, gc=False):
     tool: str
     decision: str
     cause: str | None = None

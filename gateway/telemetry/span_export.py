@@ -18,7 +18,7 @@ from gateway import __version__
 from gateway.telemetry import export
 from gateway.telemetry.spans import Span
 
-_KINDS = {SpanKind.SERVER: trace_pb2.Span.SPAN_KIND_SERVER, SpanKind.CLIENT: trace_pb2.Span.SPAN_KIND_CLIENT}
+_SERVER = SpanKind.SERVER
 _LOCAL = trace_pb2.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK
 _REMOTE = _LOCAL | trace_pb2.SPAN_FLAGS_CONTEXT_IS_REMOTE_MASK
 _LONGEST_KEPT = 255
@@ -69,10 +69,10 @@ def _any_value(value: object) -> dict[str, Any]:
 
 def _encode(span: Span, into: trace_pb2.Span, longest: int | None) -> None:
     # Protobuf messages that follow each other parse as one, and most of a span's parts are those of the last.
-    parts = [_opening(span.name, span.kind, span.parent_id is not None, span.error)]
-    for key, value in span.attributes.items():
-        parts.append((_kept_attribute if len(value) <= _LONGEST_KEPT else _attribute)(key, value[:longest]))
-    into.MergeFromString(b"".join(parts))
+    values = span.attributes.values() if longest is None else [it[:longest] for it in span.attributes.values()]
+    parts = map(_kept_attribute if max(map(len, values)) <= _LONGEST_KEPT else _attribute, span.attributes, values)
+    opening = _opening(span.name, span.kind is _SERVER, span.parent_id is not None, span.error)
+    into.MergeFromString(opening + b"".join(parts))
     into.trace_id, into.span_id = bytes.fromhex(span.trace_id), bytes.fromhex(span.id)
     into.start_time_unix_nano, into.end_time_unix_nano = span.started_at, span.started_at + span.nanoseconds
     if span.parent_id:
@@ -86,9 +86,11 @@ def _encode(span: Span, into: trace_pb2.Span, longest: int | None) -> None:
 
 
 @functools.lru_cache(256)
-def _opening(name: str, kind: SpanKind, has_parent: bool, error: str | None) -> bytes:
+def _opening(name: str, serves: bool, has_parent: bool, error: str | None) -> bytes:
     span = trace_pb2.Span(
-        name=name, kind=_KINDS[kind], flags=_REMOTE if has_parent and kind is SpanKind.SERVER else _LOCAL
+        name=name,
+        kind=trace_pb2.Span.SPAN_KIND_SERVER if serves else trace_pb2.Span.SPAN_KIND_CLIENT,
+        flags=_REMOTE if has_parent and serves else _LOCAL,
     )
     span.status.code = trace_pb2.Status.STATUS_CODE_ERROR if error else trace_pb2.Status.STATUS_CODE_UNSET
     return bytes(span.SerializeToString()) + (_attribute("error.type", error) if error else b"")

@@ -105,4 +105,4 @@ async def test_plan_file_keeps_numbers_and_text_apart(gateways, tmp_path):
         await agent.call("pay", {"amount": 2.5, "zip": "7", "code": "007", "on": "2026-01-02"}, run="r")
     ).verdict == "executed"
     path.write_text("steps:\n  - id: a\n    tol: pay")
-    assert "plan.yaml:2: steps[0]: unknown field" in (await onceward("runs", "plan", "r", path, gateway=agent)).stderr
+    assert "plan.yaml:3: steps[0]: unknown field" in (await onceward("runs", "plan", "r", path, gateway=agent)).stderr

@@ -6,6 +6,7 @@ import sqlite3
 import tempfile
 from pathlib import Path
 
+from gateway.alarms import Alarms
 from gateway.ledger.database import LedgerUnavailable
 from gateway.ledger.encryption import Keyring
 from gateway.ledger.ledger import Ledger
@@ -65,6 +66,7 @@ class SimulatedLedger(Ledger):
         self.database = world.storage
         self._loop = host.process
         self._writer = _Writer(world, host)
+        self._alarms = Alarms(host.process)
 
     async def read(self, question):
         if self._loop.time() < self.database.down_until:
