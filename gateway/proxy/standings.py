@@ -19,9 +19,13 @@ from gateway.ledger.sql import Transaction
 from gateway.ledger.stops import Stop
 from gateway.ledger.tallies import Tallies
 from gateway.policy.plans import Plan
+from gateway.times import SECOND
 
 _MOST_RUNS = 5000
 _FRESH_SECONDS = 60
+_MOST_WINDOWS = 500
+"""Past this many runs, only those that are not quiet keep their latest calls in memory."""
+_QUIET = 30 * SECOND
 _PATIENCE_SECONDS = 1
 _RESPITE_SECONDS = 3
 
@@ -48,6 +52,8 @@ class Standings:
         self._tallies = tallies
         self._loop = asyncio.get_running_loop()
         self._known: dict[tuple[str, str | None, str], Standing] = {}
+        self._with_calls: dict[tuple[str, str | None, str], Standing] = {}
+        """The named runs whose latest calls are kept here, by their last use."""
         self._changes = 0
         self._respite_until = float("-inf")
 
@@ -58,12 +64,25 @@ class Standings:
         self._known[key] = standing
         if len(self._known) > _MOST_RUNS:
             del self._known[next(iter(self._known))]
+        if visit.run:
+            self._keep_calls(key, standing, now)
         now_here = self._loop.time()
         if now_here >= self._respite_until and (
             now_here >= standing.fresh_until or standing.company != self._replica.company
         ):
             await self._refresh(visit, standing)
         return standing
+
+    def _keep_calls(self, key: tuple[str, str | None, str], standing: Standing, now: int) -> None:
+        """Those calls are most of a standing. A run that has gone quiet reads them from the ledger if it comes back."""
+        self._with_calls.pop(key, None)
+        self._with_calls[key] = standing
+        while len(self._with_calls) > _MOST_WINDOWS:
+            name, oldest = next(iter(self._with_calls.items()))
+            if name in self._known and oldest.recent and now - oldest.recent[-1].at < _QUIET:
+                break
+            del self._with_calls[name]
+            oldest.recent, oldest.alone, oldest.fresh_until = Recent(), False, float("-inf")
 
     async def change(
         self, work: Callable[[Transaction], object], locks: Iterable[bytes] = (), visit: Visit | None = None

@@ -177,3 +177,18 @@ async def test_loop_is_counted_across_replicas_and_restarts(agent, gateways):
     await agent.stop()
     await other.stop()
     assert seen + await fates(await gateways.start(RULES), ["look"]) == LOOPED
+
+
+async def test_quiet_run_gives_up_its_memory_and_its_loop_is_still_found(gateways, upstream, monkeypatch):
+    monkeypatch.setattr("gateway.proxy.standings._MOST_WINDOWS", 1)
+    agent = await gateways.start("look: read")
+    upstream.always("look", saying("the same"))
+    for _ in range(5):
+        await agent.call("look", run="quiet")
+    await agent.gateway.tallies.flush()
+
+    gateways.clock.skip("1m")
+    await agent.call("look", run="other")
+
+    assert [len(it.recent) for it in agent.gateway.standings._known.values()] == [0, 1]
+    assert (await agent.call("look", run="quiet")).verdict == "loop_detected"
