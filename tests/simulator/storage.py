@@ -11,6 +11,7 @@ from gateway.ledger.database import LedgerUnavailable
 from gateway.ledger.encryption import Keyring
 from gateway.ledger.ledger import Ledger
 from gateway.ledger.migrate import migrate
+from gateway.ledger.sql import Transaction
 from gateway.ledger.sqlite import Sqlite
 from gateway.ledger.tables import metadata
 
@@ -77,6 +78,14 @@ class SimulatedLedger(Ledger):
     glance = read
 
 
+def _append(tx, statement, **parameters):
+    """The history's trigger notes who is waiting at each event, so an event cannot be gathered for later."""
+    if statement.changes != "events":
+        return Transaction.append(tx, statement, **parameters)
+    tx._put_in({"waiters"}.intersection(tx._gathered))
+    return tx.execute(statement, parameters)
+
+
 class _Writer:
     """Keeps the real writer's contract: jobs commit in order and in groups, and persistent ones outlast a failure."""
 
@@ -120,6 +129,7 @@ class _Writer:
         if host.process.time() < world.storage.down_until:
             return self._fail(group, in_doubt=False)
         with world.storage.transaction() as tx:
+            tx.append = functools.partial(_append, tx)
             with tx.gathering():
                 results = [job.work(tx) for job in group]
             steps = world.history.steps_under_way()
