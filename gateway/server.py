@@ -154,7 +154,7 @@ async def _serving(gateway: Gateway, monitor: Monitor, listener: socket.socket) 
 
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["path"] == endpoint.PATH or scope["path"].startswith(f"{endpoint.PATH}/"):
-            return endpoint.serve(gateway, scope, receive, send, connections.link_of(scope))
+            return endpoint.serve(gateway, scope, receive, send, connections.wire_of(scope))
         return routes(scope, receive, send)
 
     options = uvicorn.Config(

@@ -9,7 +9,7 @@ from starlette.types import Receive, Send
 from gateway.protocol import sse
 from gateway.protocol.headers import RawHeaders
 from gateway.protocol.messages import Rejected
-from gateway.proxy.connections import Link
+from gateway.proxy.connections import Wire
 
 JSON = b"application/json"
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -20,8 +20,8 @@ class HungUp(Exception):
 
 
 class Caller:
-    def __init__(self, receive: Receive, send: Send, link: Link) -> None:
-        self._link = link
+    def __init__(self, receive: Receive, send: Send, wire: Wire) -> None:
+        self._wire = wire
         self.gone = False
         self.streaming = False
         self.answered = False
@@ -90,8 +90,8 @@ class Caller:
         if status not in (204, 304):
             headers.append((b"content-length", b"%d" % len(body)))
         self.answered = True
-        # Any other status may answer a HEAD, for which no body is written.
-        self._link.body_follows = status == 200
+        # No body is written for a HEAD, so its head must not wait. The endpoint never answers a HEAD with 200.
+        self._wire.body_follows = status == 200
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 

@@ -16,7 +16,7 @@ from gateway.protocol.messages import Message, Rejected
 from gateway.proxy import sessions
 from gateway.proxy.caller import Caller, HungUp
 from gateway.proxy.catalog import relay_listing
-from gateway.proxy.connections import Link
+from gateway.proxy.connections import Wire
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.gateway import Gateway
 from gateway.proxy.relay import relay
@@ -31,10 +31,10 @@ PATH = "/mcp"
 _NO_MESSAGE = Message(b"", {}, None, None, {}, {})
 
 
-async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send, link: Link) -> None:
-    caller = Caller(receive, send, link)
+async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send, wire: Wire) -> None:
+    caller = Caller(receive, send, wire)
     gateway.callers.add(caller)
-    link.on_hangup.add(caller.hang_up)
+    wire.on_hangup.add(caller.hang_up)
     try:
         await _handle(await _accept(gateway, scope, caller))
     except HungUp:
@@ -45,7 +45,7 @@ async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send, li
         await caller.answer(jsonvalue.encode(rejection.response), rejection.status, rejection.headers)
     finally:
         gateway.callers.discard(caller)
-        link.on_hangup.discard(caller.hang_up)
+        wire.on_hangup.discard(caller.hang_up)
         if caller.streaming:
             await caller.end_stream()
 

@@ -14,7 +14,7 @@ from gateway.protocol import jsonvalue, messages
 from gateway.protocol.messages import Rejected
 from gateway.proxy import catalog, claiming, flight
 from gateway.proxy.caller import Caller
-from gateway.proxy.connections import Link
+from gateway.proxy.connections import Wire
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.gateway import Gateway
 from gateway.proxy.waiting import Place
@@ -58,7 +58,7 @@ async def _exchange(gateway: Gateway, agent: Principal, intent: Intent) -> Excha
     headers, body = line.request(messages.TOOLS_CALL, {"name": intent.tool, "arguments": intent.arguments})
     headers |= await gateway.mirrors.headers(line, intent.tool, intent.arguments)
     message = messages.parse(jsonvalue.encode(body))
-    return Exchange(gateway, Caller(_silence, _ignore, Link()), agent, upstream, "POST", headers, b"", message)
+    return Exchange(gateway, Caller(_silence, _ignore, Wire()), agent, upstream, "POST", headers, b"", message)
 
 
 async def _silence() -> Message:

@@ -3,9 +3,11 @@
 import asyncio
 import json
 import re
+from unittest.mock import Mock
 
 import pytest
 
+from gateway.proxy.connections import Connection
 from tests.support.client import request, until
 from tests.support.upstream import Gate
 
@@ -64,3 +66,79 @@ async def test_connection_is_not_closed_as_idle_during_its_next_call(gateways, u
     slow.open()
 
     assert (armed, (await calling).verdict) == (False, "executed")
+
+
+async def test_hang_up_with_a_pipelined_request_waiting_is_no_fault(gateways, upstream, caplog):
+    agent, slow = await gateways.start(), upstream.next("slow", Gate())
+    _, writer = await asyncio.open_connection("127.0.0.1", agent.http.base_url.port)
+    writer.write(post("slow") + post("second"))
+    await slow.reached.wait()
+
+    writer.close()
+    await until(lambda: not agent.gateway.callers)
+    slow.open()
+    await agent.until_state("succeeded")
+
+    assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []
+    assert ((await agent.call("slow")).verdict, upstream.effects) == ("replayed", [("slow", {})])
+
+
+def offering(protocol, message, options=b"Upgrade"):
+    return message.replace(b"\r\n", b"\r\nconnection: %b\r\nupgrade: %b\r\n" % (options, protocol), 1)
+
+
+async def exchanged(agent, *packets):
+    """The statuses and decisions that come back until the gateway closes the connection."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", agent.http.base_url.port)
+    for packet in packets:
+        writer.write(packet)
+        await asyncio.sleep(0.02)
+    received = await asyncio.wait_for(reader.read(), 5)
+    writer.close()
+    return b" ".join(re.findall(rb"(?<=HTTP/1.1 )\d+|executed", received))
+
+
+@pytest.mark.parametrize("protocol", [b"h2c", b"websocket"])
+@pytest.mark.parametrize("cut", ["nowhere", "in the head", "before the body"])
+async def test_offer_of_another_protocol_is_ignored(gateways, upstream, protocol, cut):
+    """Java's HttpClient and `curl --http2` offer h2c with a plain POST."""
+    sent = offering(protocol, post("first")) + offering(protocol, post("second"), b"Upgrade, close")
+    at = {"nowhere": 0, "in the head": 50, "before the body": sent.index(b"{")}[cut]
+
+    assert await exchanged(await gateways.start(), sent[:at], sent[at:]) == b"200 executed 200 executed"
+    assert upstream.effects == [("first", {}), ("second", {})]
+
+
+async def test_body_that_follows_such_an_offer_is_not_taken_for_a_request(gateways, upstream):
+    body = post("pay")
+    head = b"POST /mcp HTTP/1.1\r\nhost: localhost\r\ncontent-type: text/plain\r\ncontent-length: %d\r\n\r\n"
+    last = b"HEAD /mcp HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n"
+
+    answers = await exchanged(await gateways.start(), offering(b"h2c", head % len(body)), body, last)
+
+    assert (answers, upstream.effects) == (b"415 405", [])
+
+
+async def test_request_for_a_tunnel_is_turned_down(gateways):
+    tunnel = offering(b"h2c", b"CONNECT /mcp HTTP/1.1\r\nhost: localhost\r\n\r\n", b"Upgrade, close")
+
+    assert await exchanged(await gateways.start(), tunnel) == b"405"
+
+
+async def test_what_is_not_http_is_turned_down(gateways):
+    assert await exchanged(await gateways.start(), b"{}\r\n\r\n") == b"400"
+
+
+async def test_answer_leaves_in_one_write(gateways, monkeypatch):
+    written, made = [], Connection.connection_made
+
+    def spied(connection, transport):
+        spy = Mock(wraps=transport)
+        made(connection, spy)
+        written.append(spy.write)
+
+    agent = await gateways.start()
+    monkeypatch.setattr(Connection, "connection_made", spied)
+
+    assert await exchanged(agent, post("pay").replace(b"\r\n", b"\r\nconnection: close\r\n", 1)) == b"200 executed"
+    assert [write.call_count for write in written] == [1]

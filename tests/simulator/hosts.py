@@ -10,7 +10,7 @@ from gateway.ledger import pruning
 from gateway.ledger.database import LedgerUnavailable
 from gateway.ledger.replica import Replica
 from gateway.proxy import endpoint
-from gateway.proxy.connections import Link
+from gateway.proxy.connections import Wire
 from gateway.proxy.gateway import Gateway
 from tests.simulator.calls import Answer
 from tests.simulator.storage import SimulatedLedger
@@ -98,7 +98,7 @@ class Connection:
         self._status = None
         self._hung_up = host.process.create_future()
         self._hung_up.add_done_callback(self._lost)
-        self._link = Link()
+        self._wire = Wire()
         headers = HEADERS | headers | {"host": "127.0.0.1", "authorization": f"Bearer {principal}"}
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         host.connections.append(self)
@@ -112,7 +112,7 @@ class Connection:
             self.answer.set_result(answer)
 
     async def _serve(self, scope):
-        await endpoint.serve(self._host.gateway, scope, self._receive, self._send, self._link)
+        await endpoint.serve(self._host.gateway, scope, self._receive, self._send, self._wire)
 
     async def _receive(self):
         return {"type": "http.request", "body": self._body}
@@ -120,7 +120,7 @@ class Connection:
     def _lost(self, _):
         if self._request and self._status is None:
             self._request.hung_up = True
-        self._link.lose()
+        self._wire.lose()
 
     async def _send(self, event):
         world, request = self._world, self._request
