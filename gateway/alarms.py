@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable
 
 _GRAIN_SECONDS = 0.01
+_GRAIN_SECONDS_EACH = 1e-5
+"""Each waking goes through every alarm, so the more there are, the longer it is put off."""
 
 Ring = Callable[[], object]
 
@@ -16,7 +18,7 @@ class Alarms:
         self._next = float("inf")
 
     def set(self, seconds: float, ring: Ring) -> Ring:
-        """It rings no sooner, and a hundredth of a second later at most. Gives what `clear` takes."""
+        """It rings no sooner, and at most 10 ms later for each thousand that are set. Gives what `clear` takes."""
         due = self._due[ring] = self._loop.time() + seconds
         if due < self._next:
             self._wake_at(due)
@@ -32,9 +34,9 @@ class Alarms:
 
     def _ring(self) -> None:
         now, self._next, self._timer = max(self._next, self._loop.time()), float("inf"), None
-        ringing = [ring for ring, due in self._due.items() if due <= now]
+        ringing = sorted((ring for ring, due in self._due.items() if due <= now), key=self._due.__getitem__)
         if later := [due for due in self._due.values() if due > now]:
-            self._wake_at(max(min(later), now + _GRAIN_SECONDS))
+            self._wake_at(max(min(later), now + max(_GRAIN_SECONDS, len(later) * _GRAIN_SECONDS_EACH)))
         for ring in ringing:
             if self._due.get(ring, float("inf")) <= now:
                 del self._due[ring]

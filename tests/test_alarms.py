@@ -12,10 +12,21 @@ async def test_each_rings_once_in_its_turn_unless_it_was_cleared():
         alarms.set(0.05, last.set)
 
     alarms.set(3600, lambda: rung.append("never"))
-    alarms.set(0.04, lambda: rung.append("second"))
     alarms.clear(alarms.set(0.001, lambda: rung.append("cleared")))
     alarms.set(0, first)
     cleared_by_first = alarms.set(0, lambda: rung.append("cleared by first"))
+    alarms.set(0.04, lambda: rung.append("second"))
     await last.wait()
 
-    assert sorted(rung) == ["first", "second"]
+    assert rung == ["first", "second"]
+
+
+async def test_those_that_are_overdue_together_ring_in_the_order_they_fell_due():
+    alarms, rung, last = Alarms(), [], asyncio.Event()
+
+    alarms.set(-1, lambda: rung.append("second"))
+    alarms.set(-60, lambda: rung.append("first"))
+    alarms.set(0, last.set)
+    await last.wait()
+
+    assert rung == ["first", "second"]
