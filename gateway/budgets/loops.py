@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -44,16 +44,27 @@ class Seen(Struct, frozen=True, gc=False):
     kind: Kind | None = None
 
 
-class Recent(deque[Seen]):
+class Recent:
     """A run's latest calls. Each call is sought in it twice, and that is quickest among their contents alone."""
 
     def __init__(self, calls: Iterable[Seen] = ()) -> None:
-        super().__init__(calls, WINDOW)
-        self.contents = deque((call.content for call in self), WINDOW)
+        self._calls = deque(calls, WINDOW)
+        self._contents = deque((call.content for call in self._calls), WINDOW)
+
+    @property
+    def calls(self) -> Sequence[Seen]:
+        return self._calls
 
     def add(self, call: Seen) -> None:
-        self.append(call)
-        self.contents.append(call.content)
+        self._calls.append(call)
+        self._contents.append(call.content)
+
+    def has_like(self, call: Seen) -> bool:
+        return call.content in self._contents
+
+    def ended_before(self, moment: int) -> bool:
+        """Its last call was at that moment or earlier."""
+        return bool(self._calls) and self._calls[-1].at <= moment
 
 
 class Loop(Struct, frozen=True, gc=False):
@@ -91,13 +102,13 @@ def result_of(response: JsonObject) -> bytes:
 def find(recent: Recent, call: Seen) -> Loop | None:
     """The longest loop among `recent` that this call would carry on, or does if it is the last of them."""
     failing = False
-    for latest in reversed(recent):
+    for latest in reversed(recent.calls):
         if latest.tool == call.tool and latest.kind and latest.upstream == call.upstream:
             failing = _failed(latest)
             break
-    if not (failing or call.content in recent.contents):
+    if not (failing or recent.has_like(call)):
         return None
-    counted = [seen for seen in recent if seen.kind]
+    counted = [seen for seen in recent.calls if seen.kind]
     times = Counter((seen.content, seen.result) for seen in counted)
     latest_first = [(seen, times[seen.content, seen.result] == 1) for seen in reversed(counted)]
     loops = (_repeats(latest_first, call), _errors(latest_first, call) if failing else None)
@@ -106,7 +117,7 @@ def find(recent: Recent, call: Seen) -> Loop | None:
 
 def is_news(recent: Recent, call: Seen) -> bool:
     """A success that is like none of the recent calls, as most are. It is part of no loop."""
-    return not _failed(call) and call.content not in recent.contents
+    return not _failed(call) and not recent.has_like(call)
 
 
 def _failed(seen: Seen) -> bool:

@@ -43,7 +43,7 @@ def found(rule: LoopRule, recent: Recent, call: Seen) -> Loop | None:
     """The loop that an answered call is part of, once that is long enough for a warning."""
     if call.kind is None or (rule.warn > 1 and loops.is_news(recent, call)):
         return None
-    loop = loops.find(Recent([*recent, call]), call)
+    loop = loops.find(Recent([*recent.calls, call]), call)
     return loop if loop and loop.count >= rule.warn else None
 
 

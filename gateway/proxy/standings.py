@@ -23,7 +23,7 @@ from gateway.times import SECOND
 
 _MOST_RUNS = 5000
 _FRESH_SECONDS = 60
-_MOST_WINDOWS = 500
+_CROWD = 500
 """Past this many runs, only those that are not quiet keep their latest calls in memory."""
 _QUIET = 30 * SECOND
 _PATIENCE_SECONDS = 1
@@ -43,6 +43,8 @@ class Standing:
     fresh_until: float = float("-inf")
     company: int = 0
     """The replica's count at the latest look."""
+    in_flight: int = 0
+    """The calls that have been given it and are not yet recorded. Each is still to be judged by `recent`."""
 
 
 class Standings:
@@ -59,9 +61,10 @@ class Standings:
 
     async def of(self, visit: Visit, now: int) -> Standing:
         standing = self._known.pop(key := visit.key, None)
-        if standing is None or (not visit.run and standing.recent and now - standing.recent[-1].at >= UNNAMED_RUN_IDLE):
+        if standing is None or (not visit.run and standing.recent.ended_before(now - UNNAMED_RUN_IDLE)):
             standing = Standing()
         self._known[key] = standing
+        standing.in_flight += 1
         if len(self._known) > _MOST_RUNS:
             del self._known[next(iter(self._known))]
         if visit.run:
@@ -77,11 +80,15 @@ class Standings:
         """Those calls are most of a standing. A run that has gone quiet reads them from the ledger if it comes back."""
         self._with_calls.pop(key, None)
         self._with_calls[key] = standing
-        while len(self._with_calls) > _MOST_WINDOWS:
+        while len(self._with_calls) > _CROWD:
             name, oldest = next(iter(self._with_calls.items()))
-            if name in self._known and oldest.recent and now - oldest.recent[-1].at < _QUIET:
+            if name in self._known and oldest.recent.calls and not oldest.recent.ended_before(now - _QUIET):
                 break
             del self._with_calls[name]
+            if name in self._known and oldest.in_flight:
+                # It goes to the back, so that one slow call does not keep every quiet run in memory.
+                self._with_calls[name] = oldest
+                break
             oldest.recent, oldest.alone, oldest.fresh_until = Recent(), False, float("-inf")
 
     async def change(
@@ -138,6 +145,7 @@ class Standings:
     def record(self, visit: Visit, standing: Standing | None, entry: Entry, traffic: int) -> None:
         if standing:
             standing.recent.add(entry.seen)
+            standing.in_flight -= 1
         self._tallies.add(visit, traffic=traffic, entry=entry)
 
     async def share(self, visit: Visit, standing: Standing) -> None:

@@ -180,7 +180,7 @@ async def test_loop_is_counted_across_replicas_and_restarts(agent, gateways):
 
 
 async def test_quiet_run_gives_up_its_memory_and_its_loop_is_still_found(gateways, upstream, monkeypatch):
-    monkeypatch.setattr("gateway.proxy.standings._MOST_WINDOWS", 1)
+    monkeypatch.setattr("gateway.proxy.standings._CROWD", 1)
     agent = await gateways.start("look: read")
     upstream.always("look", saying("the same"))
     for _ in range(5):
@@ -190,5 +190,49 @@ async def test_quiet_run_gives_up_its_memory_and_its_loop_is_still_found(gateway
     gateways.clock.skip("1m")
     await agent.call("look", run="other")
 
-    assert [len(it.recent) for it in agent.gateway.standings._known.values()] == [0, 1]
+    assert [len(it.recent.calls) for it in agent.gateway.standings._known.values()] == [0, 1]
     assert (await agent.call("look", run="quiet")).verdict == "loop_detected"
+
+
+async def test_busy_run_keeps_its_memory_in_a_crowd(agent, monkeypatch):
+    monkeypatch.setattr("gateway.proxy.standings._CROWD", 1)
+    await fates(agent, ["look"] * 2)
+
+    await agent.call("peek", run="other")
+
+    assert [len(it.recent.calls) for it in agent.gateway.standings._known.values()] == [2, 1]
+
+
+async def test_quiet_run_keeps_its_memory_while_a_call_is_in_flight(agent, gateways, upstream, monkeypatch):
+    monkeypatch.setattr("gateway.proxy.standings._CROWD", 1)
+    await fates(agent, ["look"] * 2)
+    gateways.clock.skip("1m")
+    slow = upstream.next("look", Gate(saying("the same")))
+
+    calling = asyncio.create_task(agent.call("look", run="r"))
+    await slow.reached.wait()
+    await agent.call("peek", run="other")
+    slow.open()
+
+    assert fate(await calling) == "warned"
+    gateways.clock.skip("1m")
+    await agent.call("peek", run="third")
+    assert [len(it.recent.calls) for it in agent.gateway.standings._known.values()] == [0, 0, 1]
+
+
+async def test_quiet_run_keeps_its_memory_while_it_is_looked_up(agent, gateways, monkeypatch):
+    monkeypatch.setattr("gateway.proxy.standings._CROWD", 1)
+    await fates(agent, ["look"] * 5)
+    gateways.clock.skip("1m")
+    agent.gateway.standings.doubt()
+    glance = agent.gateway.ledger.glance
+
+    async def overtaken(question):
+        monkeypatch.setattr(agent.gateway.ledger, "glance", glance)
+        answer = await glance(question)
+        await agent.call("peek", run="other")
+        return answer
+
+    monkeypatch.setattr(agent.gateway.ledger, "glance", overtaken)
+
+    assert await fates(agent, ["look"] * 2) == ["blocked"] * 2
