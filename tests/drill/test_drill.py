@@ -74,7 +74,7 @@ async def test_faults_fire_over_event_streams_and_nothing_real_is_touched(tmp_pa
 async def test_crash_is_recovered_from_the_ledger_and_logs_can_be_kept(tmp_path, drill):
     trial = (await drill("--fault crash --keep kept --delay 30s")).trial
     assert (trial["verdict"], trial["starts"]) == ("passed", 2)
-    assert '"event": "recovered"' in (tmp_path / "kept" / trial["run"] / "gateway.log").read_text()
+    assert '"event":"recovered"' in (tmp_path / "kept" / trial["run"] / "gateway.log").read_text()
 
 
 async def test_new_key_for_each_start_is_a_duplicate_and_its_secrets_stay_masked(upstream, configure, drill):
