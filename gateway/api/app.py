@@ -1,7 +1,7 @@
 """Serves the health checks, the routes under /v1, and the console."""
 
 import json
-from functools import partial
+from functools import cache, partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -37,9 +37,12 @@ _PARTS = (operations, approvals, costs, accounts, plans, runs, groups, keys, swi
 ROUTES: list[Route] = [route for part in _PARTS for route in part.ROUTES]
 
 
-def build(gateway: Gateway, monitor: Monitor) -> Starlette:
-    description = json.dumps(openapi.describe(ROUTES))
+@cache
+def _description() -> str:
+    return json.dumps(openapi.describe(ROUTES))
 
+
+def build(gateway: Gateway, monitor: Monitor) -> Starlette:
     async def alive(_: Request) -> Response:
         return JSONResponse({"status": "alive"})
 
@@ -53,7 +56,7 @@ def build(gateway: Gateway, monitor: Monitor) -> Starlette:
         return JSONResponse({"status": "ready"})
 
     async def described(_: Request) -> Response:
-        return Response(description, media_type="application/json")
+        return Response(_description(), media_type="application/json")
 
     async def protected_resource(request: Request) -> Response:
         """RFC 9728. The gateway is the resource: an upstream's own metadata is never shown."""

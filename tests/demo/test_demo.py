@@ -53,8 +53,20 @@ def left_behind(tmp_path):
     return list(tmp_path.glob("*/*"))
 
 
-async def test_demo_charges_twice_directly_and_once_through_the_gateway(start, tmp_path):
-    async with start(*DEMO) as process:
+@pytest.fixture
+def misleading_environment():
+    """Variables that point to a socket which nothing may connect to."""
+    with socket.create_server(("127.0.0.1", 0)) as bystander:
+        url = f"http://127.0.0.1:{bystander.getsockname()[1]}"
+        names = "HTTP_PROXY http_proxy ALL_PROXY all_proxy ONCEWARD_URL OTEL_EXPORTER_OTLP_ENDPOINT".split()
+        yield dict.fromkeys(names, url) | {"NO_PROXY": "", "no_proxy": "", "ONCEWARD_OPERATOR_TOKEN": "other"}
+        bystander.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            bystander.accept()
+
+
+async def test_demo_charges_twice_directly_and_once_through_the_gateway(start, tmp_path, misleading_environment):
+    async with start(*DEMO, **misleading_environment) as process:
         status, out, err = await finish(process)
 
     assert (status, err) == (0, "")
@@ -71,20 +83,6 @@ async def test_demo_charges_twice_directly_and_once_through_the_gateway(start, t
     assert sent == seen
     assert len(out.splitlines()) <= 44
     assert left_behind(tmp_path) == []
-
-
-async def test_demo_takes_nothing_from_the_environment(start):
-    with socket.create_server(("127.0.0.1", 0)) as bystander:
-        url = f"http://127.0.0.1:{bystander.getsockname()[1]}"
-        names = "HTTP_PROXY http_proxy ALL_PROXY all_proxy ONCEWARD_URL OTEL_EXPORTER_OTLP_ENDPOINT".split()
-        environment = dict.fromkeys(names, url) | {"NO_PROXY": "", "no_proxy": "", "ONCEWARD_OPERATOR_TOKEN": "other"}
-        async with start(*DEMO, **environment) as process:
-            status, _, err = await finish(process)
-
-        assert (status, err) == (0, "")
-        bystander.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            bystander.accept()
 
 
 async def test_demo_fails_when_the_gateway_lets_the_retry_through(start, tmp_path):
