@@ -23,7 +23,7 @@ def _programs() -> str:
 
 class PostgresServer:
     def __init__(self, *, fsync: bool = True) -> None:
-        """Without `fsync`, commits still outlive a crash of the server, but not one of the machine."""
+        """Without `fsync` it suits brief tests: commits outlive a crash of the server only, and nothing is vacuumed."""
         self._fsync = fsync
         self._programs = _programs()
         # PostgreSQL will not run as root.
@@ -63,7 +63,7 @@ class PostgresServer:
 
     def start(self) -> None:
         options = f"-c listen_addresses=127.0.0.1 -c port={self.port} -c unix_socket_directories="
-        options += "" if self._fsync else " -c fsync=off"
+        options += "" if self._fsync else " -c fsync=off -c autovacuum=off"
         self._run("pg_ctl", "start", "--wait", f"--log={self.folder}/log", f"--options={options}")
 
     def stop(self) -> None:

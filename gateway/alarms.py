@@ -18,7 +18,7 @@ class Alarms:
         self._next = float("inf")
 
     def set(self, seconds: float, ring: Ring) -> Ring:
-        """It rings no sooner, and at most 10 ms later for each thousand that are set. Gives what `clear` takes."""
+        """It may ring 10 ms late, or that for each thousand that are set, and never early. Gives what `clear` takes."""
         due = self._due[ring] = self._loop.time() + seconds
         if due < self._next:
             self._wake_at(due)

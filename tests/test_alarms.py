@@ -1,4 +1,8 @@
 import asyncio
+from functools import partial
+from unittest.mock import Mock
+
+import pytest
 
 from gateway.alarms import Alarms
 
@@ -30,3 +34,15 @@ async def test_those_that_are_overdue_together_ring_in_the_order_they_fell_due()
     await last.wait()
 
     assert rung == ["first", "second"]
+
+
+@pytest.mark.parametrize(("waiting", "next_waking"), [(10, 0.01), (5000, 0.05)])
+def test_the_more_there_are_the_less_often_they_are_gone_through(waiting, next_waking):
+    alarms = Alarms(loop := Mock(time=lambda: 0))
+    alarms.set(0, list)
+    for _ in range(waiting):
+        alarms.set(0.001, partial(list))
+
+    loop.call_at.call_args.args[1]()
+
+    assert loop.call_at.call_args.args[0] == pytest.approx(next_waking)

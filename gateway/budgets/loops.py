@@ -62,7 +62,7 @@ class Recent:
     def has_like(self, call: Seen) -> bool:
         return call.content in self._contents
 
-    def ended_before(self, moment: int) -> bool:
+    def quiet_since(self, moment: int) -> bool:
         """Its last call was at that moment or earlier."""
         return bool(self._calls) and self._calls[-1].at <= moment
 

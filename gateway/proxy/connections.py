@@ -1,4 +1,7 @@
-"""A caller's connection: uvicorn's, without the task, the timer and the second write that it would add to each call."""
+"""A caller's connection: uvicorn's, without the task, the timer and the second write that it would add to each call.
+
+It also makes up for two things that uvicorn misses: some hang-ups, and the body of a request with an `Upgrade` header.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -61,7 +64,8 @@ class Connection(HttpToolsProtocol):
                 self.parser.feed_data(data)
                 return
             except httptools.HttpParserUpgrade as stop:
-                if not self._should_upgrade():  # A CONNECT, which is being turned down.
+                if not self._offers_upgrade():  # A CONNECT. What follows it is not HTTP.
+                    self.cycle.keep_alive = False
                     return
                 data = self._head_without_offer() + data[stop.args[0] :]
                 self.parser = httptools.HttpRequestParser(self)
@@ -71,9 +75,12 @@ class Connection(HttpToolsProtocol):
                 self.send_400_response(_INVALID)
                 return
 
+    def _offers_upgrade(self) -> bool:
+        return any(name == b"upgrade" for name, _ in self.headers)
+
     def _should_upgrade(self) -> bool:
         """uvicorn does not serve a request for which this holds."""
-        return any(name == b"upgrade" for name, _ in self.headers)
+        return self._offers_upgrade()
 
     def _head_without_offer(self) -> bytes:
         line = b"%b %b HTTP/%b\r\n" % (self.parser.get_method(), self.url, self.scope["http_version"].encode())

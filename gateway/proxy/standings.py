@@ -24,7 +24,7 @@ from gateway.times import SECOND
 _MOST_RUNS = 5000
 _FRESH_SECONDS = 60
 _CROWD = 500
-"""Past this many runs, only those that are not quiet keep their latest calls in memory."""
+"""Past this many runs, a quiet one with no call in flight drops its latest calls from memory."""
 _QUIET = 30 * SECOND
 _PATIENCE_SECONDS = 1
 _RESPITE_SECONDS = 3
@@ -55,13 +55,13 @@ class Standings:
         self._loop = asyncio.get_running_loop()
         self._known: dict[tuple[str, str | None, str], Standing] = {}
         self._with_calls: dict[tuple[str, str | None, str], Standing] = {}
-        """The named runs whose latest calls are kept here, by their last use."""
+        """The named runs whose latest calls are kept here. The first is the next to be considered for dropping."""
         self._changes = 0
         self._respite_until = float("-inf")
 
     async def of(self, visit: Visit, now: int) -> Standing:
         standing = self._known.pop(key := visit.key, None)
-        if standing is None or (not visit.run and standing.recent.ended_before(now - UNNAMED_RUN_IDLE)):
+        if standing is None or (not visit.run and standing.recent.quiet_since(now - UNNAMED_RUN_IDLE)):
             standing = Standing()
         self._known[key] = standing
         standing.in_flight += 1
@@ -73,7 +73,11 @@ class Standings:
         if now_here >= self._respite_until and (
             now_here >= standing.fresh_until or standing.company != self._replica.company
         ):
-            await self._refresh(visit, standing)
+            try:
+                await self._refresh(visit, standing)
+            except BaseException:
+                standing.in_flight -= 1
+                raise
         return standing
 
     def _keep_calls(self, key: tuple[str, str | None, str], standing: Standing, now: int) -> None:
@@ -82,14 +86,15 @@ class Standings:
         self._with_calls[key] = standing
         while len(self._with_calls) > _CROWD:
             name, oldest = next(iter(self._with_calls.items()))
-            if name in self._known and oldest.recent.calls and not oldest.recent.ended_before(now - _QUIET):
+            if name in self._known and oldest.recent.calls and not oldest.recent.quiet_since(now - _QUIET):
                 break
             del self._with_calls[name]
-            if name in self._known and oldest.in_flight:
+            if not oldest.in_flight:
+                oldest.recent, oldest.alone, oldest.fresh_until = Recent(), False, float("-inf")
+            elif name in self._known:
                 # It goes to the back, so that one slow call does not keep every quiet run in memory.
                 self._with_calls[name] = oldest
                 break
-            oldest.recent, oldest.alone, oldest.fresh_until = Recent(), False, float("-inf")
 
     async def change(
         self, work: Callable[[Transaction], object], locks: Iterable[bytes] = (), visit: Visit | None = None

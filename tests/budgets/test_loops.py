@@ -236,3 +236,34 @@ async def test_quiet_run_keeps_its_memory_while_it_is_looked_up(agent, gateways,
     monkeypatch.setattr(agent.gateway.ledger, "glance", overtaken)
 
     assert await fates(agent, ["look"] * 2) == ["blocked"] * 2
+    assert agent.gateway.ledger.glance is glance
+
+
+async def test_slow_call_does_not_keep_other_quiet_runs_in_memory(agent, gateways, upstream, monkeypatch):
+    monkeypatch.setattr("gateway.proxy.standings._CROWD", 1)
+    slow = upstream.next("look", Gate())
+    calling = asyncio.create_task(agent.call("look", run="slow"))
+    await slow.reached.wait()
+
+    for run in ("first", "second", "third"):
+        await agent.call("peek", run=run)
+        gateways.clock.skip("1m")
+    kept = [len(it.recent.calls) for it in agent.gateway.standings._known.values()]
+    slow.open()
+    await calling
+
+    assert kept == [0, 0, 0, 1]
+
+
+async def test_call_in_flight_is_judged_though_its_run_is_forgotten(agent, upstream, monkeypatch):
+    monkeypatch.setattr("gateway.proxy.standings._CROWD", 1)
+    monkeypatch.setattr("gateway.proxy.standings._MOST_RUNS", 1)
+    await fates(agent, ["look"] * 2)
+    slow = upstream.next("look", Gate(saying("the same")))
+
+    calling = asyncio.create_task(agent.call("look", run="r"))
+    await slow.reached.wait()
+    await agent.call("peek", run="other")
+    slow.open()
+
+    assert fate(await calling) == "warned"

@@ -120,7 +120,7 @@ async def test_body_that_follows_such_an_offer_is_not_taken_for_a_request(gatewa
 
 
 async def test_request_for_a_tunnel_is_turned_down(gateways):
-    tunnel = offering(b"h2c", b"CONNECT /mcp HTTP/1.1\r\nhost: localhost\r\n\r\n", b"Upgrade, close")
+    tunnel = offering(b"h2c", b"CONNECT /mcp HTTP/1.1\r\nhost: localhost\r\n\r\n")
 
     assert await exchanged(await gateways.start(), tunnel) == b"405"
 
