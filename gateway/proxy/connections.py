@@ -1,22 +1,19 @@
-"""A caller's connection: uvicorn's, without the task, the timer and the second write that it would add to each call.
-
-It also makes up for two things that uvicorn misses: some hang-ups, and the body of a request with an `Upgrade` header.
-"""
+"""A caller's connection: uvicorn's, without the task, the timer and the second write that it would add to each call."""
 
 import asyncio
 from collections.abc import Callable
 from typing import Any, cast
 
-import httptools
 from starlette.types import Scope
 from uvicorn import Config
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
 from gateway.alarms import Alarms
+from gateway.proxy.framing import Framing
 
 _KEY = "onceward.wire"
-_INVALID = "the request is not valid HTTP/1.1"
+_MOST_PIPELINED = 8
+"""Requests that are read while they wait for their turn."""
 
 
 class Wire:
@@ -37,7 +34,7 @@ def wire_of(scope: Scope) -> Wire:
     return cast(Wire, scope["state"][_KEY])
 
 
-class Connection(HttpToolsProtocol):
+class Connection(Framing):
     def __init__(
         self,
         alarms: Alarms,
@@ -47,57 +44,28 @@ class Connection(HttpToolsProtocol):
         _loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self._alarms, self._wire = alarms, Wire()
-        self._serving: RequestResponseCycle | None = None
         super().__init__(config, server_state, app_state | {_KEY: self._wire}, _loop)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.transport = cast(asyncio.Transport, _Joining(transport, self._wire))
 
-    def data_received(self, data: bytes) -> None:
-        """The parser stops at the head of a request that offers another protocol. uvicorn would then serve it with
-        no body, and take the body for the next request. Here it is parsed again without the offer.
-        """
-        self._unset_keepalive_if_required()
-        while data:
-            try:
-                self.parser.feed_data(data)
-                return
-            except httptools.HttpParserUpgrade as stop:
-                if not self._offers_upgrade():  # A CONNECT. What follows it is not HTTP.
-                    self.cycle.keep_alive = False
-                    return
-                data = self._head_without_offer() + data[stop.args[0] :]
-                self.parser = httptools.HttpRequestParser(self)
-                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
-            except httptools.HttpParserError:
-                self.logger.warning(_INVALID)
-                self.send_400_response(_INVALID)
-                return
-
-    def _offers_upgrade(self) -> bool:
-        return any(name == b"upgrade" for name, _ in self.headers)
-
-    def _should_upgrade(self) -> bool:
-        """uvicorn does not serve a request for which this holds."""
-        return self._offers_upgrade()
-
-    def _head_without_offer(self) -> bytes:
-        line = b"%b %b HTTP/%b\r\n" % (self.parser.get_method(), self.url, self.scope["http_version"].encode())
-        return line + b"".join(b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade") + b"\r\n"
-
-    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        self._serving = cycle
-        super()._start_asgi_task(cycle, app)
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        if self.pipeline:
+            self._keep_reading()
 
     def on_message_complete(self) -> None:
-        """uvicorn stops reading during a large body until more is asked for, and so would never see the caller go."""
         super().on_message_complete()
-        if not self.pipeline:
+        self._keep_reading()
+
+    def _keep_reading(self) -> None:
+        """uvicorn stops at a large body and at a pipelined request, and so would not see the caller go."""
+        if len(self.pipeline) <= _MOST_PIPELINED:
             self.flow.resume_reading()
 
     def on_response_complete(self) -> None:
-        if self.pipeline or self.transport.is_closing():
+        if self.pipeline or self._spoilt or self.transport.is_closing():
             return super().on_response_complete()
         self.flow.resume_reading()
         self._alarms.set(self.timeout_keep_alive, self.timeout_keep_alive_handler)
@@ -108,10 +76,6 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        # uvicorn tells only the latest request, which may be waiting behind this one.
-        if self._serving and not self._serving.response_complete:
-            self._serving.disconnected = True
-            self._serving.message_event.set()
         self._unset_keepalive_if_required()
         self._wire.lose()
 

@@ -1,6 +1,7 @@
 """A caller's connection, spoken to in raw bytes."""
 
 import asyncio
+import contextlib
 import json
 import re
 from unittest.mock import Mock
@@ -68,11 +69,17 @@ async def test_connection_is_not_closed_as_idle_during_its_next_call(gateways, u
     assert (armed, (await calling).verdict) == (False, "executed")
 
 
-async def test_hang_up_with_a_pipelined_request_waiting_is_no_fault(gateways, upstream, caplog):
+@pytest.mark.parametrize(
+    ("at_once", "later"),
+    [(post("second"), b""), (b"", post("second") * 8), (b"", post("second")[:-5])],
+    ids=["sent with it", "sent later", "sent in part"],
+)
+async def test_hang_up_is_noticed_with_pipelined_requests_waiting(gateways, upstream, caplog, at_once, later):
     agent, slow = await gateways.start(), upstream.next("slow", Gate())
     _, writer = await asyncio.open_connection("127.0.0.1", agent.http.base_url.port)
-    writer.write(post("slow") + post("second"))
+    writer.write(post("slow") + at_once)
     await slow.reached.wait()
+    writer.write(later)
 
     writer.close()
     await until(lambda: not agent.gateway.callers)
@@ -125,8 +132,38 @@ async def test_request_for_a_tunnel_is_turned_down(gateways):
     assert await exchanged(await gateways.start(), tunnel) == b"405"
 
 
+async def test_body_of_a_request_for_a_tunnel_is_not_taken_for_a_request(gateways, upstream):
+    body = post("pay").replace(b"\r\n", b"\r\nconnection: close\r\n", 1)
+    head = b"CONNECT /mcp HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n" % len(body)
+    reader, writer = await asyncio.open_connection("127.0.0.1", (await gateways.start()).http.base_url.port)
+
+    writer.write(head)
+    answer = await reader.readuntil(b"\r\n\r\n")
+    writer.write(body)
+    with contextlib.suppress(ConnectionError):
+        await reader.read()
+    writer.close()
+
+    assert (answer.split()[1], upstream.effects) == (b"405", [])
+
+
 async def test_what_is_not_http_is_turned_down(gateways):
     assert await exchanged(await gateways.start(), b"{}\r\n\r\n") == b"400"
+
+
+def badly_chunked(tool):
+    return post(tool).partition(b"content-length")[0] + b"transfer-encoding: chunked\r\n\r\nno size\r\n"
+
+
+@pytest.mark.parametrize("rest", [b"\0", badly_chunked("second")], ids=["stray byte", "bad chunk"])
+async def test_write_gets_its_own_answer_though_what_follows_is_not_http(gateways, upstream, rest):
+    """A 400 in its place would say that it was not sent."""
+    assert await exchanged(await gateways.start(), post("pay") + rest) == b"200 executed 400"
+    assert upstream.effects == [("pay", {})]
+
+
+async def test_body_that_is_not_http_is_turned_down(gateways):
+    assert await exchanged(await gateways.start(), badly_chunked("pay")) == b"400"
 
 
 async def test_answer_leaves_in_one_write(gateways, monkeypatch):
