@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+from pathlib import Path
 
 import pytest
 from securesystemslib.dsse import Envelope
@@ -13,6 +14,8 @@ from tests.support.commands import onceward
 from tests.support.shop import TRIP, VERIFY, mail_is_down, rules
 from tests.support.trip import PLAN, certified, declare, travel
 from tests.support.upstream import lose_request
+
+SPECIMENS = sorted((Path(__file__).parent / "specimens").iterdir(), key=lambda folder: int(folder.name))
 
 
 async def saved(agent, folder, name="certificate.json"):
@@ -40,6 +43,19 @@ async def test_complete_run_verifies_offline_and_with_another_library_and_no_byt
     assert Envelope.from_dict(json.loads(raw)).verify([key], 1)
     changed = (raw[:at] + bytes([raw[at] ^ bit]) + raw[at + 1 :] for at in range(len(raw)) for bit in (1, 2))
     assert not any(envelopes.verify(it, [public]).integrity for it in changed)
+
+
+def test_latest_format_has_a_specimen():
+    assert SPECIMENS[-1].name == str(envelopes.FORMAT), "make one with `python -m tests.runs.specimen`"
+
+
+@pytest.mark.parametrize("folder", SPECIMENS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize(("outcome", "left"), [("complete", []), ("incomplete", ["unknown"])])
+async def test_specimen_still_verifies_and_says_what_it_said(folder, outcome, left):
+    _, report = await verify(folder / f"{outcome}.json", folder / "keys.json")
+
+    assert (report["integrity"], report["signer"]["trusted"], report["outcome"]) == (True, True, outcome)
+    assert ([it["kind"] for it in report["outstanding"]], bool(report["expiry"]["expires"])) == (left, bool(left))
 
 
 @pytest.mark.parametrize("flaw", ["unknown", "end_state", "unconfirmed"])
