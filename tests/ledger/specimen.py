@@ -1,14 +1,12 @@
 """Writes a small ledger of the latest format as SQL, for every later release to open. Never change an old one."""
 
 import asyncio
-import contextlib
-import tempfile
 from pathlib import Path
 
 from gateway.ledger.migrate import latest_format
 from tests.support.faults import connect
-from tests.support.gateways import Gateways
-from tests.support.upstream import ScriptedUpstream, commit_then_fail, lose_reply, succeed
+from tests.support.gateways import scratch_gateways
+from tests.support.upstream import commit_then_fail, lose_reply, succeed
 
 ENVIRONMENT = {"ONCEWARD_LEDGER_KEY": "the key of the specimens which guards nothing"}
 RULES = "refund: {key: order}"
@@ -27,16 +25,14 @@ CALLS = [
 
 
 async def write(path):
-    with tempfile.TemporaryDirectory() as folder:
-        url = f"sqlite:///{folder}/ledger.db"
-        async with ScriptedUpstream().serving() as upstream, contextlib.AsyncExitStack() as stack:
-            gateways = Gateways(Path(folder), url, upstream.url, stack)
-            plain, encrypting = await gateways.start(RULES), await gateways.start(RULES, environment=ENVIRONMENT)
-            for tool, naming, behaviour, _ in CALLS:
-                upstream.next(tool, behaviour)
-                answer = await (plain if tool == "plain" else encrypting).call(tool, ARGUMENTS, run="r", **naming)
-            await encrypting.release(answer.operation)
-        with connect(url) as connection, path.open("x") as file:
+    async with scratch_gateways() as (gateways, upstream):
+        plain, encrypting = await gateways.start(RULES), await gateways.start(RULES, environment=ENVIRONMENT)
+        for tool, naming, behaviour, _ in CALLS:
+            upstream.next(tool, behaviour)
+            answer = await (plain if tool == "plain" else encrypting).call(tool, ARGUMENTS, run="r", **naming)
+        await encrypting.release(answer.operation)
+        await encrypting.stop(), await plain.stop()
+        with connect(gateways.ledger_url) as connection, path.open("x") as file:
             file.writelines(f"{line}\n" for line in connection.iterdump())
 
 

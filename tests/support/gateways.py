@@ -7,7 +7,9 @@ import itertools
 import json
 import os
 import sys
+import tempfile
 import textwrap
+from pathlib import Path
 
 from bench.forking import Forked
 from bench.gateways import IMPORTED
@@ -15,6 +17,7 @@ from gateway import server
 from gateway.policy.load import load_file
 from gateway.times import parse_duration, system_clock
 from tests.support.client import OPERATOR_TOKEN, Client, until
+from tests.support.upstream import ScriptedUpstream
 
 ENVIRONMENT = {"ONCEWARD_OPERATOR_TOKEN": OPERATOR_TOKEN}
 TWO_AGENTS = "principals: {ann: {token: ann-token}, bob: {token: bob-token}}"
@@ -111,6 +114,14 @@ class Gateways:
         client = Client(url)
         self._stack.push_async_callback(client.http.aclose)
         return client
+
+
+@contextlib.asynccontextmanager
+async def scratch_gateways():
+    """For a script, which has no fixtures: Gateways on a new SQLite ledger, and their upstream."""
+    with tempfile.TemporaryDirectory() as folder:
+        async with ScriptedUpstream().serving() as upstream, contextlib.AsyncExitStack() as stack:
+            yield Gateways(Path(folder), f"sqlite:///{folder}/ledger.db", upstream.url, stack), upstream
 
 
 async def _kill(process):
