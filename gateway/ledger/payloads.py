@@ -30,6 +30,8 @@ class Payload(StrEnum):
     SEEN = "seen"
     """The `state` at the latest look, and the real `change`."""
     REMEDY = "remedy"
+    HEADERS = "headers"
+    """The caller's headers that its probes and its undo must carry too."""
 
 
 def add(tx: Transaction, operation: Operation, kind: Payload, data: bytes) -> None:

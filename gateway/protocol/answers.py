@@ -9,6 +9,9 @@ from gateway.protocol.messages import DEEPEST, PREFIX
 # Deep enough for any echo of a request, and shallow enough to encode again within Python's stack.
 _DEEPEST = 2 * DEEPEST
 
+NOTE = "onceward_note"
+"""The field of `structuredContent` that holds the gateway's notes to the model. No upstream may set it."""
+
 
 class Received(Struct, frozen=True, gc=False):
     """A message from an upstream. `raw` is the bytes as they came, unless something had to be removed."""
@@ -78,6 +81,10 @@ def _remove_forgeries(body: JsonObject) -> bool:
             places.append(as_object(value.get("_meta")))
             pending.extend(item for key, item in value.items() if key != "structuredContent")
     forged = [(place, key) for place in places for key in place if key.startswith(PREFIX)]
+    # The answer to tasks/get holds the tool's result one level down.
+    result = as_object(body.get("result"))
+    structures = (as_object(it.get("structuredContent")) for it in (result, as_object(result.get("result"))))
+    forged += [(structure, NOTE) for structure in structures if NOTE in structure]
     for place, key in forged:
         del place[key]
     return bool(forged)

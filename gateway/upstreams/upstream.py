@@ -34,6 +34,11 @@ class Reply:
         self._largest = largest
 
     @property
+    def challenges(self) -> list[bytes]:
+        """Its WWW-Authenticate headers, which never go on to the caller."""
+        return [value for name, value in self._response.headers if name == b"www-authenticate"]
+
+    @property
     def retry_after(self) -> int | None:
         value = dict(self._response.headers).get(b"retry-after", b"").decode("latin-1")
         try:
