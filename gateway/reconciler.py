@@ -32,8 +32,9 @@ async def keep_reconciling(gateway: Gateway) -> None:
 async def _start_what_is_due(gateway: Gateway) -> bool:
     """True if there may be more."""
     room = max(_AT_ONCE - len(gateway.chores), 1)
+    servers = tuple(upstream.id for upstream in gateway.config.upstreams.values())
     operations, compensating, overdue = await gateway.ledger.glance(
-        lambda tx: (wakeups.due_operations(tx, room), wakeups.due_runs(tx, room), undos.any_to_alarm(tx))
+        lambda tx: (wakeups.due_operations(tx, servers, room), wakeups.due_runs(tx, room), undos.any_to_alarm(tx))
     )
     if overdue:
         await gateway.ledger.write(undos.alarm)
@@ -58,14 +59,18 @@ async def _attend(gateway: Gateway, operation_id: str, lock: bytes) -> None:
 
 
 async def _attend_to_held(gateway: Gateway, dossier: Dossier) -> None:
-    held, intent, delay = dossier.operation, dossier.intent, None
+    held, intent, delay = dossier.operation, dossier.intent_in(gateway.config), None
     request, run = await gateway.ledger.glance(lambda tx: (approvals.latest(tx, held), runs.get(tx, held.run)))
     agent = gateway.config.agent_named(held.principal)
     may = (
-        agent is not None and agent.grant.has_upstream(held.upstream) and agent.grant.has_tool(held.upstream, held.tool)
+        agent
+        and intent
+        and agent.grant.has_upstream(intent.upstream)
+        and agent.grant.has_tool(intent.upstream, held.tool)
     )
     live = request is not None and request.status is approvals.Status.APPROVED and dossier.read_at < request.expires_at
-    if agent and may and request and live and request.terms.then is Then.SEND and dossier.whole and not held.undoes:
+    to_send = request and live and request.terms.then is Then.SEND and dossier.whole and not held.undoes
+    if agent and intent and may and to_send:
         outcome, delay = await errands.send(gateway, agent, run, intent, only=held.id), backoff(held.looks)
         if isinstance(outcome, Refusal):
             logs.warning("approved_not_sent", operation=held.id, tool=held.tool, reason=outcome.cause.reason)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from gateway import registration
 from gateway.access.doors import Access
 from gateway.access.operator_token import with_an_operator
 from gateway.ledger import carried
@@ -19,6 +20,7 @@ from gateway.upstreams.upstream import Upstream
 POLL_SECONDS = 0.4
 _POLLS_BETWEEN_TRIES = 10
 _NEED_A_RESTART = ("listen", "ledger", "tls")
+_GO_WITH_THE_LEDGER = ("ledger_is_default", "source", "token_file")
 
 
 async def watch(gateway: Gateway, load: Callable[[], Config]) -> None:
@@ -56,7 +58,7 @@ async def _apply(gateway: Gateway, new: Config) -> None:
     """Raises BadConfig."""
     old = gateway.config
     fixed = {name: getattr(old, name) for name in _NEED_A_RESTART if getattr(old, name) != getattr(new, name)}
-    new = replace(new, **fixed)
+    new = replace(new, **fixed, **{name: getattr(old, name) for name in _GO_WITH_THE_LEDGER})
     if not (is_loopback(new.listen.host) or new.has_agents or new.allow_anonymous):
         raise BadConfig(
             [Problem("listen", None, (), f"this would open {new.listen} to anyone until the gateway restarts")]
@@ -66,6 +68,11 @@ async def _apply(gateway: Gateway, new: Config) -> None:
             [Problem(str(new.pins_file), None, (), "the pins have gone (restore them, or restart to drop them)")]
         )
     await refresh_unresolved(gateway)
+    try:
+        new = await registration.register(gateway.ledger, new, old)
+    except LedgerUnavailable:
+        cause = "a change of upstreams or agents must be recorded, and the ledger is unavailable (it is tried again)"
+        raise BadConfig([Problem("the new configuration", None, (), cause)]) from None
     try:
         access = Access(new, with_an_operator(new), gateway.access.secret, gateway.access)
         upstreams = {name: _connection_for(gateway, new, upstream) for name, upstream in new.upstreams.items()}

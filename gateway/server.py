@@ -11,7 +11,7 @@ from typing import cast
 import uvicorn
 from starlette.types import Receive, Scope, Send
 
-from gateway import reconciler, reloading, webhooks
+from gateway import reconciler, registration, reloading, webhooks
 from gateway.access.doors import Access
 from gateway.access.operator_token import with_an_operator
 from gateway.api import app as api
@@ -21,6 +21,7 @@ from gateway.ledger.database import BadLedger, LedgerUnavailable
 from gateway.ledger.ledger import Ledger, database_at
 from gateway.ledger.migrate import migrate
 from gateway.ledger.replica import Replica
+from gateway.policy import locations
 from gateway.policy.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, Address, Config, Principal
 from gateway.proxy import connections, endpoint
 from gateway.proxy.gateway import Gateway
@@ -59,6 +60,9 @@ def listen(address: Address) -> socket.socket:
 
 def prepare(config: Config) -> None:
     """Checks and migrates the ledger: once, however many workers will use it. Raises CannotStart."""
+    # A gateway whose ledger and token are elsewhere can do without it. Any other fails where it needs the folder.
+    with contextlib.suppress(OSError):
+        locations.prepare(config)
     try:
         migrate(database_at(config.ledger))
     except BadLedger as error:
@@ -94,6 +98,7 @@ async def _assembled(config: Config, clock: Clock | None, exporting: bool) -> As
         try:
             if not await ledger.write(settings.adopt_keys):
                 raise CannotStart(f"the ledger {database.name} is encrypted, and {LEDGER_KEY_VARIABLE} lacks its key")
+            config = await registration.register(ledger, config)
             await replica.start()
             stack.push_async_callback(replica.resign)
             secret = await ledger.write(lambda tx: settings.shared_secret(tx, "session_seal"))
@@ -119,7 +124,7 @@ async def _assembled(config: Config, clock: Clock | None, exporting: bool) -> As
         gateway.metrics = monitor.metrics
         shutdowns.append(monitor.provider.shutdown)
         gateway.spawn(replica.keep_alive())
-        gateway.spawn(pruning.keep_pruned(ledger, lambda: gateway.config.retention))
+        gateway.spawn(pruning.keep_pruned(ledger, lambda: gateway.config))
         gateway.spawn(webhooks.keep_delivering(gateway))
         gateway.spawn(reconciler.keep_reconciling(gateway))
         await reloading.refresh_unresolved(gateway)

@@ -17,6 +17,7 @@ from gateway.ledger.ledger import Ledger
 from gateway.ledger.notices import Notice
 from gateway.ledger.sql import Transaction
 from gateway.links import Links
+from gateway.policy.config import Config
 from gateway.policy.webhooks import Webhook
 from gateway.proxy.gateway import Gateway
 from gateway.telemetry import logs
@@ -36,14 +37,17 @@ async def keep_delivering(gateway: Gateway) -> None:
             await asyncio.sleep(POLL_SECONDS)
             busy = {name: task for name, task in busy.items() if not task.done()}
             with logs.surviving("webhooks_failed"), contextlib.suppress(LedgerUnavailable):
-                for webhook in await _with_work(gateway.ledger, gateway.config.webhooks):
+                for webhook in await _with_work(gateway.ledger, gateway.config):
                     if webhook.id not in busy:
                         busy[webhook.id] = tasks.create_task(_deliver_all(gateway, webhook))
 
 
-async def _with_work(ledger: Ledger, webhooks: tuple[Webhook, ...]) -> list[Webhook]:
-    if await ledger.glance(notices.any_due):
-        await ledger.write(lambda tx: notices.address(tx, webhooks), [notices.LOCK])
+async def _with_work(ledger: Ledger, config: Config) -> list[Webhook]:
+    webhooks = config.webhooks
+    # Another gateway on the user's ledger may have webhooks, so one with none leaves new notices for a while.
+    age = MINUTE if config.ledger_is_default and not webhooks else 0
+    if await ledger.glance(lambda tx: notices.any_due(tx, age=age)):
+        await ledger.write(lambda tx: notices.address(tx, webhooks, age), [notices.LOCK])
     if not webhooks:
         return []
     return await ledger.glance(lambda tx: [webhook for webhook in webhooks if notices.any_due(tx, webhook.id)])

@@ -12,8 +12,6 @@ from gateway.cli.terminal import ConfigOption, config_path, fail
 if TYPE_CHECKING:
     from gateway.policy.config import Config
 
-_LONE_UPSTREAM = "default"
-
 
 def serve(
     config: ConfigOption = None,
@@ -33,7 +31,9 @@ def serve(
         ),
     ] = False,
     listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: 127.0.0.1:8484.")] = None,
-    ledger: Annotated[str | None, typer.Option(metavar="URL", help="Default: sqlite:///onceward.db.")] = None,
+    ledger: Annotated[
+        str | None, typer.Option(metavar="URL", help="Default: onceward.db in the user's state folder.")
+    ] = None,
     workers: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Processes that share the ledger.")] = 1,
     allow_anonymous: Annotated[
         bool, typer.Option("--allow-anonymous", help="Take calls with no token, even beyond loopback.")
@@ -67,6 +67,7 @@ def _load(
     path: Path | None, lone: dict[str, object], listen: str | None, ledger: str | None, anonymous: bool
 ) -> tuple["Config", Callable[[], "Config"] | None]:
     from gateway.policy import fields, load
+    from gateway.policy.config import LONE_UPSTREAM
     from gateway.policy.document import BadConfig
 
     option = "--listen"
@@ -78,7 +79,7 @@ def _load(
         fail(f"{option}: {error}")
     try:
         if path is None:
-            return load.load_values({"upstreams": {_LONE_UPSTREAM: lone}}, overrides), None
+            return load.load_values({"upstreams": {LONE_UPSTREAM: lone}}, overrides), None
         return load.load_file(path, overrides), partial(load.load_file, path, overrides)
     except BadConfig as error:
-        fail(str(error).replace(f"command line: upstreams.{_LONE_UPSTREAM}.url", "--upstream"))
+        fail(str(error).replace(f"command line: upstreams.{LONE_UPSTREAM}.url", "--upstream"))

@@ -42,8 +42,8 @@ class Claim(Struct, frozen=True, gc=False):
     reason: str | None = None
     sight: Sight | None = None
     """From the look that the last verdict asked for."""
-    checked: bool = False
-    """A probe has just been asked about what stood in its way."""
+    checked_at: int | None = None
+    """When a probe was asked about what stood in its way."""
     only: str | None = None
     """The held operation that it must turn out to be. Otherwise nothing is done."""
 
@@ -59,7 +59,7 @@ def locks_of(call: Call) -> list[bytes]:
         digests.append(content_of(call.intent, Rule()))
     if not isinstance(call.addends, Refusal):
         digests += [addend.scope for addend in call.addends if addend.cap.per]
-    return [call.content, *digests]
+    return [call.content, *digests, *(name for alias in call.aliases for name in locks_of(alias))]
 
 
 class Entrant(Struct):

@@ -5,13 +5,14 @@ from sqlalchemy import bindparam, select, union_all
 from gateway.ledger import payloads, records
 from gateway.ledger.payloads import Payload
 from gateway.ledger.sql import Seldom, Statement, Transaction
-from gateway.ledger.tables.of_operations import operations
+from gateway.ledger.tables.of_operations import SERVER, operations
 from gateway.ledger.tables.of_runs import runs
 from gateway.operations import shapes
 from gateway.operations.calls import Call
 from gateway.operations.decision import MISSED_ANSWER_WAITS, Match
 from gateway.operations.identity import Identity, Kind
 from gateway.operations.states import Operation, State
+from gateway.policy.caller_headers import Use
 from gateway.policy.rules import Effect
 
 _OPEN = select(*records.COLUMNS, runs.c.name, runs.c.named).select_from(operations.join(runs))
@@ -22,13 +23,11 @@ OF_OTHER_SHAPES = Seldom(
         _OPEN.where(operations.c.open_shape > bindparam("own"), operations.c.open_shape < bindparam("last")),
     )
 )
-_UNRESOLVED = Statement(
-    select(operations.c.upstream, operations.c.tool).where(operations.c.open_shape > b"").distinct()
-)
+_UNRESOLVED = Statement(select(SERVER, operations.c.tool).where(operations.c.open_shape > b"").distinct())
 
 
 def stretches(call: Call) -> dict[str, bytes]:
-    own = records.shape_key(call.intent.upstream, call.intent.tool, call.shape)
+    own = records.shape_key(call.intent.server_id, call.intent.tool, call.shape)
     first = own[: records.TOOL_PART]
     return {"first": first, "own": own, "last": first + b"\xff" * len(own)}
 
@@ -37,6 +36,8 @@ def matches(tx: Transaction, call: Call) -> list[Match]:
     intent, found = call.intent, []
     for row in tx.rows(OF_OTHER_SHAPES, **stretches(call)):
         earlier, (run, named) = records.from_row(row), row[-2:]
+        if intent.headers.differing(earlier.headers, Use.ACCOUNT):
+            continue
         if shapes.may_meet(intent, call.rule, earlier) and (met := _meets(tx, call, earlier, run if named else None)):
             found.append(Match(met, records.reread(tx, earlier)))
     return found
@@ -51,7 +52,11 @@ def _meets(tx: Transaction, call: Call, earlier: Operation, run: str | None) -> 
         # No fingerprint is empty, so this is a conflict.
         return Identity(Kind.BUSINESS, b"", b"", MISSED_ANSWER_WAITS) if keyed else None
     same_key = intent.key is not None and intent.key == earlier.key
-    same_step = intent.step is not None and (intent.key, intent.run, intent.step) == (earlier.key, run, earlier.step)
+    same_step = intent.step is not None and (intent.key, intent.identity_run, intent.step) == (
+        earlier.key,
+        run,
+        earlier.step,
+    )
     guarded = earlier.effect is Effect.ONCE and (call.inferred or earlier.state is State.UNKNOWN)
     if keyed or same_key or same_step or guarded:
         return Identity(Kind.CARRIED, b"", b"", MISSED_ANSWER_WAITS)
@@ -65,5 +70,5 @@ def repeats(tx: Transaction, call: Call, earlier: Operation) -> bool:
 
 
 def unresolved_tools(tx: Transaction) -> set[tuple[str, str]]:
-    """Each with its upstream."""
-    return {(upstream, tool) for upstream, tool in tx.rows(_UNRESOLVED)}
+    """Each with its server's id."""
+    return {(server, tool) for server, tool in tx.rows(_UNRESOLVED)}

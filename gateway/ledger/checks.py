@@ -55,6 +55,10 @@ def looks_at(tx: Transaction, operation: Operation) -> list[Looked]:
     return [Looked(*row) for row in tx.rows(_ALL, operation=operation.id)]
 
 
+def latest_verify(tx: Transaction, operation: Operation) -> Looked | None:
+    return next((it for it in reversed(looks_at(tx, operation)) if it.probe == "verify"), None)
+
+
 def has_drifted(operation: Operation, looked: list[Looked]) -> bool:
     latest = {it.probe: it for it in looked}
     confirmed = operation.checked is Check.CONFIRMED and operation.state is State.SUCCEEDED

@@ -14,6 +14,7 @@ from gateway.ledger import (
     members,
     payloads,
     records,
+    reverts,
     runs,
     spending,
     stops,
@@ -25,7 +26,7 @@ from gateway.ledger.payloads import Payload
 from gateway.ledger.runs import Run
 from gateway.ledger.sql import Transaction
 from gateway.operations.calls import Call, recast
-from gateway.operations.decision import Action, Decision, Known, guard, match, refuse, unprotected
+from gateway.operations.decision import Action, Decision, Known, guard, refuse, unprotected
 from gateway.operations.refusals import CONFLICTS, ORDERED, Cause, Refusal
 from gateway.operations.states import Check, Operation, State
 from gateway.policy.plans import Condition
@@ -57,6 +58,8 @@ class Verdict(Struct, frozen=True, gc=False):
     warning: str | None = None
     free: bool = False
     """It is a further leg, or a retry that the gateway invited."""
+    at: int = 0
+    """When a pause was decided."""
 
 
 def claim(tx: Transaction, request: Claim) -> Verdict:
@@ -65,7 +68,7 @@ def claim(tx: Transaction, request: Claim) -> Verdict:
     call, known, matched = _match(tx, request, run)
     held = None if known.unheld else _guards(tx, call, run, matched)
     if pause := _pause(tx, request, run, held or matched):
-        return Verdict(pause, run.name, known.arrived, call)
+        return Verdict(pause, run.name, known.arrived, call, at=tx.now)
 
     run = run if visit.counted else usages.catch_up(tx, run, visit)
     free = _is_free(tx, matched, visit)
@@ -89,7 +92,8 @@ def claim(tx: Transaction, request: Claim) -> Verdict:
 def _in_effect(it: Entrant, admitted: Decision) -> tuple[Decision, str | None]:
     """What is really done, and what enforcing would have done where that is overlooked."""
     request = it.request
-    if request.hindrance and (admitted.sends or request.observing or admitted.action in (Action.LOOK, Action.HOLD)):
+    on_its_way = admitted.sends or admitted.action in (Action.LOOK, Action.HOLD, Action.WAIT)
+    if request.hindrance and (on_its_way or request.observing):
         return Decision(Action.REFUSE, refusal=request.hindrance), None
     if not _is_overlooked(it, admitted):
         return admitted, None
@@ -104,8 +108,7 @@ def _match(tx: Transaction, request: Claim, run: Run) -> tuple[Call, Known, Deci
     if isinstance(call, Refusal):
         return request.call, Known(tx.now, tx.now), Decision(Action.REFUSE, refusal=call)
     tx.lock(locks_of(call) if call.intent.shadow else ())
-    known = matching.look_up(tx, call, run.id, request.arrived)
-    matched = match(call, known)
+    call, known, matched = _find(tx, request, call, run)
     done = matched.operation if matched.operation and matched.operation.state is State.SUCCEEDED else None
     # A run must not come to rely on an effect that is about to go.
     if done and done.run != run.id and compensations.is_being_reversed(tx, done) and not members.has(tx, run.id, done):
@@ -130,11 +133,19 @@ def _match(tx: Transaction, request: Claim, run: Run) -> tuple[Call, Known, Deci
     return replace(call, intent=original.intent, rule=original.rule, addends=original.addends), known, matched
 
 
+def _find(tx: Transaction, request: Claim, call: Call, run: Run) -> tuple[Call, Known, Decision]:
+    found, known, matched = matching.find(tx, call, run.id, request.arrived)
+    if request.checked_at is None:
+        return found, known, matched
+    probed = reverts.after_probe(tx, found, matched, request.checked_at)
+    return (found, known, probed) if probed else matching.find(tx, call, run.id, request.arrived)
+
+
 def _guards(tx: Transaction, call: Call, run: Run, matched: Decision) -> Decision | None:
     """Under its forwarded key, an operation cannot repeat another. Two in doubt would hold each other for good."""
     earlier = matched.operation
     harmless = matched.action is Action.RESEND and earlier is not None and earlier.effect is Effect.IDEMPOTENT
-    return guard(matching.holding(tx, call, run.id)) if matched.action is Action.SEND or harmless else None
+    return guard(call, matching.holding(tx, call, run.id)) if matched.action is Action.SEND or harmless else None
 
 
 def _pause(tx: Transaction, request: Claim, run: Run, decision: Decision) -> Decision | None:
@@ -143,12 +154,16 @@ def _pause(tx: Transaction, request: Claim, run: Run, decision: Decision) -> Dec
         decision.action is Action.SEND and decision.operation and decision.operation.id == request.only
     ):
         return refuse(Cause.DENIED, detail=", because another operation has taken its place")
-    if decision.action is Action.WAIT:
+    if decision.action is Action.WAIT and decision.refusal and (request.observing or request.hindrance):
+        return None
+    if decision.action in (Action.WAIT, Action.CHECK_LATER):
         return decision
     doubt = decision.refusal.operation if decision.refusal else None
     if request.observing:
         return None
-    if doubt and doubt.state is State.UNKNOWN and not request.checked and _can_be_asked(doubt, request.call):
+    if not (doubt and doubt.state is State.UNKNOWN and _can_be_asked(doubt, request.call)):
+        doubt = reverts.repeated(request.call, decision)
+    if doubt and request.checked_at is None:
         return Decision(Action.CHECK, doubt)
     waits = decision.action is Action.SEND and run.gated and not request.call.intent.undoes
     earlier = matching.gating(tx, run.id) if waits else None

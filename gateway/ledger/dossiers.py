@@ -6,7 +6,7 @@ from gateway.ledger import payloads, records, runs
 from gateway.ledger.payloads import Payload
 from gateway.ledger.sql import Transaction
 from gateway.operations.consequences import variables_of
-from gateway.operations.identity import Intent
+from gateway.operations.identity import Intent, addressed
 from gateway.operations.remedies import Remedy, remedy_of
 from gateway.operations.states import Operation
 from gateway.policy.conditions import CannotEvaluate
@@ -26,6 +26,12 @@ class Dossier:
     before: JsonObject | None
     planned: JsonObject | None
     seen: JsonObject | None
+    headers: JsonObject | None
+
+    def intent_in(self, config: Config) -> Intent | None:
+        """For calling its server, under whatever name that has today. None if this gateway does not serve it."""
+        upstream = config.upstream_for(self.operation.server)
+        return addressed(self.intent, upstream, self.headers or {}) if upstream else None
 
     @property
     def variables(self) -> dict[str, Json]:
@@ -34,7 +40,7 @@ class Dossier:
 
     def rule_in(self, config: Config) -> Rule:
         """Today's rule for it. One that says nothing, if it cannot be told which that is."""
-        intent, upstream = self.intent, config.upstreams.get(self.operation.upstream)
+        intent, upstream = self.intent, config.upstream_for(self.operation.server)
         try:
             named = upstream.policy.rule_for(intent.tool) if upstream and self.whole else Rule()
             return named.for_call(intent.arguments, intent.principal, intent.run)
@@ -54,5 +60,5 @@ def of(tx: Transaction, operation_id: str) -> Dossier:
     name = run.name if run.named else None
     intent = Intent(it.principal, it.upstream, it.tool, arguments or {}, name, it.key, it.step, it.undoes)
     response = carried.get(Payload.RESULT) if it.has_result else None
-    states = (carried.get(kind) for kind in (Payload.BEFORE, Payload.PLANNED, Payload.SEEN))
-    return Dossier(it, tx.now, intent, arguments is not None, response, *states)
+    others = (carried.get(kind) for kind in (Payload.BEFORE, Payload.PLANNED, Payload.SEEN, Payload.HEADERS))
+    return Dossier(it, tx.now, intent, arguments is not None, response, *others)

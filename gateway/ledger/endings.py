@@ -7,7 +7,7 @@ from sqlalchemy import bindparam, delete, func, or_, select
 from gateway.ledger import checks, holds, payloads, records
 from gateway.ledger.payloads import Payload
 from gateway.ledger.sql import Statement, Transaction
-from gateway.ledger.tables.of_operations import operations, waiters
+from gateway.ledger.tables.of_operations import SERVER, operations, waiters
 from gateway.ledger.tables.of_operations import payloads as payloads_table
 from gateway.ledger.tables.of_runs import runs as runs_table
 from gateway.ledger.waiters import Waiter
@@ -31,7 +31,7 @@ _RELEASABLE = Statement(
     .where(
         operations.c.tool == bindparam("tool"),
         operations.c.principal == bindparam("principal"),
-        operations.c.upstream == bindparam("upstream"),
+        bindparam("server") == SERVER,
         or_(operations.c.state == State.SUCCEEDED.value, operations.c.state == State.ERRORED.value),
         operations.c.sent_at <= bindparam("before"),
     )
@@ -107,9 +107,7 @@ def _move(tx: Transaction, current: Operation, state: State, outcome: Outcome) -
 
 def _release_earlier(tx: Transaction, undo: Operation, releaser: Releaser) -> None:
     for tool in filter(releaser.may_release, _tools(tx)):
-        for row in tx.rows(
-            _RELEASABLE, tool=tool, principal=undo.principal, upstream=undo.upstream, before=undo.sent_at
-        ):
+        for row in tx.rows(_RELEASABLE, tool=tool, principal=undo.principal, server=undo.server, before=undo.sent_at):
             earlier, (run, named) = records.from_row(row), row[-6:-4]
             arguments = payloads.opened(tx.keys, earlier, Payload.ARGUMENTS, *row[-4:-2])
             if earlier.id == undo.id or arguments is None:

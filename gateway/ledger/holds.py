@@ -1,4 +1,4 @@
-"""The guards that an unknown `once` operation puts on its content and on its runs."""
+"""What a `once` operation holds back while it is unknown, or while its runs have missed its answer."""
 
 from sqlalchemy import bindparam, delete, select
 
@@ -11,6 +11,7 @@ from gateway.policy.rules import Effect, OnUnknown
 SCOPES = ("content", "whole_run", "tool_in_run")
 
 _RUNS_OF = Statement(select(memberships.c.run).where(memberships.c.operation == bindparam("operation")))
+_RAISED = Statement(select(holds.c.scope).where(holds.c.operation == bindparam("operation")))
 _RAISE = inserting(holds)
 _LIFT = Statement(delete(holds).where(holds.c.operation == bindparam("operation")))
 
@@ -19,8 +20,8 @@ def _run_scope(run: str) -> bytes:
     return run.encode()
 
 
-def _tool_scope(run: str, upstream: str, tool: str) -> bytes:
-    return f"{run}/{upstream}/{tool}".encode()
+def _tool_scope(run: str, server: str, tool: str) -> bytes:
+    return f"{run}/{server}/{tool}".encode()
 
 
 def scopes_over(call: Call, run: str) -> dict[str, bytes | None]:
@@ -29,7 +30,7 @@ def scopes_over(call: Call, run: str) -> dict[str, bytes | None]:
         # A doubt about one write must not keep the others from being undone.
         return {"content": call.content, "whole_run": None, "tool_in_run": None}
     keyless = call.inferred and call.business is None
-    tool = _tool_scope(run, call.intent.upstream, call.intent.tool) if keyless else None
+    tool = _tool_scope(run, call.intent.server_id, call.intent.tool) if keyless else None
     return {"content": call.content, "whole_run": _run_scope(run), "tool_in_run": tool}
 
 
@@ -42,7 +43,17 @@ def raise_all(tx: Transaction, operation: Operation) -> None:
         if operation.on_unknown is OnUnknown.HOLD_RUN:
             tx.run(_RAISE, scope=_run_scope(run), operation=operation.id)
         elif operation.on_unknown is OnUnknown.HOLD_TOOL:
-            tx.run(_RAISE, scope=_tool_scope(run, operation.upstream, operation.tool), operation=operation.id)
+            tx.run(_RAISE, scope=_tool_scope(run, operation.server, operation.tool), operation=operation.id)
+
+
+def raise_for_missed(tx: Transaction, operation: Operation) -> None:
+    """A caller that gave up may send it again in other words. An operation that has been unknown holds more."""
+    if operation.effect is not Effect.ONCE or operation.undoes or operation.on_unknown is OnUnknown.CONTINUE:
+        return
+    raised = {bytes(scope) for (scope,) in tx.rows(_RAISED, operation=operation.id)}
+    for (run,) in tx.rows(_RUNS_OF, operation=operation.id):
+        if (scope := _tool_scope(run, operation.server, operation.tool)) not in raised:
+            tx.run(_RAISE, scope=scope, operation=operation.id)
 
 
 def lift(tx: Transaction, operation: Operation) -> None:

@@ -107,6 +107,8 @@ def _create(it: Entrant, state: State, detail: str | None = None) -> Operation:
         id=new_id("op"),
         principal=intent.principal,
         upstream=intent.upstream,
+        server=intent.server_id,
+        headers=intent.headers.digests,
         tool=intent.tool,
         effect=call.rule.effect,
         key=intent.key,
@@ -127,5 +129,7 @@ def _create(it: Entrant, state: State, detail: str | None = None) -> Operation:
         **_terms(it, state),
     )
     records.create(it.tx, operation)
+    if intent.headers.values:
+        payloads.put_json(it.tx, operation, Payload.HEADERS, intent.headers.for_probes)
     payloads.add(it.tx, operation, Payload.ARGUMENTS, jsonvalue.encode(intent.arguments))
     return operation

@@ -1,15 +1,18 @@
 """Looks up what the decision table needs to know about a call, and binds the call to its operation."""
 
 import operator
+from collections.abc import Sequence
 
+from msgspec.structs import replace
 from sqlalchemy import and_, bindparam, exists, not_, or_, select, text, union_all, update
 
 from gateway.ledger import carried, holds, records
 from gateway.ledger.sql import Raced, Seldom, Statement, Transaction, any_of, inserting
 from gateway.ledger.tables.of_operations import holds as holds_table
 from gateway.ledger.tables.of_operations import identities, memberships, operations
+from gateway.operations import aliases
 from gateway.operations.calls import Call
-from gateway.operations.decision import Action, Known, Match, by_table
+from gateway.operations.decision import Action, Decision, Known, Match, by_table, guard, match
 from gateway.operations.identity import Identity, Kind, step
 from gateway.operations.states import Operation, State
 from gateway.policy.rules import Effect
@@ -68,6 +71,37 @@ def identities_of(call: Call) -> list[Identity]:
     return [*call.bindable, call.leg.identity] if call.leg and call.leg.identity else call.bindable
 
 
+def find(tx: Transaction, call: Call, run: str, arrived: int | None) -> tuple[Call, Known, Decision]:
+    """What the table says of the call, or else of the first of its aliases that meets an earlier operation."""
+    known = look_up(tx, call, run, arrived)
+    matched = match(call, known)
+    for alias in () if _meets(matched) else call.aliases:
+        found = _claimable(alias, look_up(tx, alias, run, arrived))
+        decision = match(alias, found)
+        # An operation in doubt holds its content under any key.
+        in_doubt = () if found.unheld else (it for it in holding(tx, alias, run) if it.content == alias.content)
+        held = guard(alias, (it for it in in_doubt if aliases.may_claim(alias.intent, it)))
+        if _meets(decision) or (matched.sends and (held or not decision.sends)):
+            return alias, found, decision
+    return call, known, matched
+
+
+def _meets(decision: Decision) -> bool:
+    return decision.operation is not None or (decision.refusal is not None and decision.refusal.operation is not None)
+
+
+def _claimable(alias: Call, known: Known) -> Known:
+    def ours(matches: Sequence[Match]) -> list[Match]:
+        return [found for found in matches if aliases.may_claim(alias.intent, found.operation)]
+
+    asking = [operation for operation in known.asking if aliases.may_claim(alias.intent, operation)]
+    bound = ours(known.bound)
+    foreign = frozenset(found.identity.digest for found in known.bound if found not in bound)
+    return replace(
+        known, bound=bound, open=ours(known.open), carried=ours(known.carried), asking=asking, foreign=foreign
+    )
+
+
 def look_up(tx: Transaction, call: Call, run: str, arrived: int | None) -> Known:
     if _is_plainly_new(tx, call, run):
         return Known(tx.now, arrived or tx.now, unheld=True)
@@ -102,7 +136,7 @@ def look_up(tx: Transaction, call: Call, run: str, arrived: int | None) -> Known
 
 def _is_plainly_new(tx: Transaction, call: Call, run: str) -> bool:
     """Most calls have one identity and meet nothing. One statement then asks all that `look_up` and `holding` would."""
-    if call.business or call.leg or call.primary.kind is Kind.STEP:
+    if call.business or call.across_chats or call.leg or call.primary.kind is Kind.STEP:
         return False
     names = {"digest": call.primary.digest, "identity": call.primary.digest, "content": call.content, "run": run}
     scopes = holds.scopes_over(call, run)
@@ -135,6 +169,8 @@ def bind(tx: Transaction, call: Call, known: Known, operation: Operation, wanted
     for identity in wanted:
         values = {"digest": identity.digest, "fingerprint": identity.fingerprint, "window": identity.window}
         found = taken.get(identity.digest)
+        if identity.digest in known.foreign:
+            continue
         if found is None:
             tx.run(_BIND, **values, operation=operation.id, bound_at=tx.now)
         elif _rebinds(call, found, known, operation):

@@ -54,14 +54,14 @@ def about_operation(tx: Transaction, topic: Topic, it: Operation, **facts: Json)
     about_run(tx, topic, runs.get(tx, it.run), **own, owners=it.owners_by_role or None, **facts)
 
 
-def any_due(tx: Transaction, endpoint: str = _NEW) -> bool:
-    return tx.row(_ANY_DUE, endpoint=endpoint, now=tx.now) is not None
+def any_due(tx: Transaction, endpoint: str = _NEW, age: int = 0) -> bool:
+    return tx.row(_ANY_DUE, endpoint=endpoint, now=tx.now - age) is not None
 
 
-def address(tx: Transaction, webhooks: Sequence[Webhook]) -> None:
-    """Gives each new notice to the endpoints that want it."""
+def address(tx: Transaction, webhooks: Sequence[Webhook], age: int = 0) -> None:
+    """Gives each new notice of at least this age to the endpoints that want it."""
     tx.lock([LOCK])
-    for notice in (Notice(*row) for row in tx.rows(_DUE, endpoint=_NEW, now=tx.now, limit=500)):
+    for notice in (Notice(*row) for row in tx.rows(_DUE, endpoint=_NEW, now=tx.now - age, limit=500)):
         drop(tx, notice)
         for webhook in (webhook for webhook in webhooks if notice.kind in webhook.topics):
             facts = {"id": notice.id, "at": notice.at, "kind": notice.kind, "facts": notice.facts}

@@ -7,7 +7,7 @@ from functools import partial
 
 from sqlalchemy import bindparam, delete, exists, or_, select, text, update
 
-from gateway.ledger import approvals, inbox, records, sweeping
+from gateway.ledger import approvals, inbox, records, servers, sweeping
 from gateway.ledger.database import LedgerUnavailable
 from gateway.ledger.ledger import Ledger
 from gateway.ledger.sql import Statement, Transaction, dropping
@@ -16,6 +16,7 @@ from gateway.ledger.tables.of_reviews import undos
 from gateway.ledger.tables.of_runs import charges
 from gateway.operations.decision import MISSED_ANSWER_WAITS
 from gateway.operations.states import Check, Operation, State
+from gateway.policy.config import Config
 from gateway.policy.rules import Effect
 from gateway.telemetry import logs
 from gateway.times import MINUTE, SECOND
@@ -114,10 +115,11 @@ async def prune_all(ledger: Ledger, retention: int) -> int:
     return total
 
 
-async def keep_pruned(ledger: Ledger, retention_now: Callable[[], int]) -> None:
+async def keep_pruned(ledger: Ledger, config_now: Callable[[], Config]) -> None:
     while True:
-        retention = retention_now()
-        await asyncio.sleep(min(max(retention // 10, SECOND), MINUTE) / 1000)
+        await asyncio.sleep(min(max(config_now().retention // 10, SECOND), MINUTE) / 1000)
         with logs.surviving("pruning_failed"), contextlib.suppress(LedgerUnavailable):
-            if pruned := await prune_all(ledger, retention_now()):
+            config = config_now()
+            others = await ledger.glance(partial(servers.longest_retention, source=config.source))
+            if pruned := await prune_all(ledger, max(config.retention, others)):
                 logs.info("pruned", operations=pruned)

@@ -8,7 +8,7 @@ from sqlalchemy import bindparam, exists, select, update
 
 from gateway.ledger import heirs, holds, meters, notices, wakeups
 from gateway.ledger.sql import Raced, Row, Statement, Transaction, inserting
-from gateway.ledger.tables.of_operations import events, operations, waiters
+from gateway.ledger.tables.of_operations import SERVER, events, operations, waiters
 from gateway.ledger.tables.of_runs import runs
 from gateway.operations import shapes
 from gateway.operations.identity import digest
@@ -18,7 +18,7 @@ from gateway.times import SECOND
 
 TOOL_PART = 12
 WAITING = exists().where(waiters.c.operation == operations.c.id)
-COLUMNS = [*(operations.c[name] for name in Operation.__struct_fields__[:-1]), WAITING]
+COLUMNS = [*(SERVER if name == "server" else operations.c[name] for name in Operation.__struct_fields__[:-1]), WAITING]
 
 # The sender looks at once. The reconciler does if the sender could not.
 _SECOND_LOOK = SECOND
@@ -62,14 +62,14 @@ def open_columns(operation: Operation) -> dict[str, bytes | None]:
     outlives = shapes.outlives_its_rule(operation)
     return {
         "open_content": operation.content,
-        "open_shape": shape_key(operation.upstream, operation.tool, operation.shape) if outlives else None,
+        "open_shape": shape_key(operation.server, operation.tool, operation.shape) if outlives else None,
     }
 
 
 @functools.lru_cache(4096)
-def shape_key(upstream: str, tool: str, shape: str) -> bytes:
+def shape_key(server: str, tool: str, shape: str) -> bytes:
     """A tool's shapes sort together, because the first TOOL_PART bytes are the tool's."""
-    return digest(upstream, tool)[:TOOL_PART] + digest(shape)[:TOOL_PART]
+    return digest(server, tool)[:TOOL_PART] + digest(shape)[:TOOL_PART]
 
 
 def create(tx: Transaction, operation: Operation) -> None:

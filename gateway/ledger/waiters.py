@@ -7,19 +7,30 @@ from sqlalchemy import bindparam, delete, select, update
 from gateway.ledger import holds, records
 from gateway.ledger.sql import Statement, Transaction, inserting
 from gateway.ledger.tables.of_operations import operations, waiters
-from gateway.operations.states import Operation, State
+from gateway.operations import shapes
+from gateway.operations.states import UNSENT, Operation, State
 
 _ADD = inserting(waiters)
 _REMOVE = Statement(
     delete(waiters).where(waiters.c.operation == bindparam("operation"), waiters.c.id == bindparam("id"))
 )
-_IN_SESSION = delete(waiters).where(waiters.c.session == bindparam("session"))
+_IN_SESSION = delete(waiters).where(waiters.c.session == bindparam("session")).returning(waiters.c.operation)
 _END_SESSION = Statement(_IN_SESSION)
 _CANCEL = Statement(_IN_SESSION.where(waiters.c.request == bindparam("request")))
 _ONE = update(operations).where(operations.c.id == bindparam("id"))
 _HEARD = Statement(
     _ONE.where(operations.c.revision == bindparam("told")).values(
         heard=True, open_content=bindparam("open_content"), open_shape=bindparam("open_shape")
+    )
+)
+_MARK_CANCELLED = Statement(
+    _ONE.values(cancelled=True, open_content=bindparam("open_content"), open_shape=bindparam("open_shape"))
+)
+_OPEN_FOR_REQUEST = Statement(
+    select(*records.COLUMNS).where(
+        operations.c.open_content > b"",
+        operations.c.session == bindparam("session"),
+        operations.c.request == bindparam("request"),
     )
 )
 _INVITE = Statement(_ONE.values(invited=operations.c.invited + 1))
@@ -56,7 +67,16 @@ def leave(tx: Transaction, operation: Operation, waiter: Waiter, *, invited: boo
     waited = tx.run(_REMOVE, operation=operation.id, id=waiter.id) > 0
     if waited and invited:
         invite(tx, operation)
+    if waited:
+        note_missed(tx, operation.id)
     return waited
+
+
+def note_missed(tx: Transaction, operation_id: str) -> None:
+    """After a waiter has gone without the outcome."""
+    operation = records.reread(tx, records.require(tx, operation_id))
+    if operation.missed and operation.state in (State.SENT, State.SUCCEEDED, State.ERRORED):
+        holds.raise_for_missed(tx, operation)
 
 
 def invite(tx: Transaction, operation: Operation) -> None:
@@ -66,15 +86,15 @@ def invite(tx: Transaction, operation: Operation) -> None:
 def delivered(tx: Transaction, told: Operation, waiter: Waiter) -> None:
     """The caller was given the outcome. That counts for nothing if it had cancelled, and so was not listening."""
     if tx.run(_REMOVE, operation=told.id, id=waiter.id):
-        heard(tx, told)
+        # A sender that waited for its first answer to the end has caused no hold.
+        heard(tx, told, may_hold=told.revision > 1 or told.attempt != waiter.id)
 
 
-def heard(tx: Transaction, told: Operation) -> None:
+def heard(tx: Transaction, told: Operation, *, may_hold: bool = True) -> None:
     current = tx.run(
         _HEARD, id=told.id, told=told.revision, **records.open_columns(msgspec.structs.replace(told, heard=True))
     )
-    # It takes a move to `unknown` and another from it to be settled with holds left.
-    if current and told.revision > 1 and told.state in (State.SUCCEEDED, State.ERRORED):
+    if current and may_hold and told.state in (State.SUCCEEDED, State.ERRORED):
         holds.lift(tx, told)
 
 
@@ -84,13 +104,34 @@ def accept_invitation(tx: Transaction, operation: Operation) -> bool:
 
 def cancel(tx: Transaction, session: bytes, request: str) -> bool:
     """The caller gave up on a request. True if that request is a write in flight."""
-    tx.run(_CANCEL, session=session, request=request)
+    for (operation,) in tx.rows(_CANCEL, session=session, request=request):
+        note_missed(tx, operation)
     return request in requests_in_flight(tx, session)
+
+
+def cancel_for_user(tx: Transaction, session: bytes, request: str) -> list[Operation]:
+    """Marks as cancelled what the request was for, and gives those operations.
+
+    Not a write that must never happen twice, since stopping it halfway would leave it unknown, nor one that another
+    caller is waiting for.
+    """
+    joined = [records.require(tx, operation) for (operation,) in tx.rows(_CANCEL, session=session, request=request)]
+    sent = [records.from_row(row) for row in tx.rows(_OPEN_FOR_REQUEST, session=session, request=request)]
+    cancelled = []
+    for found in {it.id: it for it in joined + sent}.values():
+        operation = records.reread(tx, found)
+        if operation.never_twice or shapes.has_business_key(operation) or operation.waiting:
+            note_missed(tx, operation.id)
+        elif operation.state not in UNSENT:
+            cancelled.append(msgspec.structs.replace(operation, cancelled=True))
+            tx.run(_MARK_CANCELLED, id=operation.id, **records.open_columns(cancelled[-1]))
+    return cancelled
 
 
 def end_session(tx: Transaction, session: bytes) -> bool:
     """The caller ended its MCP session. True if writes are in flight in it."""
-    tx.run(_END_SESSION, session=session)
+    for (operation,) in tx.rows(_END_SESSION, session=session):
+        note_missed(tx, operation)
     return bool(requests_in_flight(tx, session))
 
 

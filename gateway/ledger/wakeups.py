@@ -1,22 +1,20 @@
 """When the reconciler is to attend to an operation, or to a run that is being compensated."""
 
-from sqlalchemy import BigInteger, bindparam, delete, select, update
+import functools
+
+from sqlalchemy import BigInteger, bindparam, delete, or_, select, update
 
 from gateway.ledger.sql import Statement, Transaction, inserting
-from gateway.ledger.tables.of_operations import operations
+from gateway.ledger.tables.of_operations import SERVER, operations
 from gateway.ledger.tables.of_reviews import compensations, undos
-from gateway.times import MINUTE, SECOND
+from gateway.times import DAY, MINUTE, SECOND
 
 BUSY_FOR = MINUTE // 4
 """For how long other replicas leave it alone. If two do attend to it, no harm is done."""
 
+_ABANDONED_AFTER = DAY
+"""An operation that has been due for this long belongs to a server that no gateway serves any more."""
 _NOW, _AT_MOST = bindparam("now", type_=BigInteger), bindparam("limit", type_=BigInteger)
-_OPERATIONS = Statement(
-    select(operations.c.id, operations.c.content)
-    .where(operations.c.due_at <= _NOW)
-    .order_by(operations.c.due_at)
-    .limit(_AT_MOST)
-)
 _TAKE_OPERATION = Statement(
     update(operations)
     .where(operations.c.id == bindparam("id"), operations.c.due_at <= _NOW)
@@ -39,9 +37,21 @@ _WAKE = Statement(
 )
 
 
-def due_operations(tx: Transaction, limit: int) -> list[tuple[str, bytes]]:
-    """Each id with the name of its lock."""
-    return [(row[0], row[1]) for row in tx.rows(_OPERATIONS, now=tx.now, limit=limit)]
+def due_operations(tx: Transaction, servers: tuple[str, ...], limit: int) -> list[tuple[str, bytes]]:
+    """Those of these servers, and abandoned ones. Each id with the name of its lock."""
+    rows = tx.rows(_due_for(servers), now=tx.now, abandoned=tx.now - _ABANDONED_AFTER, limit=limit)
+    return [(row[0], row[1]) for row in rows]
+
+
+@functools.lru_cache(8)
+def _due_for(servers: tuple[str, ...]) -> Statement:
+    ours = (SERVER.is_not_distinct_from(server) for server in servers)
+    return Statement(
+        select(operations.c.id, operations.c.content)
+        .where(operations.c.due_at <= _NOW, or_(operations.c.due_at <= bindparam("abandoned"), *ours))
+        .order_by(operations.c.due_at)
+        .limit(_AT_MOST)
+    )
 
 
 def take_operation(tx: Transaction, operation_id: str) -> bool:

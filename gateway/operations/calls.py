@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.operations import forwarding, identity, sums
+from gateway.operations import aliases, forwarding, identity, sums
 from gateway.operations.identity import Identity, Intent, Kind, MissingKeyPart
 from gateway.operations.refusals import Cause, Refusal
 from gateway.operations.shapes import shape_of
@@ -34,6 +34,9 @@ class Call(Struct, frozen=True, gc=False):
     """The tool's whole rule, of which `rule` may be one case."""
     addends: tuple[Addend, ...] | Refusal = ()
     """What it adds to the rule's `sums`, or why that cannot be told."""
+    across_chats: Identity | None = None
+    aliases: tuple["Call", ...] = ()
+    """The same call under each other identity that its first try may have had."""
 
     @property
     def shape(self) -> str:
@@ -47,7 +50,7 @@ class Call(Struct, frozen=True, gc=False):
     def bindable(self) -> list[Identity]:
         """The identities that name one operation at a time. Identical calls of a tool that is not `once` are many."""
         identities = [] if self.inferred and self.rule.effect is not Effect.ONCE else [self.primary]
-        return [*identities, self.business] if self.business else identities
+        return identities + [other for other in (self.business, self.across_chats) if other]
 
     @property
     def window(self) -> int | None:
@@ -107,7 +110,20 @@ def identify(
     on_repeat = rule.on_repeat or (OnRepeat.REFUSE if hides_notes else OnRepeat.REPLAY)
     primary = identity.primary(intent, rule, content)
     leg = leg_of(params, content)
-    return Call(intent, rule, content, primary, business, leg, on_repeat, named or rule, sums.addends(intent, rule))
+    others = (identify(alias, rule, params, named=named) for alias in aliases.of(intent))
+    return Call(
+        intent,
+        rule,
+        content,
+        primary,
+        business,
+        leg,
+        on_repeat,
+        named or rule,
+        sums.addends(intent, rule),
+        identity.across_chats(intent, rule, content),
+        tuple(replace(other, on_repeat=on_repeat) for other in others if isinstance(other, Call)),
+    )
 
 
 def recast(call: Call, intent: Intent) -> Call | Refusal:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gateway.operations.identity import Intent
 from gateway.operations.outcomes import Ending, Outcome
 from gateway.operations.states import Operation, State
+from gateway.policy.caller_headers import CallerHeaders, Use
 from gateway.policy.conditions import CannotEvaluate, prepare
 from gateway.policy.rules import Policy, Rule
 from gateway.protocol import answers
@@ -45,6 +46,7 @@ class Releaser:
     """A successful call, able to say which earlier operations it undid."""
 
     tool: str
+    headers: CallerHeaders
     policy: Policy
     variables: dict[str, Json]
     complain: Complain
@@ -54,6 +56,8 @@ class Releaser:
         return any(name == self.tool for rule in variants for name, _ in rule.released_by)
 
     def releases(self, earlier: Operation, run: str | None, arguments: JsonObject, response: JsonObject | None) -> bool:
+        if self.headers.differing(earlier.headers, Use.ACCOUNT, Use.UNKNOWN):
+            return False
         try:
             rule = self.policy.rule_for(earlier.tool).for_call(arguments, earlier.principal, run)
             when = dict(rule.released_by).get(self.tool)
@@ -68,5 +72,7 @@ def releaser(
     intent: Intent, operation: Operation, outcome: Outcome, policy: Policy, complain: Complain
 ) -> Releaser | None:
     if outcome.ending is Ending.SUCCEEDED and outcome.answer and intent.tool in policy.releasing_tools:
-        return Releaser(intent.tool, policy, _variables(intent, operation, outcome.answer.body), complain)
+        return Releaser(
+            intent.tool, intent.headers, policy, _variables(intent, operation, outcome.answer.body), complain
+        )
     return None

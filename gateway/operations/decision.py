@@ -10,7 +10,8 @@ from gateway.operations.calls import Call, Leg
 from gateway.operations.identity import Identity, Kind
 from gateway.operations.refusals import Cause, Refusal
 from gateway.operations.states import Check, Operation, State
-from gateway.policy.rules import Effect, OnRepeat
+from gateway.policy.caller_headers import Use
+from gateway.policy.rules import Effect, OnRepeat, OnUnknown
 from gateway.times import DAY
 
 MISSED_ANSWER_WAITS = DAY
@@ -25,6 +26,8 @@ class Action(StrEnum):
     """Decide again, with the state as it is just ahead of sending."""
     CHECK = auto()
     """Decide again, once the probe of an operation in doubt has been asked."""
+    CHECK_LATER = auto()
+    """The same, after a pause: the probe's last answer came too early to mean anything."""
     RESEND = auto()
     CONTINUE = auto()
     """Send the next leg of an operation that asked for input."""
@@ -109,6 +112,8 @@ class Known(Struct, frozen=True, gc=False):
     """Unresolved operations that an earlier policy made, and that this call repeats."""
     unheld: bool = False
     """It is known already that no operation in doubt holds it back."""
+    foreign: frozenset[bytes] = frozenset()
+    """The identities of an alias that are bound to another caller's operations."""
 
 
 class Decision(Struct, frozen=True, gc=False):
@@ -158,14 +163,18 @@ def by_table(call: Call, found: Match, known: Known) -> Decision:
     operation, kind = found.operation, found.identity.kind
     cell = TABLE[operation.state][_INFERRED_COLUMN[call.rule.effect] if kind is Kind.INFERRED else 0]
     if operation.landed_late and operation.effect is not Effect.IDEMPOTENT:
-        mine = operation.principal == call.intent.principal
+        mine = operation.principal in (call.intent.principal, call.intent.owner)
         return refuse(Cause.LANDED_LATE, operation) if mine else refuse(Cause.OTHERS_UNKNOWN)
     if cell is Cell.SEND or _lapsed(found, known.now) or (cell is Cell.RELEASED and kind is Kind.BUSINESS):
         return _SEND
     if cell is Cell.APPROVAL and kind is Kind.BUSINESS and operation.content != call.content:
         return _SEND
-    if operation.principal != call.intent.principal:
+    if operation.cancelled and kind is Kind.INFERRED:
+        return _SEND
+    if operation.principal not in (call.intent.principal, call.intent.owner):
         return refuse(_OTHERS.get(operation.state, Cause.OTHERS_APPLIED))
+    if conflict := _header_conflict(call, operation):
+        return conflict if call.bindable or call.rule.effect is Effect.REPEATABLE else _SEND
     ours = call.business if kind is Kind.BUSINESS and call.business else call.primary
     if kind in _CONFLICT and found.identity.fingerprint != ours.fingerprint:
         return refuse(_CONFLICT[kind], operation)
@@ -185,16 +194,24 @@ def by_table(call: Call, found: Match, known: Known) -> Decision:
         return Decision(Action.RESEND, operation)
     if cell is Cell.RELEASED:
         return refuse(Cause.RELEASED, operation)
-    repeat = not (operation.missed and found.in_run) or operation.maybe_heard
+    # Identical calls of a tool that is not `once` are normal, so this may be a new one and the answer out of date.
+    abandoned = not call.bindable and not operation.invited
+    repeat = not (operation.missed and found.in_run) or operation.maybe_heard or abandoned
     if operation.state is State.SENT:
         return Decision(Action.JOIN, operation, repeat=repeat)
     decision = outcome_for(call, operation, known.now, repeat=repeat)
     if decision.action is Action.REPLAY and operation.state is not State.AWAITING_INPUT:
         if repeat and call.on_repeat is OnRepeat.REFUSE:
-            return Decision(Action.REFUSE, operation, Refusal(Cause.ALREADY_APPLIED, operation))
+            return Decision(Action.REFUSE, operation, Refusal(Cause.ALREADY_APPLIED, operation), repeat)
         if call.window:
             return replace(decision, protected_until=found.ends if operation.heard else known.now + call.window)
     return decision
+
+
+def _header_conflict(call: Call, earlier: Operation) -> Decision | None:
+    """The refusal names no operation, since that may be another account's."""
+    names = call.intent.headers.differing(earlier.headers, Use.ACCOUNT, Use.UNKNOWN)
+    return refuse(Cause.HEADER_CONFLICT, detail=", ".join(names)[:200]) if names else None
 
 
 def may_resend(call: Call, operation: Operation, now: int) -> bool:
@@ -233,7 +250,7 @@ def outcome_for(call: Call, operation: Operation, now: int, *, repeat: bool) -> 
     else:
         until = operation.protected_until if call.window else None
         return Decision(Action.REPLAY, operation, repeat=repeat, protected_until=until)
-    return Decision(Action.REFUSE, operation, Refusal(cause, operation))
+    return Decision(Action.REFUSE, operation, Refusal(cause, operation), repeat)
 
 
 def without_result(operation: Operation) -> Refusal:
@@ -284,16 +301,23 @@ def _match_leg(call: Call, leg: Leg, known: Known) -> Decision | None:
     return by_table(call, next((found for found in taken if found.operation.id in own), sent_before), known)
 
 
-def guard(holding: Iterable[Operation]) -> Decision | None:
-    """Holds a call back while an operation that it may be repeating is unknown, or is applied and nobody has heard."""
+def guard(call: Call, holding: Iterable[Operation]) -> Decision | None:
+    """Holds a call back while an operation that it may be repeating is unknown, or its answer has been missed."""
     unheard = None
     for operation in holding:
-        if operation.landed_late:
+        holds_all = operation.on_unknown is OnUnknown.HOLD_RUN
+        other_account = call.intent.headers.differing(operation.headers, Use.ACCOUNT)
+        if operation.landed_late and (holds_all or not other_account):
             return refuse(Cause.LANDED_LATE, operation)
-        if operation.state is State.UNKNOWN:
+        if operation.state is State.UNKNOWN and (holds_all or not other_account):
             return refuse(Cause.HELD_BACK_CHECKING if operation.may_settle else Cause.HELD_BACK, operation)
-        if operation.state in (State.SUCCEEDED, State.ERRORED) and not operation.heard:
+        ended = operation.state in (State.SUCCEEDED, State.ERRORED) and not operation.heard
+        if (ended or (operation.state is State.SENT and operation.missed)) and not other_account:
             unheard = unheard or operation
     if unheard is None:
         return None
+    if conflict := _header_conflict(call, unheard):
+        return conflict
+    if unheard.state is State.SENT:
+        return Decision(Action.WAIT, refusal=Refusal(Cause.STILL_RUNNING, unheard))
     return Decision(Action.WAIT, unheard) if unheard.being_delivered else refuse(Cause.TURNED_OUT_APPLIED, unheard)

@@ -22,7 +22,7 @@ class Need:
     def binding(self) -> bytes:
         """An approval holds only while this stays the same."""
         intent, sight = self.call.intent, self.sight
-        call = (intent.principal, intent.upstream, intent.tool, intent.arguments)
+        call = (intent.owner, intent.target, intent.tool, intent.arguments)
         return digest("approval", *call, self.call.rule.digest, self._steady(sight.before.get("state")), sight.planned)
 
     def _steady(self, state: Json) -> Json:

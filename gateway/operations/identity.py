@@ -4,12 +4,16 @@ Ledgers store these digests for good, so what goes into each never changes.
 """
 
 import hashlib
+from collections.abc import Mapping
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from gateway.policy.caller_headers import CallerHeaders, Pairs, Use
 from gateway.policy.conditions import CannotEvaluate, Expression, from_cel, prepare
-from gateway.policy.rules import ArgumentPath, BusinessKey, Rule, Scope, spelled
+from gateway.policy.config import FormerName, UpstreamConfig
+from gateway.policy.rules import ArgumentPath, BusinessKey, Effect, Rule, Scope, spelled
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject, Number
 from gateway.times import DAY, MINUTE
@@ -50,6 +54,37 @@ class Intent(Struct, frozen=True, gc=False):
     undoes: str | None = None
     """The operation that it compensates. Only the gateway's own calls have one."""
     shadow: bool = False
+    server: str = ""
+    """The upstream's id in the ledger. Empty where there is no ledger."""
+    headers: CallerHeaders = CallerHeaders()
+    former_names: tuple[FormerName, ...] = ()
+    in_chat: bool = False
+    """Its run is a client's conversation, which the caller did not name."""
+    thread: str | None = None
+    """A subagent's own part of that conversation."""
+    alias: tuple[str, Pairs, str | None] | None = None
+    """The principal, account and run to make its identities from, in place of its own."""
+
+    @property
+    def owner(self) -> str:
+        return self.alias[0] if self.alias else self.principal
+
+    @property
+    def account(self) -> Pairs:
+        return self.alias[1] if self.alias else self.headers.values and self.headers.used_as(Use.ACCOUNT)
+
+    @property
+    def identity_run(self) -> str | None:
+        return self.alias[2] if self.alias else self.run
+
+    @property
+    def server_id(self) -> str:
+        return self.server or self.upstream
+
+    @property
+    def target(self) -> Json:
+        """Where its effect lands: the server, and the account there if a header picks one."""
+        return [self.server_id, dict(self.account)] if self.account else self.server_id
 
     @property
     def variables(self) -> dict[str, Json]:
@@ -59,6 +94,10 @@ class Intent(Struct, frozen=True, gc=False):
     def named(self, word: str) -> str:
         """The first part of a digest. Shadowed calls have their own, so that they never meet a real one."""
         return f"shadow {word}" if self.shadow else word
+
+
+def addressed(intent: Intent, upstream: UpstreamConfig, headers: Mapping[str, str]) -> Intent:
+    return replace(intent, upstream=upstream.name, server=upstream.id, headers=upstream.caller_headers.of(headers))
 
 
 class MissingKeyPart(Exception):
@@ -71,7 +110,7 @@ def digest(*parts: Json) -> bytes:
 
 def content_of(intent: Intent, rule: Rule) -> bytes:
     arguments = without(intent.arguments, rule.ignore)
-    return digest(intent.named("content"), intent.principal, intent.upstream, intent.tool, arguments)
+    return digest(intent.named("content"), intent.owner, intent.target, intent.tool, arguments)
 
 
 def primary(intent: Intent, rule: Rule, content: bytes) -> Identity:
@@ -80,16 +119,26 @@ def primary(intent: Intent, rule: Rule, content: bytes) -> Identity:
         undo = digest("undo", intent.undoes)
         return Identity(Kind.KEY, undo, undo)
     if intent.key is not None:
-        return Identity(Kind.KEY, digest(intent.named("key"), intent.principal, intent.upstream, intent.key), content)
+        return Identity(Kind.KEY, digest(intent.named("key"), intent.owner, intent.target, intent.key), content)
     if intent.step is not None:
         return step(intent, content, alone=rule.alone_in_step)
-    run = intent.run if rule.scope is Scope.RUN else None
+    run = intent.identity_run if rule.scope is Scope.RUN else None
     usual = _UNNAMED_WINDOW if intent.run is None and rule.scope is Scope.RUN else _NAMED_WINDOW
     return Identity(Kind.INFERRED, digest("inferred", run, content.hex()), content, rule.window or usual)
 
 
+def across_chats(intent: Intent, rule: Rule, content: bytes) -> Identity | None:
+    """Only a run that the caller names starts afresh, so a call in a chat is also what it would be with no run."""
+    if not intent.in_chat or intent.key is not None or rule.effect is not Effect.ONCE:
+        return None
+    if intent.step is None and rule.scope is Scope.PRINCIPAL:
+        return None
+    parts = (content.hex(),) if intent.step is None else (content.hex(), intent.step)
+    return Identity(Kind.INFERRED, digest("inferred", None, *parts), content, rule.window or _UNNAMED_WINDOW)
+
+
 def step(intent: Intent, content: bytes, *, alone: bool) -> Identity:
-    place = (intent.principal, intent.run, intent.step, intent.upstream, intent.tool)
+    place = (intent.owner, intent.identity_run, intent.step, intent.target, intent.tool)
     return Identity(Kind.STEP, digest(intent.named("step"), *place, None if alone else content.hex()), content)
 
 
@@ -100,7 +149,7 @@ def business(intent: Intent, rule: Rule, key: BusinessKey) -> Identity:
         compared: Json = without(intent.arguments, rule.ignore)
     else:
         compared = [value_at(intent.arguments, path) for path in key.compare]
-    name = digest(intent.named("business"), intent.upstream, key.name or intent.tool, values)
+    name = digest(intent.named("business"), intent.target, key.name or intent.tool, values)
     return Identity(Kind.BUSINESS, name, digest("compared", compared), rule.window)
 
 

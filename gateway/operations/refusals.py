@@ -99,6 +99,11 @@ class Cause(Enum):
         _LATER,
         f"The gateway cannot reach its ledger. {_UNSENT} It is safe to try again later.",
     )
+    LEDGER_IN_DOUBT = (
+        "ledger_unavailable",
+        _OPERATOR,
+        f"The gateway's ledger may have forgotten earlier writes, so none is taken. {{detail}} {_UNSENT} {_REPORT}",
+    )
     OVERLOADED = ("overloaded", _LATER, f"The gateway {{detail}}. {_UNSENT} It is safe to try again later.")
 
     REPLY_LOST = (
@@ -157,8 +162,28 @@ class Cause(Enum):
     TURNED_OUT_APPLIED = (
         "already_applied",
         _LATER,
-        f"An earlier call to {{earlier}} ({{id}}, sent at {{sent}}), whose outcome was unknown, did reach the server "
+        f"An earlier call to {{earlier}} ({{id}}, sent at {{sent}}), whose answer never came, did reach the server "
         f"and has {{state}}. {{detail}} {_UNSENT} Call again only if this is a different action.",
+    )
+    STILL_RUNNING = (
+        "in_progress",
+        _LATER,
+        f"An earlier call to {{earlier}} ({{id}}, sent at {{sent}}), whose answer never came, is still running, and "
+        f"this one could repeat it. {_UNSENT} Wait a little. Then exactly the earlier call gets its result, and any "
+        "other is told how it ended.",
+    )
+    EFFECT_GONE = (
+        "already_applied",
+        _NEVER,
+        f"This call was already made at {{sent}} ({{id}}), but the gateway has just checked, and its effect is not "
+        f"there now. {_UNSENT} Look at the current state, and do not report it as done. An operator can allow it anew "
+        "with `onceward ops release {id}`, or it can be made under a new key or step.",
+    )
+    EFFECT_NOT_SEEN = (
+        "outcome_unknown",
+        _LATER,
+        f"This call was already made at {{sent}} ({{id}}), but the gateway has just checked, and does not see its "
+        f"effect. The server may only be slow to show it. {_UNSENT} {_CHECKING}",
     )
     ALREADY_APPLIED = (
         "already_applied",
@@ -213,6 +238,13 @@ class Cause(Enum):
         f"The key that the policy takes from these arguments {_CONFLICT} Do not reword it. Report the difference.",
     )
 
+    HEADER_CONFLICT = (
+        "key_conflict",
+        _OPERATOR,
+        f"An earlier call could be this same one, but had another value in the HTTP header {{detail}}, so the gateway "
+        f"cannot tell whether this is its retry. {_UNSENT} Report this. An operator must list the header under the "
+        "upstream's `account_headers` if it picks an account, or under `ignore_headers` if it changes with each try.",
+    )
     BEING_UNDONE = (
         "in_progress",
         _LATER,
@@ -256,7 +288,8 @@ class Refusal:
     @property
     def counts_as_loop(self) -> bool:
         """Not if it invites a retry, or comes from a limit that has stopped the run already."""
-        return self.retry != _LATER and self.cause is not Cause.BUDGET and self.cause.reason != Cause.STOPPED.reason
+        halts = self.cause in (Cause.BUDGET, Cause.LEDGER_IN_DOUBT) or self.cause.reason == Cause.STOPPED.reason
+        return self.retry != _LATER and not halts
 
     @property
     def _blocked_by_error(self) -> bool:

@@ -39,9 +39,13 @@ def _rule_of(shape: str) -> Rule:
     return replace(rule, key=BusinessKey(tuple(compiled), name))
 
 
+def has_business_key(operation: Operation) -> bool:
+    return _rule_of(operation.shape).key is not None
+
+
 def outlives_its_rule(operation: Operation) -> bool:
     """Of one that is open. The others were harmless to repeat, or normal to, under the rule that made them."""
-    return operation.state not in UNSENT and (operation.never_twice or _rule_of(operation.shape).key is not None)
+    return operation.state not in UNSENT and (operation.never_twice or has_business_key(operation))
 
 
 def rule_changed(named: Rule, earlier: Operation, arguments: JsonObject, run: str | None) -> bool:
@@ -53,19 +57,25 @@ def rule_changed(named: Rule, earlier: Operation, arguments: JsonObject, run: st
 
 
 def may_meet(intent: Intent, rule: Rule, earlier: Operation) -> bool:
-    return earlier.principal == intent.principal or rule.key is not None or _rule_of(earlier.shape).key is not None
+    return earlier.principal == intent.owner or rule.key is not None or has_business_key(earlier)
 
 
 def same_content(intent: Intent, rule: Rule, earlier: Operation, arguments: JsonObject) -> bool:
-    then = Intent(earlier.principal, earlier.upstream, earlier.tool, arguments)
+    then = _as_made(intent, earlier, arguments, None)
     return any(
         identity.content_of(then, each) == identity.content_of(intent, each) for each in (rule, _rule_of(earlier.shape))
     )
 
 
 def same_business_key(intent: Intent, rule: Rule, earlier: Operation, arguments: JsonObject, run: str | None) -> bool:
-    then = Intent(earlier.principal, earlier.upstream, earlier.tool, arguments, run)
+    then = _as_made(intent, earlier, arguments, run)
     return any(_meet(then, intent, each) for each in (rule, _rule_of(earlier.shape)))
+
+
+def _as_made(intent: Intent, earlier: Operation, arguments: JsonObject, run: str | None) -> Intent:
+    """The earlier call, as if it had been to this one's account. The table compares their headers."""
+    alias = earlier.principal, intent.account, run
+    return Intent(earlier.principal, earlier.upstream, earlier.tool, arguments, run, server=earlier.server, alias=alias)
 
 
 def _meet(one: Intent, other: Intent, rule: Rule) -> bool:

@@ -62,6 +62,11 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
     id: str
     principal: str
     upstream: str
+    """The name that its upstream had when it was made."""
+    server: str
+    """That upstream's id, which outlasts the name."""
+    headers: str | None = None
+    """Digests of the caller's headers that may bear on it."""
     tool: str
     effect: Effect
     run: str
@@ -123,6 +128,8 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
     """A caller has had its present outcome."""
     maybe_heard: bool = False
     """A caller was waiting on a replica that lost its lease. It may have had the outcome unrecorded."""
+    cancelled: bool = False
+    """The user cancelled it, so no later call is its retry."""
     invited: int = 0
     """Retries that `in_progress` or `approval_required` asked for and that have not come yet."""
     waiting: bool = False
@@ -164,7 +171,8 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
             return True
         collectable = self.state in _COLLECTABLE
         # An undo was never an agent's call, so none is owed its answer.
-        return collectable and not (self.heard or self.undoes) and self.effect is not Effect.IDEMPOTENT
+        owed = not (self.heard or self.undoes or self.cancelled)
+        return collectable and owed and self.effect is not Effect.IDEMPOTENT
 
     @property
     def protected_until(self) -> int | None:

@@ -49,7 +49,7 @@ def addends(intent: Intent, rule: Rule) -> tuple[Addend, ...] | Refusal:
             by = identity.key_value(cap.by, intent) if cap.by else None
         except MissingKeyPart as part:
             return Refusal(Cause.NO_AMOUNT, detail=f"`{part}` is missing")
-        scope = identity.digest(intent.named("sum"), intent.principal, intent.upstream, cap.name, cap.per, by)
+        scope = identity.digest(intent.named("sum"), intent.principal, intent.server_id, cap.name, cap.per, by)
         found.append(Addend(cap, scope, amount))
     return tuple(replace(addend, amount=_added_to(addend.scope, found)) for addend in found)
 

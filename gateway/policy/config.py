@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from gateway.budgets.limits import Allowance
 from gateway.budgets.loops import LoopRule
+from gateway.policy.caller_headers import HeaderRules
 from gateway.policy.checks import Tier
 from gateway.policy.rules import ArgumentPath, Mode, Policy, Rule
 from gateway.policy.webhooks import Webhook
@@ -21,6 +23,9 @@ OPERATOR_TOKEN_VARIABLE = "ONCEWARD_OPERATOR_TOKEN"
 LEDGER_KEY_VARIABLE = "ONCEWARD_LEDGER_KEY"
 JWT_PREFIX = "jwt:"
 SQLITE_PREFIX = "sqlite:///"
+COMMAND_LINE = "command line"
+LONE_UPSTREAM = "default"
+"""The name of the upstream that `serve --upstream` gives."""
 
 
 class Role(StrEnum):
@@ -58,6 +63,14 @@ class Principal:
     """The run that its JWT pins it to."""
     autonomy: Tier | None = None
     shadow: bool = False
+
+
+class FormerName(NamedTuple):
+    """A name under which an agent's operations were once made."""
+
+    name: str
+    until: int | None = None
+    """Later operations under that name are another caller's."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +152,9 @@ class StdioServer:
 @dataclass(frozen=True)
 class UpstreamConfig:
     name: str
+    id: str
+    """What the ledger keeps its operations under. It is the name until the configuration has been registered."""
+    caller_headers: HeaderRules
     server: HttpServer | StdioServer
     timeout: int
     mode: Mode
@@ -164,6 +180,14 @@ class Config:
     listen: Address
     ledger: str = field(repr=False)
     """A URL. A SQLite path in it is absolute."""
+    ledger_is_default: bool
+    """Nobody chose it, so unrelated configurations may share it."""
+    source: str
+    """Where an upstream's name holds: this file's path in a default ledger, "" for all of a chosen one's files, or
+    COMMAND_LINE.
+    """
+    token_file: Path
+    """Where the operator's token is kept when no operator is defined."""
     ledger_keys: tuple[str, ...] = field(repr=False)
     retention: int
     principals: tuple[Principal, ...]
@@ -186,6 +210,17 @@ class Config:
     pins_file: Path
     files: Mapping[Path, bytes | None] = field(repr=False)
     """All that it was read from, as they were then. The pins file is among them even if there is none yet."""
+    former_names: Mapping[str, tuple[FormerName, ...]] = field(default_factory=dict)
+    """By agent, once the configuration has been registered. Those under ANONYMOUS are every agent's."""
+
+    def former_names_of(self, principal: str) -> tuple[FormerName, ...]:
+        if principal == ANONYMOUS:
+            return ()
+        return self.former_names.get(principal, ()) + self.former_names.get(ANONYMOUS, ())
+
+    def upstream_for(self, server: str) -> UpstreamConfig | None:
+        """The one that has this id. None if it has been removed, or is another gateway's."""
+        return next((upstream for upstream in self.upstreams.values() if upstream.id == server), None)
 
     def allowance_of(self, principal: str) -> Allowance:
         return self.allowances.get(principal, self.allowance)
@@ -257,9 +292,3 @@ class Config:
     @property
     def has_agents(self) -> bool:
         return self.jwt is not None or any(principal.role is Role.AGENT for principal in self.principals)
-
-    @property
-    def token_file(self) -> Path:
-        """Where the operator's token is kept when no operator is defined."""
-        on_sqlite = self.ledger.startswith(SQLITE_PREFIX)
-        return (Path(self.ledger.removeprefix(SQLITE_PREFIX)).parent if on_sqlite else self.folder) / "operator.token"

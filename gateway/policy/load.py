@@ -10,8 +10,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway import shipped
-from gateway.policy import callers, fields, schema, soundness, spending
+from gateway.policy import callers, fields, locations, schema, soundness, spending
 from gateway.policy.config import (
+    COMMAND_LINE,
     SQLITE_PREFIX,
     Address,
     Config,
@@ -62,7 +63,7 @@ def load_values(
     values: dict[str, Any], overrides: Overrides | None = None, environment: Mapping[str, str] = os.environ
 ) -> Config:
     """A configuration with no file, from the values that one would hold. Raises BadConfig."""
-    return load_document(Document("command line", values), Path.cwd(), overrides, environment)
+    return load_document(Document(COMMAND_LINE, values), Path.cwd(), overrides, environment)
 
 
 def load_access(path: Path | None, environment: Mapping[str, str] = os.environ) -> Config:
@@ -142,10 +143,17 @@ def load_document(
     pins_then, sources = contents_of(pins_file), [document, *(policy for policy, _ in policies.values())]
     pinned = read_pins(pins_file, document.problems) if document.path else {}
     allowance = spending.allowance(file)
+    upstreams = {
+        name: compile_upstream(document, folder, file, name, policies, pinned.get(name, {})) for name in file.upstreams
+    }
+    chosen = _anchored(overrides.ledger, Path.cwd()) if overrides.ledger else _anchored(file.ledger, folder)
     config = Config(
         folder=folder,
         listen=overrides.listen or file.listen,
-        ledger=_anchored(overrides.ledger, Path.cwd()) if overrides.ledger else _anchored(file.ledger, folder),
+        ledger=chosen or locations.default_ledger(folder, upstreams.values()),
+        ledger_is_default=chosen is None,
+        source=COMMAND_LINE if document.path is None else "" if chosen else str(folder.resolve() / document.path.name),
+        token_file=locations.token_file(folder, chosen),
         ledger_keys=callers.ledger_keys(document, environment),
         retention=file.retention,
         principals=callers.principals(document, file, environment),
@@ -159,10 +167,7 @@ def load_document(
         run_per_session=file.run_per_session,
         sensitive=file.sensitive,
         webhooks=_webhooks(document, folder, file),
-        upstreams={
-            name: compile_upstream(document, folder, file, name, policies, pinned.get(name, {}))
-            for name in file.upstreams
-        },
+        upstreams=upstreams,
         limits=Limits(**file.limits.model_dump()),
         jwt=callers.jwt(document, folder, file),
         tls=callers.tls(document, folder, file),
@@ -258,7 +263,7 @@ def _policy_path(entry: str, folder: Path) -> Path:
     return presets[name]
 
 
-def _anchored(ledger: str, folder: Path) -> str:
-    if not ledger.startswith(SQLITE_PREFIX):
+def _anchored(ledger: str | None, folder: Path) -> str | None:
+    if ledger is None or not ledger.startswith(SQLITE_PREFIX):
         return ledger
     return SQLITE_PREFIX + str(folder / Path(ledger.removeprefix(SQLITE_PREFIX)).expanduser())

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gateway.policy import schema
+from gateway.policy.caller_headers import HeaderRules
 from gateway.policy.checks import Tier
 from gateway.policy.config import ClientCredentials, HttpServer, StdioServer, UpstreamConfig
 from gateway.policy.document import Document, Location
@@ -28,6 +29,8 @@ def compile_upstream(
     section, location = file.upstreams[name], ("upstreams", name)
     return UpstreamConfig(
         name=name,
+        id=name,
+        caller_headers=_header_rules(document, section, location),
         server=_server(document, folder, section, location),
         timeout=section.timeout,
         mode=section.mode or file.mode,
@@ -37,6 +40,14 @@ def compile_upstream(
         pins=pins,
         autonomy=section.autonomy,
     )
+
+
+def _header_rules(document: Document, section: schema.UpstreamSection, at: Location) -> HeaderRules:
+    for name in set(section.account_headers) & set(section.ignore_headers):
+        document.complain((*at, "ignore_headers"), f"{name} is under account_headers too (keep one)")
+    configured = {name.lower() for name in section.headers} | ({"authorization"} if section.oauth else set())
+    named = section.account_headers, section.ignore_headers, section.pass_headers
+    return HeaderRules(*named, frozenset(configured), delivered=not section.command)
 
 
 def _server(

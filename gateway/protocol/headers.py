@@ -21,9 +21,8 @@ LAST_EVENT = "last-event-id"
 _PER_HOP = frozenset(
     "connection keep-alive te trailer transfer-encoding upgrade content-length content-encoding".split()
 )
-_CREDENTIALS = frozenset("authorization cookie dpop x-api-key api-key idempotency-key".split())
 _OVERRIDES = frozenset("x-http-method x-http-method-override x-method-override x-original-url x-rewrite-url".split())
-_NOT_TO_UPSTREAM = _PER_HOP | _CREDENTIALS | _OVERRIDES | {"host", "origin", "expect", "accept-encoding"}
+_NOT_TO_UPSTREAM = _PER_HOP | _OVERRIDES | {"host", "origin", "expect", "accept-encoding", "idempotency-key"}
 _NOT_TO_CALLER = {
     name.encode() for name in (*_PER_HOP, *"date server set-cookie www-authenticate location alt-svc".split())
 }
@@ -52,6 +51,7 @@ def fold(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
 
 
 def to_upstream(headers: Mapping[str, str]) -> dict[str, str]:
+    """Without those of this hop. The upstream's HeaderRules then take out credentials."""
     kept = {
         name: value
         for name, value in headers.items()

@@ -9,6 +9,7 @@ from gateway.ledger.database import LedgerUnavailable
 from gateway.ledger.dossiers import Dossier
 from gateway.ledger.sql import Transaction
 from gateway.operations.findings import Answer, Finding, Look, before_can_tell, change_between, expect_look, verify_look
+from gateway.operations.identity import Intent
 from gateway.operations.states import PROBED, Check, Operation, State
 from gateway.policy.checks import UndoKind
 from gateway.policy.config import StdioServer
@@ -27,9 +28,10 @@ async def check(gateway: Gateway, operation_id: str, via: Line | None = None) ->
     """Asks its probes once, and gives the operation as that leaves it. Raises LedgerUnavailable."""
     dossier = await gateway.ledger.glance(lambda tx: dossiers.of(tx, operation_id))
     probed, rule = dossier.operation, dossier.rule_in(gateway.config)
+    intent = _write_of(gateway, dossier, via)
     finding, via = Finding(dossier.read_at, rule.digest), gateway.sent_on.get(probed.id, via)
-    if probed.state in PROBED:
-        finding = await _find(gateway, dossier, rule, finding, via)
+    if intent and probed.state in PROBED:
+        finding = await _find(gateway, dossier, intent, rule, finding, via)
     if probed.state not in PROBED or not (finding.verify or finding.expect or probed.due_at):
         return probed
     remedy = dossier.remedy_in(gateway.config, finding.seen) if rule.undo else None
@@ -48,6 +50,13 @@ async def check(gateway: Gateway, operation_id: str, via: Line | None = None) ->
     elif checked.state is not probed.state and checked.owner is None:
         logs.info("settled", operation=checked.id, tool=checked.tool, state=checked.state)
     return checked
+
+
+def _write_of(gateway: Gateway, dossier: Dossier, via: Line | None) -> Intent | None:
+    """An operation of ledger format 0001 kept no headers. Those of its retry are the best guess."""
+    if via and dossier.operation.headers is None:
+        dossier = replace(dossier, headers=via.headers)
+    return dossier.intent_in(gateway.config)
 
 
 def remember(gateway: Gateway, operation: Operation, line: Line) -> None:
@@ -69,8 +78,10 @@ async def check_briefly(gateway: Gateway, operation: Operation, via: Line) -> Op
     return next((task.result() for task in done if not task.cancelled() and not task.exception()), operation)
 
 
-async def _find(gateway: Gateway, dossier: Dossier, rule: Rule, finding: Finding, via: Line | None) -> Finding:
-    operation, intent, variables, reading = dossier.operation, dossier.intent, dossier.variables, None
+async def _find(
+    gateway: Gateway, dossier: Dossier, intent: Intent, rule: Rule, finding: Finding, via: Line | None
+) -> Finding:
+    operation, variables, reading = dossier.operation, dossier.variables, None
     if verify := rule.verify:
         reading = await probes.ask(gateway, intent, verify, variables, via)
         look = verify_look(
@@ -104,10 +115,10 @@ async def _find(gateway: Gateway, dossier: Dossier, rule: Rule, finding: Finding
 async def _is_gone(gateway: Gateway, undone: str, via: Line | None) -> Look | None:
     """An undo with no probe of its own is confirmed by the absence of what it undid. Nothing refutes it."""
     dossier, order = await gateway.ledger.glance(lambda tx: (dossiers.of(tx, undone), undos.get(tx, undone)))
-    verify = dossier.rule_in(gateway.config).verify
-    if not (verify and verify.absent and order and order.kind is UndoKind.REVERSE):
+    verify, intent = dossier.rule_in(gateway.config).verify, dossier.intent_in(gateway.config)
+    if not (intent and verify and verify.absent and order and order.kind is UndoKind.REVERSE):
         return None
-    reading = await probes.ask(gateway, dossier.intent, verify, dossier.variables, via)
+    reading = await probes.ask(gateway, intent, verify, dossier.variables, via)
     look = verify_look(verify, dossier.variables, reading, doubt_before=False)
     # An effect that was never seen may only be slow to show.
     if look.answer is Answer.ABSENT and dossier.operation.checked is Check.CONFIRMED:

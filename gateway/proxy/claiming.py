@@ -20,6 +20,8 @@ from gateway.operations.sights import Sight
 from gateway.proxy import checking, metadata, probes
 from gateway.proxy.exchange import Exchange
 
+_WAITS = (Action.WAIT, Action.CHECK_LATER)
+_PROBE_PAUSE = 0.5
 _WAIT_PAUSES = (0.002, 0.005, 0.01, 0.02, 0.05, *[0.1] * 10, *[0.25] * 48)
 """Longer in all than a lease, after which a dead replica's callers count as gone."""
 
@@ -46,7 +48,7 @@ async def claim(
     gateway, trace, pauses = exchange.gateway, exchange.trace, iter(_WAIT_PAUSES)
     trace_id, span_id = (trace.id, trace.span.id) if trace else (None, None)
     ceiling = None if call.intent.undoes else exchange.upstream.config.ceiling_for(exchange.agent)
-    reason, arrived, sight, checked, looked = metadata.reason_of(exchange), None, None, False, None
+    reason, arrived, sight, checked_at, looked = metadata.reason_of(exchange), None, None, None, None
     while True:
         term = await gateway.replica.term()
         busy = gateway.busy(exchange.principal, exchange.upstream.name)
@@ -64,7 +66,7 @@ async def claim(
             ceiling=ceiling,
             reason=reason,
             sight=sight,
-            checked=checked,
+            checked_at=checked_at,
             only=only,
         )
         verdict = await _commit(exchange, request)
@@ -77,9 +79,11 @@ async def claim(
             )
         elif decision.action is Action.CHECK and decision.operation:
             await checking.check_briefly(gateway, decision.operation, exchange.line)
-            sight, checked = None, True
-        elif decision.action is Action.WAIT and (pause := next(pauses, None)) and _patient(exchange, deadline):
+            sight, checked_at = None, verdict.at
+        elif decision.action in _WAITS and (pause := next(pauses, None)) and _patient(exchange, deadline):
             sight = None
+            if decision.action is Action.CHECK_LATER:
+                checked_at, pause = None, _PROBE_PAUSE
             await asyncio.sleep(pause)
         else:
             return Claimed(_merged(looked, verdict), request.waiter, term, sight)

@@ -54,7 +54,7 @@ async def send(
 async def _exchange(gateway: Gateway, agent: Principal, intent: Intent) -> Exchange:
     if (upstream := gateway.upstreams.get(intent.upstream)) is None:
         raise UpstreamFailure("the configuration no longer has it")
-    line = await gateway.lines.tried(upstream, agent.name)
+    line = await gateway.lines.tried(upstream, agent.name, intent.headers.for_probes)
     headers, body = line.request(messages.TOOLS_CALL, {"name": intent.tool, "arguments": intent.arguments})
     headers |= await gateway.mirrors.headers(line, intent.tool, intent.arguments)
     message = messages.parse(jsonvalue.encode(body))

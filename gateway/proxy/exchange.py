@@ -64,7 +64,10 @@ class Exchange(Struct, dict=True, eq=False):
 
     def __post_init__(self) -> None:
         self.principal = self.agent.name
-        self.upstream_headers = http.to_upstream(self.headers)
+        self.upstream_headers = self._forwarded_headers()
+
+    def _forwarded_headers(self) -> dict[str, str]:
+        return self.upstream.config.caller_headers.forwarded(http.to_upstream(self.headers))
 
     @property
     def seal(self) -> Seal:
@@ -72,7 +75,7 @@ class Exchange(Struct, dict=True, eq=False):
 
     @property
     def session(self) -> bytes:
-        return _session_digest(self.agent.name, self.upstream.name, self.headers.get(http.SESSION))
+        return _session_digest(self.agent.name, self.upstream.config.id, self.headers.get(http.SESSION))
 
     def new_waiter(self) -> Waiter:
         replica = self.gateway.replica
@@ -95,7 +98,7 @@ class Exchange(Struct, dict=True, eq=False):
     def line(self) -> Line:
         """For requests that the gateway makes in the caller's MCP session."""
         headers = {
-            name: value for name, value in http.to_upstream(self.headers).items() if not name.startswith(_PER_REQUEST)
+            name: value for name, value in self._forwarded_headers().items() if not name.startswith(_PER_REQUEST)
         }
         meta = self.message.meta
         envelope = {key: value for key, value in meta.items() if key.startswith("io.modelcontextprotocol/")}

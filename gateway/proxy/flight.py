@@ -27,6 +27,7 @@ LATE_ANSWERS_FOR = 5 * MINUTE
 """How long past its timeout a write is still listened for."""
 _TASKS_FOLLOWED_FOR = DAY
 _SAVE_SECONDS = 5
+_CANCEL_SECONDS = 1
 LEASE_LOST = Outcome(Ending.NO_EFFECT, "the gateway lost its lease on the ledger before it could send")
 
 
@@ -89,6 +90,7 @@ class _Flight:
         await self._dress()
         span, headers, body = exchange.outbound()
         self._alarms.set(self._timeout / 1000, self._time_out)
+        exchange.gateway.sending[self._operation.id] = self._cancel
         try:
             # A replica that was paused past its lease may have been overruled since it made the claim.
             if not exchange.gateway.replica.holds(term):
@@ -100,7 +102,9 @@ class _Flight:
                 span.error = "MaybeSent" if arrival.outcome.ending is Ending.LOST else "NotSent"
             return arrival
         finally:
+            exchange.gateway.sending.pop(self._operation.id, None)
             self._alarms.clear(self._time_out)
+            self._alarms.clear(self._give_up)
             self._alarms.clear(self._task.cancel)
             span.end()
 
@@ -109,6 +113,14 @@ class _Flight:
         overdue = Outcome(Ending.LOST, f"no answer came within {format_duration(self._timeout)}")
         self._exchange.gateway.spawn(self._land(Arrival(overdue)))
         self._alarms.set(LATE_ANSWERS_FOR / 1000, self._task.cancel)
+
+    def _cancel(self) -> None:
+        """Some servers answer a cancelled call, and others never do."""
+        self._alarms.set(_CANCEL_SECONDS, self._give_up)
+
+    def _give_up(self) -> None:
+        self._exchange.gateway.spawn(self._land(Arrival(Outcome(Ending.LOST, "the user cancelled it"))))
+        self._task.cancel()
 
     async def _dress(self) -> None:
         """Gives the request the operation's own arguments, and its key."""

@@ -59,6 +59,8 @@ class Gateway:
     catalogs: dict[bytes, Catalog] = field(default_factory=dict)
     flights: dict[str, Feed] = field(default_factory=dict)
     """The writes that this replica has in flight, by operation."""
+    sending: dict[str, Callable[[], None]] = field(default_factory=dict)
+    """For each of those that is waiting for the server, how to give up on it because its user cancelled."""
     lines: Lines = field(default_factory=Lines)
     sent_on: dict[str, Line] = field(default_factory=dict)
     """The MCP session of each operation whose check is open: a stdio server may keep its state in that process."""

@@ -14,7 +14,7 @@ from gateway.proxy.exchange import Exchange
 
 _LONGEST_REASON = 4000
 _SOURCES = {what: (f"onceward/{what}", f"onceward-{what}") for what in ("run", "step", "group", "turn")}
-_CONVERSATION_KEYS = ("threadId", "vscode.conversationId", "openai/session")
+_CHAT_KEYS = ("threadId", "vscode.conversationId", "openai/session")
 
 
 def visit_of(exchange: Exchange) -> Visit:
@@ -22,7 +22,7 @@ def visit_of(exchange: Exchange) -> Visit:
     message, config = exchange.message, exchange.gateway.config
     usage = message.meta.get("onceward/usage")
     try:
-        run = exchange.agent.run or as_named(_named(exchange, "run") or _run_from_context(exchange))
+        run = exchange.agent.run or as_named(_named_run(exchange) or _chat(exchange))
         own_lane = run is None and config.run_per_session and SESSION in exchange.headers
         return Visit(
             principal=exchange.principal,
@@ -46,13 +46,24 @@ def intent_of(exchange: Exchange, run: str | None) -> Intent:
         tool = checked_name(message.params["name"], "the tool's name")
     except ValueError as error:
         raise message.invalid(str(error)) from None
-    return Intent(exchange.principal, exchange.upstream.name, tool, message.params.get("arguments") or {}, run)
+    upstream, arguments = exchange.upstream.config, message.params.get("arguments") or {}
+    return Intent(exchange.principal, upstream.name, tool, arguments, run, server=upstream.id)
 
 
 def with_keys(exchange: Exchange, intent: Intent) -> Intent:
-    """Raises Rejected. A read takes no key or step, and so is not refused for a bad one."""
+    """Adds what identifies a write. Raises Rejected. A read needs none of it, and so is not refused for a bad key."""
     try:
-        return replace(intent, key=_key(exchange), step=_named(exchange, "step"))
+        in_chat = intent.run is not None and not (exchange.agent.run or _named_run(exchange))
+        thread = exchange.message.meta.get("threadId") if in_chat else None
+        return replace(
+            intent,
+            key=_key(exchange),
+            step=_named(exchange, "step"),
+            headers=exchange.upstream.config.caller_headers.of(exchange.upstream_headers),
+            former_names=exchange.gateway.config.former_names_of(intent.principal),
+            in_chat=in_chat,
+            thread=thread if isinstance(thread, str) and thread != intent.run else None,
+        )
     except ValueError as error:
         raise exchange.message.invalid(str(error)) from None
 
@@ -100,14 +111,22 @@ def _key(exchange: Exchange) -> str | None:
     )
 
 
-def _run_from_context(exchange: Exchange) -> str | None:
+def _chat(exchange: Exchange) -> str | None:
+    """The client's conversation. A Codex subagent has a `threadId` of its own, and its parent's `sessionId`."""
+    meta = exchange.message.meta
+    keys = ("sessionId", *_CHAT_KEYS) if "threadId" in meta else _CHAT_KEYS
+    return _first(*((key, meta[key]) for key in keys if isinstance(meta.get(key), str) and meta[key]))
+
+
+def _named_run(exchange: Exchange) -> str | None:
+    if run := _named(exchange, "run"):
+        return run
     meta = exchange.message.meta
     query = parse_qs(exchange.query.decode("latin-1")) if exchange.query else {}
     baggage = _in_baggage(meta.get("baggage")) or _in_baggage(exchange.headers.get("baggage"))
     return _first(
         ("?run=", query["run"][0] if "run" in query else None),
         ("onceward.run in baggage", baggage),
-        *((key, meta[key]) for key in _CONVERSATION_KEYS if isinstance(meta.get(key), str) and meta[key]),
     )
 
 

@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 
 from gateway.operations.calls import classify
 from gateway.operations.identity import Intent
 from gateway.operations.sights import Reading, Sight, evaluated, sight_of, unmet
+from gateway.policy.caller_headers import CallerHeaders
 from gateway.policy.checks import Probe
 from gateway.policy.conditions import CannotEvaluate, prepare
 from gateway.policy.plans import Condition
@@ -32,11 +34,12 @@ async def read(gateway: Gateway, intent: Intent, via: Line | None = None) -> Rea
         return Reading(failure=f"the policy does not allow {intent.tool} as a read with these arguments")
     try:
         async with asyncio.timeout(min(upstream.config.timeout, _PATIENCE) / 1000):
-            line = via if via and via.upstream is upstream else await gateway.lines.to(upstream, intent.principal)
+            own = partial(gateway.lines.to, upstream, intent.principal, intent.headers.for_probes)
+            line = via if via and via.reaches(upstream, intent.headers.for_probes) else await own()
             try:
                 return await _ask(gateway, line, intent)
             except SessionGone:
-                return await _ask(gateway, await gateway.lines.to(upstream, intent.principal), intent)
+                return await _ask(gateway, await own(), intent)
     except UpstreamFailure as error:
         return Reading(failure=f"{intent.tool} failed: {error}")
     except TimeoutError:
@@ -72,17 +75,22 @@ async def ask(gateway: Gateway, write: Intent, probe: Probe, variables: dict[str
     except CannotEvaluate as error:
         logs.warning("condition_failed", tool=write.tool, cause=str(error))
         return Reading(failure=str(error))
-    return await read(
-        gateway, Intent(write.principal, probe.upstream or write.upstream, probe.tool, arguments, write.run), via
-    )
+    upstream = probe.upstream or write.upstream
+    intent = Intent(write.principal, upstream, probe.tool, arguments, write.run, headers=write.headers)
+    return await read(gateway, intent, via)
 
 
 async def test(
-    gateway: Gateway, principal: str, run: str | None, condition: Condition, via: Line | None = None
+    gateway: Gateway,
+    principal: str,
+    run: str | None,
+    headers: CallerHeaders,
+    condition: Condition,
+    via: Line | None = None,
 ) -> tuple[bool | None, str]:
     """Whether one of a plan's conditions holds, or None if that cannot be told, and the same in words."""
     upstream = condition.upstream or next(iter(gateway.upstreams))
-    intent = Intent(principal, upstream, condition.tool, condition.args, run)
+    intent = Intent(principal, upstream, condition.tool, condition.args, run, headers=headers)
     reading = await read(gateway, intent, via)
     try:
         holds = None if reading.failure else condition.compiled.holds(prepare(**intent.variables, state=reading.state))
@@ -93,7 +101,7 @@ async def test(
 
 async def look_ahead(gateway: Gateway, intent: Intent, rule: Rule, start: Sequence[Condition], via: Line) -> Sight:
     for condition in start:
-        holds, words = await test(gateway, intent.principal, intent.run, condition, via)
+        holds, words = await test(gateway, intent.principal, intent.run, intent.headers, condition, via)
         if not holds:
             return unmet(f"a start condition of the run's plan is not met: {words}")
     reading = await ask(gateway, intent, rule.before, intent.variables, via) if rule.before else None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Callable
 
 from mcp_types import INVALID_REQUEST
@@ -11,6 +12,7 @@ from gateway.ledger import queries, waiters
 from gateway.ledger.database import LedgerUnavailable
 from gateway.ledger.sql import Transaction
 from gateway.operations.decision import without_result
+from gateway.operations.states import Operation, State
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.headers import LAST_EVENT, SESSION
 from gateway.protocol.messages import Rejected
@@ -25,13 +27,47 @@ from gateway.upstreams.failures import UpstreamFailure
 _END_POLL_SECONDS = 0.2
 _END_SECONDS = 30
 _NOTE_SECONDS = 2
+# Claude Code says "user-cancel", and the specification's example is "User requested cancellation".
+_BY_USER = re.compile(r"user[-_ ]?(cancel|request|abort|interrupt|stop)|\bby (the )?user\b", re.IGNORECASE)
 
 
 async def cancel(exchange: Exchange) -> None:
-    """A cancelled write runs on, and its outcome is kept for the retry. Any other cancellation is relayed."""
-    request = jsonvalue.canonical(exchange.message.params.get("requestId")).decode()
-    is_write = await _noted(exchange, lambda tx: waiters.cancel(tx, exchange.session, request))
-    await (exchange.caller.respond(202, [], b"") if is_write else relay(exchange))
+    """A write that timed out runs on, and its outcome is kept for the retry. Any other cancellation is relayed."""
+    params = exchange.message.params
+    request, reason = jsonvalue.canonical(params.get("requestId")).decode(), params.get("reason")
+    by_user = isinstance(reason, str) and _BY_USER.search(reason[:200]) and "time" not in reason[:200].lower()
+    cancelled: list[Operation] = []
+
+    def note(tx: Transaction) -> bool:
+        cancelled[:] = waiters.cancel_for_user(tx, exchange.session, request) if by_user else ()
+        return waiters.cancel(tx, exchange.session, request) or bool(cancelled)
+
+    if not await _noted(exchange, note):
+        return await relay(exchange)
+    for operation in cancelled:
+        await _stop(exchange, operation)
+    return await exchange.caller.respond(202, [], b"")
+
+
+async def _stop(exchange: Exchange, operation: Operation) -> None:
+    """Tells the server, under the id by which it knows the call. A retry that joined that call has another."""
+    if operation.state not in (State.SENT, State.UNKNOWN):
+        return
+    if operation.session == exchange.session:
+        params = exchange.message.params | {"requestId": jsonvalue.decode(operation.request.encode())}
+        body = jsonvalue.encode(exchange.message.body | {"params": params})
+        await _tell_upstream(exchange, "POST", body)
+    if give_up := exchange.gateway.sending.get(operation.id):
+        give_up()
+
+
+async def _tell_upstream(exchange: Exchange, method: str, body: bytes = b"") -> None:
+    with contextlib.suppress(UpstreamFailure, TimeoutError):
+        async with (
+            asyncio.timeout(_END_SECONDS),
+            exchange.upstream.send(exchange.principal, method, exchange.upstream_headers, body) as reply,
+        ):
+            await reply.drain()
 
 
 async def end(exchange: Exchange) -> None:
@@ -57,12 +93,7 @@ async def _end_after_writes(exchange: Exchange) -> None:
         with contextlib.suppress(LedgerUnavailable):
             if not await exchange.gateway.ledger.read(lambda tx: waiters.requests_in_flight(tx, exchange.session)):
                 break
-    with contextlib.suppress(UpstreamFailure, TimeoutError):
-        async with (
-            asyncio.timeout(_END_SECONDS),
-            exchange.upstream.send(exchange.principal, "DELETE", exchange.upstream_headers) as reply,
-        ):
-            await reply.drain()
+    await _tell_upstream(exchange, "DELETE")
 
 
 async def listen(exchange: Exchange) -> None:

@@ -4,11 +4,14 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator
 
-from gateway.ledger import accounts, members, plans, queries, runs
+from gateway.ledger import accounts, dossiers, members, plans, queries, runs
 from gateway.ledger.accounts import Account
 from gateway.ledger.queries import Page
 from gateway.ledger.runs import Run
+from gateway.ledger.sql import Transaction
+from gateway.operations.identity import Intent
 from gateway.operations.states import PROBED, Operation, State
+from gateway.policy.caller_headers import CallerHeaders
 from gateway.policy.config import Config, Principal
 from gateway.policy.rules import Effect
 from gateway.protocol.jsonvalue import JsonObject
@@ -34,11 +37,10 @@ async def sheet_of(gateway: Gateway, run: Run, reader: Principal, *, afresh: boo
 
 
 def _has_probe(config: Config, operation: Operation) -> bool:
-    upstream = config.upstreams.get(operation.upstream)
+    upstream = config.upstream_for(operation.server)
     variants = upstream.policy.rule_for(operation.tool).variants if upstream else ()
-    return (
-        operation.state in PROBED and not operation.pruned and (operation.probed or any(it.verify for it in variants))
-    )
+    probed = upstream is not None and (operation.probed or any(it.verify for it in variants))
+    return probed and operation.state in PROBED and not operation.pruned
 
 
 async def _check_writes(gateway: Gateway, run: Run, done: set[str]) -> None:
@@ -60,11 +62,25 @@ async def _check_end(gateway: Gateway, run: Run) -> None:
     )
     found = []
     for it in plan.end if plan else ():
-        holds, words = await probes.test(gateway, run.principal, run.name if run.named else None, it)
+        headers = await _latest_headers(gateway, run, it.upstream or next(iter(gateway.upstreams)))
+        holds, words = await probes.test(gateway, run.principal, run.name if run.named else None, headers, it)
         reading = {"holds": holds, "detail": words, "checked_at": format_time(now), "read_at": now}
         found.append({"tool": it.tool, "require": it.require} | reading)
     if found:
         await gateway.ledger.write(lambda tx: plans.save_end(tx, run, found), [run.lock])
+
+
+async def _latest_headers(gateway: Gateway, run: Run, upstream: str) -> CallerHeaders:
+    """An end condition is about the account that the run last wrote to: on that upstream, or else on any."""
+    config = gateway.config
+
+    def latest(tx: Transaction) -> Intent | None:
+        own = config.upstreams[upstream].id if upstream in config.upstreams else None
+        writes = sorted((it for it, _ in members.of_run(tx, run.id)), key=lambda write: write.server == own)
+        return dossiers.of(tx, writes[-1].id).intent_in(config) if writes else None
+
+    write = await gateway.ledger.read(latest)
+    return write.headers if write else CallerHeaders()
 
 
 async def group_sheet(

@@ -5,10 +5,10 @@ from functools import partial
 from gateway.ledger import compensations, dossiers, runs
 from gateway.ledger.compensations import Due
 from gateway.ledger.runs import Run
-from gateway.operations.identity import Intent
+from gateway.operations.identity import Intent, addressed
 from gateway.operations.refusals import Refusal
 from gateway.operations.states import Check, Operation, State
-from gateway.policy.config import Principal, Role
+from gateway.policy.config import Config, Principal, Role, UpstreamConfig
 from gateway.proxy import errands
 from gateway.proxy.gateway import Gateway
 
@@ -33,10 +33,15 @@ async def _act(gateway: Gateway, run: Run, due: Due) -> Operation | str:
     if remedy is None or remedy.upstream is None or remedy.tool is None:
         return "its arguments cannot be read"
     if due.act is None or due.act.state in (State.NOT_APPLIED, State.HELD, State.UNKNOWN):
+        write = await gateway.ledger.glance(lambda tx: dossiers.of(tx, due.order.operation))
+        upstream = _upstream_for(gateway.config, write.operation, remedy.upstream)
+        if upstream is None:
+            return f"this gateway does not serve the upstream {remedy.upstream}"
         name = run.name if run.named else None
-        intent = Intent(
-            run.principal, remedy.upstream, remedy.tool, remedy.arguments or {}, name, undoes=due.order.operation
+        undo = Intent(
+            run.principal, upstream.name, remedy.tool, remedy.arguments or {}, name, undoes=write.operation.id
         )
+        intent = addressed(undo, upstream, write.headers or {})
         agent = gateway.config.agent_named(run.principal) or Principal(run.principal, Role.AGENT)
         act = await errands.send(gateway, agent, run, intent)
     if not isinstance(act, Operation):
@@ -46,6 +51,12 @@ async def _act(gateway: Gateway, run: Run, due: Due) -> Operation | str:
     sent = act.id
     dossier = await gateway.ledger.glance(lambda tx: dossiers.of(tx, sent))
     return _hold_up(dossier.operation, probed=dossier.rule_in(gateway.config).verify is not None) or dossier.operation
+
+
+def _upstream_for(config: Config, write: Operation, named: str) -> UpstreamConfig | None:
+    """A gateway that does not serve the write's server may have that name for quite another one."""
+    own = config.upstream_for(write.server)
+    return own if own is None or named == write.upstream else config.upstreams.get(named)
 
 
 def _hold_up(act: Operation, *, probed: bool) -> str | None:

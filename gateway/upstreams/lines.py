@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mcp.shared.inbound import encode_header_value
@@ -10,6 +11,7 @@ from mcp_types.version import LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
 
 from gateway import __version__
 from gateway.names import new_id
+from gateway.policy.caller_headers import Pairs
 from gateway.protocol import answers, jsonvalue
 from gateway.protocol.answers import Received
 from gateway.protocol.headers import SESSION, VERSION
@@ -51,6 +53,10 @@ class Line:
         own, request = self.request(method, params)
         return await self.upstream.ask(self.principal, own | (headers or {}), request)
 
+    def reaches(self, upstream: Upstream, headers: Mapping[str, str]) -> bool:
+        """Whether it leads to the same server and account as a write with these headers."""
+        return self.upstream is upstream and _account(upstream, self.headers) == _account(upstream, headers)
+
     async def hang_up(self) -> None:
         if SESSION in self.headers:
             with contextlib.suppress(UpstreamFailure, TimeoutError):
@@ -61,19 +67,23 @@ class Line:
                     await reply.drain()
 
 
-async def modern(upstream: Upstream, principal: str) -> Line:
+def _account(upstream: Upstream, headers: Mapping[str, str]) -> Pairs:
+    return tuple(upstream.config.caller_headers.of(headers).for_probes.items())
+
+
+async def modern(upstream: Upstream, principal: str, account: Pairs = ()) -> Line:
     envelope = {
         PROTOCOL_VERSION_META_KEY: LATEST_MODERN_VERSION,
         CLIENT_CAPABILITIES_META_KEY: {},
         CLIENT_INFO_META_KEY: _CLIENT,
     }
-    return Line(upstream, principal, _HEADERS | {VERSION: LATEST_MODERN_VERSION}, envelope)
+    return Line(upstream, principal, dict(account) | _HEADERS | {VERSION: LATEST_MODERN_VERSION}, envelope)
 
 
-async def legacy(upstream: Upstream, principal: str) -> Line:
+async def legacy(upstream: Upstream, principal: str, account: Pairs = ()) -> Line:
     """Raises NotSent or MaybeSent."""
     offer = {"protocolVersion": LATEST_HANDSHAKE_VERSION, "capabilities": {}, "clientInfo": _CLIENT}
-    headers, hello = Line(upstream, principal, _HEADERS).request("initialize", offer)
+    headers, hello = Line(upstream, principal, dict(account) | _HEADERS).request("initialize", offer)
     async with upstream.send(principal, "POST", headers, jsonvalue.encode(hello)) as reply:
         answer = await reply.answer_to(hello["id"])
     if answer is None or answers.failed(answer.body):
@@ -90,31 +100,32 @@ async def legacy(upstream: Upstream, principal: str) -> Line:
 
 
 class Lines:
-    """One for each upstream and principal, kept open, since a stdio server takes a new process for each."""
+    """One for each upstream, principal and account, kept open, since a stdio server takes a new process for each."""
 
     def __init__(self) -> None:
-        self._open: dict[tuple[Upstream, str], Line] = {}
+        self._open: dict[tuple[Upstream, str, Pairs], Line] = {}
         self._opening: dict[str, asyncio.Lock] = {}
 
-    async def to(self, upstream: Upstream, principal: str) -> Line:
-        """Raises NotSent or MaybeSent."""
+    async def to(self, upstream: Upstream, principal: str, headers: Mapping[str, str]) -> Line:
+        """`headers` are those of the write that it is for, and go on every request. Raises NotSent or MaybeSent."""
+        account = _account(upstream, headers)
         async with self._opening.setdefault(upstream.name, asyncio.Lock()):
-            line = self._open.pop((upstream, principal), None)
+            line = self._open.pop((upstream, principal, account), None)
             try:
-                line = line or await legacy(upstream, principal)
+                line = line or await legacy(upstream, principal, account)
             except NoHandshake:
-                line = await modern(upstream, principal)
-            self._open[upstream, principal] = line
+                line = await modern(upstream, principal, account)
+            self._open[upstream, principal, account] = line
             if len(self._open) > _MOST_LINES:
                 await self._open.pop(next(iter(self._open))).hang_up()
             return line
 
-    async def tried(self, upstream: Upstream, principal: str) -> Line:
+    async def tried(self, upstream: Upstream, principal: str, headers: Mapping[str, str]) -> Line:
         """For a write, which should not be spent on finding out that a session has gone.
 
         Raises UpstreamFailure or TimeoutError.
         """
-        if (line := self._open.get((upstream, principal))) and SESSION in line.headers:
+        if (line := self._open.get((upstream, principal, _account(upstream, headers)))) and SESSION in line.headers:
             try:
                 async with asyncio.timeout(_BRIEF_SECONDS):
                     alive = not answers.failed((await line.ask("ping", {})).body)
@@ -123,11 +134,10 @@ class Lines:
             if not alive:
                 self.forget(line)
         async with asyncio.timeout(_TO_OPEN_SECONDS):
-            return await self.to(upstream, principal)
+            return await self.to(upstream, principal, headers)
 
     def forget(self, line: Line) -> None:
-        if self._open.get((line.upstream, line.principal)) is line:
-            del self._open[line.upstream, line.principal]
+        self._open = {key: other for key, other in self._open.items() if other is not line}
 
     async def close(self, upstreams: list[Upstream]) -> None:
         closing = [self._open.pop(key) for key in list(self._open) if key[0] in upstreams]

@@ -11,7 +11,7 @@ from tests.support.client import until
 from tests.support.commands import onceward
 
 
-async def test_upstream_alone_serves_lists_the_once_tools_and_logs_each_decision(gateways, tmp_path, monkeypatch):
+async def test_upstream_alone_serves_lists_the_once_tools_and_logs_each_decision(gateways, tmp_path, state_folder, monkeypatch):
     shop = MCPServer("shop")
     for name in ("get_order", "charge"):
         shop.add_tool(lambda card: "ok", name)
@@ -25,13 +25,13 @@ async def test_upstream_alone_serves_lists_the_once_tools_and_logs_each_decision
         (tools,) = await until(lambda: gateway.log("tools"))
 
     await until(lambda: len(gateway.log("decision")) == 3)
-    token = tmp_path / "operator.token"
+    token = state_folder / "operator.token"
     monkeypatch.chdir(tmp_path)
     assert (tools["once"], tools["read"]) == (["charge"], ["get_order"])
     assert [line["decision"] for line in gateway.log("decision")] == ["executed", "replayed", "forwarded"]
     assert not [secret for secret in ("s3cret", token.read_text().strip()) if secret in str(gateway.log())]
     assert {
-        stat.S_IMODE(path.stat().st_mode) for path in (token, *tmp_path.glob("onceward.db*")) if path.is_file()
+        stat.S_IMODE(path.stat().st_mode) for path in (token, *state_folder.glob("onceward.db*")) if path.is_file()
     } == {0o600}
     assert "charge" in (await onceward("ops", "list", ONCEWARD_URL=gateway.url)).stdout
 

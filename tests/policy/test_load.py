@@ -30,9 +30,9 @@ def effects(config, *tools):
     return [config.upstreams["shop"].policy.rule_for(tool).effect.value for tool in tools]
 
 
-def test_only_upstreams_is_required_and_paths_start_at_the_file(load, tmp_path):
+def test_only_upstreams_is_required_and_the_ledger_is_the_users(load, state_folder):
     config = load(HEAD)
-    assert (str(config.listen), config.ledger) == ("127.0.0.1:8484", f"sqlite:///{tmp_path}/onceward.db")
+    assert (str(config.listen), config.ledger) == ("127.0.0.1:8484", f"sqlite:///{state_folder}/onceward.db")
     assert (effects(config, "anything"), config.upstreams["shop"].timeout) == (["once"], 600_000)
 
 

@@ -19,6 +19,20 @@ settings = Table(
     Column("value", Text, nullable=False),
 )
 
+# gateway.ledger.servers.Entry explains the columns.
+upstreams = Table(
+    "upstreams",
+    metadata,
+    Column("source", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("address", Text),
+    Column("credentials", Text, nullable=False),
+    Column("position", Integer, nullable=False),
+    Column("retention", BigInteger, nullable=False),
+    Column("server", Text, nullable=False),
+    Column("seen_at", BigInteger, nullable=False),
+)
+
 read_tasks = Table(
     "read_tasks",
     metadata,

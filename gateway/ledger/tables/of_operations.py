@@ -11,6 +11,8 @@ from sqlalchemy import (
     LargeBinary,
     Table,
     Text,
+    false,
+    func,
 )
 
 from gateway.ledger.tables.base import metadata, partial_index, serial
@@ -67,6 +69,10 @@ operations = Table(
     Column("open_content", LargeBinary),
     # Likewise its tool and shape, for as long as a change of the policy must not free it.
     Column("open_shape", LargeBinary),
+    # Null in an operation of format 0001, whose server's id is its upstream's name.
+    Column("server", Text),
+    Column("headers", Text),
+    Column("cancelled", Boolean, nullable=False, server_default=false()),
     CheckConstraint("state <> 'sent' OR owner IS NOT NULL", name="sent_has_an_owner"),
     Index("operations_by_state", "state", "id"),
     Index("operations_by_tool", "tool", "id"),
@@ -83,6 +89,8 @@ operations = Table(
     partial_index("operations_by_undoes", "undoes", "id", where="undoes IS NOT NULL"),
     partial_index("operations_contradicted", "id", where="checked = 'contradicted' AND accepted_by IS NULL"),
 )
+
+SERVER = func.coalesce(operations.c.server, operations.c.upstream)
 
 # The primary key is what lets an identity name only one operation.
 identities = Table(

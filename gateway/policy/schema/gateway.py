@@ -33,6 +33,9 @@ def _no_looser(mode: Mode) -> Mode:
     return mode
 
 
+_HeaderPatterns = Annotated[tuple[Annotated[fields.HeaderName, AfterValidator(str.lower)], ...], OneOrMany]
+
+
 class OAuthSection(Section):
     token_url: fields.Url
     client_id: fields.HeaderValue
@@ -44,6 +47,9 @@ class OAuthSection(Section):
 class UpstreamSection(PolicyFile):
     url: fields.Url | None = None
     headers: Annotated[dict[fields.HeaderName, fields.HeaderValue], MayBeEmpty] = {}
+    account_headers: _HeaderPatterns = ()
+    ignore_headers: _HeaderPatterns = ()
+    pass_headers: _HeaderPatterns = ()
     oauth: OAuthSection | None = None
     ca: fields.Word | None = None
     command: fields.Command | None = None
@@ -63,7 +69,8 @@ class UpstreamSection(PolicyFile):
         if ("url" in given) == ("command" in given):
             yield (), "needs either url, for a server that speaks HTTP, or command, for one that speaks stdio"
             return
-        kind, others = ("command", "env cwd max_children") if "url" in given else ("url", "headers oauth ca")
+        for_http = "headers account_headers ignore_headers pass_headers oauth ca"
+        kind, others = ("command", "env cwd max_children") if "url" in given else ("url", for_http)
         yield from (((name,), f"this goes with {kind}") for name in others.split() if name in given)
 
 
@@ -118,7 +125,7 @@ class WebhookSection(Section):
 
 class ConfigFile(Section):
     listen: fields.Listen = Address("127.0.0.1", 8484)
-    ledger: fields.LedgerUrl = "sqlite:///onceward.db"
+    ledger: fields.LedgerUrl | None = None
     retention: Duration = 30 * DAY
     mode: fields.ModeName = Mode.ENFORCE
     tls: TlsSection | None = None

@@ -1,0 +1,138 @@
+"""Which of a caller's HTTP headers go upstream, and what each means for whether two calls are the same."""
+
+import fnmatch
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from msgspec import Struct
+
+Pairs = tuple[tuple[str, str], ...]
+
+
+class Use(Enum):
+    WITHHELD = auto()
+    """A credential, or a header that the configuration sets itself."""
+    TRANSPORT = auto()
+    """Known to describe the request, its route or its client, and not the write."""
+    IGNORED = auto()
+    """The same, because the policy says so."""
+    ACCOUNT = auto()
+    """Picks the account. Calls that differ in it are different operations."""
+    UNKNOWN = auto()
+    """Could be either. A call that differs from an earlier one only in it is neither sent nor replayed."""
+
+
+def _any_word(words: str) -> re.Pattern[str]:
+    return re.compile(rf"(^|[-_.])({'|'.join(words.split())})($|[-_.])")
+
+
+_PROTOCOL = re.compile(r"mcp-.*|last-event-id|content-type|accept|x-idempotency-key")
+_CREDENTIAL = _any_word(
+    r"\w*token tokens \w*secret \w*password passwd pass pwd passphrase auth authn authorization authentication bearer "
+    "jwt jws assertion cookies? credentials? key apikey accesskey privatekey signature sig hmac session sessionid sid "
+    "cert certificate oidc oauth oauth2 saml dpop otp csrf xsrf ticket macaroon principal userinfo"
+)
+# An authenticating proxy names the person in headers such as X-Auth-Request-Email. A name proves nothing.
+_PERSON = re.compile(r".*-(user|username|email|groups|principal-name|principal-id)")
+_CREDENTIAL_VALUE = re.compile(r"(?i:bearer|basic|digest|negotiate) \S+|eyJ[\w-]+\.[\w-]+\.[\w.-]*")
+_TRANSPORT = re.compile(
+    r"accept-.*|user-agent|referer|date|via|forwarded|pragma|cache-control|priority|dnt|cdn-loop|max-forwards|baggage"
+    r"|sec-.*|b3|x-b3-.*|x-datadog-.*|x-envoy-.*|x-stainless-.*|x-vercel-.*|fly-.*|cloudfront-.*|x-azure-.*|x-ot-.*"
+    r"|cf-(ray|ip.*|visitor|worker)|x-amz-cf-id|newrelic|sw8|x-scheme|x-requested-with|amz-sdk-.*|x-varnish|x-timer"
+    r"|x-(original-)?forwarded-(for|host|port|proto|protocol|scheme|server|ssl|prefix)|.*[-_]ip"
+)
+_EACH_TRY = _any_word(
+    r"trace\w* tracing span\w* correlation\w* (request|req|call|invocation|activity|message)[-_]?(id|uuid|start|time) "
+    "request-context retry retries attempts? nonce timestamp timeout deadline"
+)
+_ACCOUNT = re.compile(
+    r"stripe-context|(.*[-_])?(account|tenant|org|organi[sz]ation|workspace|project|merchant)([-_]?(id|slug|name))?"
+)
+
+
+@dataclass(frozen=True)
+class HeaderRules:
+    """One upstream's. The first three hold the policy's patterns, in lower case."""
+
+    account: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    credentials: tuple[str, ...] = ()
+    configured: frozenset[str] = frozenset()
+    """The headers that the gateway sets, whatever the caller sent."""
+    delivered: bool = True
+    """False for a stdio server, which sees no header."""
+
+    def forwarded(self, headers: Mapping[str, str]) -> dict[str, str]:
+        return {
+            name: value
+            for name, value in headers.items()
+            if _use(self, name) is not Use.WITHHELD and not self._is_unnamed_credential(name, value)
+        }
+
+    def of(self, headers: Mapping[str, str]) -> "CallerHeaders":
+        """Those that may bear on what a write does."""
+        kept = self.forwarded({name: it for name, it in headers.items() if _use(self, name) is not Use.TRANSPORT})
+        return CallerHeaders(self, tuple(sorted((name, value) for name, value in kept.items() if value)))
+
+    def _is_unnamed_credential(self, name: str, value: str) -> bool:
+        if not _CREDENTIAL_VALUE.fullmatch(value) or _PROTOCOL.fullmatch(name):
+            return False
+        return not _named(name, self.credentials + self.account)
+
+
+def _named(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+@functools.lru_cache(4096)
+def _use(rules: HeaderRules, name: str) -> Use:
+    if _PROTOCOL.fullmatch(name):
+        return Use.TRANSPORT
+    if name in rules.configured or not rules.delivered:
+        return Use.WITHHELD
+    if _named(name, rules.account):
+        return Use.ACCOUNT
+    if _CREDENTIAL.search(name) and not _PERSON.fullmatch(name) and not _named(name, rules.credentials):
+        return Use.WITHHELD
+    if _named(name, rules.ignored):
+        return Use.IGNORED
+    if _TRANSPORT.fullmatch(name) or _EACH_TRY.search(name):
+        return Use.TRANSPORT
+    return Use.ACCOUNT if _ACCOUNT.fullmatch(name) else Use.UNKNOWN
+
+
+class CallerHeaders(Struct, frozen=True, gc=False):
+    """The headers of one call that may bear on what it does, sorted by name."""
+
+    rules: HeaderRules = HeaderRules()
+    values: Pairs = ()
+
+    def used_as(self, *uses: Use) -> Pairs:
+        return tuple(pair for pair in self.values if _use(self.rules, pair[0]) in uses)
+
+    @property
+    def for_probes(self) -> dict[str, str]:
+        """What the gateway's own calls about this write carry. One that is ignored may be good for a single request."""
+        passed = ((name, value) for name, value in self.values if _named(name, self.rules.credentials))
+        return dict((*self.used_as(Use.ACCOUNT, Use.UNKNOWN), *passed))
+
+    @property
+    def digests(self) -> str:
+        """What an operation keeps of them for good, after its payloads are pruned."""
+        return json.dumps(self._digests()) if self.values else "{}"
+
+    def differing(self, digests: str | None, *uses: Use) -> list[str]:
+        """The headers of these uses in which an operation differs. One of ledger format 0001 has no digests."""
+        if digests is None or digests == self.digests:
+            return []
+        ours, theirs = self._digests(), json.loads(digests)
+        names = (name for name in sorted(ours | theirs) if ours.get(name) != theirs.get(name))
+        return [name for name in names if _use(self.rules, name) in uses]
+
+    def _digests(self) -> dict[str, str]:
+        return {name: hashlib.sha256(value.encode(errors="replace")).hexdigest()[:24] for name, value in self.values}
