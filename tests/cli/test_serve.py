@@ -11,7 +11,9 @@ from tests.support.client import until
 from tests.support.commands import onceward
 
 
-async def test_upstream_alone_serves_lists_the_once_tools_and_logs_each_decision(gateways, tmp_path, state_folder, monkeypatch):
+async def test_upstream_alone_serves_lists_the_once_tools_and_logs_each_decision(
+    gateways, tmp_path, state_folder, monkeypatch
+):
     shop = MCPServer("shop")
     for name in ("get_order", "charge"):
         shop.add_tool(lambda card: "ok", name)

@@ -17,6 +17,7 @@ class Reply:
     def __init__(self, status, message=None):
         self.status = status
         self.headers = []
+        self.challenges = []
         self._body = json.dumps(message).encode() if message else b""
 
     async def read(self):
@@ -96,7 +97,7 @@ async def _travel(world, request, key, returned):
     if request.overdue() or strikes("request lost"):
         reply = None
     elif strikes("turned away"):
-        reply = Reply(429)
+        reply = Reply(429, {"jsonrpc": "2.0", "id": None, "error": {"code": -32000, "message": "Too Many Requests"}})
     else:
         request.reply = _handle(world, request, key, strikes)
         reply = random.choice((None, Reply(502))) if strikes("reply lost") else Reply(200, request.reply)
