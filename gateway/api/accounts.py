@@ -106,7 +106,7 @@ ROUTES = [
     Route("GET", f"{RUN}/checkpoints", list_checkpoints, for_agents=True, query=_WHOSE),
     Route("POST", f"{RUN}/compensate", compensate, query=_WHOSE, body=Compensation),
     Route("POST", f"{RUN}/certificate", certify, for_agents=True, query=_WHOSE),
-    Route("GET", f"{RUN}/record", export_record, for_agents=True, query=(*_WHOSE, "contents")),
+    Route("GET", f"{RUN}/record", export_record, for_agents=True, needs_a_token=True, query=(*_WHOSE, "contents")),
     Route("GET", f"{RUN}/failures", list_failures, for_agents=True, query=_WHOSE),
     Route("POST", f"{RUN}/failures", classify, query=_WHOSE, body=Correction),
 ]

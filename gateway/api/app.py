@@ -22,6 +22,7 @@ from gateway.api import (
     plans,
     runs,
     switches,
+    tokenless,
 )
 from gateway.api.monitor import Monitor
 from gateway.api.routing import Asked, Problem, Route, named, problem_of
@@ -91,9 +92,12 @@ async def _no_route(request: Request, error: Exception) -> Response:
 
 async def _answer(gateway: Gateway, route: Route, request: Request) -> Response:
     try:
-        answer = await route.handler(await _admit(gateway, route, request))
+        asked = await _admit(gateway, route, request)
+        answer = await route.handler(asked)
         if isinstance(answer, Response):
             return answer
+        if asked.principal.name == ANONYMOUS:
+            answer = tokenless.without_contents(answer)
         return Response(jsonvalue.encode(answer), media_type="application/json")
     except ClientDisconnect:
         return Response(status_code=400)
@@ -106,6 +110,8 @@ async def _admit(gateway: Gateway, route: Route, request: Request) -> Asked:
     principal = Principal(ANONYMOUS, Role.AGENT) if route.public else await gateway.access.principal(request.headers)
     if not (route.public or route.admits(principal.role)):
         raise Denied(401 if principal.name == ANONYMOUS else 403, "it needs an operator's token")
+    if route.needs_a_token and principal.name == ANONYMOUS:
+        raise Denied(401, tokenless.NEEDS_A_TOKEN)
     # A misspelt filter that was ignored would make a bulk change hit everything.
     if unknown := [name for name in request.query_params if name not in route.query]:
         raise Problem(

@@ -154,6 +154,8 @@ class Route:
     for_approvers: bool = False
     """Besides every GET."""
     public: bool = False
+    needs_a_token: bool = False
+    """Also where anonymous calls are allowed, since its answer cannot be given without what the calls carried."""
 
     def admits(self, role: Role) -> bool:
         return {Role.AGENT: self.for_agents, Role.APPROVER: self.for_approvers or self.method == "GET"}.get(role, True)
