@@ -1,7 +1,6 @@
 """Reads a plan from a YAML or JSON file. Its `args` keep their types, since a call's must equal them."""
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -22,9 +21,9 @@ _EXPLANATIONS = EXPLANATIONS | {
 }
 
 
-def read_plan(path: Path, environment: Mapping[str, str] = os.environ) -> JsonObject:
-    """Raises BadConfig."""
-    document = read_document(path, str(path), environment, typed_under="args")
+def read_plan(path: Path) -> JsonObject:
+    """No variable is filled in, since an agent may have written the plan and can read it back. Raises BadConfig."""
+    document = read_document(path, str(path), None, typed_under="args")
     if not document.problems and not document.data:
         document.complain((), "there is no plan in it")
     try:

@@ -85,7 +85,10 @@ class Document:
         self.problems.append(Problem(self.name, line, (), text))
 
 
-def read_document(path: Path, name: str, environment: Mapping[str, str], *, typed_under: str | None = None) -> Document:
+def read_document(
+    path: Path, name: str, environment: Mapping[str, str] | None, *, typed_under: str | None = None
+) -> Document:
+    """With no `environment`, `${NAME}` is text like any other."""
     document = Document(name, path=path.absolute(), typed_under=typed_under)
     try:
         raw = document.contents = path.read_bytes()
@@ -111,7 +114,7 @@ def _encoding_of(raw: bytes) -> str:
     return next((encoding for mark, encoding in _BOMS if raw.startswith(mark)), unmarked)
 
 
-def _parse(document: Document, text: str, environment: Mapping[str, str]) -> None:
+def _parse(document: Document, text: str, environment: Mapping[str, str] | None) -> None:
     try:
         root = YAML(typ="safe", pure=True).compose(text)
         document.lines[()] = 1
@@ -172,7 +175,7 @@ def _misleading(key: ScalarNode, value: Node) -> str | None:
 class _Converter:
     """Keys stay the text that was typed, so a tool named `on` or `404` keeps its name."""
 
-    def __init__(self, document: Document, environment: Mapping[str, str]) -> None:
+    def __init__(self, document: Document, environment: Mapping[str, str] | None) -> None:
         self._document = document
         self._environment = environment
         self._values = 0
@@ -222,20 +225,22 @@ class _Converter:
         unquoted = not getattr(node, "style", None)
         if unquoted and node.value.startswith(_CURLY_QUOTES):
             self._document.complain(location, _CURLY)
-        text = _VARIABLE.sub(lambda found: self._substitute(found, location), _text_of(node))
+        text, environment = _text_of(node), self._environment
+        if environment is not None:
+            text = _VARIABLE.sub(lambda found: self._substitute(found, location, environment), text)
         typed = unquoted and self._document.typed_under in location
         return jsonvalue.decode(text.encode()) if typed and _NUMBER.fullmatch(text) else text
 
-    def _substitute(self, found: re.Match[str], location: Location) -> str:
+    def _substitute(self, found: re.Match[str], location: Location, environment: Mapping[str, str]) -> str:
         name, fallback = found["name"], found["fallback"]
         if found[0] == "$${":
             return "${"
         if name is None:
             self._document.complain(location, "write a variable as ${NAME} or ${NAME:-fallback}, or a plain ${ as $${")
         elif fallback is not None:
-            return self._environment.get(name) or fallback
-        elif name in self._environment:
-            return self._environment[name]
+            return environment.get(name) or fallback
+        elif name in environment:
+            return environment[name]
         else:
             self._document.complain(
                 location, f"the variable {name} is not set (set it, or write ${{{name}:-fallback}})"
