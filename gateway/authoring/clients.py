@@ -12,7 +12,8 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from gateway.authoring.files import BadInput, read_json
-from gateway.authoring.variables import Variables, escaped, looks_random
+from gateway.authoring.variables import Variables, escaped
+from gateway.policy.credentials import is_secret_alone, looks_random
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 
@@ -73,7 +74,7 @@ def pointing_at(config: ClientConfig, urls: Mapping[str, str]) -> JsonObject:
 def name_for(words: list[str]) -> str:
     """For a server that is given as a command, from the program or package in it."""
     program = next((word for word in words if Path(word).name not in _LAUNCHERS), "-")
-    if program.startswith("-"):
+    if program.startswith("-") or is_secret_alone(program):
         return "server"
     name = re.sub(r"(@.*|==.*|\.\w+)$", "", program.rpartition("/")[2])
     name = "-".join(part for part in re.split(r"[-_]", name) if part not in ("mcp", "server"))
@@ -115,7 +116,7 @@ def _stdio(name: str, entry: JsonObject, workspace: Path, variables: Variables) 
     env = {key: variables.environment_value(key, value, name) for key, value in _texts(entry, "env").items()}
     cwd = variables.plain(_text(entry.get("cwd") or ""))
     return {
-        "command": [variables.plain(program), *variables.arguments(words, name)],
+        "command": [variables.program(program, name), *variables.arguments(words, name, program)],
         "env": env,
         "cwd": cwd if cwd.startswith(("${", "~")) else os.path.normpath(os.path.join(escaped(str(workspace)), cwd)),
     }
@@ -125,7 +126,7 @@ def _http(name: str, url: str, given: dict[str, str], variables: Variables) -> J
     headers = {}
     for header, value in filter(lambda pair: pair[1].strip(), given.items()):
         label = "token" if header.lower() == "authorization" else header
-        headers[header] = variables.secret(value, [f"{name}_{label}"], f"the {header} header of {name}")
+        headers[header] = variables.setting(header, value, [f"{name}_{label}"], f"the {header} header of {name}")
     if found := _WITH_USER.fullmatch(url):
         url = found[1] + found[3]
         login = unquote(found[2] if ":" in found[2] else f"{found[2]}:")

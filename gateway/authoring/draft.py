@@ -29,7 +29,6 @@ _HEAD = f"""\
 #   deny        refused, and left out of the list of tools
 
 listen: {LISTEN}
-ledger: sqlite:///onceward.db
 # To stop nothing at first, write `observe`, and see what would be stopped with `onceward policy observed`.
 # To send no write at all, and only record them, write `shadow`.
 mode: enforce

@@ -6,25 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-_REFERENCE = re.compile(r"(\$\{[^${}]+\})")
+from gateway.policy import credentials
+from gateway.policy.credentials import ASSIGNMENT, REFERENCE, URL, holds_a_secret, looks_random, names_a_secret
+
 _NAMED = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
-_SECRET_WORD = (
-    r"(?:token|secret|passw(?:or)?d|passphrase|credential|bearer|cookie|signature|authorization|(?:api|access|licen[cs]e|private)_?key"
-    r"|(?<![a-z])(?:key|auth|(?:db)?pass|pwd?|pat|sig|dsn|jwt|headers?)(?![a-z]))"
-)
-_SECRET_NAME = re.compile(_SECRET_WORD, re.IGNORECASE)
-_NAMES_NO_SECRET = re.compile(r"^--no-|[-_](file|path|dir|type|mode|tokens)$", re.IGNORECASE)
-_SECRET_INSIDE = re.compile(rf"""{_SECRET_WORD}\w*["']?\s*[:=\s]\s*\S|[^/\s]:[^/\s]+@""", re.IGNORECASE)
-_KNOWN_TOKEN = re.compile(r"(?<![A-Za-z0-9])([sr]k[-_]|gh[opsur]_|github_pat_|glpat-|xox[a-z]-|eyJ|AKIA|AIza)[\w-]{8}")
-_RANDOM = re.compile(r"(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{16}|[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-")
 _SCHEME = re.compile(r"(?:(?:Bearer|Basic|Token) +)?", re.IGNORECASE)
-_URL = re.compile(r"([A-Za-z][\w+.:-]*://)(?:([^/?#\s]*)@)?([^/?#\s]*)([^?#\s]*)(?:\?([^#\s]*))?(#\S*)?")
-_UNESCAPED_PASSWORD = re.compile(r"://[^/@:\s]*:(?![0-9]+[/?])[^@\s]*[/?#][^@\s]*@")
-_ASSIGNMENT = re.compile(r"(-{0,2}[\w.-]+)(=|: ?(?!//))(.+)", re.DOTALL)
-_NAMES_A_PATH = re.compile(r"(PATH|DIR|DIRECTORY|FOLDER|FILE|ROOT|HOME)$", re.IGNORECASE)
-_PATH = re.compile(r"(/|\.\.?/|~/|\$\{(workspaceFolder|userHome)\})[^@=?\n]*")
-_NAMES_A_SETTING = re.compile(r"(^|_)(LEVEL|DEBUG|MODE|ENV|PORT|REGION|TZ|LANG|TIMEOUT)$", re.IGNORECASE)
-_SETTING = re.compile(r"[A-Za-z_./*-]{1,24}-?[0-9]?|[0-9]{1,6}")
+_SECRET_PARAMETERS = {"p", "k", "t", "code", "login", "session", "sid"}
 _SET_EVERYWHERE = {"PATH", "HOME", "USER", "LANG", "SHELL", "PWD", "TMPDIR", "TZ"}
 
 
@@ -38,11 +25,6 @@ class Variable:
 
 def escaped(text: str) -> str:
     return text.replace("${", "$${")
-
-
-def looks_random(text: str) -> bool:
-    text = _REFERENCE.sub(" ", text)
-    return bool(_KNOWN_TOKEN.search(text) or _RANDOM.search(text))
 
 
 class Variables:
@@ -77,24 +59,30 @@ class Variables:
 
         return scheme + "".join(self._reference(part, secret=True) if it else hidden(part) for part, it in parts)
 
-    def environment_value(self, name: str, text: str, owner: str) -> str:
-        """Taken for a secret, unless its name and its form both say that it is a path or a setting."""
-        is_path = _NAMES_A_PATH.search(name) and _PATH.fullmatch(text) and not _KNOWN_TOKEN.search(text)
-        is_setting = _NAMES_A_SETTING.search(name) and _SETTING.fullmatch(text)
-        if (is_path or is_setting) and not _names_secret(name):
+    def setting(self, name: str, text: str, names: Sequence[str], meaning: str) -> str:
+        """The value of a variable or a header. It is taken for a secret unless it shows that it is none."""
+        # A reference stands for the user's own choice, so only the text around it is judged.
+        fixed = "".join(part for part, refers in self._parts(text) if not refers)
+        has_fallback = ":-" in text
+        if fixed and not has_fallback and credentials.is_a_setting(name, fixed):
             return self.plain(text)
-        return self.secret(text, [name, f"{owner}_{name}"], f"the value of {name} in the env of {owner}")
+        if (found := _NAMED.fullmatch(text)) and found[2] and credentials.is_a_setting(name, found[2]):
+            return self.plain(text)
+        return self.secret(text, names, meaning)
+
+    def environment_value(self, name: str, text: str, owner: str) -> str:
+        return self.setting(name, text, [name, f"{owner}_{name}"], f"the value of {name} in the env of {owner}")
 
     def url(self, text: str, owner: str, meaning: str) -> str:
-        found = _URL.fullmatch(text)
-        if _UNESCAPED_PASSWORD.search(text) or (found is None and _holds_secret(text)):
+        found = URL.fullmatch(text)
+        if credentials.UNESCAPED_LOGIN.search(text) or (found is None and holds_a_secret(text)):
             return self.secret(text, [f"{owner}_URL"], meaning)
         if found is None:
             return self.plain(text)
         scheme, user, host, path, query, fragment = found.groups()
 
         def part(value: str, name: str, what: str, secret: bool = False) -> str:
-            if secret or _holds_secret(value):
+            if secret or holds_a_secret(value):
                 return self.secret(value, [f"{owner}_{name}"], f"{what} in {meaning}")
             return self.plain(value)
 
@@ -102,7 +90,8 @@ class Variables:
             name, equals, value = pair.partition("=")
             if not equals or looks_random(name):
                 return part(pair, "URL_SECRET", "the query")
-            return f"{self.plain(name)}={part(value, name, f'the parameter {name}', _names_secret(name))}"
+            secret = (names_a_secret(name) or name in _SECRET_PARAMETERS) and not credentials.SWITCH.fullmatch(value)
+            return f"{self.plain(name)}={part(value, name, f'the parameter {name}', secret)}"
 
         segments = (part(it, "URL_SECRET", f"part {n} of the path") for n, it in enumerate(path.split("/")))
         return "".join(
@@ -116,26 +105,32 @@ class Variables:
             ]
         )
 
-    def arguments(self, words: Sequence[str], owner: str) -> Iterator[str]:
-        for index, (flag, word) in enumerate(itertools.pairwise(["", *words]), 1):
-            meaning = f"argument {index} of {owner}"
-            after_flag = bool(re.fullmatch(r"-[\w-]+", flag)) and not word.startswith("--")
-            yield self._argument(flag if after_flag else "", word, owner, meaning)
+    def program(self, text: str, owner: str) -> str:
+        """Some clients take a whole command line here."""
+        if " " in text and credentials.is_secret_alone(text):
+            return self.secret(text, [f"{owner}_COMMAND"], f"the command of {owner}")
+        return self.plain(text)
 
-    def _argument(self, flag: str, word: str, owner: str, meaning: str) -> str:
-        if _names_secret(flag) and "header" not in flag.lower():
+    def arguments(self, words: Sequence[str], owner: str, program: str = "") -> Iterator[str]:
+        for index, (flag, word, of_launcher) in enumerate(credentials.with_flags([program, *words]), 1):
+            yield self._argument(flag, word, owner, f"argument {index} of {owner}", of_launcher=of_launcher)
+
+    def _argument(self, flag: str, word: str, owner: str, meaning: str, *, of_launcher: bool = False) -> str:
+        filled = "".join(part for part, _ in self._parts(word))
+        if flag and credentials.flag_takes_a_secret(flag, filled, of_launcher=of_launcher):
             return self.secret(word, [f"{owner}_{flag}"], f"the value of {flag} of {owner}")
-        if _URL.fullmatch(word):
+        if attached := credentials.split_attached(word):
+            return attached[0] + self.secret(attached[1], [f"{owner}_{attached[0]}"], f"the rest of {meaning}")
+        if URL.fullmatch(word):
             return self.url(word, owner, meaning)
-        sets = flag in ("-e", "--env", "-H") or _names_secret(flag)
-        if (found := _ASSIGNMENT.fullmatch(word)) and not looks_random(found[1]):
+        sets = flag in ("-e", "--env", "-H") or names_a_secret(flag)
+        if (found := ASSIGNMENT.fullmatch(word)) and not looks_random(found[1]):
             name, sign, value = found.groups()
-            if sets or _names_secret(name):
-                return name + sign + self.secret(value, [f"{owner}_{name}"], f"the value of {name} in {meaning}")
-            if name.startswith("-") and not value.startswith("-"):
+            if sets or (names_a_secret(name) and sign == "="):
+                return name + sign + self.setting(name, value, [f"{owner}_{name}"], f"the value of {name} in {meaning}")
+            if name.startswith("-") and sign == "=":
                 return name + sign + self._argument(name, value, owner, f"the value of {meaning}")
-        is_path = word.startswith(("/", "./", "../", "~/")) and " " not in word and not _KNOWN_TOKEN.search(word)
-        if _names_secret(flag) or (_holds_secret(word) and not is_path and "@sha256:" not in word):
+        if "header" in flag.lower() or credentials.is_secret_alone(filled):
             return self.secret(word, [f"{owner}_ARGUMENT"], meaning)
         return self.plain(word)
 
@@ -153,27 +148,19 @@ class Variables:
 
     def _parts(self, text: str) -> list[tuple[str, bool]]:
         """Each piece, and whether it is a reference."""
-        text = _REFERENCE.sub(lambda found: self._editors_own.get(found[0], found[0]), text)
-        return [(part, bool(index % 2)) for index, part in enumerate(_REFERENCE.split(text)) if part]
+        text = REFERENCE.sub(lambda found: self._editors_own.get(found[0], found[0]), text)
+        return [(part, bool(index % 2)) for index, part in enumerate(REFERENCE.split(text)) if part]
 
     def _reference(self, text: str, *, secret: bool) -> str:
         if (found := _NAMED.fullmatch(text)) is None:
             inner = text[2:-1]
             return self.new([inner.removeprefix("input:")], f"what the client fills in for {inner}", None)
         name, fallback = found.groups()
-        if fallback == "" or (fallback and not (secret or _names_secret(name) or _holds_secret(fallback))):
+        if fallback == "" or (fallback and not (secret or names_a_secret(name) or holds_a_secret(fallback))):
             return f"${{{name}:-{fallback}}}"
         meaning = "as the client had it" + (", or the fallback in its config" if fallback else "")
         self.found.setdefault(name, Variable(meaning, self._environment.get(name) or fallback))
         return f"${{{name}}}"
-
-
-def _names_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))) and not _NAMES_NO_SECRET.search(name)
-
-
-def _holds_secret(text: str) -> bool:
-    return looks_random(text) or bool(_SECRET_INSIDE.search(_REFERENCE.sub("", text)))
 
 
 def _as_name(text: str) -> str:

@@ -160,7 +160,7 @@ def certify(
     with connected(config) as gateway:
         envelope = gateway.fetch("POST", path_of(run, "/certificate"), given(principal=principal))
     if output:
-        save(output, envelope)
+        save(output, envelope, public=True)
     if json or not output:
         print(envelope.decode())
     else:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gateway.cli.terminal import USUAL_FILE, JsonOption, fail, json_text, print_table, visible
+from gateway.cli.terminal import USUAL_FILE, JsonOption, fail, json_text, owner_only, print_table, visible
 
 if TYPE_CHECKING:
     from gateway.authoring.adoption import Adoption
@@ -52,7 +52,7 @@ def init(
     try:
         client = clients.read_client_config(source) if source else _lone(server or [], name, header or [], env or [])
         adopted = adoption.adopt(client, output.absolute().parent)
-        with output.open("x", encoding="utf-8") as file:
+        with open(output, "x", encoding="utf-8", opener=owner_only) as file:
             file.write(draft.config_text(adopted.surveyed, adopted.variables, accept=accept_annotations))
     except BadInput as error:
         fail(error)

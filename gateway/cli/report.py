@@ -11,7 +11,7 @@ import typer
 
 from gateway.cli.operating import connected, given
 from gateway.cli.runs import GroupOption, PrincipalOption, SettleOption, fetch_record
-from gateway.cli.terminal import FAILED, JsonOption, fail, json_text, print_table, visible
+from gateway.cli.terminal import FAILED, JsonOption, fail, json_text, owner_only, print_table, visible
 
 if TYPE_CHECKING:
     from gateway.policy.config import Config
@@ -165,7 +165,9 @@ def _save_page(path: Path, found: dict[str, Any], subject: str) -> None:
     try:
         if path.is_file() and (earlier := path.read_bytes()) and SIGNATURE not in earlier[:200]:
             fail(f"{path} exists and is not a report (choose another name for --html)")
-        path.write_bytes(page(found, subject))
+        text = page(found, subject)
+        with open(path, "wb", opener=owner_only) as file:
+            file.write(text)
     except OSError as error:
         fail(f"cannot write {path}: {error.strerror}")
 

@@ -1,5 +1,6 @@
 """What commands share: their common options, their exit statuses, and printing that keeps text as text."""
 
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -64,10 +65,15 @@ def confirmed(question: str) -> bool:
     return sys.stdin.isatty() and typer.confirm(question, err=True)
 
 
-def save(path: Path, data: bytes) -> None:
+def owner_only(path: str, flags: int) -> int:
+    """An `opener` for a file that may hold arguments, results or a server's set-up."""
+    return os.open(path, flags, 0o600)
+
+
+def save(path: Path, data: bytes, *, public: bool = False) -> None:
     """Overwrites nothing."""
     try:
-        with path.open("xb") as file:
+        with open(path, "xb", opener=None if public else owner_only) as file:
             file.write(data)
     except OSError as error:
         fail(f"cannot write {path}: {error.strerror}")
