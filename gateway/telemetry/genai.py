@@ -18,6 +18,7 @@ _COUNTS = {
     "output_tokens": ("output_tokens", "completion_tokens"),
     "cache_read_tokens": ("cache_read.input_tokens", "cache_read_input_tokens", "details.cache_read_tokens"),
     "cache_creation_tokens": (
+        "cache_write.input_tokens",
         "cache_creation.input_tokens",
         "cache_creation_input_tokens",
         "details.cache_write_tokens",

@@ -99,6 +99,12 @@ async def test_older_attribute_names_are_read(gateways):
     assert (await agent.usage("r"))["cost"] == 0.5
 
 
+async def test_cache_writes_are_billed_at_their_own_price(gateways):
+    agent = await gateways.start(top="prices: {house: {input: 1000, output: 0, cache_creation: 3000}}")
+    await export(agent, span(1000, run="r", more={"gen_ai.usage.cache_write.input_tokens": 500}))
+    assert (await agent.usage("r"))["cost"] == 2
+
+
 async def test_span_sent_twice_counts_once(gateways):
     replicas, sent = [await gateways.start() for _ in range(2)], span(run="r")
 

@@ -60,7 +60,12 @@ async def shop():
 
 @pytest.fixture
 async def gateway(gateways, shop):
-    return await gateways.start(url=shop.mcp, top="principals: {clerk: {token: clerk-token}}")
+    top = """
+        principals: {clerk: {token: clerk-token}}
+        budgets: {run: {cost: 100}}
+        prices: {house-model: {input: 1000, output: 0, cache_read: 0, cache_creation: 7000}}
+    """
+    return await gateways.start(url=shop.mcp, top=top)
 
 
 @pytest.fixture(params=FRAMEWORKS)
@@ -135,3 +140,5 @@ async def test_retry_through_the_gateway_charges_once(run_recipe, shop, gateway,
     assert seen == ["clerk", "order 1042", "pay", "succeeded"]
     usage = await gateway.usage("order 1042")
     assert (usage["calls"], usage["writes"], usage["tokens"], usage["estimated"]) == (2, 1, report["tokens"], False)
+    # Each model call has 300 fresh tokens and writes 100 to the cache.
+    assert (usage["cost"], usage["unpriced"]) == (report["model_calls"], [])

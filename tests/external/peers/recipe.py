@@ -11,12 +11,15 @@ from pathlib import Path
 
 ARGUMENTS = {"amount": 40}
 USAGE = {"input_tokens": 1000, "output_tokens": 7}
+MODEL = "house-model"
+CACHE_READ, CACHE_WRITE = 600, 100
 model_calls = []
 
 
 def openai_agents():
     from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
     from agents.usage import Usage
+    from openai.types.responses.response_usage import InputTokensDetails
 
     def charge(call):
         model_calls.append(call)
@@ -27,7 +30,11 @@ def openai_agents():
         return [assistant_message(str(call.input[-1]["output"]))]
 
     steps = [ModelStep(responder=charge), ModelStep(responder=conclude)]
-    return ScriptedModel(steps, default_usage=Usage(requests=1, **USAGE))
+    cached = InputTokensDetails(cached_tokens=CACHE_READ, cache_write_tokens=CACHE_WRITE)
+    scripted = ScriptedModel(steps, default_usage=Usage(requests=1, input_tokens_details=cached, **USAGE))
+    # As the SDK's own models have it.
+    scripted.model = MODEL
+    return scripted
 
 
 def pydantic_ai():
@@ -41,9 +48,10 @@ def pydantic_ai():
         # It calls again only when the framework asks it to.
         done = isinstance(last, ToolReturnPart) and last.outcome != "retried"
         part = TextPart(str(last.content)) if done else ToolCallPart("charge", ARGUMENTS)
-        return ModelResponse([part], usage=RequestUsage(**USAGE))
+        usage = RequestUsage(cache_read_tokens=CACHE_READ, cache_write_tokens=CACHE_WRITE, **USAGE)
+        return ModelResponse([part], usage=usage)
 
-    return FunctionModel(respond)
+    return FunctionModel(respond, model_name=MODEL)
 
 
 def langchain():
@@ -61,12 +69,14 @@ def langchain():
 
         def _generate(self, messages, stop=None, run_manager=None, **options):
             model_calls.append(messages)
-            usage = USAGE | {"total_tokens": sum(USAGE.values())}
+            cached = {"cache_read": CACHE_READ, "cache_creation": CACHE_WRITE}
+            usage = USAGE | {"total_tokens": sum(USAGE.values()), "input_token_details": cached}
             if isinstance(messages[-1], ToolMessage):
                 message = AIMessage(str(messages[-1].content), usage_metadata=usage)
             else:
                 call = {"name": "charge", "args": ARGUMENTS, "id": "call-1"}
                 message = AIMessage("", tool_calls=[call], usage_metadata=usage)
+            message.response_metadata["model_name"] = MODEL
             return ChatResult(generations=[ChatGeneration(message=message)])
 
     return Scripted()
