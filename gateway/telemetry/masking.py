@@ -56,6 +56,10 @@ class Mask:
         except RecursionError:
             return MASK
 
+    def values_in(self, source: Json) -> Iterator[str]:
+        """What the fields hold there, however short."""
+        return self._secrets(source, "", hidden=False)
+
     def _hides(self, place: str) -> bool:
         return bool(self._fields and self._place.search(place))
 

@@ -11,12 +11,14 @@ import subprocess
 from collections.abc import Callable
 from typing import IO, cast
 
+from gateway.policy import credentials
 from gateway.policy.config import StdioServer
 from gateway.telemetry import logs
 from gateway.upstreams.failures import NotSent
 from gateway.upstreams.stdio.chatter import Chatter
 from gateway.upstreams.stdio.custody import Custody
 from gateway.upstreams.stdio.lines import Lines, LongLine
+from gateway.upstreams.stdio.sensitive import SensitiveValues
 from gateway.upstreams.stdio.warden import signal_group
 
 INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
@@ -65,7 +67,13 @@ def _why_not(server: StdioServer, error: OSError | ValueError) -> str:
 
 class Child:
     def __init__(
-        self, upstream: str, server: StdioServer, custody: Custody, longest_line: int, patience: float
+        self,
+        upstream: str,
+        server: StdioServer,
+        custody: Custody,
+        longest_line: int,
+        patience: float,
+        sensitive: SensitiveValues,
     ) -> None:
         """Raises NotSent."""
         self.patience = patience
@@ -74,7 +82,7 @@ class Child:
         self._custody = custody
         self._loop = asyncio.get_running_loop()
         self._process = process = _start(server, custody)
-        self.chatter = Chatter(upstream, process.pid, server.env.values())
+        self.chatter = Chatter(upstream, process.pid, credentials.of_server(server.command, server.env), sensitive)
         pipes = cast(list[IO[bytes]], [process.stdin, process.stdout, process.stderr])
         self._stdin, self._stdout, self._stderr = pipes
         for pipe in pipes:

@@ -103,8 +103,10 @@ class Conversation(ABC):
     def _send(self, request: JsonObject) -> Pending:
         """Raises NotSent."""
         pending = Pending(next(self._numbers), request["id"], request["method"], meta_of(request).get("progressToken"))
-        self.child.write(jsonvalue.encode(self._for_child(request, pending)))
+        self._write(self._for_child(request, pending))
         self._pending[pending.number] = pending
+        if pending.method == messages.TOOLS_CALL:
+            self.child.chatter.call_sent(pending.number)
         return pending
 
     async def _response(self, pending: Pending) -> Response:
@@ -126,6 +128,7 @@ class Conversation(ABC):
         if self._pending.pop(pending.number, None):
             self.last_used = time.monotonic()
             pending.mailbox.close(ending)
+            self.child.chatter.call_ended(pending.number)
 
     def _ended(self, cause: str) -> None:
         for pending in list(self._pending.values()):
@@ -136,11 +139,18 @@ class Conversation(ABC):
 
     def _tell(self, message: JsonObject) -> None:
         with contextlib.suppress(NotSent):
-            self.child.write(jsonvalue.encode(message))
+            self._write(message)
+
+    def _write(self, message: JsonObject) -> None:
+        """Raises NotSent."""
+        line = jsonvalue.encode(message)
+        self.child.chatter.learn(message, line)
+        self.child.write(line)
 
     def _hear(self, line: bytes | LongLine) -> None:
         if isinstance(line, LongLine):
             if pending := self._find(line.answered_id):
+                self.child.chatter.withhold()
                 self._finish(pending, TooLarge(line.excerpt, matched=True))
             else:
                 self.child.chatter.log("child_stdout", line)
@@ -150,6 +160,7 @@ class Conversation(ABC):
             self.child.chatter.log("child_stdout", line)
         for received in found:
             body = received.body
+            self.child.chatter.learn(body, line)
             if "method" in body:
                 if not self._route(received) and body.get("id") is not None:
                     self._tell(messages.error_response(body["id"], INTERNAL_ERROR, "No client can take this request"))

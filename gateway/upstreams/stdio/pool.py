@@ -12,12 +12,16 @@ from gateway.upstreams.failures import NotSent
 from gateway.upstreams.stdio.child import Child
 from gateway.upstreams.stdio.conversation import Conversation
 from gateway.upstreams.stdio.custody import Custody
+from gateway.upstreams.stdio.sensitive import SensitiveValues
 
 _Kind = TypeVar("_Kind", bound=Conversation)
 
 
 class Pool:
-    def __init__(self, name: str, server: StdioServer, longest_line: int, patience: float) -> None:
+    def __init__(
+        self, name: str, server: StdioServer, longest_line: int, patience: float, sensitive: SensitiveValues
+    ) -> None:
+        self._sensitive = sensitive
         self._patience = patience
         self._name = name
         self._server = server
@@ -34,7 +38,7 @@ class Pool:
         if self._closed:
             raise NotSent("the gateway is closing its connection to it")
         try:
-            child = Child(self._name, self._server, self._custody, self._longest_line, self._patience)
+            child = Child(self._name, self._server, self._custody, self._longest_line, self._patience, self._sensitive)
         except NotSent as error:
             logs.warning("child_not_started", upstream=self._name, cause=str(error))
             raise

@@ -80,7 +80,7 @@ class Session(Conversation):
             if number is None:
                 return responses.empty(202)
             message = with_params(message, requestId=number)
-        self.child.write(jsonvalue.encode(message))
+        self._write(message)
         return responses.empty(202)
 
     def _send(self, request: JsonObject) -> Pending:

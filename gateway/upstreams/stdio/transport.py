@@ -1,25 +1,34 @@
 """Takes each HTTP request to the child that it belongs to."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from mcp_types import INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
 
-from gateway.policy.config import StdioServer
+from gateway.policy.config import StdioServer, UpstreamConfig
 from gateway.protocol import jsonvalue
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.upstreams.stdio import responses
 from gateway.upstreams.stdio.conversation import meta_of
 from gateway.upstreams.stdio.pool import Pool
+from gateway.upstreams.stdio.sensitive import SensitiveValues
 from gateway.upstreams.stdio.session import Session
 from gateway.upstreams.stdio.shared import Shared
 from gateway.upstreams.transport import Response
 
 
 class StdioTransport:
-    def __init__(self, name: str, server: StdioServer, largest_answer: int, timeout: int) -> None:
-        self._pool = Pool(name, server, largest_answer, patience=timeout / 3000)
+    def __init__(
+        self,
+        name: str,
+        server: StdioServer,
+        largest_answer: int,
+        timeout: int,
+        current: Callable[[], UpstreamConfig] | None = None,
+    ) -> None:
+        """`current` gives the upstream's configuration, whose policy may be edited while its children run."""
+        self._pool = Pool(name, server, largest_answer, timeout / 3000, SensitiveValues(current))
         self._sessions: dict[str, Session] = {}
         self._shared: dict[str, Shared] = {}
         self._starting_shared = asyncio.Lock()
