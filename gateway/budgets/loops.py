@@ -8,10 +8,11 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from gateway.protocol import answers, jsonvalue
+from gateway.protocol import answers, jsonvalue, large
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.times import MINUTE
 
+_COMPARED_CHARACTERS = 1_000_000
 WINDOW = 50
 PAUSE = 5 * MINUTE
 UNTRIED = b"untried"
@@ -85,9 +86,9 @@ class Loop(Struct, frozen=True, gc=False):
 
 def fingerprint(*parts: Json) -> bytes:
     try:
-        data = jsonvalue.canonical(parts)
+        data = jsonvalue.summary(parts)
     except UnicodeEncodeError:
-        data = jsonvalue.encode(list(parts))
+        data = b"".join(large.pieces(list(parts), digests=True))
     return hashlib.blake2b(data, digest_size=16).digest()
 
 
@@ -95,7 +96,7 @@ def result_of(response: JsonObject) -> bytes:
     """Only what the model reads: servers put timings and request ids in `_meta` and in an error's `data`."""
     result = as_object(response.get("result"))
     if response.get("error") is not None:
-        return fingerprint(answers.text_of(response))
+        return fingerprint(answers.text_of(response)[:_COMPARED_CHARACTERS])
     return fingerprint(result.get("content"), result.get("structuredContent"), answers.failed(response))
 
 

@@ -21,6 +21,7 @@ _BLANK = re.compile(
 )
 _THOUSANDS = ((10**9, "B"), (10**6, "M"), (1000, "k"))
 _UNITS = ((DAY, "d"), (HOUR, "h"), (MINUTE, "min"), (SECOND, "s"))
+_MOST_SHOWN = 1024 * 1024
 
 
 def _revealed(text: str, form: str, kept: str = "") -> str:
@@ -44,8 +45,13 @@ def prose(value: object) -> Markup:
 
 
 def as_json(value: Json, longest: int | None = None) -> Markup:
-    """With exact numbers. An approver must see all of it, so it is cut only where a page asks."""
-    spelled = jsonvalue.encode(value)
+    """With exact numbers. An approver must see all of it, so it is cut only where a page asks, or past 1 MiB."""
+    spelled = jsonvalue.start_of(value, _MOST_SHOWN + 1)
+    if len(spelled) > _MOST_SHOWN:
+        rest = Markup(
+            "<strong> … This is only its start. It is too large for a page: read it all from the API.</strong>"
+        )
+        return prose(spelled[: longest or _MOST_SHOWN].decode(errors="ignore")) + rest
     try:
         text = msgspec.json.format(spelled, indent=2).decode()
     except (msgspec.DecodeError, RecursionError):
@@ -58,7 +64,7 @@ def as_json(value: Json, longest: int | None = None) -> Markup:
 
 
 def in_a_line(value: Json) -> Markup:
-    return prose(jsonvalue.encode(value).decode())
+    return as_json(value) if jsonvalue.is_heavy(value) else prose(jsonvalue.encode(value).decode())
 
 
 def with_code(text: str) -> Markup:

@@ -8,7 +8,7 @@ from enum import StrEnum
 import msgspec
 from sqlalchemy import bindparam, select, text, update
 
-from gateway.ledger import notices, records, wakeups
+from gateway.ledger import notices, payloads, records, wakeups
 from gateway.ledger.database import WrongState
 from gateway.ledger.sql import Row, Statement, Transaction, inserting
 from gateway.ledger.tables.of_operations import operations
@@ -116,7 +116,7 @@ def evidence_of(tx: Transaction, request: Request) -> JsonObject | None:
     """None once it has been pruned."""
     sealed_by, stored = tx.rows(_EVIDENCE, operation=request.operation, round=request.round)[0]
     data = stored and tx.keys.open(sealed_by, stored, f"{request.operation}/evidence/{request.round}")
-    return jsonvalue.decode(data, lenient=True) if data else None
+    return payloads.from_stored(data, request.operation, tx) if data else None
 
 
 def _save(tx: Transaction, request: Request) -> Request:
@@ -138,7 +138,7 @@ def ask(tx: Transaction, held: Operation, need: Need, evidence: JsonObject) -> s
     number, data = earlier.round + 1 if earlier else 1, jsonvalue.encode(evidence)
     digest = hashlib.sha256(secrets.token_bytes(16) + data).hexdigest()
     request = Request(held.id, number, Status.WAITING, tx.now, tx.now + terms.expires, digest, need.binding, terms)
-    sealed_by, stored = tx.keys.seal(data, f"{held.id}/evidence/{number}")
+    sealed_by, stored = tx.keys.seal(payloads.to_stored(data, held.id), f"{held.id}/evidence/{number}")
     values = {name: getattr(request, name) for name in _NAMES} | {"terms": msgspec.json.encode(terms).decode()}
     tx.run(_ADD, **values, sealed_by=sealed_by, evidence=stored)
     records.amend(tx, held, due_at=request.expires_at, looks=0)

@@ -1,6 +1,7 @@
 """Puts an operation's key among its arguments, in place of whatever the model made up."""
 
 from gateway.policy.rules import ArgumentPath
+from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
 
 
@@ -17,5 +18,6 @@ def obstacle(arguments: JsonObject, path: ArgumentPath) -> str | None:
 def with_key(arguments: JsonObject, path: ArgumentPath, key: str) -> JsonObject:
     # Some decoders match names in any letter case, and might take the model's.
     spellings = (path[0].casefold(), ".".join(path).casefold())
-    others = {name: value for name, value in arguments.items() if name.casefold() not in spellings}
+    made_up = [name for name in jsonvalue.keys_like(arguments, spellings) if name.casefold() in spellings]
+    others = jsonvalue.without(arguments, made_up)
     return others | {path[0]: with_key(arguments.get(path[0]) or {}, path[1:], key) if path[1:] else key}

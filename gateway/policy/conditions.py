@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 
 import cel_expr_python.cel as cel
 
+from gateway.policy import cel_inputs, cel_macros
+from gateway.policy.cel_macros import Failed, TooManySteps
 from gateway.protocol.jsonvalue import Json, Number
 
 ON_CALL = ("args", "principal", "run")
@@ -19,8 +21,6 @@ ON_BEFORE = (*ON_CALL, "state", "before")
 ON_SENT = (*ON_ANSWER, "before")
 ON_STATE = (*ON_SENT, "state")
 
-# CEL cuts a string at NUL, and cannot take a lone surrogate.
-_UNSAFE_TEXT = re.compile("[\0\ud800-\udfff]")
 _PLAIN_PATH = re.compile(r"[a-z]+(\.[A-Za-z_][A-Za-z0-9_]*)*")
 _TYPES = {"principal": cel.Type.STRING, "run": cel.Type.STRING}
 _ARITHMETIC: dict[str, Callable[[float, float], float]] = {
@@ -51,24 +51,44 @@ def _environment(variables: tuple[str, ...]) -> cel.Env:
 class Expression:
     source: str
     _compiled: cel.Expression = field(compare=False, repr=False)
+    _variables: tuple[str, ...] = field(compare=False, repr=False)
+    _wanted: cel_inputs.Wanted = field(compare=False, repr=False)
 
     def value(self, variables: dict[str, Json]) -> Json:
-        """Evaluates it over what `prepare` gave. Raises CannotEvaluate."""
+        """Raises CannotEvaluate."""
+        inputs, converter, cause = {}, cel_inputs.Converter(), "a value is missing or cannot be used in that way"
+        for name, wanted in self._wanted.items():
+            # A variable that is left out fails the expression only if it is needed.
+            try:
+                if name in variables:
+                    inputs[name] = converter.convert(variables[name], wanted)
+            except cel_inputs.PastLimit:
+                cause = f"`{name}` is too large ({cel_inputs.LIMIT})"
+            except (ValueError, RecursionError, OverflowError):
+                pass
         try:
-            result = self._compiled.eval(data=variables)
-            if result.type() != cel.Type.ERROR:
-                return result.plain_value()
-        except (RuntimeError, ValueError, TypeError):
+            try:
+                return _evaluate(self._compiled, inputs)
+            except TooManySteps:
+                return cel_macros.in_stretches(self.source, inputs, self._evaluate_part)
+        except TooManySteps:
+            cause = f"it takes too many steps ({cel_macros.LIMIT})"
+        except Failed:
             pass
-        raise CannotEvaluate(f"`{self.source}` cannot be evaluated: a value is missing or cannot be used in that way")
+        raise CannotEvaluate(f"`{self.source}` cannot be evaluated: {cause}")
+
+    def _evaluate_part(self, source: str, variables: dict[str, Json]) -> Json:
+        declared = (*self._variables, *(name for name in variables if name not in self._variables))
+        bound = {name: value for name, value in variables.items() if value is not cel_macros.UNBOUND}
+        return _evaluate(_compiled_part(source, declared), bound)
 
     def exactly(self, variables: dict[str, Json]) -> Json:
-        """Its value as JSON, over variables that are not prepared. Raises CannotEvaluate."""
+        """Its value as JSON. Raises CannotEvaluate."""
         # A plain path is followed outside CEL, which would round a long number.
         if _PLAIN_PATH.fullmatch(self.source):
             with contextlib.suppress(KeyError, TypeError):
                 return functools.reduce(operator.getitem, self.source.split("."), variables)
-        return from_cel(self.value(prepare(**variables)))
+        return from_cel(self.value(variables))
 
     def holds(self, variables: dict[str, Json]) -> bool:
         verdict = self.value(variables)
@@ -87,16 +107,29 @@ def compile_expression(source: str, variables: tuple[str, ...], *, condition: bo
         raise ValueError(f"not a valid CEL expression: {cause}{hint}") from None
     if condition and compiled.return_type() not in (cel.Type.BOOL, cel.Type.DYN):
         raise ValueError(f"a condition must give true or false, and this gives {compiled.return_type().name().lower()}")
-    return Expression(source, compiled)
+    wanted = {name: fields for name, fields in cel_inputs.wanted_by(source).items() if name in variables}
+    return Expression(source, compiled, variables, wanted)
 
 
 def prepare(**variables: Json) -> dict[str, Json]:
-    """Leaves out a variable that CEL would misread, so that the conditions which use it cannot be evaluated."""
-    prepared = {}
-    for name, value in variables.items():
-        with contextlib.suppress(ValueError, RecursionError):
-            prepared[name] = _for_cel(value)
-    return prepared
+    """The variables for `value` and `holds`, which convert only what their expression names."""
+    return variables
+
+
+def _evaluate(compiled: cel.Expression, variables: dict[str, Json]) -> Json:
+    try:
+        result = compiled.eval(data=variables)
+        if result.type() != cel.Type.ERROR:
+            return result.plain_value()
+    except (RuntimeError, ValueError, TypeError) as error:
+        if "Iteration budget exceeded" in str(error):
+            raise TooManySteps from None
+    raise Failed
+
+
+@functools.lru_cache(256)
+def _compiled_part(source: str, variables: tuple[str, ...]) -> cel.Expression:
+    return _environment(variables).compile(source)
 
 
 def from_cel(value: Json) -> Json:
@@ -109,20 +142,3 @@ def from_cel(value: Json) -> Json:
     if isinstance(value, dict):
         return {str(key): from_cel(item) for key, item in value.items()}
     return value if isinstance(value, str | int | None) else str(value)
-
-
-def _for_cel(value: Json) -> Json:
-    if isinstance(value, str) and _UNSAFE_TEXT.search(value):
-        raise ValueError
-    if isinstance(value, Number):
-        text = value.canonical()
-        value = int(text) if text.lstrip("-").isdigit() else float(text)
-        if not math.isfinite(value):
-            raise ValueError
-    if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        return float(value)
-    if isinstance(value, list):
-        return [_for_cel(item) for item in value]
-    if isinstance(value, dict):
-        return {_for_cel(key): _for_cel(item) for key, item in value.items()}
-    return value

@@ -1,16 +1,34 @@
 """Reads what an upstream sends, trusting none of it."""
 
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+
 from msgspec import Struct
 
+from gateway import slices
 from gateway.protocol import jsonvalue
-from gateway.protocol.jsonvalue import BadJson, Json, JsonObject, Number, as_object
+from gateway.protocol.jsonvalue import BadJson, Document, Json, JsonObject, Number, as_object
+from gateway.protocol.large import LargeArray, LargeObject, LargeScalar
 from gateway.protocol.messages import DEEPEST, PREFIX
+from gateway.protocol.scanning import Path, Scan
 
 # Deep enough for any echo of a request, and shallow enough to encode again within Python's stack.
 _DEEPEST = 2 * DEEPEST
 
 NOTE = "onceward_note"
 """The field of `structuredContent` that holds the gateway's notes to the model. No upstream may set it."""
+
+MOST_CHARACTERS = 16 * 1024 * 1024
+MOST_VALUES = 100_000
+"""With MOST_CHARACTERS, how much of a message is read at once, for a condition or a quotation."""
+_MOST_BLOCKS = 10_000
+
+TOO_LARGE: JsonObject = {"onceward/too_large": True}
+"""What `value_of` gives for text that is past those limits."""
+
+
+class CutText(str):
+    """The start of a result's text, where the whole is past those limits."""
 
 
 class Received(Struct, frozen=True, gc=False):
@@ -43,6 +61,8 @@ def _same_id(theirs: Json, ours: Json) -> bool:
 
 def receive(raw: bytes) -> Received | None:
     """The message with any forged `onceward/` keys removed, or None if it is not a JSON object."""
+    if isinstance(raw, Document):
+        return Received(raw, raw.value) if isinstance(raw.value, dict) else None
     try:
         body, changed = jsonvalue.decode(raw), False
     except BadJson:
@@ -68,6 +88,49 @@ def receive_all(raw: bytes) -> list[Received]:
     except (BadJson, RecursionError):
         return []
     return [received for item in items if (received := receive(item))]
+
+
+async def scanned(raw: bytes | bytearray, *, one_line: bool = False) -> Document:
+    """Does the work of `receive` in slices, for a text of which `jsonvalue.needs_scan` holds."""
+    await asyncio.sleep(0)
+    text = jsonvalue.document(raw, None)
+    if isinstance(raw, bytearray):
+        raw.clear()
+    scan = Scan(text, _DEEPEST, clean=_remove_forgeries_at)
+    try:
+        value = await slices.run(scan.value())
+    except BadJson:
+        return text
+    if not isinstance(value, dict):
+        return text
+    if scan.changed or (one_line and text.find(b"\n") >= 0):
+        return jsonvalue.document(b"".join(jsonvalue.texts(value)), value)
+    text.value = value
+    return text
+
+
+async def receive_each(raw: bytes) -> AsyncIterator[Received]:
+    """`receive_all`, for a text of any size."""
+    if not raw.lstrip().startswith(b"["):
+        if received := receive(await scanned(raw, one_line=True) if jsonvalue.needs_scan(raw) else raw):
+            yield received
+        return
+    try:
+        items = await slices.run(Scan(raw, _DEEPEST + 1).value())
+    except BadJson:
+        return
+    for part in items.parts:
+        await asyncio.sleep(0)
+        for item in LargeArray([part]):
+            text = b"".join(jsonvalue.texts(item))
+            if received := receive(await scanned(text) if jsonvalue.needs_scan(text) else text):
+                yield received
+
+
+def _remove_forgeries_at(path: Path, contents: Json) -> bool:
+    for key in reversed(path):
+        contents = [contents] if key is None else {key: contents}
+    return isinstance(contents, dict) and _remove_forgeries(contents)
 
 
 def _remove_forgeries(body: JsonObject) -> bool:
@@ -105,8 +168,44 @@ def text_of(response: JsonObject) -> str:
         message = as_object(response["error"]).get("message")
         return message if isinstance(message, str) else ""
     content = as_object(response.get("result")).get("content")
+    if isinstance(content, LargeArray):
+        return _start_of_text(content, MOST_CHARACTERS)
     texts = (as_object(block).get("text") for block in (content if isinstance(content, list) else ()))
     return "\n".join(text for text in texts if isinstance(text, str))
+
+
+def _start_of_text(content: LargeArray, most: int) -> str:
+    kept: list[str] = []
+    size = 0
+    for stretch in _stretches(content):
+        if stretch is None or size > most:
+            return CutText("".join(kept[1:]))
+        kept.append(stretch)
+        size += len(stretch)
+    return "".join(kept[1:])
+
+
+def _stretches(content: LargeArray) -> Iterator[str | None]:
+    """Each block's text after a line break, and None where there are too many blocks to go on."""
+    for number, block in enumerate(content):
+        text = block.undecoded("text") if isinstance(block, LargeObject) else as_object(block).get("text")
+        if number >= _MOST_BLOCKS:
+            yield None
+        elif isinstance(text, str):
+            yield from ("\n", text)
+        elif isinstance(text, LargeScalar) and text.is_string:
+            yield "\n"
+            yield from text.characters()
+
+
+def quote(response: JsonObject, most: int) -> str:
+    """The first characters of its text, or else of its structured content."""
+    result = as_object(response.get("result"))
+    content = result.get("content")
+    text = _start_of_text(content, most) if isinstance(content, LargeArray) else text_of(response)
+    if not text and (value := response.get("error") or result.get("structuredContent")) is not None:
+        text = jsonvalue.start_of(value, 4 * most).decode(errors="ignore")
+    return text[:most]
 
 
 def value_of(response: JsonObject) -> Json:
@@ -117,6 +216,10 @@ def value_of(response: JsonObject) -> Json:
     if structured is not None:
         return structured
     text = text_of(response)
+    if isinstance(text, CutText):
+        return TOO_LARGE
+    if len(text) > MOST_VALUES and text.lstrip()[0:1] in ("[", "{") and sum(map(text.count, ",[{")) > MOST_VALUES:
+        return TOO_LARGE
     try:
         return jsonvalue.decode(text.encode(errors="replace"))
     except BadJson:

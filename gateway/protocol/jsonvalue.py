@@ -1,141 +1,93 @@
-"""JSON that keeps every value exact, and the canonical spelling that identities are made from."""
+"""JSON that keeps every value exact, and the canonical spelling that identities are made from.
 
-import json
-import re
-from collections.abc import Iterator
-from typing import Any
+Any value may hold the read-only dicts and lists of `large`. Change one with `|`, `+` or `without`, not `**` or `*`.
+"""
 
-import msgspec
+import hashlib
+from collections.abc import Iterable
 
-Json = Any
-JsonObject = dict[str, Any]
+from gateway.protocol import jsontext, large
+from gateway.protocol.jsontext import BadJson, HoldsLargeValue, Json, JsonObject, Number, depth
+from gateway.protocol.large import Large, LargeObject
 
-_PLAIN_DIGITS = 40
-_NUMBER = re.compile(r"(-?)([0-9]+)(?:\.([0-9]+))?(?:[eE]([-+]?[0-9]{1,30}))?")
+__all__ = ["BadJson", "Json", "JsonObject", "Number", "depth"]
 
-
-class BadJson(ValueError):
-    """The bytes are not JSON that every reader would understand in the same way."""
-
-
-class Number:
-    """A number kept as it was written, because a float would round it.
-
-    It is no dataclass, since msgspec would encode that as an object without asking `enc_hook`.
-    """
-
-    __slots__ = ("text",)
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-    def __repr__(self) -> str:
-        return self.text
-
-    def canonical(self) -> str:
-        """One spelling for each value: `1.0`, `1e0` and `1` all give `1`."""
-        found = _NUMBER.fullmatch(self.text)
-        if found is None:
-            return self.text
-        sign, whole, fraction, exponent = found.groups("")
-        digits = (whole + fraction).lstrip("0")
-        significant = digits.rstrip("0")
-        if not significant:
-            return "0"
-        power = int(exponent or 0) - len(fraction) + len(digits) - len(significant)
-        if 0 <= power <= _PLAIN_DIGITS - len(significant):
-            return sign + significant + "0" * power
-        return f"{sign}{significant}e{power}"
+_ALWAYS_QUICK_BYTES = 32 * 1024
+_MOST_QUICK_BYTES = 2 * 1024 * 1024
+_MOST_QUICK_VALUES = 16_000
 
 
-def _integer(text: str) -> int | Number:
-    return int(text) if len(text) <= _PLAIN_DIGITS and text != "-0" else Number(text)
+class Document(bytes):
+    """A large JSON text together with its value, so that no later step has to read it again."""
+
+    value: Json
+    stored_ahead: tuple[str, bytes] | None = None
+    """The operation for which the ledger has most of it already, and the rest."""
 
 
-def _without_duplicates(pairs: list[tuple[str, Json]]) -> JsonObject:
-    value = dict(pairs)
-    if len(value) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise BadJson(f"the key {json.dumps(key[:80])} appears twice in one object")
-            seen.add(key)
-    return value
+def document(text: bytes | bytearray, value: Json) -> Document:
+    made = Document(text)
+    made.value = value
+    return made
 
 
-def _no_constant(text: str) -> Json:
-    raise BadJson(f"{text} is not a JSON value")
-
-
-_STRICT = json.JSONDecoder(
-    parse_int=_integer, parse_float=Number, parse_constant=_no_constant, object_pairs_hook=_without_duplicates
-)
-_LENIENT = json.JSONDecoder(parse_int=_integer, parse_float=Number, parse_constant=Number)
-_EXACT = msgspec.json.Encoder(enc_hook=lambda number: msgspec.Raw(number.text))
-_CANONICAL = msgspec.json.Encoder(enc_hook=lambda number: msgspec.Raw(number.canonical()), order="sorted")
+def needs_scan(text: bytes | bytearray) -> bool:
+    """Whether handling it in one go could hold the event loop for more than a few tens of milliseconds."""
+    if len(text) <= _ALWAYS_QUICK_BYTES or isinstance(text, Document):
+        return False
+    return len(text) > _MOST_QUICK_BYTES or sum(map(text.count, (b",", b"[", b"{"))) > _MOST_QUICK_VALUES
 
 
 def decode(data: bytes, *, lenient: bool = False) -> Json:
     """Raises BadJson. `lenient` takes what servers send in practice: duplicate keys, NaN and broken UTF-8."""
-    try:
-        text = data.decode("utf-8-sig", "replace") if lenient else data.decode()
-        decoder = _LENIENT if lenient else _STRICT
-        # Looking for padding costs a third of reading a small message.
-        value, end = decoder.raw_decode(text) if text.startswith("{") else (None, -1)
-        return value if end >= 0 and not text[end:].strip(" \t\n\r") else decoder.decode(text)
-    except UnicodeDecodeError as error:
-        raise BadJson(f"byte {error.start} is not UTF-8") from None
-    except json.JSONDecodeError as error:
-        raise BadJson(f"{error.msg} at line {error.lineno}, column {error.colno}") from None
-    except RecursionError:
-        raise BadJson("it is nested too deeply") from None
+    return data.value if isinstance(data, Document) else jsontext.decode(data, lenient=lenient)
 
 
 def encode(value: Json) -> bytes:
     try:
-        return _EXACT.encode(value)
-    except UnicodeEncodeError:
-        return "".join(_escaped(value)).encode()
+        return jsontext.encode(value)
+    except HoldsLargeValue:
+        return document(b"".join(large.pieces(value)), value)
 
 
-def _escaped(value: Json) -> Iterator[str]:
-    """The slow way, for a lone surrogate. Servers that cut strings by UTF-16 length do send them."""
-    if isinstance(value, dict):
-        yield "{"
-        for index, (key, item) in enumerate(value.items()):
-            yield f"{',' if index else ''}{json.dumps(key)}:"
-            yield from _escaped(item)
-        yield "}"
-    elif isinstance(value, list):
-        yield "["
-        for index, item in enumerate(value):
-            yield "," if index else ""
-            yield from _escaped(item)
-        yield "]"
-    else:
-        yield value.text if isinstance(value, Number) else json.dumps(value)
+def texts(value: Json) -> list[bytes]:
+    """What `encode` would join. Sending these one by one needs no copy of a large value."""
+    try:
+        return [jsontext.encode(value)]
+    except HoldsLargeValue:
+        return list(large.pieces(value))
 
 
 def canonical(value: Json) -> bytes:
     """Equal values give equal bytes. Stored identities depend on this spelling, so it never changes."""
-    return _CANONICAL.encode(value)
+    try:
+        return jsontext.canonical(value)
+    except HoldsLargeValue:
+        return b"".join(large.pieces(value, canonical=True))
+
+
+def sha256(value: Json) -> bytes:
+    """Of the canonical spelling."""
+    try:
+        return hashlib.sha256(jsontext.canonical(value)).digest()
+    except HoldsLargeValue:
+        return large.digest_of(large.pieces(value, canonical=True))
+
+
+def summary(value: Json) -> bytes:
+    """The canonical spelling, with digests in place of large values. For comparisons that may miss a match."""
+    try:
+        return jsontext.canonical(value)
+    except HoldsLargeValue:
+        return b"".join(large.pieces(value, canonical=True, digests=True))
 
 
 def has_lone_surrogate(value: Json) -> bool:
     try:
-        _EXACT.encode(value)
+        canonical(value)
     except UnicodeEncodeError:
         return True
     return False
-
-
-def depth(value: Json) -> int:
-    levels = 0
-    level = [value]
-    while level := [item for item in level if isinstance(item, dict | list)]:
-        levels += 1
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    return levels
 
 
 def as_object(value: Json) -> JsonObject:
@@ -143,6 +95,58 @@ def as_object(value: Json) -> JsonObject:
     return value if isinstance(value, dict) else {}
 
 
+def without(value: JsonObject, keys: Iterable[str]) -> JsonObject:
+    if isinstance(value, LargeObject):
+        return value.without(keys)
+    return {key: item for key, item in value.items() if key not in keys}
+
+
+def keys_like(value: JsonObject, names: tuple[str, ...]) -> Iterable[str]:
+    """Its keys, or at least those that differ from one of the names only in letter case or padding."""
+    return value.keys_like(names) if isinstance(value, LargeObject) else value
+
+
+def starting_with(value: JsonObject, prefix: str) -> JsonObject:
+    """The members whose keys start so."""
+    if isinstance(value, LargeObject):
+        return value.starting_with(prefix)
+    return {key: item for key, item in value.items() if key.startswith(prefix)}
+
+
 def same(one: Json, other: Json) -> bool:
     """Equal however they are spelled. Python's own `==` takes 1 for true."""
-    return canonical(one) == canonical(other)
+    if not (isinstance(one, Large) or isinstance(other, Large)):
+        return canonical(one) == canonical(other)
+    kinds = [(isinstance(it, dict), len(it)) if isinstance(it, dict | list) else None for it in (one, other)]
+    return kinds[0] == kinds[1] and _canonical_digest(one) == _canonical_digest(other)
+
+
+def _canonical_digest(value: Json) -> bytes | None:
+    if isinstance(value, Large) and value.is_digest_canonical:
+        return value.digest
+    return sha256(value)
+
+
+def is_wide(value: Json) -> bool:
+    """Whether merely listing an object's members would hold the event loop."""
+    return isinstance(value, LargeObject) and len(value.parts) > 16
+
+
+def is_heavy(value: Json) -> bool:
+    """Whether going through all of it would hold the event loop."""
+    size, seen = 0, []
+    for text in large.pieces(value):
+        seen.append(text)
+        if (size := size + len(text)) > _MOST_QUICK_BYTES:
+            return True
+    return needs_scan(b"".join(seen))
+
+
+def start_of(value: Json, size: int) -> bytes:
+    """The first bytes of its JSON."""
+    start = bytearray()
+    for text in large.pieces(value):
+        start += text[: size - len(start)]
+        if len(start) >= size:
+            break
+    return bytes(start)

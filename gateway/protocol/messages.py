@@ -5,8 +5,10 @@ from types import NoneType
 from mcp_types import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, PROTOCOL_VERSION_META_KEY
 from msgspec import Struct
 
+from gateway import slices
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, Json, JsonObject, Number, as_object
+from gateway.protocol.scanning import LoneSurrogate, Scan, TooDeep, loosely
 
 TOOLS_CALL = "tools/call"
 PREFIX = "onceward/"
@@ -65,7 +67,40 @@ class Message(Struct, frozen=True, gc=False):
 
 def parse(raw: bytes, deepest: int = DEEPEST) -> Message:
     """Raises Rejected."""
-    body = _decode(raw, deepest)
+    try:
+        body = jsonvalue.decode(raw)
+        if not isinstance(raw, jsonvalue.Document):
+            _check(raw, body, deepest)
+    except BadJson as error:
+        raise _not_json(error, deepest) from None
+    return _message(raw, body)
+
+
+async def parse_large(raw: bytes, deepest: int) -> Message:
+    """`parse`, for a body of which `jsonvalue.needs_scan` holds."""
+    try:
+        return _message(raw, await slices.run(Scan(raw, deepest, is_request=True).value()))
+    except BadJson as error:
+        raise _not_json(error, deepest) from None
+
+
+def _check(raw: bytes, body: Json, deepest: int) -> None:
+    if raw.count(b"{") + raw.count(b"[") > deepest and jsonvalue.depth(body) > deepest:
+        raise TooDeep
+    if (b"\\ud" in raw or b"\\uD" in raw) and jsonvalue.has_lone_surrogate(body):
+        raise LoneSurrogate
+
+
+def _not_json(error: BadJson, deepest: int) -> Rejected:
+    cause = f"it is nested more than {deepest} levels deep (limits.nesting)" if isinstance(error, TooDeep) else error
+    return Rejected(400, PARSE_ERROR, f"the body is not valid JSON: {cause}")
+
+
+def _message(raw: bytes, body: Json) -> Message:
+    if isinstance(body, list):
+        raise Rejected(400, INVALID_REQUEST, "JSON-RPC batches are not supported; send one message in each request")
+    if not isinstance(body, dict):
+        raise Rejected(400, INVALID_REQUEST, "the body must be a JSON-RPC object")
     request_id, method, params = body.get("id"), body.get("method"), as_object(body.get("params"))
     if isinstance(request_id, bool) or not isinstance(request_id, _ID):
         raise Rejected(400, INVALID_REQUEST, '"id" must be a string or a number')
@@ -73,22 +108,6 @@ def parse(raw: bytes, deepest: int = DEEPEST) -> Message:
     if problem:
         raise Rejected(400, INVALID_REQUEST, problem, request_id)
     return Message(raw, body, request_id, method, params, as_object(params.get("_meta")))
-
-
-def _decode(raw: bytes, deepest: int) -> JsonObject:
-    try:
-        body = jsonvalue.decode(raw)
-        if raw.count(b"{") + raw.count(b"[") > deepest and jsonvalue.depth(body) > deepest:
-            raise BadJson(f"it is nested more than {deepest} levels deep (limits.nesting)")
-        if (b"\\ud" in raw or b"\\uD" in raw) and jsonvalue.has_lone_surrogate(body):
-            raise BadJson("a string holds a lone surrogate, which is not a Unicode character")
-    except BadJson as error:
-        raise Rejected(400, PARSE_ERROR, f"the body is not valid JSON: {error}") from None
-    if isinstance(body, list):
-        raise Rejected(400, INVALID_REQUEST, "JSON-RPC batches are not supported; send one message in each request")
-    if not isinstance(body, dict):
-        raise Rejected(400, INVALID_REQUEST, "the body must be a JSON-RPC object")
-    return body
 
 
 def _envelope_problem(body: JsonObject) -> str | None:
@@ -103,7 +122,7 @@ def _envelope_problem(body: JsonObject) -> str | None:
         return '"method" must be a string'
     if body.get("result") is not None or body.get("error") is not None:
         return 'a message with a "method" cannot have a "result" or an "error" too'
-    if method != TOOLS_CALL and _loosely(method) == TOOLS_CALL:
+    if method != TOOLS_CALL and loosely(method) == TOOLS_CALL:
         return f'the method must be spelled exactly "{TOOLS_CALL}"'
     return None
 
@@ -121,32 +140,28 @@ def _call_problem(body: JsonObject, params: JsonObject) -> str | None:
 
 def lookalike(value: JsonObject, keys: tuple[str, ...]) -> str | None:
     """Some decoders, Go's among them, match keys loosely, and would take `Name` in place of `name`."""
-    for key in value:
+    for key in jsonvalue.keys_like(value, keys):
         if key not in keys:
+            loose = loosely(key)
             for known in keys:
-                if _loosely(key) == known.lower():
+                if loose == known.lower():
                     return f'a key differs from "{known}" only in letter case or padding'
     return None
-
-
-def _loosely(text: str) -> str:
-    return text.partition("\0")[0].strip().casefold()
 
 
 def for_upstream(message: Message, added_meta: JsonObject) -> bytes:
     """The message without what was addressed to the gateway, and with `added_meta`."""
     params = message.params
-    meta = {key: value for key, value in message.meta.items() if not key.startswith(PREFIX)}
+    own = jsonvalue.starting_with(message.meta, PREFIX)
     keyed = message.method == TOOLS_CALL and "idempotencyKey" in params
     malformed = not (isinstance(message.body.get("params"), _OBJECT) and isinstance(params.get("_meta"), _OBJECT))
-    if malformed or not (added_meta or keyed or len(meta) < len(message.meta)):
+    if malformed or not (added_meta or keyed or own):
         return message.raw
-    params = {**params, "_meta": meta | added_meta}
-    if not params["_meta"]:
-        del params["_meta"]
+    meta = jsonvalue.without(message.meta, own) | added_meta
+    params = params | {"_meta": meta} if meta else jsonvalue.without(params, ("_meta",))
     if keyed:
-        del params["idempotencyKey"]
-    return jsonvalue.encode({**message.body, "params": params})
+        params = jsonvalue.without(params, ("idempotencyKey",))
+    return jsonvalue.encode(message.body | {"params": params})
 
 
 def result_response(request_id: Json, result: JsonObject) -> JsonObject:

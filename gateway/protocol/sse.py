@@ -26,17 +26,22 @@ class Event(Struct, frozen=True, gc=False):
         return bool(self.data) and self.name in (None, b"", b"message")
 
     def encode(self) -> bytes:
-        lines = [] if self.comment is None else [b":" + self.comment]
+        return b"".join(self.texts())
+
+    def texts(self) -> list[bytes]:
+        """What `encode` joins. Data of one line is not copied."""
+        texts = [] if self.comment is None else [b":%b\n" % self.comment]
         if self.id is not None:
-            lines.append(b"id: " + self.id)
+            texts.append(b"id: %b\n" % self.id)
         if self.name is not None:
-            lines.append(b"event: " + self.name)
+            texts.append(b"event: %b\n" % self.name)
         if self.retry is not None:
-            lines.append(b"retry: %d" % self.retry)
-        if self.data is not None:
-            # Without an ending of its own, splitlines would drop an empty last line.
-            lines.extend(b"data: " + line for line in (self.data + b"\r\n").splitlines())
-        return b"\n".join(lines) + b"\n\n"
+            texts.append(b"retry: %d\n" % self.retry)
+        if (data := self.data) is not None:
+            if b"\r" in data or b"\n" in data:
+                data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").replace(b"\n", b"\ndata: ")
+            texts += (b"data: ", data, b"\n")
+        return [*texts, b"\n"] if texts else [b"\n\n"]
 
 
 class Parser:
@@ -49,7 +54,7 @@ class Parser:
         self._begin_event()
 
     def _begin_event(self) -> None:
-        self._data: list[bytes] = []
+        self._data: bytearray | None = None
         self._name: bytes | None = None
         self._id: bytes | None = None
         self._retry: int | None = None
@@ -70,33 +75,35 @@ class Parser:
                 continue
             self._partial += piece
             if piece.endswith((b"\n", b"\r")):
-                line = bytes(self._partial.rstrip(b"\r\n"))
-                self._partial.clear()
+                # A line may be tens of megabytes long, so it is trimmed in place.
+                line, self._partial = self._partial, bytearray()
+                del line[-2 if line.endswith(b"\r\n") else -1 :]
                 if event := self._take(line):
                     events.append(event)
         return events
 
     def _skip(self, piece: bytes) -> None:
         """Reads past an event that is too large, to see how it ends."""
-        self._excess = self._excess or Excerpt(b"\n".join([*self._data, bytes(self._partial)]))
+        self._excess = self._excess or Excerpt(b"\n".join(filter(None, [self._data, self._partial])))
         self._excess.add(piece)
         if self._excess.endless or not (self._partial or piece.strip(b"\r\n")):
             raise EventTooLarge(self._excess)
         self._partial = bytearray(b"" if piece.endswith((b"\n", b"\r")) else b"...")
 
-    def _take(self, line: bytes) -> Event | None:
-        if self._first_line:
-            self._first_line, line = False, line.removeprefix(_BOM)
+    def _take(self, line: bytearray) -> Event | None:
+        if self._first_line and line.startswith(_BOM):
+            del line[: len(_BOM)]
+        self._first_line = False
         if not line:
             return self._end_event()
-        field, _, value = line.partition(b":")
+        if line.startswith(b"data:") or line == b"data":
+            self._add_data(line)
+            return None
+        field, _, value = bytes(line).partition(b":")
         if not field:
             return Event(comment=value)
         value = value.removeprefix(b" ")
-        if field == b"data":
-            self._data.append(value)
-            self._size += len(line)
-        elif field == b"event":
+        if field == b"event":
             self._name = value
         elif field == b"id" and b"\0" not in value:
             self._id = value
@@ -104,7 +111,16 @@ class Parser:
             self._retry = int(value)
         return None
 
+    def _add_data(self, line: bytearray) -> None:
+        self._size += len(line)
+        del line[: len(b"data: " if line.startswith(b"data: ") else b"data:")]
+        if self._data is None:
+            self._data = line
+        else:
+            self._data += b"\n"
+            self._data += line
+
     def _end_event(self) -> Event | None:
-        event = Event(b"\n".join(self._data) if self._data else None, self._name, self._id, self._retry)
+        event = Event(None if self._data is None else bytes(self._data), self._name, self._id, self._retry)
         self._begin_event()
         return None if event.data is None and event.id is None and event.retry is None else event

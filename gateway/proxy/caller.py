@@ -1,6 +1,7 @@
 """The caller's side of one HTTP request: its body, its answer, and its hanging up."""
 
 import asyncio
+from collections.abc import Iterator
 from typing import Any, Self
 
 from mcp_types import INVALID_REQUEST
@@ -13,6 +14,10 @@ from gateway.proxy.connections import Wire
 
 JSON = b"application/json"
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_SENT_AT_ONCE = 128 * 1024
+
+Body = bytes | list[bytes]
+"""A list is sent as if it were joined."""
 
 
 class HungUp(Exception):
@@ -28,6 +33,7 @@ class Caller:
         self._receive = receive
         self._send = send
         self._dismissed = False
+        self._unsent = False
         self._deadline: float | None = None
         self._patience: asyncio.Timeout | None = None
 
@@ -47,7 +53,7 @@ class Caller:
                 return b"".join(chunks)
 
     def hang_up(self) -> None:
-        self.gone = not self.answered
+        self.gone = self._unsent or not self.answered
         self._lose_patience()
 
     def dismiss(self) -> None:
@@ -83,34 +89,76 @@ class Caller:
         if self._patience and not (self._patience.expired() or self.gone or self._dismissed):
             self._patience.reschedule(None)
 
-    async def respond(self, status: int, headers: RawHeaders, body: bytes, media_type: bytes = JSON) -> None:
+    async def respond(self, status: int, headers: RawHeaders, body: Body, media_type: bytes = JSON) -> None:
+        size = len(body) if isinstance(body, bytes) else sum(map(len, body))
         headers = [header for header in headers if header[0] != b"content-type"]
-        if body:
+        if size:
             headers.append((b"content-type", media_type))
         if status not in (204, 304):
-            headers.append((b"content-length", b"%d" % len(body)))
+            headers.append((b"content-length", b"%d" % size))
         self.answered = True
         # No body is written for a HEAD, so its head must not wait. The endpoint never answers a HEAD with 200.
         self._wire.body_follows = status == 200
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        await self._send({"type": "http.response.body", "body": body})
+        await self._write(body, last=True)
 
     async def open_stream(self, headers: RawHeaders | None = None) -> None:
         if not self.streaming:
             self.streaming = True
             await self._send({"type": "http.response.start", "status": 200, "headers": headers or _STREAM_HEADERS})
 
-    async def emit(self, data: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+    async def emit(self, data: Body) -> None:
+        await self._write(data, last=False)
 
-    async def answer(self, message: bytes, status: int = 200, headers: RawHeaders | None = None) -> None:
+    async def answer(self, message: Body, status: int = 200, headers: RawHeaders | None = None) -> None:
         """Gives the last message: as the end of the stream if one is open, else as JSON."""
         if self.streaming:
-            await self.end_stream(sse.Event(message, b"message").encode())
+            if isinstance(message, bytes):
+                await self.end_stream(sse.Event(message, b"message").texts())
+            else:
+                # JSON that the gateway wrote has no line breaks.
+                await self.end_stream([b"event: message\ndata: ", *message, b"\n\n"])
         else:
             await self.respond(status, headers or [], message)
 
-    async def end_stream(self, last: bytes = b"") -> None:
+    async def end_stream(self, last: Body = b"") -> None:
         if self.streaming and not self.answered:
             self.answered = True
-            await self._send({"type": "http.response.body", "body": last})
+            await self._write(last, last=True)
+
+    async def _write(self, body: Body, *, last: bool) -> None:
+        """A large body goes out no faster than it is read. A caller that leaves before its end is `gone`."""
+        texts = [body] if isinstance(body, bytes) else body
+        self._unsent = True
+        if (size := sum(map(len, texts))) <= _SENT_AT_ONCE:
+            await self._send({"type": "http.response.body", "body": b"".join(texts), "more_body": not last})
+        else:
+            await self._write_large(texts, size, last=last)
+        self._unsent = False
+
+    async def _write_large(self, texts: list[bytes], size: int, *, last: bool) -> None:
+        try:
+            with self._wire.sending(size):
+                for piece in _in_pieces(texts):
+                    if self.gone:
+                        return
+                    size -= len(piece)
+                    await self._send({"type": "http.response.body", "body": piece, "more_body": bool(size) or not last})
+                    if size:
+                        await asyncio.sleep(0)
+        except asyncio.CancelledError:
+            # Nothing can follow half a message.
+            self._wire.abort()
+            self.gone = True
+            raise
+
+
+def _in_pieces(texts: list[bytes]) -> Iterator[bytes]:
+    waiting = bytearray()
+    for text in texts:
+        for start in range(0, len(text), _SENT_AT_ONCE):
+            if len(waiting) >= _SENT_AT_ONCE:
+                yield bytes(waiting)
+                waiting.clear()
+            waiting += text[start : start + _SENT_AT_ONCE]
+    yield bytes(waiting)

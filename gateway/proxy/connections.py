@@ -1,7 +1,9 @@
 """A caller's connection: uvicorn's, without the task, the timer and the second write that it would add to each call."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+import socket
+from collections.abc import Callable, Generator
 from typing import Any, cast
 
 from starlette.types import Scope
@@ -10,10 +12,12 @@ from uvicorn.server import ServerState
 
 from gateway.alarms import Alarms
 from gateway.proxy.framing import Framing
+from gateway.proxy.slow_callers import Transfer
 
 _KEY = "onceward.wire"
 _MOST_PIPELINED = 8
 """Requests that are read while they wait for their turn."""
+_MOST_UNSENT_IN_KERNEL = 128 * 1024
 
 
 class Wire:
@@ -24,6 +28,26 @@ class Wire:
         """A hang-up that came before its listener shows when the request's body is read."""
         self.body_follows = False
         """The next write is a response's head, which can wait for the one after it."""
+        self.transport: asyncio.Transport
+        self.answer = Transfer("did not read its answer", self.abort)
+
+    def abort(self) -> None:
+        self.transport.abort()
+
+    @contextlib.contextmanager
+    def sending(self, size: int) -> Generator[None]:
+        """Around the sending of a large answer."""
+        if not self.transport.is_closing():
+            # The kernel would take megabytes of it unread, and the answer would count as heard.
+            with contextlib.suppress(OSError):
+                self.transport.get_extra_info("socket").setsockopt(
+                    socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_IN_KERNEL
+                )
+        self.answer.size = size
+        try:
+            yield
+        finally:
+            self.answer.size = 0
 
     def lose(self) -> None:
         while self.on_hangup:
@@ -44,11 +68,34 @@ class Connection(Framing):
         _loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self._alarms, self._wire = alarms, Wire()
+        self._request = Transfer("did not finish its request", self._wire.abort)
+        self._in_request = False
         super().__init__(config, server_state, app_state | {_KEY: self._wire}, _loop)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.transport = cast(asyncio.Transport, _Joining(transport, self._wire))
+        self._wire.transport = transport
+        self._alarms.set(self.timeout_keep_alive, self.timeout_keep_alive_handler)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._in_request and not self.pipeline:
+            self._request.size += len(data)
+            self._request.moved(len(data))
+            self._request.wait()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._in_request = True
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._wire.answer.wait(self._wire.transport.get_write_buffer_size)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._wire.answer.end()
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
@@ -57,6 +104,10 @@ class Connection(Framing):
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
+        self._in_request = False
+        if self._request.size:
+            self._request.size = 0
+            self._request.end()
         self._keep_reading()
 
     def _keep_reading(self) -> None:
@@ -77,6 +128,8 @@ class Connection(Framing):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._unset_keepalive_if_required()
+        self._request.end()
+        self._wire.answer.end()
         self._wire.lose()
 
 

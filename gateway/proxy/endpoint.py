@@ -62,14 +62,19 @@ async def _accept(gateway: Gateway, scope: Scope, caller: Caller) -> Exchange:
             headers=[(b"allow", b"GET, POST, DELETE")],
         )
     body = await caller.body(gateway.config.limits.request_size)
-    if gateway.access is not access:
-        # An edit came while the body was on its way.
-        agent = await _authenticate(gateway, scope, headers)
-    upstream, message = _upstream_at(gateway, agent, scope["path"]), _NO_MESSAGE
+    message = _NO_MESSAGE
     if method == "POST":
         http.check_content(headers)
-        message = messages.parse(body, gateway.config.limits.nesting)
+        nesting = gateway.config.limits.nesting
+        if jsonvalue.needs_scan(body):
+            message = await messages.parse_large(body, nesting)
+        else:
+            message = messages.parse(body, nesting)
         http.check_routing(message, headers)
+    if gateway.access is not access:
+        # The policy was edited while the body was on its way, or being read.
+        agent = await _authenticate(gateway, scope, headers)
+    upstream = _upstream_at(gateway, agent, scope["path"])
     if http.SESSION in headers:
         session = gateway.access.seal(agent.name, upstream.name).open(http.SESSION, headers[http.SESSION])
         if session is None:

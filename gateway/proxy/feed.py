@@ -15,6 +15,7 @@ from gateway.protocol import sse
 from gateway.protocol.headers import RawHeaders
 
 _MOST_BYTES = 16 * 1024 * 1024
+_ALWAYS_SENT_AT_ONCE = 64 * 1024
 _EVENT_ID = re.compile(r"onceward/(op_[0-9A-Z]{26})/([0-9]{1,12})")
 
 
@@ -89,7 +90,8 @@ class Feed:
 
     def land(self, landing: Landing) -> None:
         self.landing = landing
-        if self.on_landing and self.headers is not None:
+        may_block = self.headers is not None or (landing.arrival and len(landing.arrival.body) > _ALWAYS_SENT_AT_ONCE)
+        if self.on_landing and may_block:
             self.on_landing()
         self._wake()
 

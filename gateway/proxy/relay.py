@@ -91,9 +91,9 @@ async def _relay_stream(exchange: Exchange, reply: Reply, span: Span, amend: Ame
             if received and received.is_response:
                 event = replace(event, data=await _seen(exchange, received, span, amend))
                 if message.is_request and received.answers(message.id):
-                    await caller.end_stream(event.encode())
+                    await caller.end_stream(event.texts())
                     return await reply.drain()
-            await caller.emit(event.encode())
+            await caller.emit(event.texts())
     except MaybeSent as error:
         if not resumable or isinstance(error, TooLarge):
             raise

@@ -6,6 +6,8 @@ import email.utils
 import time
 from collections.abc import AsyncIterator, Awaitable, Mapping
 
+from msgspec.structs import replace
+
 from gateway.policy.config import HttpServer, UpstreamConfig
 from gateway.protocol import answers, jsonvalue, sse
 from gateway.protocol.answers import Received
@@ -19,6 +21,7 @@ from gateway.upstreams.transport import Response, Transport
 
 # How long a stream may stay open after its answer and still leave a connection that can be used again.
 _LINGER_SECONDS = 0.1
+_PARSED_AT_ONCE = 16 * 1024
 
 
 class Reply:
@@ -50,12 +53,16 @@ class Reply:
         return max(0, round(moment - time.time()))
 
     async def read(self) -> bytes:
-        chunks, size = [], 0
+        """A large body has been through the slow part of `answers.receive`, and has nothing forged left in it."""
+        body = bytearray()
         while chunk := await self._response.chunk():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > self._largest:
-                raise TooLarge(await self._skip(Excerpt(b"".join(chunks))))
-        return b"".join(chunks)
+            if isinstance(chunk, jsonvalue.Document) and not body and len(chunk) <= self._largest:
+                # A stdio server's answer, which has been read already.
+                return chunk
+            body += chunk
+            if len(body) > self._largest:
+                raise TooLarge(await self._skip(await _excerpt_of(body)))
+        return await answers.scanned(body) if jsonvalue.needs_scan(body) else bytes(body)
 
     async def _skip(self, excerpt: Excerpt) -> Excerpt:
         while chunk := await self._response.chunk():
@@ -68,19 +75,22 @@ class Reply:
         """Each event with the message in it, if it has one. Nothing forged is left in either."""
         parser = sse.Parser(self._largest)
         while chunk := await self._response.chunk():
-            try:
-                events = parser.feed(chunk)
-            except sse.EventTooLarge as error:
-                raise TooLarge(error.excerpt) from None
-            for event in events:
-                if not (event.is_message and event.data):
-                    yield event, None
-                    continue
-                messages = answers.receive_all(event.data)
-                last = messages.pop() if messages else None
-                for received in messages:
-                    yield sse.Event(received.raw, event.name), received
-                yield sse.Event(last.raw if last else b"", event.name, event.id, event.retry), last
+            for start in range(0, len(chunk), _PARSED_AT_ONCE):
+                if start:
+                    await asyncio.sleep(0)
+                try:
+                    events = parser.feed(chunk[start : start + _PARSED_AT_ONCE])
+                except sse.EventTooLarge as error:
+                    raise TooLarge(error.excerpt) from None
+                for event in events:
+                    if not (event.is_message and event.data):
+                        yield event, None
+                    elif len(event.data) > _PARSED_AT_ONCE or not event.data.startswith(b"{"):
+                        async for pair in _messages_in(event, event.data):
+                            yield pair
+                    else:
+                        received = answers.receive(event.data)
+                        yield replace(event, data=received.raw if received else b""), received
 
     async def answer_to(self, request_id: Json) -> Received | None:
         """Passes over whatever else the reply holds."""
@@ -98,6 +108,25 @@ class Reply:
             async with asyncio.timeout(_LINGER_SECONDS):
                 while await self._response.chunk():
                     pass
+
+
+async def _messages_in(event: sse.Event, data: bytes) -> AsyncIterator[tuple[sse.Event, Received | None]]:
+    """Only the last keeps the event's id, since a caller that resumes from it must have had them all."""
+    last = None
+    async for received in answers.receive_each(data):
+        if last:
+            yield sse.Event(last.raw, event.name), last
+        last = received
+    yield replace(event, data=last.raw if last else b""), last
+
+
+async def _excerpt_of(body: bytearray) -> Excerpt:
+    excerpt = Excerpt(b"")
+    while body:
+        excerpt.add(bytes(body[: 16 * _PARSED_AT_ONCE]))
+        del body[: 16 * _PARSED_AT_ONCE]
+        await asyncio.sleep(0)
+    return excerpt
 
 
 class _Sending:

@@ -1,0 +1,370 @@
+"""Checks a large JSON text and cuts it into the values of `large`, a few milliseconds' work at a time."""
+
+import hashlib
+import heapq
+import io
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+from typing import TypeVar
+
+from gateway.protocol import jsontext, large
+from gateway.protocol.jsontext import BadJson, Json, JsonObject
+from gateway.protocol.large import PROTOCOL_KEYS, Batch, Large, LargeArray, LargeObject, LargeScalar, Part, Single
+from gateway.slices import Sliced
+
+Path = tuple[str | None, ...]
+"""The keys that lead to a value, with None for an array's item."""
+Clean = Callable[[Path, Json], bool]
+"""Removes members from some of the contents of the container at that path, and says whether it did."""
+
+_Large = TypeVar("_Large", bound=Large)
+
+BATCH_BYTES = 16 * 1024
+_STRING_BYTES = 8 * BATCH_BYTES
+_INDEXED_LEVELS = 8
+_MERGED_AT_ONCE = 1000
+_KEYS_REMEMBERED = 10_000
+
+_SPACE = re.compile(rb"[ \t\n\r]*+")
+_BARE_VALUE = re.compile(rb"[-+.0-9A-Za-z]*+")
+_HIGH_SURROGATE = re.compile(rb"\\u[dD][89abAB]")
+_LEVEL_CHANGE = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))
+_LOOSE_PROTOCOL_KEYS = {key.lower() for key in PROTOCOL_KEYS}
+_KEY_READER = json.JSONDecoder()
+
+
+class TooDeep(BadJson):
+    pass
+
+
+class LoneSurrogate(BadJson):
+    def __init__(self) -> None:
+        super().__init__("a string holds a lone surrogate, which is not a Unicode character")
+
+
+def loosely(key: str) -> str:
+    """As some decoders match a key."""
+    return key.partition("\0")[0].strip().casefold()
+
+
+class Scan:
+    """A request is read strictly, and gets its canonical spelling. Anything else is read as `lenient` reads."""
+
+    def __init__(self, text: bytes, deepest: int, *, is_request: bool = False, clean: Clean | None = None) -> None:
+        self.changed = False
+        """The value is no longer what the text says to every reader."""
+        self._text = text
+        self._deepest = deepest
+        self._is_request = is_request
+        self._clean = clean
+        self._at = 0
+
+    def value(self) -> Sliced[Json]:
+        """Raises BadJson."""
+        if not self._is_request and self._text.startswith(b"\xef\xbb\xbf"):
+            self._at, self.changed = 3, True
+        try:
+            value = yield from self._reader(())
+        except RecursionError:
+            raise BadJson("it is nested too deeply") from None
+        if self._next_byte():
+            raise self._unexpected("Extra data")
+        return value
+
+    def _next_byte(self) -> bytes:
+        self._at = _end_of(_SPACE, self._text, self._at)
+        return self._text[self._at : self._at + 1]
+
+    def _unexpected(self, problem: str) -> BadJson:
+        return BadJson(f"{problem} at byte {self._at}")
+
+    def _reader(self, path: Path) -> Sliced[Json]:
+        first = self._next_byte()
+        return self._container(path) if first in (b"{", b"[") else self._string() if first == b'"' else self._bare()
+
+    def _decode(self, text: bytes) -> tuple[Json, bool]:
+        """The value, and whether the text can stand for it."""
+        try:
+            value = jsontext.decode(text)
+        except BadJson as error:
+            if self._is_request:
+                cause = re.sub(r" at line \d+, column \d+$|^byte \d+ is (?=not UTF-8)", "", str(error))
+                raise BadJson(f"{cause}, in the {len(text)} bytes from byte {self._at}") from None
+            self.changed = True
+            return jsontext.decode(text, lenient=True), False
+        if self._is_request and (b"\\ud" in text or b"\\uD" in text) and jsontext.has_lone_surrogate(value):
+            raise LoneSurrogate
+        return value, True
+
+    def _bare(self) -> Sliced[Json]:
+        end = _end_of(_BARE_VALUE, self._text, self._at)
+        yield
+        text = self._text[self._at : end]
+        value, _ = self._decode(text)
+        self._at = end
+        if len(text) < BATCH_BYTES:
+            return value
+        yield
+        return (
+            yield from self._digested(LargeScalar([text], [jsontext.canonical(value)] if self._is_request else None))
+        )
+
+    def _string(self) -> Sliced[LargeScalar]:
+        self._at += 1
+        exact, canonical, ended = [b'"'], [b'"'], False
+        while not ended:
+            window = self._text[self._at : self._at + _STRING_BYTES]
+            length, ended = _whole_characters(window)
+            if not ended and len(window) < _STRING_BYTES:
+                raise self._unexpected("Unterminated string")
+            value, intact = self._decode(b'"%b"' % window[:length])
+            exact.append(window[:length] if intact else jsontext.encode(value)[1:-1])
+            if self._is_request:
+                spelled = jsontext.canonical(value)[1:-1]
+                canonical.append(exact[-1] if spelled == exact[-1] else spelled)
+            self._at += length + ended
+            yield
+        return (
+            yield from self._digested(LargeScalar([*exact, b'"'], [*canonical, b'"'] if self._is_request else None))
+        )
+
+    def _container(self, path: Path) -> Sliced[Json]:
+        if len(path) >= self._deepest:
+            raise TooDeep
+        is_object = self._next_byte() == b"{"
+        contents = _Members(self._is_request) if is_object else _Items(self._is_request)
+        closer = b"}" if is_object else b"]"
+        self._at += 1
+        more = self._next_byte() != closer
+        while more:
+            self._next_byte()
+            window = self._text[self._at : self._at + BATCH_BYTES]
+            length, levels = _whole_values(window)
+            if length:
+                if len(path) + 1 + levels > self._deepest:
+                    raise TooDeep
+                text = (b"{%b}" if is_object else b"[%b]") % window[:length]
+                values, intact = self._decode(text)
+                if self._clean and (b"onceward" in text or b"\\u00" in text) and self._clean(path, values):
+                    self.changed, intact = True, False
+                self._at += length
+                yield
+                contents.add_batch(values, window[:length] if intact else None)
+            else:
+                key = (yield from self._key()) if is_object else None
+                value = yield from self._reader((*path, key))
+                if key is not None and self._clean and self._clean(path, {key: None}):
+                    self.changed = True
+                else:
+                    contents.add_single(key, value)
+            yield
+            if more := self._next_byte() == b",":
+                self._at += 1
+        if self._next_byte() != closer:
+            raise self._unexpected("Expecting ',' delimiter")
+        self._at += 1
+        container = yield from contents.finish()
+        self.changed |= contents.has_repeats
+        if len(path) < _INDEXED_LEVELS:
+            return (yield from self._digested(container))
+        canonical = list(large.pieces(container, canonical=True)) if self._is_request else None
+        flat = LargeScalar(_merged(large.pieces(container)), canonical and _merged(iter(canonical)))
+        return (yield from self._digested(flat)) if len(path) == _INDEXED_LEVELS else flat
+
+    def _key(self) -> Sliced[str]:
+        if self._next_byte() != b'"':
+            raise self._unexpected("Expecting property name enclosed in double quotes")
+        key: str = (yield from self._string()).decoded()
+        if self._next_byte() != b":":
+            raise self._unexpected("Expecting ':' delimiter")
+        self._at += 1
+        return key
+
+    def _digested(self, value: _Large) -> Sliced[_Large]:
+        digest = hashlib.sha256()
+        for text in large.pieces(value, canonical=True) if self._is_request else _own_texts(value):
+            digest.update(text)
+            if len(text) > 1:
+                yield
+        value.digest, value.is_digest_canonical = digest.digest(), self._is_request
+        return value
+
+
+def _own_texts(value: Large) -> Iterator[bytes]:
+    for part in value.parts:
+        if isinstance(part, Single):
+            yield from large.pieces([part.key, part.value], digests=True)
+        else:
+            yield part.text if isinstance(part, Batch) else part
+
+
+def _merged(texts: Iterator[bytes]) -> list[bytes]:
+    """Joins the brackets and keys between long texts, of which deep nesting makes many."""
+    merged: list[bytes] = []
+    for is_short, group in itertools.groupby(texts, lambda text: len(text) < 1024):
+        stretch = list(group)
+        merged += [b"".join(stretch)] if is_short else stretch
+    return merged
+
+
+class _Items:
+    has_repeats = False
+
+    def __init__(self, is_request: bool) -> None:
+        self._parts: list[Part] = []
+        self._canonical: list[Part] | None = [] if is_request else None
+
+    def add_batch(self, items: list[Json], text: bytes | None) -> None:
+        # A line break would end the message on its way to a stdio server.
+        if text is None or b"\n" in text or b"\r" in text:
+            text = jsontext.encode(items)[1:-1]
+        self._parts.append(Batch(text, len(items)))
+        if self._canonical is not None:
+            spelled = jsontext.canonical(items)[1:-1]
+            self._canonical.append(self._parts[-1] if spelled == text else Batch(spelled, len(items)))
+
+    def add_single(self, _: str | None, value: Json) -> None:
+        self._parts.append(Single(None, value))
+        if self._canonical is not None:
+            self._canonical.append(self._parts[-1])
+
+    def finish(self) -> Sliced[Large]:
+        yield
+        return LargeArray(self._parts, self._canonical)
+
+
+class _Members:
+    def __init__(self, is_request: bool) -> None:
+        self.has_repeats = False
+        self._is_request = is_request
+        self._parts: list[Part] = []
+        self._sorted: list[Iterator[tuple[str, bytes | Single]]] = []
+        self._seen: set[str] = set()
+
+    def add_batch(self, members: JsonObject, _: bytes | None) -> None:
+        if not members:
+            return
+        # Written afresh, so that a key has one spelling and can be searched for.
+        self._parts.append(large.batch_of(members, also=_lookalikes(members) if self._is_request else ()))
+        if self._is_request:
+            lines = (jsontext.canonical({key: members[key]})[1:-1] for key in sorted(members))
+            self._sorted.append(_with_keys(b"\n".join(lines)))
+        else:
+            self.has_repeats |= bool(self._repeats(members))
+
+    def add_single(self, key: str | None, value: Json) -> None:
+        self._parts.append(single := Single(key, value))
+        if self._is_request:
+            self._sorted.append(iter([(str(key), single)]))
+        else:
+            self.has_repeats |= bool(self._repeats({str(key): None}))
+
+    def _repeats(self, members: JsonObject) -> set[str]:
+        """In a very wide object only protocol keys are remembered: a repeat of any other cannot mislead the gateway."""
+        repeats = self._seen.intersection(members)
+        self._seen.update(members if len(self._seen) < _KEYS_REMEMBERED else PROTOCOL_KEYS.intersection(members))
+        return repeats
+
+    def finish(self) -> Sliced[Large]:
+        if self._is_request:
+            return LargeObject(self._parts, (yield from self._in_canonical_order()))
+        return LargeObject((yield from self._without_repeats()) if self.has_repeats else self._parts)
+
+    def _without_repeats(self) -> Sliced[list[Part]]:
+        self._seen.clear()
+        kept: list[Part] = []
+        for part in reversed(self._parts):
+            members = large.members_of(part) if isinstance(part, Batch) else {str(part.key): None}
+            repeats = self._repeats(members)
+            if rest := {key: value for key, value in members.items() if key not in repeats}:
+                kept.append(large.batch_of(rest) if repeats else part)
+            yield
+        return kept[::-1]
+
+    def _in_canonical_order(self) -> Sliced[list[Part]]:
+        parts: list[Part] = []
+        waiting: dict[str, bytes] = {}
+        previous, size = None, 0
+
+        def flush() -> None:
+            if waiting:
+                parts.append(Batch(b",".join(waiting.values()), len(waiting), (*PROTOCOL_KEYS.intersection(waiting),)))
+                waiting.clear()
+
+        for key, member in heapq.merge(*self._sorted, key=itemgetter(0)):
+            if key == previous:
+                raise BadJson(f"the key {json.dumps(key[:80])} appears twice in one object")
+            previous = key
+            if isinstance(member, Single):
+                flush()
+                parts.append(member)
+                continue
+            waiting[key] = member
+            if (size := size + len(member)) > BATCH_BYTES or len(waiting) >= _MERGED_AT_ONCE:
+                flush()
+                size = 0
+                yield
+        flush()
+        return parts
+
+
+def _with_keys(lines: bytes) -> Iterator[tuple[str, bytes]]:
+    for line in io.BytesIO(lines):
+        yield _KEY_READER.raw_decode(line.decode())[0], line.removesuffix(b"\n")
+
+
+def _lookalikes(members: JsonObject) -> list[str]:
+    return [key for key in members if loosely(key) in _LOOSE_PROTOCOL_KEYS]
+
+
+def _end_of(pattern: re.Pattern[bytes], text: bytes, start: int) -> int:
+    found = pattern.match(text, start)
+    return found.end() if found else start
+
+
+def _without_escapes(window: bytes) -> bytes:
+    """Of the same length. Each backslash that is left starts an escape, and each quote starts or ends a string."""
+    return window.replace(b"\\\\", b"\\_").replace(b'\\"', b"\\_") if b"\\" in window else window
+
+
+def _whole_characters(window: bytes) -> tuple[int, bool]:
+    """How much of the inside of a string can be read by itself, and whether the string ends there."""
+    plain = _without_escapes(window)
+    if (end := plain.find(b'"')) >= 0:
+        return end, True
+    end = len(plain) - 1
+    while end > max(len(plain) - 4, 0) and plain[end] & 0xC0 == 0x80:
+        end -= 1
+    if (escape := plain.rfind(b"\\", max(end - 5, 0), end + 1)) < 0:
+        return end, False
+    return escape - 6 if _HIGH_SURROGATE.match(plain, escape - 6) and not _HIGH_SURROGATE.match(
+        plain, escape
+    ) else escape, False
+
+
+def _whole_values(window: bytes) -> tuple[int, int]:
+    """How many bytes the whole items or members at the start of the window take, and how deep they are nested."""
+    stretches = _without_escapes(window).split(b'"')
+    if len(stretches) % 2 == 0:
+        stretches.pop()
+    stretches[1::2] = map(bytes, map(len, stretches[1::2]))
+    plain = b'"'.join(stretches)
+    changes = plain.translate(_LEVEL_CHANGE)
+    if b"\x01" not in changes:
+        end = changes.find(b"\xff")
+        return max(plain.rfind(b",") if end < 0 else end, 0), 0
+    levels = list(itertools.accumulate(memoryview(changes).cast("b")))
+    if -1 in levels:
+        end = levels.index(-1)
+    else:
+        # The last value may be cut short, so the batch ends at the comma before it.
+        end, outside = len(levels), levels[::-1]
+        while end > 0 and (end == len(levels) or levels[end]):
+            try:
+                end = plain.rfind(b",", 0, len(levels) - outside.index(0, len(levels) - end))
+            except ValueError:
+                end = 0
+    return (end, max(levels[:end])) if end > 0 else (0, 0)

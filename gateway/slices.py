@@ -1,0 +1,36 @@
+"""Long work for the processor, done on the event loop in slices so that other callers are served in between.
+
+A thread would not do. It would hold the interpreter's lock for 5 ms after each of the loop's system calls.
+"""
+
+import asyncio
+import time
+from collections.abc import Generator
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+_T = TypeVar("_T")
+
+Sliced = Generator[None, None, _T]
+"""Work that yields wherever it can be paused."""
+
+_SLICE_SECONDS = 0.002
+_turns: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
+
+
+async def run(work: Sliced[_T]) -> _T:
+    """All such work takes turns, so one round of the loop has one slice however much is waiting."""
+    turn = _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+    while True:
+        async with turn:
+            await asyncio.sleep(0)
+            until = time.perf_counter() + _SLICE_SECONDS
+            try:
+                while time.perf_counter() < until:
+                    next(work)
+            except StopIteration as end:
+                result: _T = end.value
+                break
+    # What the caller does next with a large result is a slice of its own.
+    await asyncio.sleep(0)
+    return result
