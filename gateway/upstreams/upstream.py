@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import email.utils
 import time
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 
 from msgspec.structs import replace
 
@@ -141,10 +141,11 @@ class _Sending:
         self._response.close()
 
 
-def _transport_for(config: UpstreamConfig, largest_answer: int) -> Transport:
+def _transport_for(current: Callable[[], UpstreamConfig], largest_answer: int) -> Transport:
+    config = current()
     if isinstance(config.server, HttpServer):
         return HttpTransport(config.server, config.timeout)
-    return StdioTransport(config.name, config.server, largest_answer, config.timeout)
+    return StdioTransport(config.name, config.server, largest_answer, config.timeout, current)
 
 
 class Upstream:
@@ -152,7 +153,7 @@ class Upstream:
         self.config = config
         self.name = config.name
         self.largest_answer = largest_answer
-        self._transport = _transport_for(config, largest_answer)
+        self._transport = _transport_for(lambda: self.config, largest_answer)
 
     def send(
         self, principal: str, method: str, headers: Mapping[str, str], body: bytes = b""
