@@ -98,7 +98,7 @@ async def _answer(gateway: Gateway, route: Route, request: Request) -> Response:
             return answer
         if asked.principal.name == ANONYMOUS:
             answer = tokenless.without_contents(answer)
-        return Response(jsonvalue.encode(answer), media_type="application/json")
+        return Response(b"".join(jsonvalue.texts(answer)), media_type="application/json")
     except ClientDisconnect:
         return Response(status_code=400)
     except Exception as error:

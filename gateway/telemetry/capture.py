@@ -17,11 +17,11 @@ def captured(
     kept: JsonObject = {"arguments": arguments} if rule.arguments else {}
     if rule.result and response:
         answer = response.get("error") or response.get("result") or {}
-        kept["result"] = {name: value for name, value in answer.items() if name != "_meta"}
+        kept["result"] = jsonvalue.without(answer, ("_meta",))
     mask = Mask((*sensitive, *rule.mask), arguments, response, patterns=rule.mask_patterns)
     return {name: _capped(mask(value), rule.max_size) for name, value in kept.items()}
 
 
 def _capped(value: Json, size: int) -> Json:
-    data = jsonvalue.encode(value)
+    data = jsonvalue.start_of(value, size + 1)
     return value if len(data) <= size else f"{data[:size].decode(errors='ignore')}…"

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from gateway.policy.rules import ArgumentPath
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, Json, Number
+from gateway.protocol.mask_limits import LEFT_OUT, may_hold, within_limits
 
 MASK = "[masked]"
 
@@ -44,7 +45,11 @@ class Mask:
         self._quoted_name = re.compile(rf"""["'](?:{names})\\*["']\s*:\s*""", re.IGNORECASE)
         self._patterns = list(patterns)
         self._blind = blind
-        found = {text for source in sources if self._fields for text in self._secrets(source, "", hidden=False)}
+        left_out: list[Json] = []
+        sources = tuple(within_limits(source, left_out) for source in sources if self._fields)
+        found = {text for source in sources for text in self._secrets(source, "", hidden=False)}
+        if left_out and (LEFT_OUT in found or may_hold(left_out, (it.rpartition(".")[2] for it in self._fields))):
+            self._blind = True
         found |= {jsonvalue.encode(text).decode()[1:-1] for text in found}
         self._echoes = sorted((text for text in found if len(text) >= _SHORTEST_ECHO), key=len, reverse=True)
 
@@ -52,7 +57,7 @@ class Mask:
         if not (self._fields or self._patterns):
             return value
         try:
-            return self._masked(value, "")
+            return self._masked(within_limits(value, []), "")
         except RecursionError:
             return MASK
 

@@ -109,6 +109,7 @@ class Child:
     async def run(self, hear: Callable[[bytes | LongLine], None]) -> str:
         """Passes on each line of stdout until the process has gone, and then says why it went."""
         logs.info("child_started", upstream=self._upstream, pid=self._process.pid)
+        self._hear = hear
         readers = {self._stdout: hear, self._stderr: lambda line: self.chatter.log("child_stderr", line)}
         for pipe, reader in readers.items():
             self._loop.add_reader(pipe.fileno(), self._read, pipe, reader)
@@ -128,6 +129,13 @@ class Child:
                 self._read_the_rest(pipe, reader)
         logs.info("child_ended", upstream=self._upstream, pid=self._process.pid, cause=self._cause)
         return self._cause
+
+    def listen(self, wanted: bool) -> None:
+        """Pauses or resumes the reading of its output."""
+        if not self._stdout.closed and not wanted:
+            self._loop.remove_reader(self._stdout.fileno())
+        elif not self._stdout.closed:
+            self._loop.add_reader(self._stdout.fileno(), self._read, self._stdout, self._hear)
 
     def stop(self, cause: str | None) -> None:
         """Begins its end. `cause` is None where that was the child's own doing."""

@@ -4,6 +4,7 @@ A caller's ids will not do. Two callers may use the same one, and so may one cal
 running, and then a write would be recorded with another call's answer.
 """
 
+import asyncio
 import contextlib
 import itertools
 import time
@@ -26,6 +27,7 @@ CANCELLED = "notifications/cancelled"
 PROGRESS = "notifications/progress"
 
 _LATE_POLL_SECONDS = 5
+_MOST_SCANS = 3
 
 
 def params_of(message: JsonObject) -> JsonObject:
@@ -60,6 +62,7 @@ class Conversation(ABC):
         self._numbers = itertools.count(1)
         self._pending: dict[int, Pending] = {}
         self._arriving = 0
+        self._scans: set[asyncio.Task[None]] = set()
         self._task_polled_by = 0.0
 
     @property
@@ -75,7 +78,10 @@ class Conversation(ABC):
         cause = "the gateway stopped"
         try:
             cause = await self.child.run(self._hear)
+            await asyncio.gather(*self._scans)
         finally:
+            for scan in self._scans:
+                scan.cancel()
             self._ended(cause)
 
     async def post(self, message: JsonObject) -> Response:
@@ -155,7 +161,31 @@ class Conversation(ABC):
             else:
                 self.child.chatter.log("child_stdout", line)
             return
-        found = _messages_in(line)
+        if jsonvalue.needs_scan(line):
+            self._scans.add(scan := asyncio.create_task(self._hear_large(line)))
+            scan.add_done_callback(self._scan_ended)
+            self.child.listen(len(self._scans) < _MOST_SCANS)
+        else:
+            self._take(_messages_in(line), line)
+
+    async def _hear_large(self, line: bytes) -> None:
+        """Smaller lines overtake it, so that the child's other callers do not wait."""
+        heard = False
+        # As in `_messages_in`, noise may have run into the message.
+        for start in sorted({0, max(line.find(b'{"'), 0)}):
+            async for received in answers.receive_each(line[start:]):
+                if _is_message(received) and (received.is_response or not start):
+                    heard = True
+                    self._take([received], line)
+            if heard:
+                return
+        self._take([], line)
+
+    def _scan_ended(self, scan: asyncio.Task[None]) -> None:
+        self._scans.discard(scan)
+        self.child.listen(len(self._scans) < _MOST_SCANS)
+
+    def _take(self, found: list[Received], line: bytes) -> None:
         if not found:
             self.child.chatter.log("child_stdout", line)
         for received in found:
@@ -183,9 +213,11 @@ def _messages_in(line: bytes) -> list[Received]:
     if not found and (start := line.find(b'{"')) > 0:
         # Noise with no newline runs into the next message. A request there is more likely a log of one received.
         found = [received for received in answers.receive_all(line[start:]) if received.is_response]
-    return [
-        received
-        for received in found
-        if received.body.get("jsonrpc") == "2.0"
-        and (isinstance(received.body["method"], str) if "method" in received.body else received.is_response)
-    ]
+    return list(filter(_is_message, found))
+
+
+def _is_message(received: Received) -> bool:
+    body = received.body
+    return body.get("jsonrpc") == "2.0" and (
+        isinstance(body["method"], str) if "method" in body else received.is_response
+    )

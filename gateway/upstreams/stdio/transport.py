@@ -1,14 +1,17 @@
 """Takes each HTTP request to the child that it belongs to."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Mapping
 
 from mcp_types import INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
 
+from gateway import slices
 from gateway.policy.config import StdioServer, UpstreamConfig
 from gateway.protocol import jsonvalue
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import JsonObject
+from gateway.protocol.scanning import Scan
 from gateway.upstreams.stdio import responses
 from gateway.upstreams.stdio.conversation import meta_of
 from gateway.upstreams.stdio.pool import Pool
@@ -35,6 +38,8 @@ class StdioTransport:
 
     async def send(self, principal: str, method: str, headers: Mapping[str, str], body: bytes) -> Response:
         """Raises NotSent or MaybeSent."""
+        if jsonvalue.needs_scan(body):
+            body = jsonvalue.document(body, await slices.run(Scan(body, sys.maxsize).value()))
         message: JsonObject = jsonvalue.decode(body) if method == "POST" else {}
         is_request = "method" in message and message.get("id") is not None
         if is_request and message["method"] == "initialize":
