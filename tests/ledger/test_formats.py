@@ -1,6 +1,7 @@
 """Ledgers of every format open, and anything else is refused and left as it was."""
 
 import json
+import re
 import sqlite3
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def test_migrations_make_exactly_the_tables(ledger_url):
 def test_migrations_make_the_partial_indexes_and_checks_that_alembic_does_not_compare(ledger_url, tmp_path):
     def definitions(url):
         rows = query(url, "SELECT sql FROM sqlite_master WHERE sql IS NOT NULL AND tbl_name <> 'alembic_version'")
-        return {frozenset(line.strip(" \t,") for line in sql.split("\n")) for (sql,) in rows}
+        return {frozenset(part.strip() for part in re.split("[,\n]", sql)) - {""} for (sql,) in rows}
 
     migrate(database_at(ledger_url))
     declared = database_at(f"sqlite:///{tmp_path}/declared.db")
