@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
+from http import HTTPStatus
 
 from aiohttp import web
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -47,7 +48,8 @@ async def serving() -> AsyncGenerator[Upstream]:
             upstream.arrivals[arguments["item"]] += 1
         # A call may ask to fail with an HTTP `status`, or to be answered in a `stream`.
         if "status" in arguments:
-            return web.Response(status=arguments["status"])
+            error = {"code": -32000, "message": HTTPStatus(arguments["status"]).phrase}
+            return web.json_response({"jsonrpc": "2.0", "id": None, "error": error}, status=arguments["status"])
         if "stream" in arguments:
             return web.Response(
                 text=f"event: message\ndata: {json.dumps(tools.answer(message))}\n\n", content_type=_EVENTS

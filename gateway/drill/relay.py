@@ -11,7 +11,7 @@ from gateway.drill.books import Fate, Write
 from gateway.drill.classifying import Classifier
 from gateway.drill.injection import Cut, Injector
 from gateway.drill.scratch import LOOPBACK
-from gateway.operations.outcomes import TURNED_AWAY
+from gateway.operations.rejections import is_rejection
 from gateway.policy.config import Config, StdioServer
 from gateway.protocol import answers, jsonvalue
 from gateway.protocol.answers import Received
@@ -24,8 +24,8 @@ from gateway.upstreams.upstream import Reply, Upstream
 
 _PRINCIPAL = "drill"
 _PER_HOP = ("host", "content-length", "connection", "transfer-encoding")
-# The gateway takes this status as proof that nothing was done.
-_NOT_SENT = 429
+# The gateway takes this, under HTTP 429, as proof that nothing was done.
+_NOT_SENT = {"jsonrpc": "2.0", "id": None, "error": {"code": -32000, "message": "Too Many Requests"}}
 
 _Session = tuple[str, str | None]
 
@@ -101,15 +101,19 @@ class Relay:
             async with self._upstreams[name].send(_PRINCIPAL, request.method, headers, body) as reply:
                 if reply.is_stream:
                     return await self._stream(request, reply, session, to_the_end=write is not None)
-                fate = Fate.NO_EFFECT if reply.status in TURNED_AWAY else fate
                 if request.method == "POST" and (is_outage(reply.status) or reply.status == 404):
                     self.unreachable = f"{name} answered HTTP {reply.status}"
                 whole = await reply.read()
-                await self._note(session, answers.receive(whole))
-                return web.Response(status=reply.status, headers=_headers_of(reply), body=whole)
+                received = answers.receive(whole)
+                if is_rejection(message.get("id"), reply.status, whole, received, reply.challenges):
+                    fate = Fate.NO_EFFECT
+                await self._note(session, received)
+                response = web.Response(status=reply.status, headers=_headers_of(reply), body=whole)
+                response.headers.extend(("www-authenticate", it.decode("latin-1")) for it in reply.challenges)
+                return response
         except NotSent as error:
             fate, self.unreachable = Fate.NO_EFFECT, f"{name} failed: {error}"
-            return web.Response(status=_NOT_SENT)
+            return web.json_response(_NOT_SENT, status=429)
         except (Cut, MaybeSent, ConnectionError) as error:
             if isinstance(error, MaybeSent):
                 self.unreachable = f"{name} failed: {error}"

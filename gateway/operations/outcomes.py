@@ -1,30 +1,19 @@
 """How an attempt ended, judged from what the upstream answered."""
 
-import re
 from enum import StrEnum, auto
 
-from mcp_types import HEADER_MISMATCH, INVALID_PARAMS, PARSE_ERROR, UNSUPPORTED_PROTOCOL_VERSION
 from msgspec import Struct
+from msgspec.structs import replace
 
-from gateway.operations import identity
+from gateway.operations import identity, sdk_errors
 from gateway.operations.calls import Call
+from gateway.operations.sdk_errors import Claim
 from gateway.operations.states import Operation, State
 from gateway.protocol import answers, tasks
 from gateway.protocol.answers import Received
-from gateway.protocol.jsonvalue import Json, JsonObject, as_object
+from gateway.protocol.jsonvalue import Json
 
-TURNED_AWAY = frozenset({400, 401, 403, 404, 405, 406, 413, 415, 429})
 REFUSED_BY_SDK = "the server refused the tool's name or its input"
-
-# What the official SDKs say before any handler runs. A handler's own error must never fit one of these, so each is
-# anchored at the start, and carries the tool's name where the SDK gives it.
-_SDK_REFUSALS = (
-    r"Unknown tool: '?{tool}'?\Z",
-    r"Error executing tool {tool}: \d+ validation errors? for {tool}Arguments\n",
-    r"Input validation error: ",
-    r"(MCP error -32602: )?Tool {tool} (not found|disabled)\Z",
-    r"(MCP error -32602: )?(Input validation error: )?Invalid arguments for tool {tool}: ",
-)
 
 
 class Ending(StrEnum):
@@ -44,8 +33,16 @@ class Outcome(Struct, frozen=True, gc=False):
     task: bytes | None = None
     tools_own: bool = True
     """False for an error that may be about fetching the tool's answer, and not be that answer."""
+    claim: Claim | None = None
+    """The error is worded as an SDK's refusal. It has no effect only once that has been checked."""
+    ends_legs: bool = False
+    """The question that the operation waits on can no longer be answered, so the call must start again."""
+    session_gone: bool = False
+    """Its reply was lost, and so is the MCP session that it was sent in."""
 
     def state_of(self, operation: Operation) -> State:
+        if self.ends_legs and operation.fallback is State.AWAITING_INPUT:
+            return State.NOT_APPLIED
         return operation.fallback if self.ending is Ending.NO_EFFECT else _STATES[self.ending]
 
 
@@ -59,19 +56,11 @@ _STATES = {
 
 
 def judge_reply(call: Call, request_id: Json, status: int, received: Received | None) -> Outcome:
-    """For a whole HTTP reply, or with status 200 for the answer inside a stream."""
-    error = as_object(received.body.get("error")) if received else {}
-    ours = received is not None and received.answers(request_id)
-    bears_id = received is not None and received.bears(request_id)
-    # Under HTTP 200 and this id the request was read and dispatched, so such a code is a handler's own.
-    at_the_door = status == 400 or (not bears_id and (status == 200 or status in TURNED_AWAY))
-    if at_the_door and error.get("code") in (PARSE_ERROR, HEADER_MISMATCH, UNSUPPORTED_PROTOCOL_VERSION):
-        return Outcome(Ending.NO_EFFECT, "the server could not read the request", received)
-    if received and ours and (status == 200 or (error and status >= 400)):
-        return judge_answer(call, received)
-    # A result under an error status, or a mangled error with this id, shows that something got past the door.
-    if status in TURNED_AWAY and not bears_id:
-        return Outcome(Ending.NO_EFFECT, f"it answered HTTP {status}", received)
+    """For a whole HTTP reply that is no rejection, or with status 200 for the answer inside a stream."""
+    if received and received.answers(request_id):
+        is_error = received.body.get("error") is not None
+        if status == 200 or (is_error and status >= 400):
+            return judge_answer(call, received)
     if status != 200:
         return Outcome(Ending.LOST, f"the server answered HTTP {status}")
     return Outcome(Ending.LOST, "the server's reply was not an answer to it")
@@ -82,9 +71,13 @@ def judge_answer(call: Call, answer: Received) -> Outcome:
     if answers.asks_for_input(response):
         expects = identity.request_state_digest(response["result"].get("requestState"))
         return Outcome(Ending.ASKED_FOR_INPUT, answer=answer, expects=expects)
-    if answers.failed(response) and _refused_by_sdk(response, intent.tool):
-        return Outcome(Ending.NO_EFFECT, REFUSED_BY_SDK, answer)
-    if not answers.failed(response) and (task := tasks.handle_in(response)):
+    if call.leg and sdk_errors.rejects_request_state(response):
+        return Outcome(Ending.NO_EFFECT, "the server no longer takes an answer to its question", answer, ends_legs=True)
+    if why := sdk_errors.asks_for_retry(response):
+        return Outcome(Ending.NO_EFFECT, why, answer)
+    if answers.failed(response):
+        return replace(judge_final(answer), claim=sdk_errors.claim_of(response, intent.tool))
+    if task := tasks.handle_in(response):
         handle = identity.task_digest(intent.upstream, task["taskId"])
         return Outcome(Ending.BECAME_TASK, answer=answer, task=handle)
     return judge_final(answer)
@@ -92,10 +85,3 @@ def judge_answer(call: Call, answer: Received) -> Outcome:
 
 def judge_final(answer: Received) -> Outcome:
     return Outcome(Ending.ERRORED if answers.failed(answer.body) else Ending.SUCCEEDED, answer=answer)
-
-
-def _refused_by_sdk(response: JsonObject, tool: str) -> bool:
-    if response.get("error") is not None and response["error"].get("code") != INVALID_PARAMS:
-        return False
-    text = answers.text_of(response)
-    return any(re.match(pattern.replace("{tool}", re.escape(tool)), text) for pattern in _SDK_REFUSALS)

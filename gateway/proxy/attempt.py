@@ -4,20 +4,28 @@ import asyncio
 
 from gateway.operations.calls import Call
 from gateway.operations.outcomes import Ending, Outcome, judge_reply
+from gateway.operations.rejections import is_rejection
 from gateway.protocol import answers, sse
 from gateway.protocol.answers import Received
 from gateway.protocol.headers import LAST_EVENT
+from gateway.proxy import proofs
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.feed import Arrival, Feed
 from gateway.upstreams.failures import MaybeSent, NotSent, TooLarge, UpstreamFailure
 from gateway.upstreams.upstream import Reply
 
+_LARGEST_FRAMED = 64 * 1024
 _RESUME_FAILURES = 5
 _RESUME_PAUSE_MS = (50, 250, 30_000)
 """The least, the usual and the most."""
 
 
 async def attempt(exchange: Exchange, call: Call, feed: Feed, headers: dict[str, str], body: bytes) -> Arrival:
+    arrival = await _send(exchange, call, feed, headers, body)
+    return arrival if arrival.outcome.ending is Ending.SUCCEEDED else await proofs.examined(exchange, body, arrival)
+
+
+async def _send(exchange: Exchange, call: Call, feed: Feed, headers: dict[str, str], body: bytes) -> Arrival:
     stream, status = _Stream(exchange, feed), 200
     try:
         async with exchange.upstream.send(exchange.principal, "POST", headers, body) as reply:
@@ -43,7 +51,12 @@ async def attempt(exchange: Exchange, call: Call, feed: Feed, headers: dict[str,
 
 async def _whole(exchange: Exchange, call: Call, reply: Reply) -> Arrival:
     body = await reply.read()
-    outcome = judge_reply(call, exchange.message.id, reply.status, answers.receive(body) or _framed(body))
+    request_id, received = exchange.message.id, answers.receive(body) or _framed(body)
+    if is_rejection(request_id, reply.status, body, received, reply.challenges if reply.status != 200 else ()):
+        why = "the server could not read the request" if reply.status == 200 else f"it answered HTTP {reply.status}"
+        outcome = Outcome(Ending.NO_EFFECT, why, received)
+    else:
+        outcome = judge_reply(call, request_id, reply.status, received)
     return Arrival(outcome, reply.status, reply.headers, body, reply.retry_after if reply.status != 200 else None)
 
 
@@ -55,6 +68,8 @@ def _sendable(event_id: bytes) -> str | None:
 
 def _framed(body: bytes) -> Received | None:
     """An error under an error status may still be framed as an event."""
+    if len(body) > _LARGEST_FRAMED:
+        return None
     events = sse.Parser(len(body) + 2).feed(body + b"\n\n")
     return next((answers.receive(event.data) for event in reversed(events) if event.data), None)
 

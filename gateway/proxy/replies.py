@@ -5,7 +5,8 @@ from gateway.operations.calls import Call
 from gateway.operations.identity import differing_fields, without
 from gateway.operations.refusals import CONFLICTS, Cause, Refusal, how_to_release
 from gateway.operations.states import Check, Operation, State
-from gateway.protocol import answers, jsonvalue, messages, tasks
+from gateway.policy.rules import Effect
+from gateway.protocol import answers, jsonvalue, messages
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.protocol.messages import Message
 from gateway.telemetry.masking import Mask
@@ -48,61 +49,43 @@ def refused(message: Message, upstream: str, refusal: Refusal, receipt: JsonObje
 
 
 def with_receipt(result: JsonObject, receipt: JsonObject) -> JsonObject:
-    return {**result, "_meta": as_object(result.get("_meta")) | {RECEIPT: receipt}}
+    return result | {"_meta": as_object(result.get("_meta")) | {RECEIPT: receipt}}
 
 
 def executed(response: JsonObject, receipt: JsonObject) -> JsonObject:
     """A JSON-RPC error is relayed as it came."""
     result = response.get("result")
-    return {**response, "result": with_receipt(result, receipt)} if isinstance(result, dict) else response
+    return response | {"result": with_receipt(result, receipt)} if isinstance(result, dict) else response
 
 
-def replayed(message: Message, stored: JsonObject, receipt: JsonObject, note: str | None = None) -> JsonObject:
+def replayed(message: Message, stored: JsonObject, receipt: JsonObject) -> JsonObject:
     """A stored response under this request's id, in the era of this request."""
     if (error := stored.get("error")) is not None:
         data = error.get("data")
         kept = data if isinstance(data, dict) else {} if data is None else {"data": data}
-        text = f"{answers.text_of(stored)}\n\n{note}" if note else answers.text_of(stored)
         return {
             "jsonrpc": "2.0",
             "id": message.id,
-            "error": {**error, "message": text, "data": kept | {RECEIPT: receipt}},
+            "error": error | {"message": answers.text_of(stored), "data": kept | {RECEIPT: receipt}},
         }
     result = with_receipt(stored["result"], receipt)
-    if message.modern:
-        result.setdefault("resultType", "complete")
-    if note and not answers.asks_for_input(stored) and not tasks.handle_in(stored):
-        content = result.get("content")
-        result["content"] = [*(content if isinstance(content, list) else ()), {"type": "text", "text": note}]
+    if message.modern and "resultType" not in result:
+        result = result | {"resultType": "complete"}
     return messages.result_response(message.id, result)
 
 
-def with_warning(response: JsonObject, warning: str, *, one_block: bool) -> JsonObject:
-    """`one_block`: for a refusal, whose only text block takes it."""
-    if response.get("error") is not None:
-        return {**response, "error": {**response["error"], "message": f"{answers.text_of(response)}\n\n{warning}"}}
-    if answers.asks_for_input(response) or tasks.handle_in(response):
-        return response
-    content = response["result"].get("content")
-    kept = [] if one_block or not isinstance(content, list) else content
-    text = f"{answers.text_of(response)} {warning}" if one_block else warning
-    return {**response, "result": {**response["result"], "content": [*kept, {"type": "text", "text": text}]}}
-
-
 def repeat_note(call: Call, operation: Operation) -> str:
+    if call.inferred and call.business is None and call.rule.effect is not Effect.ONCE:
+        return (
+            f"[onceward:replayed] This is the result of an identical call from {format_time(operation.sent_at)} "
+            f"({operation.id}), whose answer was not collected. Nothing new was sent, so it does not reflect "
+            "anything done since. To run the tool anew, make the same call again."
+        )
     note = (
         f"[onceward:replayed] This call was already made at {format_time(operation.sent_at)} ({operation.id}). "
         "It was not done again: nothing new was sent, and this is the result from then."
     )
     return " ".join([note, *_advice(call, operation)])
-
-
-def contradiction_note(operation: Operation, *, errored: bool) -> str:
-    finding = "it did happen, despite this error" if errored else "it does not agree with this answer"
-    return (
-        f"[onceward:contradicted] The gateway has checked the server's state for {operation.id}, and {finding}. "
-        "This run takes no more writes. Do not try again: stop, and report it."
-    )
 
 
 def _advice(call: Call, operation: Operation) -> list[str]:

@@ -12,7 +12,7 @@ from gateway.operations.states import Operation
 from gateway.policy.conditions import CannotEvaluate
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.proxy import catalog, replies
+from gateway.proxy import catalog, notes, replies
 from gateway.proxy.exchange import Exchange
 from gateway.telemetry import logs
 
@@ -40,7 +40,7 @@ async def answer(exchange: Exchange, verdict: Verdict, operation: Operation, sig
     if "structuredContent" not in result and await catalog.promises_structure(exchange, call.intent.tool):
         result["isError"] = True
     exchange.receipt = replies.receipt("shadowed", operation, exchange.run)
-    result = replies.with_receipt(result, exchange.receipt) | (
+    result = replies.with_receipt(notes.in_structure(result, text), exchange.receipt) | (
         {"resultType": "complete"} if exchange.message.modern else {}
     )
     await exchange.answer(messages.result_response(exchange.message.id, result))

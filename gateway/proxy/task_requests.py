@@ -17,7 +17,7 @@ from gateway.policy.conditions import CannotEvaluate
 from gateway.protocol import jsonvalue, messages, tasks
 from gateway.protocol.answers import Received
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.proxy import flight, replies, waiting
+from gateway.proxy import flight, notes, replies, waiting
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.relay import relay
 
@@ -53,6 +53,7 @@ def _from_ledger(exchange: Exchange, stored: Stored) -> JsonObject:
     task = tasks.handle_in(stored.handle or {}) or {}
     if answer and (message.modern or message.method == tasks.RESULT):
         answer = replies.executed(answer, replies.receipt("executed", operation, stored.run, operation.protected_until))
+        answer = notes.with_contradiction(answer, operation)
         if not exchange.caller.gone:
             exchange.gateway.ledger.later(lambda tx: waiters.heard(tx, operation), [operation.content], insist=True)
     if answer and message.method == tasks.RESULT:

@@ -11,7 +11,7 @@ from gateway.operations.refusals import Cause, Refusal
 from gateway.policy.rules import Effect, Rule
 from gateway.protocol import answers
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.proxy import replies
+from gateway.proxy import notes
 from gateway.proxy.gateway import Gateway
 from gateway.proxy.standings import Standing
 from gateway.telemetry import capture
@@ -29,6 +29,8 @@ class Watch:
         """Its answer is to be left as it is."""
         self.stored: JsonObject | None = None
         """The response that is being replayed, before any note."""
+        self.known_retry = False
+        """The replay goes to a caller that is owed the first answer's structure, unchanged."""
         self.entry: Entry | None = None
         self.intent = intent
         self._gateway = gateway
@@ -71,7 +73,7 @@ class Watch:
             await self._gateway.standings.share(self.visit, self.standing)
         if self.silent or not self.warnings:
             return response
-        return replies.with_warning(response, " ".join(self.warnings), one_block=refusal is not None)
+        return notes.added(response, " ".join(self.warnings), text_only=self.known_retry)
 
     def close(self, receipt: JsonObject) -> None:
         """For a call that ended with no answer."""

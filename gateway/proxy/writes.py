@@ -13,10 +13,10 @@ from gateway.operations.calls import Call
 from gateway.operations.decision import Action, Decision, lost_reply, outcome_for
 from gateway.operations.outcomes import Ending
 from gateway.operations.refusals import Cause, Refusal
-from gateway.operations.states import Check, Operation, State
+from gateway.operations.states import Operation, State
 from gateway.protocol import answers, tasks
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.proxy import claiming, flight, observing, replies, shadows, waiting
+from gateway.proxy import claiming, flight, notes, observing, replies, shadows, waiting
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.feed import Arrival
 from gateway.proxy.relay import is_outage, pass_on, relay
@@ -76,6 +76,9 @@ async def _send(
         place.leave_after(feed.paused_for or 0)
     elif landing.arrival is None:
         await _in_progress(exchange, sent, place)
+    elif landing.arrival.outcome.session_gone and landing.operation.state is State.UNKNOWN and sent.never_twice:
+        # Without a 404 the client would stay in its dead session. When it sends the call again, it meets the doubt.
+        await pass_on(exchange, 404, [], b"Session not found")
     elif landing.operation.owner is None and _left_in_doubt(landing.arrival, sent):
         await _tell_verdict(exchange, call, landing.operation, place)
     else:
@@ -101,7 +104,8 @@ async def _tell_verdict(exchange: Exchange, call: Call, settled: Operation, plac
     if stored and stored.result:
         # Its answer has come after all.
         exchange.receipt = replies.receipt("executed", settled, exchange.run, settled.protected_until)
-        await exchange.answer(replies.replayed(exchange.message, stored.result, exchange.receipt))
+        response = replies.replayed(exchange.message, stored.result, exchange.receipt)
+        await exchange.answer(_checked(exchange, response, settled))
         return place.delivered(settled)
     unanswered, seen = replace(settled, has_result=False), stored.seen if stored else None
     decision = outcome_for(call, unanswered, exchange.gateway.clock(), repeat=False)
@@ -115,8 +119,6 @@ async def _report(exchange: Exchange, call: Call, operation: Operation, arrival:
     exchange.receipt = replies.receipt("executed", operation, exchange.run, operation.protected_until)
     if exchange.observing:
         exchange.receipt |= {"mode": "observe"} | ({"would": exchange.would} if exchange.would else {})
-    if operation.checked is Check.CONTRADICTED and exchange.watch:
-        exchange.watch.warnings.append(replies.contradiction_note(operation, errored=outcome.ending is Ending.ERRORED))
     if _left_in_doubt(arrival, operation):
         await exchange.refuse(Refusal(lost_reply(call, operation, exchange.gateway.clock()), operation))
     elif outcome.answer is None and outcome.ending is not Ending.NO_EFFECT:
@@ -127,8 +129,10 @@ async def _report(exchange: Exchange, call: Call, operation: Operation, arrival:
         await exchange.refuse(Refusal(Cause.UPSTREAM_UNAVAILABLE, operation, outcome.detail or "", arrival.retry_after))
     elif outcome.answer:
         response = replies.executed(outcome.answer.body, exchange.receipt)
+        if answered:
+            response = _checked(exchange, response, operation)
         if status == 200:
-            response = {"jsonrpc": "2.0", **response, "id": exchange.message.id}
+            response = response | {"jsonrpc": "2.0", "id": exchange.message.id}
         await exchange.answer(response, 200 if is_outage(status) else status, arrival.headers)
     else:
         await pass_on(exchange, status, arrival.headers, arrival.body)
@@ -188,14 +192,33 @@ async def _tell(exchange: Exchange, call: Call, verdict: Verdict, place: Place) 
         return await _in_progress(exchange, operation, place)
     else:
         exchange.receipt = replies.receipt("replayed", operation, exchange.run, decision.protected_until)
-        note = replies.repeat_note(call, operation) if decision.repeat else None
-        result = await _owed_handle(exchange, operation) or result
-        if exchange.watch:
-            exchange.watch.stored = result
-        await exchange.answer(replies.replayed(exchange.message, result, exchange.receipt, note))
+        await _replay(exchange, call, operation, await _owed_handle(exchange, operation) or result, decision.repeat)
     if verdict.awaited:
         place.delivered(verdict.awaited)
     return None
+
+
+async def _replay(exchange: Exchange, call: Call, operation: Operation, result: JsonObject, repeat: bool) -> None:
+    """`repeat`: the caller may have had this answer before, and so is told that nothing was done again."""
+    known_retry = not repeat or _has_its_key_or_step(call, operation)
+    if exchange.watch:
+        exchange.watch.stored, exchange.watch.known_retry = result, known_retry
+    response = _checked(exchange, replies.replayed(exchange.message, result, exchange.receipt), operation)
+    if repeat:
+        response = notes.added(response, replies.repeat_note(call, operation), text_only=known_retry)
+    await exchange.answer(response)
+
+
+def _has_its_key_or_step(call: Call, operation: Operation) -> bool:
+    if call.intent.key is not None:
+        return call.intent.key == operation.key
+    # Through a business key, a call can meet the step of that name in another run.
+    in_its_run = call.business is None or call.primary.digest == operation.identity
+    return call.intent.step is not None and call.intent.step == operation.step and in_its_run
+
+
+def _checked(exchange: Exchange, response: JsonObject, operation: Operation) -> JsonObject:
+    return response if exchange.observing else notes.with_contradiction(response, operation)
 
 
 async def _owed_handle(exchange: Exchange, operation: Operation) -> JsonObject | None:

@@ -2,7 +2,8 @@ import asyncio
 from collections import Counter
 
 import pytest
-from aiohttp import web
+
+from tests.support.rejections import busy
 
 RULES = "look: read\nclick: repeatable\ndrop: deny"
 
@@ -49,9 +50,6 @@ async def test_calls_of_one_turn_count_as_one(gateways):
 
 
 async def test_every_call_counts_but_only_an_effect_is_a_write(gateways, upstream):
-    async def busy(seen):
-        return web.Response(status=429)
-
     agent = await gateways.start(RULES)
     upstream.next("pay", busy)
 

@@ -1,8 +1,8 @@
 import asyncio
 
 import pytest
-from aiohttp import web
 
+from tests.support.rejections import busy
 from tests.support.upstream import Gate, lose_reply, saying, succeed
 
 RULES = "look: read\npeek: read\nstatus: {effect: read, poll: true}\nclick: repeatable\ntap: repeatable\ndrop: deny"
@@ -109,9 +109,6 @@ async def test_streak_of_errors_lets_a_call_try_after_each_pause(agent, gateways
 
 
 async def test_retries_that_the_gateway_invited_are_no_loop(gateways, upstream):
-    async def busy(seen):
-        return web.Response(status=429)
-
     agent = await gateways.start("pay: {answer_within: 5ms}")
     gate = upstream.next("pay", Gate())
     upstream.always("mail", busy)

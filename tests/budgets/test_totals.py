@@ -4,9 +4,9 @@ import asyncio
 from collections import Counter
 
 import pytest
-from aiohttp import web
 
 from tests.support.faults import query
+from tests.support.rejections import busy
 from tests.support.upstream import lose_reply
 
 PRICES = "prices: {house: {input: 3, output: 15}}\n"
@@ -16,10 +16,6 @@ SUMS = """
     - {of: args.amount, max: 1, per: run}
     - {of: args.amount, max: 1.5, per: 24h, by: args.customer}
 """
-
-
-async def busy(seen):
-    return web.Response(status=429)
 
 
 async def test_hundred_parallel_calls_over_two_replicas_put_exactly_ten_through(gateways, upstream):

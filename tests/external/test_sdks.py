@@ -137,8 +137,8 @@ async def receipts_of_two_calls(client, tool, arguments):
 
 @pytest.mark.parametrize(
     ("tool", "arguments"),
-    [("refund", {"amount": 40}), ("charge", {"amount": "forty"}), ("charge", {})],
-    ids=["unknown-tool", "wrong-type", "missing-argument"],
+    [("refund", {"amount": 40}), ("charge", {"amount": "forty"}), ("charge", {}), ("charge", {"amount": 1.5})],
+    ids=["unknown-tool", "wrong-type", "missing-argument", "fraction"],
 )
 async def test_call_that_the_sdk_refuses_is_not_applied_and_may_be_sent_again(gateways, shop, tool, arguments):
     gateway = await gateways.start(url=shop.url)
@@ -146,6 +146,36 @@ async def test_call_that_the_sdk_refuses_is_not_applied_and_may_be_sent_again(ga
         assert await receipts_of_two_calls(client, tool, arguments) == [("executed", "not_applied")] * 2
 
     assert await shop.charges() == []
+
+
+async def test_lost_session_is_renewed_and_the_charge_is_made_once(gateways, shop):
+    gateway = await gateways.start(url=shop.url)
+    await shop.answer()
+
+    lost = await gateway.call("charge", {"amount": 40}, key="k", session="forgotten")
+    async with mcp.Client(f"{gateway.url}/mcp", mode="legacy") as client:
+        result = await client.call_tool("charge", {"amount": 40}, meta={"onceward/key": "k"})
+
+    assert (lost.status, result.meta[RECEIPT]["decision"], await shop.charges()) == (404, "executed", [40])
+
+
+async def test_client_that_checks_output_schemas_accepts_a_note(gateways, upstream, agent_of):
+    async def listing(seen):
+        closed = {"type": "object", "properties": {"id": {"type": "integer"}}, "additionalProperties": False}
+        return seen.result({"tools": [{"name": "charge", "inputSchema": {"type": "object"}, "outputSchema": closed}]})
+
+    async def hello(seen):
+        server = {"capabilities": {"tools": {}}, "serverInfo": {"name": "shop", "version": "1"}}
+        return seen.result(server | {"protocolVersion": "2025-11-25"})
+
+    upstream.always("initialize", hello)
+    upstream.always("tools/list", listing)
+    gateway = await gateways.start()
+    async with agent_of(f"{gateway.url}/mcp") as agent:
+        await agent.charge()
+        repeat = (await agent.charge())["result"]
+
+    assert repeat["structuredContent"]["onceward_note"].startswith("[onceward:replayed]")
 
 
 async def test_error_from_a_handler_is_errored_and_not_sent_again(gateways, shop):

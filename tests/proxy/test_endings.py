@@ -7,6 +7,7 @@ import pytest
 from aiohttp import web
 
 from tests.support.client import until
+from tests.support.rejections import busy, session_not_found
 from tests.support.upstream import Gate, event, succeed
 
 
@@ -76,6 +77,8 @@ async def respelled_id_under_400(seen):
     return seen.rpc_error(-32600, "after the commit", 400, id=str(seen.id))
 
 
+STATUSES = (400, 401, 403, 404, 405, 406, 413, 415, 429)
+VISIT = {"elicitations": [{"mode": "url", "url": "https://shop.example/", "elicitationId": "e", "message": "m"}]}
 ENDINGS = {
     "unknown": [
         cut_stream,
@@ -94,9 +97,32 @@ ENDINGS = {
         plain(503),
         rpc_error(-32603, "who knows", id=None),
         rpc_error(-32700, "from a proxy", 502, id=None),
+        *(plain(status) for status in STATUSES),
+        *(plain(status, text="<html>Not Found</html>", content_type="text/html") for status in STATUSES),
+        plain(404, text="404 page not found"),
+        plain(403, text='{"message": "Forbidden"}', content_type="application/json"),
+        plain(400, text='{"error": {"code": 400, "message": "Bad Request"}}', content_type="application/json"),
+        plain(401, headers={"www-authenticate": 'Basic realm="error pages"'}),
+        plain(429, headers={"retry-after": "7"}),
+        rpc_error(-32603, "Bad Request: the server went away", 400, id=None),
+        rpc_error(-32001, "Request timed out", 404, id=None),
     ],
     "not_applied": [
-        *(plain(status) for status in (400, 401, 403, 404, 405, 406, 413, 415, 429)),
+        busy,
+        plain(401, headers={"www-authenticate": 'Bearer error="invalid_token"'}),
+        plain(403, headers={"www-authenticate": 'Bearer error="insufficient_scope"'}),
+        # As the source of the Go, Rust, Java, C#, PHP and older Python SDKs has it.
+        plain(404, text="session not found\n"),
+        plain(404, text="Not Found: Session not found"),
+        plain(404, text='{"stackTrace":[],"jsonRpcError":{"code":-32603,"message":"Session not found: s1"}}'),
+        rpc_error(-32001, "Session not found", 404),
+        rpc_error(-32600, "Session not found or has expired.", 404, id=""),
+        plain(400, text="Bad Request: No valid session ID provided"),
+        plain(401, text="token expired\n"),
+        plain(413, text="Request body too large"),
+        rpc_error(-32000, "Bad Request: Server not initialized", 400),
+        rpc_error(-32000, "Bad Request: Server not initialized", 400, id=None),
+        rpc_error(0, "", error={"code": -32042, "message": "Authorise first", "data": VISIT}),
         rpc_error(-32600, "Session not found", 404, id="server-error"),
         rpc_error(-32700, "Parse error", 400, id=None),
         rpc_error(-32020, "Header mismatch", 400),
@@ -106,6 +132,11 @@ ENDINGS = {
     ],
     "errored": [
         tool_error("card declined"),
+        tool_error("Input validation error: memo too long"),
+        tool_error("Server not initialized"),
+        rpc_error(-32600, "Server not initialized"),
+        rpc_error(-32001, "Session not found"),
+        rpc_error(-32042, "a code that this server uses for something else"),
         framed_error_under_400,
         rpc_error(-32020, "a code that this older server uses for something else"),
         tool_error("Unknown tool: a_tool_that_pay_called"),
@@ -129,7 +160,8 @@ async def test_only_proof_of_no_effect_lets_the_retry_be_sent(gateways, upstream
 
         await agent.call("pay", {"n": number}, key=f"k{number}")
 
-        assert (number, ended, len(upstream.seen)) == (number, [state], 2 if state == "not_applied" else 1)
+        sent = len(upstream.requests("pay"))
+        assert (number, ended, sent) == (number, [state], 2 if state == "not_applied" else 1)
         assert first.status in (200, 400, 404, 405, 406, 413, 415)
         assert (first.verdict == "outcome_unknown") == (state == "unknown")
         assert len([message for message in first.messages if "method" not in message]) <= 1
@@ -154,7 +186,8 @@ async def test_no_connection_or_no_tls_is_never_sent(gateways, upstream, scheme)
 @pytest.mark.parametrize("tool", ["pay", "look"])
 async def test_upstreams_429_becomes_a_refusal_with_its_retry_after(gateways, upstream, tool):
     agent = await gateways.start("look: read")
-    upstream.next(tool, plain(429, headers={"retry-after": "7"}))
+    for limited in (tool, "ping"):
+        upstream.next(limited, plain(429, headers={"retry-after": "7"}))
 
     answer = await agent.call(tool)
 
@@ -209,7 +242,7 @@ async def test_late_answer_does_not_overrule_an_operator_and_goes_on_record(gate
 
 async def test_joiner_sends_for_itself_when_the_first_call_was_turned_away(gateways, upstream):
     agent = await gateways.start()
-    slow = upstream.next("pay", Gate(plain(404)))
+    slow = upstream.next("pay", Gate(session_not_found))
     first = asyncio.create_task(agent.call("pay", run="r", session="forgotten"))
     await slow.reached.wait()
     second = asyncio.create_task(agent.call("pay", run="r", session="new"))

@@ -1,9 +1,9 @@
 """A write that asks for input is one operation, and each of its legs is sent once."""
 
 import pytest
-from aiohttp import web
 
 from tests.support.gateways import TWO_AGENTS
+from tests.support.rejections import busy
 from tests.support.upstream import lose_reply, succeed
 
 YES = {"confirm": {"action": "accept"}}
@@ -86,9 +86,6 @@ async def test_volunteered_input_is_no_way_past_a_finished_operation(gateways, u
 
 
 async def test_leg_that_is_turned_away_leaves_the_operation_waiting_for_it(gateways, upstream):
-    async def busy(seen):
-        return web.Response(status=429)
-
     agent = await gateways.start()
     upstream.next("pay", asks("one"))
     upstream.next("pay", busy)

@@ -103,7 +103,7 @@ async def test_server_asks_for_input_in_the_middle_of_a_write(shop, gateways, mo
     async with Client(f"{gateway.url}/mcp", mode=mode, elicitation_callback=accept) as client:
         results = [await client.call_tool("careful_charge") for _ in range(2)]
 
-    assert [result.structured_content for result in results] == [{"result": "accept"}] * 2
+    assert [result.structured_content["result"] for result in results] == ["accept"] * 2
     assert (questions, shop.books, len(await gateway.operations())) == (["Sure?"], ["accept"], 1)
 
 

@@ -78,8 +78,8 @@ async def test_error_after_commit_is_replayed_with_a_note(gateways, upstream):
 
     assert upstream.count("create") == 1
     assert (first.verdict, first.state, first.texts) == ("executed", "errored", ["the mail server is down"])
-    assert (second.verdict, second.result["isError"], second.texts[0]) == ("replayed", True, first.text)
-    assert f"onceward ops resolve {first.operation} --outcome not_applied" in second.texts[1]
+    assert (second.verdict, second.result["isError"], second.text.startswith(first.text)) == ("replayed", True, True)
+    assert f"onceward ops resolve {first.operation} --outcome not_applied" in second.texts[0]
 
 
 @pytest.mark.parametrize("status", [200, 400, 404])
@@ -112,7 +112,7 @@ async def test_burst_of_identical_calls_is_one_effect_and_nine_results(gateways,
     answers = await calls
 
     assert upstream.count("book") == 1
-    assert [answer.result["structuredContent"] for answer in answers] == [{"id": 1}] * 9
+    assert [answer.result["structuredContent"]["id"] for answer in answers] == [1] * 9
     assert sorted(answer.verdict for answer in answers) == ["executed"] + ["replayed"] * 8
 
 

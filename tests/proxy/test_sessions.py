@@ -4,10 +4,10 @@ import asyncio
 import re
 
 import pytest
-from aiohttp import web
 
 from tests.support.client import HEADERS, Answer, messages_in, request, until
 from tests.support.gateways import TWO_AGENTS
+from tests.support.rejections import busy, session_not_found
 from tests.support.upstream import Gate, event
 
 SESSION = {"mcp-session-id": "s"}
@@ -115,11 +115,8 @@ async def test_write_is_resumed_with_no_caller_there(gateways, upstream):
 
 
 async def test_stream_that_cannot_be_resumed_is_unknown(gateways, upstream):
-    async def forgotten(seen):
-        return web.Response(status=404)
-
     agent = await gateways.start()
-    closes_early(upstream, b"id: e1\ndata:\n\n", forgotten).open()
+    closes_early(upstream, b"id: e1\ndata:\n\n", session_not_found).open()
 
     assert (await agent.call("pay", session="s")).verdict == "outcome_unknown"
 
@@ -142,9 +139,6 @@ async def test_session_works_only_for_the_principal_that_received_it(gateways, u
 
 
 async def test_cancelled_joiner_does_not_send_when_the_first_call_is_turned_away(gateways, upstream):
-    async def busy(seen):
-        return web.Response(status=429)
-
     agent = await gateways.start()
     slow = upstream.next("pay", Gate(busy))
     first = asyncio.create_task(agent.call("pay", session="s"))

@@ -48,7 +48,8 @@ async def test_checks_apply_and_the_planned_change_and_the_need_for_approval_are
         {"status": "refunded"},
         True,
     )
-    assert [it.result["structuredContent"] for it in answers] == [{"id": shown["id"], "was": "paid"}] * 2
+    for it in answers:
+        assert it.result["structuredContent"] == {"id": shown["id"], "was": "paid", "onceward_note": it.texts[0]}
 
 
 async def test_shadowed_and_real_operations_never_meet(gateways, upstream):

@@ -258,7 +258,7 @@ async def test_write_that_meets_a_bad_secret_or_a_revoked_token_happens_once_on_
         upstream=f"oauth: {{token_url: '{site.url}/token', client_id: id, client_secret: '{SECRET}'}}"
     )
     site.script["/token"] += [reply(401, {"error": "invalid_client"})] * 2
-    upstream.next("charge", reply(401))
+    upstream.next("charge", reply(401, headers={"www-authenticate": 'Bearer error="invalid_token"'}))
 
     answers = [await gateway.call("charge", key="order-1") for _ in range(4)]
 

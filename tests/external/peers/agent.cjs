@@ -10,6 +10,8 @@ const report = (fields) => console.log(JSON.stringify(fields));
 async function connect(url) {
   const client = new Client({ name: "agent", version: "1" });
   await client.connect(new StreamableHTTPClientTransport(url));
+  // It checks results only against schemas that it has listed.
+  await client.listTools();
   report({ session: client.transport.sessionId });
   return client;
 }
