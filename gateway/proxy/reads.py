@@ -65,7 +65,7 @@ async def _objection(exchange: Exchange, watch: Watch, named: Rule) -> Refusal |
 
 async def _was_a_write(exchange: Exchange, intent: Intent, named: Rule) -> Refusal | None:
     """Making a tool a read does not free a call to it whose outcome is still open."""
-    if (intent.upstream, intent.tool) not in exchange.gateway.unresolved_tools:
+    if (intent.server_id, intent.tool) not in exchange.gateway.unresolved_tools:
         return None
     with contextlib.suppress(Rejected):
         intent = metadata.with_keys(exchange, intent)

@@ -81,11 +81,14 @@ def repeat_note(call: Call, operation: Operation) -> str:
             f"({operation.id}), whose answer was not collected. Nothing new was sent, so it does not reflect "
             "anything done since. To run the tool anew, make the same call again."
         )
-    note = (
+    return " ".join([not_done_again(operation), *_advice(call, operation)])
+
+
+def not_done_again(operation: Operation) -> str:
+    return (
         f"[onceward:replayed] This call was already made at {format_time(operation.sent_at)} ({operation.id}). "
         "It was not done again: nothing new was sent, and this is the result from then."
     )
-    return " ".join([note, *_advice(call, operation)])
 
 
 def _advice(call: Call, operation: Operation) -> list[str]:

@@ -14,6 +14,7 @@ from gateway.operations.outcomes import judge_final
 from gateway.operations.refusals import Cause, Refusal
 from gateway.operations.states import State
 from gateway.policy.conditions import CannotEvaluate
+from gateway.policy.rules import Effect
 from gateway.protocol import jsonvalue, messages, tasks
 from gateway.protocol.answers import Received
 from gateway.protocol.jsonvalue import JsonObject
@@ -54,6 +55,10 @@ def _from_ledger(exchange: Exchange, stored: Stored) -> JsonObject:
     if answer and (message.modern or message.method == tasks.RESULT):
         answer = replies.executed(answer, replies.receipt("executed", operation, stored.run, operation.protected_until))
         answer = notes.with_contradiction(answer, operation)
+        # A legacy call that repeats a task gets its handle, which has no room for the note.
+        if message.method == tasks.RESULT and operation.heard and operation.effect is Effect.ONCE:
+            named = operation.key is not None or operation.step is not None
+            answer = notes.added(answer, replies.not_done_again(operation), text_only=named)
         if not exchange.caller.gone:
             exchange.gateway.ledger.later(lambda tx: waiters.heard(tx, operation), [operation.content], insist=True)
     if answer and message.method == tasks.RESULT:

@@ -18,7 +18,7 @@ CLOSED = {
 }
 PROBED = """
 look: read
-pay: {verify: {tool: look, args: {}, applied: "result.found == true"}}
+pay: {verify: {tool: look, args: {}, applied: "state.paid"}, expect: {amount: 40}}
 """
 
 
@@ -118,7 +118,7 @@ async def test_loop_warning_on_a_read_is_in_the_structure(gateways, upstream):
 
 async def test_contradicted_success_is_an_error_and_so_is_its_replay(gateways, upstream):
     agent = await gateways.start(PROBED)
-    upstream.always("look", saying('{"found": false}'))
+    upstream.always("look", saying('{"paid": true, "amount": 4000}'))
 
     for answer in [await agent.call("pay", run="r", key="k") for _ in range(2)]:
         assert answer.result["isError"]

@@ -50,7 +50,8 @@ async def test_impatient_client_gets_the_real_result_in_a_new_session(gateways, 
 
     answer = await retry
     assert upstream.count("send") == 1
-    assert (answer.message["id"], answer.verdict, answer.texts) == ("retry", "replayed", ["done 1"])
+    assert (answer.message["id"], answer.verdict, answer.texts[0]) == ("retry", "replayed", "done 1")
+    assert ("[onceward:replayed]" in answer.text) == (effect != "once")
 
 
 async def test_gateway_killed_mid_send_leaves_the_operation_unknown(gateways, upstream):

@@ -28,7 +28,8 @@ async def test_cancelled_write_runs_on_and_the_retry_collects_it(gateways, upstr
     await first
     retry = await agent.call("click", session="s")
 
-    assert (retry.verdict, retry.texts, upstream.requests("notifications/cancelled")) == ("replayed", ["done 1"], [])
+    assert (retry.verdict, retry.texts[0], upstream.requests("notifications/cancelled")) == ("replayed", "done 1", [])
+    assert "To run the tool anew" in retry.result["structuredContent"]["onceward_note"]
 
 
 async def test_cancellation_of_anything_else_is_relayed(gateways, upstream):

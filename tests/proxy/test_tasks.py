@@ -65,6 +65,8 @@ async def test_legacy_retry_in_a_new_session_gets_the_handle_and_then_the_result
 
     assert (retry.result["task"], working.result["status"], late.result["task"]) == (TASK, "working", TASK)
     assert (result.texts, result.state, upstream.count("pay")) == (["paid"], "succeeded", 1)
+    again = await agent.ask("tasks/result", ABOUT, headers={"mcp-session-id": "third"})
+    assert again.texts[1].startswith("[onceward:replayed]")
 
 
 @pytest.mark.parametrize(
