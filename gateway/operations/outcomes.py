@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gateway.operations import identity, sdk_errors
 from gateway.operations.calls import Call
-from gateway.operations.sdk_errors import Claim
+from gateway.operations.sdk_errors import Wording
 from gateway.operations.states import Operation, State
 from gateway.protocol import answers, tasks
 from gateway.protocol.answers import Received
@@ -33,7 +33,7 @@ class Outcome(Struct, frozen=True, gc=False):
     task: bytes | None = None
     tools_own: bool = True
     """False for an error that may be about fetching the tool's answer, and not be that answer."""
-    claim: Claim | None = None
+    wording: Wording | None = None
     """The error is worded as an SDK's refusal. It has no effect only once that has been checked."""
     ends_legs: bool = False
     """The question that the operation waits on can no longer be answered, so the call must start again."""
@@ -76,7 +76,7 @@ def judge_answer(call: Call, answer: Received) -> Outcome:
     if why := sdk_errors.asks_for_retry(response):
         return Outcome(Ending.NO_EFFECT, why, answer)
     if answers.failed(response):
-        return replace(judge_final(answer), claim=sdk_errors.claim_of(response, intent.tool))
+        return replace(judge_final(answer), wording=sdk_errors.wording_of(response, intent.tool))
     if task := tasks.handle_in(response):
         handle = identity.task_digest(intent.upstream, task["taskId"])
         return Outcome(Ending.BECAME_TASK, answer=answer, task=handle)

@@ -1,6 +1,6 @@
 """Recognises the errors that the official SDKs and FastMCP give before a tool's handler runs.
 
-A handler can throw any of these texts after it has committed. So a wording is only a claim, which
+A handler can throw any of these texts after it has committed. So a wording is only a hint, which
 `proxy/proofs.py` holds against what the server lists.
 """
 
@@ -15,7 +15,7 @@ from gateway.protocol.jsonvalue import JsonObject, as_object
 _EXPIRED_STATE = "Invalid or expired requestState"
 
 
-class Claim(Enum):
+class Wording(Enum):
     NO_SUCH_TOOL = auto()
     NOT_INITIALIZED = auto()
     STRICT_VALIDATOR = auto()
@@ -30,19 +30,19 @@ class Claim(Enum):
 
 _PREFIX = r"(MCP error -32602: |Invalid params: )?"
 _WORDINGS = (
-    (Claim.NO_SUCH_TOOL, r"(Unknown tool|Tool not found):? ['\"]?({tool}|invalid_tool_name)['\"]?\.?\Z"),
-    (Claim.NO_SUCH_TOOL, r"Tool (['\"]?{tool}['\"]? )?(not found|disabled)\Z"),
-    (Claim.COERCING_VALIDATOR, r"Error executing tool {tool}: \d+ validation errors? for \w+Arguments\n"),
-    (Claim.COERCING_VALIDATOR, r"(Error calling tool '{tool}': )?\d+ validation errors? for call\[.*\](\n|\Z)"),
-    (Claim.COERCING_VALIDATOR, r"(Input validation error: )?Invalid arguments for tool {tool}: "),
+    (Wording.NO_SUCH_TOOL, r"(Unknown tool|Tool not found):? ['\"]?({tool}|invalid_tool_name)['\"]?\.?\Z"),
+    (Wording.NO_SUCH_TOOL, r"Tool (['\"]?{tool}['\"]? )?(not found|disabled)\Z"),
+    (Wording.COERCING_VALIDATOR, r"Error executing tool {tool}: \d+ validation errors? for \w+Arguments\n"),
+    (Wording.COERCING_VALIDATOR, r"(Error calling tool '{tool}': )?\d+ validation errors? for call\[.*\](\n|\Z)"),
+    (Wording.COERCING_VALIDATOR, r"(Input validation error: )?Invalid arguments for tool {tool}: "),
     # Go, Java, Rust and PHP
-    (Claim.STRICT_VALIDATOR, r"validating \"arguments\": "),
-    (Claim.STRICT_VALIDATOR, r"Tool \({tool}\) input validation failed: "),
-    (Claim.STRICT_VALIDATOR, r"failed to deserialize parameters: "),
-    (Claim.STRICT_VALIDATOR, r"Invalid parameters for tool '{tool}': "),
-    (Claim.SOME_VALIDATOR, r"(Input )?validation (error|failed)|(Invalid|Missing required) (arguments|param|input)"),
-    (Claim.SOME_VALIDATOR, r"Tool '{tool}' parameter validation failed"),
-    (Claim.BINDING_OR_HANDLER, r"An error occurred invoking '{tool}'\.\Z"),
+    (Wording.STRICT_VALIDATOR, r"validating \"arguments\": "),
+    (Wording.STRICT_VALIDATOR, r"Tool \({tool}\) input validation failed: "),
+    (Wording.STRICT_VALIDATOR, r"failed to deserialize parameters: "),
+    (Wording.STRICT_VALIDATOR, r"Invalid parameters for tool '{tool}': "),
+    (Wording.SOME_VALIDATOR, r"(Input )?validation (error|failed)|(Invalid|Missing required) (arguments|param|input)"),
+    (Wording.SOME_VALIDATOR, r"Tool '{tool}' parameter validation failed"),
+    (Wording.BINDING_OR_HANDLER, r"An error occurred invoking '{tool}'\.\Z"),
 )
 _NOT_INITIALIZED = re.compile(
     r"(MCP error -\d+: )?((Bad|Invalid) Request: )?(Server|Session) (is )?not initialized\Z"
@@ -54,18 +54,18 @@ _NOT_INITIALIZED = re.compile(
 )
 
 
-def claim_of(response: JsonObject, tool: str) -> Claim | None:
+def wording_of(response: JsonObject, tool: str) -> Wording | None:
     """For a tool's error, or a JSON-RPC error."""
     if says_not_initialized(response):
-        return Claim.NOT_INITIALIZED
+        return Wording.NOT_INITIALIZED
     error = as_object(response.get("error"))
     # Ruby puts its wording in `data`.
     texts = [text for text in (answers.text_of(response), error.get("data")) if isinstance(text, str)]
-    for claim, wording in _WORDINGS:
-        pattern = _PREFIX + f"({wording.replace('{tool}', re.escape(tool))})"
+    for wording, source in _WORDINGS:
+        pattern = _PREFIX + f"({source.replace('{tool}', re.escape(tool))})"
         if any(re.match(pattern, text, re.IGNORECASE) for text in texts):
-            return claim
-    return Claim.SOME_VALIDATOR if error.get("code") == INVALID_PARAMS else None
+            return wording
+    return Wording.SOME_VALIDATOR if error.get("code") == INVALID_PARAMS else None
 
 
 def says_not_initialized(response: JsonObject) -> bool:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gateway.operations import sdk_errors
 from gateway.operations.outcomes import REFUSED_BY_SDK, Ending, Outcome
-from gateway.operations.sdk_errors import Claim
+from gateway.operations.sdk_errors import Wording
 from gateway.protocol import answers, jsonvalue
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import Json
@@ -34,9 +34,9 @@ async def examined(exchange: Exchange, request: bytes, arrival: Arrival) -> Arri
     """The arrival, with no effect if that can be proved. `request` is the body as it was sent."""
     outcome = arrival.outcome
     with contextlib.suppress(UpstreamFailure, TimeoutError):
-        if outcome.claim and outcome.answer:
+        if outcome.wording and outcome.answer:
             text = answers.text_of(outcome.answer.body)
-            if why := await _borne_out(exchange, outcome.claim, text, request):
+            if why := await _borne_out(exchange, outcome.wording, text, request):
                 return replace(arrival, outcome=Outcome(Ending.NO_EFFECT, why, outcome.answer))
         elif outcome.ending is Ending.LOST and arrival.status == 404 and SESSION in exchange.line.headers:
             return await _after_bare_404(exchange, arrival)
@@ -45,23 +45,23 @@ async def examined(exchange: Exchange, request: bytes, arrival: Arrival) -> Arri
     return arrival
 
 
-async def _borne_out(exchange: Exchange, claim: Claim, text: str, request: bytes) -> str | None:
-    """Why the call had no effect, if the server's list of tools agrees with the claim."""
+async def _borne_out(exchange: Exchange, wording: Wording, text: str, request: bytes) -> str | None:
+    """Why the call had no effect, if the server's list of tools agrees with the wording."""
     async with asyncio.timeout(_ASK_SECONDS):
-        if claim is Claim.NOT_INITIALIZED:
+        if wording is Wording.NOT_INITIALIZED:
             refused_too = sdk_errors.says_not_initialized((await exchange.line.ask("tools/list", {})).body)
             return "the server has not initialized this MCP session" if refused_too else None
         # Asked afresh and in the caller's session, since a server can change its tools, and show each caller others.
         tools = await all_pages(partial(exchange.line.ask, "tools/list"))
     schemas = [tool.get("inputSchema") for tool in tools if tool["name"] == exchange.message.params["name"]]
-    if claim is Claim.NO_SUCH_TOOL:
+    if wording is Wording.NO_SUCH_TOOL:
         return None if schemas else REFUSED_BY_SDK
     # Of two definitions under one name, there is no telling which the call reached.
-    return REFUSED_BY_SDK if len(schemas) == 1 and await _breaks(schemas[0], claim, text, request) else None
+    return REFUSED_BY_SDK if len(schemas) == 1 and await _breaks(schemas[0], wording, text, request) else None
 
 
-async def _breaks(schema: Json, claim: Claim, text: str, request: bytes) -> bool:
-    question = jsonvalue.encode([claim.name, text[:_LONGEST_ERROR], schema])
+async def _breaks(schema: Json, wording: Wording, text: str, request: bytes) -> bool:
+    question = jsonvalue.encode([wording.name, text[:_LONGEST_ERROR], schema])
 
     def check() -> bool:
         given = b"".join([question[:-1], b",", request, b"]"])

@@ -2,7 +2,7 @@
 
 It has a process to itself, because the schema is the server's: a pattern or a reference in it can take for ever, and
 a thread could be neither stopped nor kept from holding the interpreter. It imports nothing of the gateway, to start
-quickly. Its input is `[claim, error text, schema, request]` as JSON, and it exits with 0 if the error is explained.
+quickly. Its input is `[wording, error text, schema, request]` as JSON, and it exits with 0 if the error is explained.
 """
 
 import contextlib
@@ -26,28 +26,28 @@ _BOOLEAN_WORDS = "true false t f yes no y n on off none".split()
 def main() -> int:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
-    claim, text, schema, request = json.load(sys.stdin.buffer)
+    wording, text, schema, request = json.load(sys.stdin.buffer)
     formats = FormatChecker()
     formats.checks("date-time", ValueError)(lambda value: not isinstance(value, str) or _is_time(value))
     formats.checks("uri", ValueError)(lambda value: not isinstance(value, str) or bool(urlsplit(value).scheme))
     # With an empty registry, no reference is fetched.
     validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry(), format_checker=formats)
     errors = validator.iter_errors(request["params"].get("arguments") or {})
-    return 0 if any(_explains(error, claim, text) for error in errors) else 1
+    return 0 if any(_explains(error, wording, text) for error in errors) else 1
 
 
 def _is_time(value: str) -> bool:
     return datetime.fromisoformat(value).tzinfo is not None
 
 
-def _explains(error: ValidationError, claim: str, text: str) -> bool:
-    """`claim` is the name of an `sdk_errors.Claim`."""
-    if claim == "BINDING_OR_HANDLER":
+def _explains(error: ValidationError, wording: str, text: str) -> bool:
+    """`wording` is the name of an `sdk_errors.Wording`."""
+    if wording == "BINDING_OR_HANDLER":
         return error.validator in ("required", "type") and len(error.path) < 2 and _no_server_takes(error)
     # The Python SDK's low-level server quotes jsonschema.
-    if claim == "STRICT_VALIDATOR" or _no_server_takes(error) or _is_quoted(error, text):
+    if wording == "STRICT_VALIDATOR" or _no_server_takes(error) or _is_quoted(error, text):
         return True
-    return claim == "COERCING_VALIDATOR" and any(_names(text, field) for field in _fields(error))
+    return wording == "COERCING_VALIDATOR" and any(_names(text, field) for field in _fields(error))
 
 
 def _no_server_takes(error: ValidationError) -> bool:
