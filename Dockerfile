@@ -13,12 +13,13 @@ RUN /opt/onceward/bin/pip install --no-cache-dir --no-deps . \
 FROM ${BASE}
 RUN groupadd --gid 10001 onceward \
     && useradd --uid 10001 --gid 10001 --no-log-init --home-dir /var/lib/onceward --shell /usr/sbin/nologin onceward \
-    && install --directory --owner 10001 --group 10001 --mode 700 /var/lib/onceward
+    && install --directory --owner 10001 --group 10001 --mode 700 /var/lib/onceward /var/cache/onceward
 COPY --from=build /opt/onceward /opt/onceward
 
 # The health check and `onceward ops` find the gateway at ONCEWARD_URL. Set it if `listen` has another port.
 ENV PATH=/opt/onceward/bin:/usr/local/bin:/usr/bin:/bin \
     PYTHONUNBUFFERED=1 \
+    XDG_STATE_HOME=/var/lib \
     ONCEWARD_URL=http://127.0.0.1:8484
 
 # Numeric, so that Kubernetes can verify runAsNonRoot.

@@ -50,6 +50,7 @@ async def serving(
     token, config, log = secrets.token_hex(16), folder / f"{name}.yaml", folder / f"{name}.log"
     config.write_text(json.dumps({"listen": "127.0.0.1:0", **settings}))
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("OTEL_", "ONCEWARD_"))}
+    environment["XDG_STATE_HOME"] = str(config.parent / "state")
     environment |= {"ONCEWARD_OPERATOR_TOKEN": token, "no_proxy": "127.0.0.1", **(variables or {})}
     preload = IMPORTED if forked else ()
     began = time.monotonic()

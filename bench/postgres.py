@@ -22,8 +22,9 @@ def _programs() -> str:
 
 
 class PostgresServer:
-    def __init__(self, *, fsync: bool = True) -> None:
+    def __init__(self, *, fsync: bool = True, standby_of: "PostgresServer | None" = None) -> None:
         """Without `fsync` it suits brief tests: commits outlive a crash of the server only, and nothing is vacuumed."""
+        self._primary = standby_of
         self._fsync = fsync
         self._programs = _programs()
         # PostgreSQL will not run as root.
@@ -39,7 +40,11 @@ class PostgresServer:
         try:
             if self._user:
                 shutil.chown(self.folder, self._user)
-            self._run("initdb", "--username=onceward", "--auth=trust", "--encoding=UTF8", "--no-sync")
+            if self._primary:
+                source = f"--dbname={self._primary.url('postgres')}"
+                self._run("pg_basebackup", source, "--write-recovery-conf", "--checkpoint=fast", "--no-sync")
+            else:
+                self._run("initdb", "--username=onceward", "--auth=trust", "--encoding=UTF8", "--no-sync")
             self.start()
         except BaseException:
             self.__exit__()
@@ -69,6 +74,13 @@ class PostgresServer:
     def stop(self) -> None:
         """As a crash would: with no checkpoint, and no goodbye to its clients."""
         self._run("pg_ctl", "stop", "--wait", "--mode=immediate")
+
+    def take_over(self, port: int) -> None:
+        """Promotes this standby with what it has received, and moves it to the address of its stopped primary."""
+        self._run("pg_ctl", "promote", "--wait")
+        self._run("pg_ctl", "stop", "--wait", "--mode=fast")
+        self.port = port
+        self.start()
 
     def url(self, database: str) -> str:
         return f"postgresql://onceward@127.0.0.1:{self.port}/{database}"

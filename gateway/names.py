@@ -13,9 +13,9 @@ _CROCKFORD = b"0123456789ABCDEFGHJKMNPQRSTVWXYZ" * 8
 _NOT_TEXT = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 
 
-def new_id(prefix: str) -> str:
-    """A prefixed ULID, so that ids sort by age."""
-    high, low = divmod(system_clock(), 1024)
+def new_id(prefix: str, now: int | None = None) -> str:
+    """A prefixed ULID, so that ids sort by age. Where that order decides something, give the ledger's time."""
+    high, low = divmod(system_clock() if now is None else now, 1024)
     digits = _digits_of(high) + bytes(divmod(low, 32)) + os.urandom(16)
     return f"{prefix}_{digits.translate(_CROCKFORD).decode()}"
 

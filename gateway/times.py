@@ -1,11 +1,14 @@
 """Times and durations. Inside the gateway both are whole milliseconds."""
 
+import contextlib
 import functools
 import re
+import sys
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from decimal import Decimal
+from pathlib import Path
 
 Clock = Callable[[], int]
 
@@ -17,10 +20,31 @@ DAY = 24 * HOUR
 _UNITS = {"d": DAY, "h": HOUR, "m": MINUTE, "s": SECOND, "ms": 1}
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(ms|s|m|h|d)")
 _LONGEST = 36_500 * DAY
+# Each goes on counting while its machine is suspended.
+if sys.platform == "linux":
+    _UPTIME = time.CLOCK_BOOTTIME
+else:
+    _UPTIME = time.CLOCK_MONOTONIC
 
 
 def system_clock() -> int:
     return time.time_ns() // 1_000_000
+
+
+def uptime() -> int:
+    """A clock that cannot be set, and that every process of one boot shares."""
+    return time.clock_gettime_ns(_UPTIME) // 1_000_000
+
+
+@functools.cache
+def boot_id() -> str | None:
+    """The same for all processes whose `uptime` can be compared. None where the system does not say."""
+    found = None
+    with contextlib.suppress(OSError):
+        found = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        # A container can be given an uptime of its own.
+        found = "/".join([found, *Path("/proc/self/timens_offsets").read_text().split()])
+    return found
 
 
 def parse_duration(text: str) -> int:

@@ -7,6 +7,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The ledger does not answer, so writes are refused.
+      - alert: OncewardLedgerInDoubt
+        expr: onceward_ledger_in_doubt == 1
+        for: 0m
+        labels: {severity: critical}
+        annotations:
+          summary: The ledger may have forgotten writes, so new ones are refused. See onceward writes status.
       - alert: OncewardUnknownOutcome
         expr: max by (upstream) (onceward_unknown_oldest_age_seconds) > 900
         for: 1m

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway import __version__
-from gateway.ledger import usages, vitals
+from gateway.ledger import stops, usages, vitals
 from gateway.ledger.costs import OTHERS, Total
 from gateway.ledger.database import LedgerUnavailable
 from gateway.proxy.gateway import Gateway
@@ -29,7 +29,7 @@ class Monitor:
     def __init__(self, gateway: Gateway, *, exporting: bool) -> None:
         self._gateway = gateway
         self._registry = CollectorRegistry()
-        self._up = False
+        self._up = self._in_doubt = False
         self._unknowns: dict[str, vitals.Unknowns] = {}
         self._spent: dict[str, Counter[str]] = {}
         self._summed_at = float("-inf")
@@ -46,6 +46,11 @@ class Monitor:
             meter.create_observable_gauge(name, [lambda _: observe()], unit, text)
 
         gauge("onceward.ledger.up", "1 if the ledger answered.", lambda: [Observation(int(self._up))])
+        gauge(
+            "onceward.ledger.in_doubt",
+            "1 if writes are refused until an operator accepts the ledger.",
+            lambda: [Observation(int(self._in_doubt))],
+        )
         gauge("onceward.unknown.operations", "Writes whose outcome is unknown.", lambda: self._open("count"))
         gauge("onceward.unknown.oldest_age", "The age of the oldest.", lambda: self._open("oldest_seconds"), "s")
         gauge("onceward.tokens", "Tokens that runs reported.", self._tokens)
@@ -73,6 +78,7 @@ class Monitor:
             async with asyncio.timeout(_PATIENCE_SECONDS), self._reading:
                 found = await ledger.read(vitals.unknowns)
                 self._unknowns, up = dict.fromkeys(self._gateway.upstreams, vitals.Unknowns()) | found, True
+                self._in_doubt = await ledger.read(stops.ledger_doubt) is not None
                 # These sums cost more, and anyone may scrape.
                 if time.monotonic() - self._summed_at >= _FRESH_SECONDS:
                     self._summed_at = time.monotonic()

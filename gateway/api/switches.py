@@ -1,7 +1,8 @@
 """The routes of the switch that stops all writes, to one upstream or to every one."""
 
 from gateway.api.routing import Asked, Noted, Problem, Route
-from gateway.ledger import stops
+from gateway.ledger import continuity, stops
+from gateway.ledger.database import LedgerUnavailable
 from gateway.policy.fields import suggestion
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.telemetry import logs
@@ -13,9 +14,12 @@ class Switching(Noted):
 
 
 async def list_switches(asked: Asked) -> JsonObject:
-    """Where writes are stopped. An `upstream` of null is all of them."""
+    """Where writes are stopped. An `upstream` of null is all of them. The `cause` says why."""
     found = await asked.gateway.ledger.read(stops.switches)
-    items = [{"upstream": it.upstream, "at": format_time(it.at), "by": it.actor, "note": it.note} for it in found]
+    items = [
+        {"upstream": it.upstream, "cause": it.cause, "at": format_time(it.at), "by": it.actor, "note": it.note}
+        for it in found
+    ]
     return {"items": items, "next": None}
 
 
@@ -35,8 +39,28 @@ async def _switch(asked: Asked, *, stopped: bool) -> JsonObject:
     if body.upstream is not None and body.upstream not in known:
         hint = suggestion(body.upstream, asked.gateway.config.upstreams, "the upstreams are")
         raise Problem(404, f"there is no upstream {body.upstream[:100]!r} ({hint})")
+    if not stopped and body.upstream is None:
+        causes = {stop.cause for stop in await ledger.read(stops.switches) if stop.upstream is None}
+        if causes == {stops.LEDGER_IN_DOUBT}:
+            raise Problem(409, f"writes are stopped because the ledger may have forgotten some. {stops.WAY_ON}")
     await ledger.write(lambda tx: stops.switch(tx, body.upstream, actor, body.note, stopped=stopped), first=True)
     logs.warning("writes_switched", stopped=stopped, upstream=body.upstream, operator=actor)
+    return await list_switches(asked)
+
+
+async def accept_ledger(asked: Asked) -> JsonObject:
+    """Lets writes go on with a ledger that was deleted, replaced, set back or restored.
+
+    A retry of a write that the ledger has forgotten is then sent again.
+    """
+    body, actor = await asked.body(Noted), asked.principal.name
+    try:
+        doubt = await asked.gateway.ledger.write(lambda tx: continuity.accept(tx, actor, body.note), first=True)
+    except LedgerUnavailable as error:
+        if error.advice:
+            raise Problem(503, f"the ledger cannot be accepted yet. {error.advice}") from None
+        raise
+    logs.warning("ledger_accepted", operator=actor, in_doubt_since=format_time(doubt.at))
     return await list_switches(asked)
 
 
@@ -44,4 +68,5 @@ ROUTES = [
     Route("GET", "/v1/writes", list_switches),
     Route("POST", "/v1/writes/stop", stop_writes, body=Switching),
     Route("POST", "/v1/writes/resume", resume_writes, body=Switching),
+    Route("POST", "/v1/ledger/accept", accept_ledger, body=Noted),
 ]

@@ -1,4 +1,4 @@
-"""`onceward ledger`: upkeep that works on the database itself, whether or not a gateway is serving."""
+"""`onceward ledger`: upkeep. All but `accept` work on the database itself, whether or not a gateway is serving."""
 
 import contextlib
 import os
@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gateway.cli.operating import NoteOption, connected
 from gateway.cli.terminal import FAILED, ConfigOption, JsonOption, fail, json_text, visible
 
 if TYPE_CHECKING:
     from gateway.ledger.database import Database
     from gateway.policy.config import Config
 
-app = typer.Typer(help="Migrate, prune or back up the ledger.", no_args_is_help=True)
+app = typer.Typer(help="Migrate, prune, back up or accept the ledger.", no_args_is_help=True)
 
 _Ledger = Annotated[str | None, typer.Option("--ledger", metavar="URL", help="The ledger, in place of the file's.")]
 
@@ -87,7 +88,10 @@ async def _prune(database: "Database", retention: int) -> int:
     from gateway.ledger.ledger import Ledger
     from gateway.ledger.pruning import prune_all
 
+    database.keep_time()
     async with contextlib.aclosing(Ledger(database)) as ledger:
+        # The clock is set at the first write.
+        await ledger.flush()
         return await prune_all(ledger, retention)
 
 
@@ -113,3 +117,13 @@ def backup(
     size = target.stat().st_size
     text = visible(f"Backed up {database.name} to {target} ({size} bytes).")
     print(json_text({"ledger": database.name, "file": str(target), "bytes": size}) if json else text)
+
+
+@app.command()
+def accept(note: NoteOption = None, config: ConfigOption = None, json: JsonOption = False) -> None:
+    """Let writes go on with a ledger that was deleted, replaced, set back or restored. It needs a running gateway."""
+    with connected(config) as gateway:
+        stops = gateway.call("POST", "/v1/ledger/accept", body={"note": note})
+    text = "The ledger is accepted. A retry of a write that it has forgotten will be sent again."
+    others = " Some writes are still stopped: see `onceward writes status`." if stops["items"] else ""
+    print(json_text(stops) if json else text + others)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gateway import server
 from gateway.demo.shop import Shop, serving
+from gateway.ledger.sqlite import Sqlite
 from gateway.policy.config import OPERATOR_TOKEN_VARIABLE, SQLITE_PREFIX
 from gateway.policy.load import Overrides, load_values
 from gateway.proxy import endpoint
@@ -47,7 +48,8 @@ async def staged() -> AsyncGenerator[Stage]:
                 "prices": _PRICES,
                 "upstreams": {"shop": {"url": shop_url, "policy": str(POLICY)}},
             }
-            ledger = Overrides(ledger=f"{SQLITE_PREFIX}{folder}/onceward.db")
+            Sqlite(file := Path(folder) / "onceward.db").mark_as_scratch()
+            ledger = Overrides(ledger=f"{SQLITE_PREFIX}{file}")
             config = load_values(values, ledger, environment={OPERATOR_TOKEN_VARIABLE: token})
             # The demo's spans do not belong in the user's collector.
             async with server.running(config, exporting=False) as gateway:

@@ -5,6 +5,7 @@ import secrets
 from dataclasses import replace
 from pathlib import Path
 
+from gateway.ledger.sqlite import Sqlite
 from gateway.policy import load
 from gateway.policy.config import (
     LEDGER_KEY_VARIABLE,
@@ -56,6 +57,7 @@ def ledger_url(path: Path) -> str:
 
 def behind_relay(config: Config, ledger: Path, relay_url: str) -> Config:
     """For one trial's gateway. Only the relay has the upstreams' addresses and credentials."""
+    Sqlite(ledger).mark_as_scratch()
     upstreams = {
         name: replace(upstream, server=HttpServer(f"{relay_url}/{name}", {}, None, None, MINUTE))
         for name, upstream in config.upstreams.items()

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from sqlalchemy.engine import Dialect, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from gateway.ledger.sql import Transaction
+
+if TYPE_CHECKING:
+    from gateway.ledger.continuity import Continuity
+    from gateway.ledger.steady_clock import SteadyClock
 
 
 class BadLedger(Exception):
@@ -15,10 +19,14 @@ class BadLedger(Exception):
 
 
 class LedgerUnavailable(Exception):
-    """The database is down, locked or full. `in_doubt`: the change may have been committed all the same."""
+    """The database is down, locked or full. `in_doubt`: the change may have been committed all the same.
 
-    def __init__(self, cause: str, *, in_doubt: bool = False) -> None:
+    `advice` is set if the ledger has been lost, which waiting will not mend. It says what was seen, and the way on.
+    """
+
+    def __init__(self, cause: str, *, in_doubt: bool = False, advice: str | None = None) -> None:
         super().__init__(cause)
+        self.advice = advice
         self.in_doubt = in_doubt
 
 
@@ -36,6 +44,28 @@ class Database(Protocol):
     dialect: Dialect
     error: type[Exception]
     """The base of the driver's errors."""
+    server: object
+    """It changes when the latest transaction began on another server, or on one that has restarted."""
+    steady_clock: "SteadyClock | None"
+    continuity: "Continuity | None"
+
+    def keep_time(self) -> None:
+        """Sets `steady_clock`, unless a clock was given to stand for the passing of time."""
+
+    def clock(self) -> int:
+        """The wall clock on this machine, or the clock that was given."""
+
+    def wall_clock(self, tx: Transaction) -> int:
+        """The database's own, at this moment."""
+
+    def signs_of_restore(self, tx: Transaction) -> str | None:
+        """What shows that this ledger is a restored copy. It is said once."""
+
+    def timeline(self, tx: Transaction) -> str:
+        """It changes when a standby is promoted. Empty if the database has no such thing."""
+
+    def advice_on(self, error: Exception) -> str | None:
+        """If this outage is the loss of the ledger: what was seen, and the way on."""
 
     def prepare(self) -> None:
         """Makes it ready to be migrated. Raises BadLedger."""
@@ -70,7 +100,7 @@ class Database(Protocol):
     def reading_engine(self) -> AsyncEngine: ...
 
     def announce(self, replica: str) -> None:
-        """Lets `has_exited` know of this replica, until `close`."""
+        """Until `close`, this process is that replica: it keeps time and `continuity`, and `has_exited` sees it."""
 
     def has_exited(self, replica: str) -> bool:
         """True only if it is certain, without waiting for the lease to end."""

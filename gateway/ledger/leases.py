@@ -5,6 +5,7 @@ from collections.abc import Callable
 from sqlalchemy import bindparam, delete, select, update
 
 from gateway.ledger import endings, records
+from gateway.ledger import waiters as waiting
 from gateway.ledger.sql import Statement, Transaction, inserting
 from gateway.ledger.tables.of_gateways import replicas
 from gateway.ledger.tables.of_operations import operations, waiters
@@ -61,4 +62,5 @@ def recover(tx: Transaction) -> list[Operation]:
     tx.lock(orphan.content for orphan in orphans)
     for (operation,) in tx.rows(_DROP_WAITERS):
         tx.run(_MAYBE_HEARD, id=operation)
+        waiting.note_missed(tx, operation)
     return [endings.finish(tx, orphan, _LOST) for orphan in orphans]

@@ -15,9 +15,9 @@ from gateway.ledger.database import BadLedger, Database, LedgerUnavailable
 from gateway.ledger.encryption import Keyring
 from gateway.ledger.sql import Transaction
 from gateway.ledger.sqlite import Sqlite
-from gateway.ledger.writer import Job, Writer
+from gateway.ledger.writer import Job, Writer, time_now
 from gateway.policy.config import SQLITE_PREFIX
-from gateway.times import Clock, system_clock
+from gateway.times import Clock, system_clock, uptime
 
 _T = TypeVar("_T")
 
@@ -45,6 +45,9 @@ class Ledger:
         self._alarms = Alarms()
         self._readings: set[asyncio.Future[Any]] = set()
 
+    def now(self) -> int:
+        return time_now(self.database)
+
     async def write(
         self,
         work: Callable[[Transaction], _T],
@@ -65,6 +68,12 @@ class Ledger:
         alarm = self._alarms.set(PATIENCE_SECONDS, partial(self._give_up, job))
         try:
             return await done
+        except LedgerUnavailable as error:
+            if error.advice and isinstance(self.database, Sqlite):
+                # Closed much later, they could checkpoint a stale WAL over what another gateway has written by then.
+                await self._close_readers()
+                self.database.disconnect()
+            raise
         finally:
             self._alarms.clear(alarm)
 
@@ -98,8 +107,10 @@ class Ledger:
 
     async def read(self, question: Callable[[Transaction], _T]) -> _T:
         """Raises LedgerUnavailable."""
+        if isinstance(self.database, Sqlite) and (advice := self.database.displaced):
+            raise LedgerUnavailable(advice, advice=advice)
         # A caller that hangs up in the middle of a query would cost its connection.
-        reading = asyncio.ensure_future(self._read(question))
+        reading = asyncio.ensure_future(self._read(self._dated(question)))
         self._readings.add(reading)
         reading.add_done_callback(self._read_ended)
         return await asyncio.shield(reading)
@@ -108,8 +119,19 @@ class Ledger:
         """`read`, for a few lookups by index. Handing each to a thread would cost an embedded database far more."""
         if isinstance(self.database, Sqlite) and not self._closed:
             with contextlib.suppress(self.database.error):
-                return self.database.glance(question)
+                return self.database.glance(self._dated(question))
         return await self.read(question)
+
+    def _dated(self, question: Callable[[Transaction], _T]) -> Callable[[Transaction], _T]:
+        if (clock := self.database.steady_clock) is None:
+            return question
+        asked = uptime()
+
+        def dated(tx: Transaction) -> _T:
+            tx.now = clock.time_at(tx.now, asked)
+            return question(tx)
+
+        return dated
 
     def _read_ended(self, reading: asyncio.Future[Any]) -> None:
         self._readings.discard(reading)
@@ -137,6 +159,9 @@ class Ledger:
     async def aclose(self) -> None:
         self._closed = True
         await self._writer.close(PATIENCE_SECONDS)
+        await self._close_readers()
+        self.database.close()
+
+    async def _close_readers(self) -> None:
         await asyncio.gather(*self._readings, return_exceptions=True)
         await self._reader.dispose()
-        self.database.close()

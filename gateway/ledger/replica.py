@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import time
 from collections.abc import Callable
 
 from gateway.ledger import leases
@@ -13,6 +12,7 @@ from gateway.ledger.sql import Transaction
 from gateway.names import new_id
 from gateway.operations.states import Operation
 from gateway.telemetry import logs
+from gateway.times import SECOND, uptime
 
 _RENEW_SECONDS = 1.0
 # The lease is trusted for a little less than the database grants it.
@@ -22,7 +22,7 @@ _AMNESTY_SECONDS = 3.0
 
 
 class Replica:
-    def __init__(self, ledger: Ledger, monotonic: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, ledger: Ledger, monotonic: Callable[[], float] = lambda: uptime() / SECOND) -> None:
         self.id = new_id("replica")
         self.company = 0
         """Rises each second in which another replica is alive."""

@@ -9,6 +9,7 @@ from gateway.ledger.tables.of_gateways import settings
 
 _GET = Statement(select(settings.c.value).where(settings.c.name == bindparam("name")))
 _KEYS = Statement(select(settings.c.name, settings.c.value).where(settings.c.name.like("key/%")))
+_UNDER = Statement(select(settings.c.name, settings.c.value).where(settings.c.name.like(bindparam("names"))))
 _ADD = inserting(settings)
 _DROP = Statement(delete(settings).where(settings.c.name == bindparam("name")))
 _DROP_BELOW = Statement(
@@ -25,6 +26,15 @@ def put(tx: Transaction, name: str, value: str) -> None:
     tx.lock([f"setting/{name}".encode()])
     tx.run(_DROP, name=name)
     tx.run(_ADD, name=name, value=value)
+
+
+def drop(tx: Transaction, name: str) -> None:
+    tx.run(_DROP, name=name)
+
+
+def under(tx: Transaction, prefix: str) -> dict[str, str]:
+    """The values whose names begin so, by the rest of their names."""
+    return {name.removeprefix(prefix): value for name, value in tx.rows(_UNDER, names=f"{prefix}%")}
 
 
 def adopt_keys(tx: Transaction) -> bool:

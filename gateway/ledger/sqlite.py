@@ -5,26 +5,33 @@ import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import platformdirs
 from sqlalchemy import URL, NullPool, create_engine, event
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.engine import Dialect, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
+from gateway import state
 from gateway.budgets.loops import Kind
-from gateway.ledger.database import BadLedger
+from gateway.ledger import settings, stops, witness
+from gateway.ledger.continuity import Continuity
+from gateway.ledger.database import BadLedger, LedgerUnavailable
 from gateway.ledger.encryption import Keyring
 from gateway.ledger.payloads import Payload
 from gateway.ledger.sql import Transaction
+from gateway.ledger.sqlite_files import GENERATION, RESTORED, WAL_LIMIT, Displaced, LedgerFiles
+from gateway.ledger.steady_clock import SteadyClock
 from gateway.operations.states import Check, State
 from gateway.policy.rules import Effect, OnUnknown
-from gateway.times import Clock, system_clock
+from gateway.times import Clock, format_time, system_clock
 
 _T = TypeVar("_T")
 
+_SCRATCH = "scratch"
 _BUSY_SECONDS = 3
 _MIGRATION_BUSY_SECONDS = 120
 _PRAGMAS = (
@@ -33,9 +40,9 @@ _PRAGMAS = (
     "foreign_keys = ON",
     "secure_delete = ON",
     "cache_size = -16000",
-    # Each checkpoint copies the same few index pages again.
-    "wal_autocheckpoint = 4000",
-    f"journal_size_limit = {64 << 20}",
+    # LedgerFiles checkpoints, in a way that is safe with several writers on every version of SQLite.
+    "wal_autocheckpoint = 0",
+    f"journal_size_limit = {WAL_LIMIT}",
 )
 
 
@@ -52,13 +59,18 @@ class Sqlite:
     group = 128
     dialect: Dialect = sqlite.dialect(paramstyle="qmark")
     error: type[Exception] = sqlite3.Error
+    server: object = None
 
     def __init__(self, path: Path, clock: Clock = system_clock, keys: Keyring | None = None) -> None:
         self.path = path
         self.name = str(path)
         self.clock = clock
         self._keys = keys or Keyring()
-        self._inode: int | None = None
+        self.steady_clock: SteadyClock | None = None
+        self.continuity: Continuity | None = None
+        self.displaced: str | None = None
+        """What happened to the files under this process, and the way on. It never uses them again."""
+        self._files = LedgerFiles(path, self.connect)
         self._glancing: sqlite3.Connection | None = None
         self._presences = Path(f"{path.resolve()}-replicas")
         self._presence: tuple[Path, int] | None = None
@@ -72,8 +84,13 @@ class Sqlite:
         except OSError as error:
             raise BadLedger(f"cannot create the ledger {self.name}: {error.strerror}") from None
 
+    def mark_as_scratch(self) -> None:
+        """For a ledger that is thrown away with its folder, and must leave nothing in the user's state folder."""
+        self._presences.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (self._presences / _SCRATCH).touch()
+
     def connect(self, busy_seconds: float = _BUSY_SECONDS) -> sqlite3.Connection:
-        self._still_there()
+        self._refuse_if_displaced()
         uri = f"{self.path.absolute().as_uri()}?mode=rw"
         connection = sqlite3.connect(
             uri, uri=True, timeout=busy_seconds, isolation_level=None, cached_statements=256, check_same_thread=False
@@ -88,14 +105,51 @@ class Sqlite:
         return connection
 
     def begin(self, connection: Any, locks: Iterable[bytes]) -> Transaction:
-        self._still_there()
+        self._refuse_if_displaced()
+        with self._noticing_displacement():
+            if self._files.need_upkeep():
+                self._files.upkeep(connection, self._begin(connection))
+        return self._begin(connection)
+
+    def _begin(self, connection: Any) -> Transaction:
         # One writer at a time, so no lock by name is needed. A script lets go of the interpreter only once.
         return Transaction(connection.executescript("BEGIN IMMEDIATE"), self.dialect, self.clock(), self._keys)
 
-    def _still_there(self) -> None:
-        """SQLite goes on writing to a file that was deleted or replaced, and those writes are lost with the process."""
-        if self._inode is not None and self._inode != _inode_of(self.path):
-            raise sqlite3.OperationalError("the file was deleted or replaced while the gateway ran (restart it)")
+    @contextlib.contextmanager
+    def _noticing_displacement(self) -> Generator[None]:
+        try:
+            yield
+        except Displaced as seen:
+            self.displaced = f"{seen} Every gateway that uses it must be restarted. {stops.WAY_ON}"
+            if self.continuity:
+                self.continuity.testify(str(seen))
+            self._files.salvage()
+            self._refuse_if_displaced()
+
+    def _refuse_if_displaced(self) -> None:
+        if self.displaced:
+            raise sqlite3.OperationalError(self.displaced)
+
+    def advice_on(self, error: Exception) -> str | None:
+        # Files that have been tampered with can fail in any way, even before a transaction begins.
+        if not self.displaced:
+            with contextlib.suppress(sqlite3.Error), self._noticing_displacement():
+                self._files.check()
+        return self.displaced
+
+    def keep_time(self) -> None:
+        self.steady_clock = SteadyClock() if self.clock is system_clock else None
+
+    def wall_clock(self, tx: Transaction) -> int:
+        return self.clock()
+
+    def signs_of_restore(self, tx: Transaction) -> str | None:
+        if seen := settings.get(tx, RESTORED):
+            settings.drop(tx, RESTORED)
+        return seen
+
+    def timeline(self, tx: Transaction) -> str:
+        return ""
 
     def reading(self, cursor: Any) -> Transaction:
         cursor.execute("BEGIN")
@@ -103,6 +157,7 @@ class Sqlite:
 
     def glance(self, question: Callable[[Transaction], _T]) -> _T:
         """On the caller's thread, and so it fails rather than wait for a lock."""
+        self._refuse_if_displaced()
         connection = self._glancing = self._glancing or self.connect(busy_seconds=0)
         try:
             return question(self.reading(connection.cursor()))
@@ -136,6 +191,11 @@ class Sqlite:
         try:
             with contextlib.closing(self._connect_read_only()) as connection:
                 connection.execute("VACUUM INTO ?", [str(target.absolute())])
+            with contextlib.closing(sqlite3.connect(target)) as copy, copy:
+                tx = Transaction(copy.cursor(), self.dialect, self.clock(), self._keys)  # type: ignore[arg-type]
+                settings.put(tx, RESTORED, f"It was restored from a backup made at {format_time(tx.now)}.")
+                settings.drop(tx, GENERATION)
+                copy.execute("PRAGMA user_version = 0")
         except sqlite3.Error as error:
             raise BadLedger(f"cannot back up the ledger {self.name}: {error}") from None
 
@@ -157,11 +217,26 @@ class Sqlite:
 
     def announce(self, replica: str) -> None:
         """Locks a file. The kernel unlocks it when the process dies, so a restart need not wait for the lease."""
-        self._inode = _inode_of(self.path)
+        try:
+            self._files.watch()
+        except sqlite3.Error as error:
+            raise LedgerUnavailable(str(error)) from None
+        self.keep_time()
+        self.continuity = Continuity(replica, self._witness_folders())
         self._presences.mkdir(mode=0o700, exist_ok=True)
         path = self._presences / replica
         self._presence = path, os.open(path, os.O_CREAT | os.O_WRONLY, 0o600)
         fcntl.flock(self._presence[1], fcntl.LOCK_EX)
+
+    def _witness_folders(self) -> list[Path]:
+        """One beside the ledger, and one that is left when the ledger's whole folder is deleted or restored."""
+        beside = self._presences / "witnesses"
+        if (self._presences / _SCRATCH).exists():
+            return [beside]
+        name, apart = os.path.abspath(self.path), state.folder()
+        if self.path.resolve().is_relative_to(apart.resolve()):
+            apart = platformdirs.user_cache_path("onceward")
+        return [beside, witness.folder_under(apart, name)]
 
     def has_exited(self, replica: str) -> bool:
         path = self._presences / replica
@@ -173,21 +248,20 @@ class Sqlite:
         path.unlink(missing_ok=True)
         return True
 
-    def close(self) -> None:
+    def disconnect(self) -> None:
         if self._glancing:
             self._glancing.close()
             self._glancing = None
+        self._files.close()
+
+    def close(self) -> None:
+        self.disconnect()
+        if self.continuity:
+            self.continuity.close()
         if self._presence:
             self._presence[0].unlink(missing_ok=True)
             os.close(self._presence[1])
             self._presence = None
-
-
-def _inode_of(path: Path) -> int | None:
-    try:
-        return os.stat(path).st_ino
-    except OSError:
-        return None
 
 
 def _enter_wal_mode(connection: sqlite3.Connection, busy_seconds: float) -> None:

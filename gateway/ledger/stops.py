@@ -15,8 +15,16 @@ from gateway.policy.webhooks import Topic
 BY_OPERATOR = "operator"
 COMPENSATION = "compensation"
 CONTRADICTION = "contradiction/"
+LEDGER_IN_DOUBT = "ledger_in_doubt"
+FAILOVER = "failover"
 
-_SWITCH = "writes/"
+WAY_ON = (
+    "An operator must check the upstreams for writes that it lacks, since a retry of one would be sent again, "
+    "and then run `onceward ledger accept`."
+)
+
+ALL_WRITES = _SWITCH = "writes/"
+_GATEWAY = "onceward"
 _GROUP = "group/"
 _SCOPES = ("run", "group", "upstream", "all")
 # For IN, SQLite would build a table at each call.
@@ -44,6 +52,10 @@ class Stop:
         note = f" Their note: {self.note}" if self.note else ""
         if self.cause == COMPENSATION:
             return Refusal(Cause.RUN_UNDONE, detail=note)
+        if self.cause == LEDGER_IN_DOUBT:
+            return Refusal(Cause.LEDGER_IN_DOUBT, detail=self.note or "")
+        if self.cause == FAILOVER:
+            return Refusal(Cause.LEDGER_UNAVAILABLE)
         if self.cause != BY_OPERATOR:
             return Refusal(Cause.CONTRADICTED, detail=self.note or "")
         what = {_SWITCH: "all writes"}.get(
@@ -71,9 +83,9 @@ def _over(tx: Transaction, run: Run | None, upstream: str | None) -> list[Stop]:
     return known[scopes].copy()
 
 
-def _precedence(stop: Stop) -> tuple[bool, bool, str, str]:
+def _precedence(stop: Stop) -> tuple[bool, bool, bool, str, str]:
     """An operator's come first, since they hold in every mode."""
-    return stop.cause != BY_OPERATOR, stop.cause != COMPENSATION, stop.scope, stop.cause
+    return stop.cause != BY_OPERATOR, stop.cause != COMPENSATION, stop.cause == FAILOVER, stop.scope, stop.cause
 
 
 def of_run(tx: Transaction, run: Run) -> list[Stop]:
@@ -154,3 +166,30 @@ def switch(tx: Transaction, upstream: str | None, actor: str, note: str | None, 
         tx.run(_LIFT, scope=scope, cause=BY_OPERATOR)
     elif _put(tx, scope, BY_OPERATOR, actor, note):
         notices.add(tx, Topic.WRITES_STOPPED, upstream=upstream, by=actor, note=note)
+
+
+def _on_all_writes(tx: Transaction, cause: str) -> Stop | None:
+    return next((stop for stop in switches(tx) if (stop.scope, stop.cause) == (ALL_WRITES, cause)), None)
+
+
+def ledger_doubt(tx: Transaction) -> Stop | None:
+    return _on_all_writes(tx, LEDGER_IN_DOUBT)
+
+
+def doubt_ledger(tx: Transaction, seen: str) -> None:
+    """Stops all writes, because the ledger may have forgotten some."""
+    if _put(tx, ALL_WRITES, LEDGER_IN_DOUBT, _GATEWAY, note := f"{seen} {WAY_ON}"):
+        runs.add_event(tx, None, "writes_stopped", actor=_GATEWAY, note=seen)
+        notices.add(tx, Topic.WRITES_STOPPED, upstream=None, by=_GATEWAY, note=note)
+
+
+def trust_ledger(tx: Transaction, actor: str, note: str | None) -> None:
+    runs.add_event(tx, None, "writes_resumed", actor=actor, note=f"Accepted the ledger. {note or ''}".strip())
+    lift(tx, ALL_WRITES, LEDGER_IN_DOUBT)
+
+
+def await_replicas(tx: Transaction) -> Stop:
+    note = "PostgreSQL has failed over. Writes go on once every gateway has found its commits on the new primary."
+    if (stop := _on_all_writes(tx, FAILOVER)) is None:
+        _put(tx, ALL_WRITES, FAILOVER, _GATEWAY, note)
+    return stop or Stop(ALL_WRITES, FAILOVER, tx.now, _GATEWAY, note)

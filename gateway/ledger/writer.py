@@ -15,6 +15,7 @@ from gateway.ledger.database import Database, LedgerUnavailable
 from gateway.ledger.sql import Raced, Transaction
 from gateway.ledger.sqlite import Sqlite
 from gateway.telemetry import logs
+from gateway.times import uptime
 
 _MOST_QUEUED = 20_000
 _UNHURRIED_SECONDS = 0.05
@@ -64,6 +65,7 @@ class Writer:
         self._hurry = False
         self._closing = False
         self._down = False
+        self._advice: str | None = None
         self._connection: Any = None
         self._thread = threading.Thread(target=self._serve, name="ledger-writer", daemon=True)
         self._thread.start()
@@ -120,7 +122,8 @@ class Writer:
         while group:
             was_connected, committing = self._connection is not None, False
             try:
-                results = self._run(group, careful=careful)
+                tx = self._begin(group)
+                results = self._run(tx, group, careful=careful)
                 committing = True
                 self._connection.commit()
             except _GroupFailed:
@@ -137,17 +140,37 @@ class Writer:
                     return self._outage(group, error, in_doubt=committing)
                 reconnected = True
             else:
+                if continuity := self._database.continuity:
+                    continuity.committed(tx.now)
                 if self._down:
-                    self._down = False
+                    self._down, self._advice = False, None
                     logs.info("ledger_available", ledger=self._database.name)
                 return self._settle(list(zip(group, results, strict=True)))
         return None
 
-    def _run(self, group: list[Job], *, careful: bool) -> list[Any]:
+    def _begin(self, group: list[Job]) -> Transaction:
+        """Begins a transaction whose time is steady, on a ledger that has been checked for forgotten commits."""
         database = self._database
         self._connection = self._connection or database.connect()
+        clock, continuity = database.steady_clock, database.continuity
         with self._blaming(group[0]):
-            tx = database.begin(self._connection, (name for member in group for name in member.locks))
+            while True:
+                asked = uptime()
+                tx = database.begin(self._connection, (name for member in group for name in member.locks))
+                unset = clock is not None and clock.needs_setting(tx.now, asked)
+                tx.now = clock.time_at(tx.now, asked) if clock else tx.now
+                on_commit = [clock.set(tx, database.wall_clock)] if clock and unset else []
+                if continuity and not continuity.count(tx, database.server):
+                    on_commit.append(continuity.audit(tx, database))
+                if not on_commit:
+                    return tx
+                # By itself, so that no job's failure can undo it.
+                self._connection.commit()
+                for action in on_commit:
+                    action()
+
+    def _run(self, tx: Transaction, group: list[Job], *, careful: bool) -> list[Any]:
+        database = self._database
         if not (isinstance(database, Sqlite) and all(job.brief for job in group)):
             return self._work(tx, group)
 
@@ -157,7 +180,7 @@ class Writer:
             # What came while the transaction began shares its commit, since SQLite has no locks to take first.
             with self._lock:
                 group.extend(self._take(database.group - len(group), only_brief=True))
-            tx.now = database.clock()
+            tx.now = time_now(database)
             try:
                 with tx.gathering():
                     return [job.work(tx) for job in group]
@@ -228,13 +251,17 @@ class Writer:
         if not self._down:
             self._down = True
             logs.warning("ledger_unavailable", ledger=self._database.name, cause=cause)
+        if (advice := self._database.advice_on(error)) and advice != self._advice:
+            logs.warning("ledger_in_doubt", ledger=self._database.name, advice=advice)
+        self._advice = advice
         with self._changed:
             # What queued up behind this group would only wait as long again to fail in the same way.
             behind = list(self._queue)
             self._queue = deque(job for job in group + behind if job.persistent and not self._closing)
             self._hurry = bool(self._queue)
-        failed = [(job, LedgerUnavailable(cause, in_doubt=in_doubt)) for job in group if not job.persistent]
-        self._settle(failed + [(job, LedgerUnavailable(cause)) for job in behind if not job.persistent])
+        failed = [(job, LedgerUnavailable(cause, in_doubt=in_doubt, advice=advice)) for job in group]
+        failed += [(job, LedgerUnavailable(cause, advice=advice)) for job in behind]
+        self._settle([(job, error) for job, error in failed if not job.persistent])
         time.sleep(_OUTAGE_PAUSE_SECONDS)
 
     def _settle(self, outcomes: list[tuple[Job, Any]]) -> None:
@@ -253,6 +280,12 @@ class Writer:
             with contextlib.suppress(self._database.error):
                 self._connection.close()
             self._connection = None
+
+
+def time_now(database: Database) -> int:
+    """The ledger's time, without asking the database."""
+    clock, asked = database.steady_clock, uptime()
+    return clock.time_at(database.clock(), asked) if clock else database.clock()
 
 
 def _resolve(outcomes: list[tuple[asyncio.Future[Any], Any]]) -> None:

@@ -88,7 +88,7 @@ async def test_encrypted_ledger_is_not_opened_without_its_latest_key(gateways, e
         await gateways.start(environment=environment)
 
 
-async def test_backup_made_while_serving_protects_what_came_before_it_and_nothing_after(
+async def test_backup_made_while_serving_replays_what_came_before_it_and_takes_new_writes_once_accepted(
     gateways, upstream, tmp_path, request
 ):
     on_postgres = gateways.ledger_url.startswith("postgresql")
@@ -110,4 +110,7 @@ async def test_backup_made_while_serving_protects_what_came_before_it_and_nothin
     restored = await gateways.start()
 
     assert (statuses, stat.S_IMODE(backup.stat().st_mode)) == ([0, 2], 0o600)
-    assert [(await restored.call("pay", key=key)).verdict for key in ("before", "after")] == ["replayed", "executed"]
+    before, after = [await restored.call("pay", key=key) for key in ("before", "after")]
+    assert (before.verdict, after.verdict, "was restored" in after.text) == ("replayed", "ledger_unavailable", True)
+    assert (await onceward("ledger", "accept", gateway=restored)).exit_code == 0
+    assert (await restored.call("pay", key="new")).verdict == "executed"

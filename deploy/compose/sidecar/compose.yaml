@@ -15,9 +15,12 @@ services:
     build: ../../..
     environment:
       AGENT_TOKEN: ${AGENT_TOKEN:?make one with openssl rand -hex 32}
+      XDG_CACHE_HOME: /var/cache
     volumes:
       - ./onceward.yaml:/etc/onceward/onceward.yaml:ro
       - ledger:/var/lib/onceward
+      # Apart from the ledger, so that the gateway can tell if that volume is lost or rolled back.
+      - witnesses:/var/cache/onceward
     networks: [agents, upstreams]
     # So that the server is still there while the gateway finishes its writes.
     depends_on: [upstream]
@@ -40,3 +43,4 @@ networks:
 
 volumes:
   ledger:
+  witnesses:

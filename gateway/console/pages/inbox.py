@@ -40,6 +40,7 @@ async def show(viewer: Viewer) -> Shown:
         cursors = {kind.value: f"{at}.{subject}"[:LONGEST_NAME] for kind, (at, subject) in reached.items()}
         return {
             "rows": [_row(tx, item, viewer.links) for item in items[:PER_PAGE]],
+            "ledger_doubt": stops.ledger_doubt(tx),
             "counts": inbox.counts(tx),
             "next": viewer.links.to(kind=chosen, **cursors) if len(items) > PER_PAGE else None,
             "unused": not items and not browsing.runs_where(tx, {}, queries.Page(1)).items,

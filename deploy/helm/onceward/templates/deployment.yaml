@@ -64,9 +64,7 @@ spec:
             {{- end }}
           volumeMounts:
             - {name: config, mountPath: /etc/onceward, readOnly: true}
-            {{- if $sqlite }}
             - {name: ledger, mountPath: /var/lib/onceward}
-            {{- end }}
           startupProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 2
@@ -91,7 +89,10 @@ spec:
       volumes:
         - name: config
           configMap: {name: {{ include "onceward.name" . }}}
-        {{- if $sqlite }}
         - name: ledger
+        {{- if $sqlite }}
           persistentVolumeClaim: {claimName: {{ include "onceward.name" . }}}
+        {{- else }}
+          # For the ledger's witnesses, which then outlast a restart of the container.
+          emptyDir: {sizeLimit: 16Mi}
         {{- end }}
