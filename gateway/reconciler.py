@@ -1,5 +1,6 @@
 """Attends to what no caller is waiting for: open checks, approvals, and compensations. Any replica may."""
 
+from gateway.ledger import records
 import asyncio
 import contextlib
 from functools import partial
@@ -54,6 +55,8 @@ async def _attend(gateway: Gateway, operation_id: str, lock: bytes) -> None:
     dossier = await gateway.ledger.write(take, [lock])
     if dossier and dossier.operation.state is State.HELD:
         await _attend_to_held(gateway, dossier)
+    elif dossier and gateway.config.upstream_for(dossier.operation.server) is None:
+        await gateway.ledger.write(lambda tx: records.amend(tx, records.reread(tx, dossier.operation), due_at=None))
     elif dossier:
         await checking.check(gateway, operation_id)
 

@@ -112,7 +112,9 @@ def _release_earlier(tx: Transaction, undo: Operation, releaser: Releaser) -> No
             arguments = payloads.opened(tx.keys, earlier, Payload.ARGUMENTS, *row[-4:-2])
             if earlier.id == undo.id or arguments is None:
                 continue
-            result = payloads.opened(tx.keys, earlier, Payload.RESULT, *row[-2:]) if earlier.has_result else None
+            result = (
+                payloads.opened(tx.keys, earlier, Payload.RESULT, row[-2], row[-1], tx) if earlier.has_result else None
+            )
             if releaser.releases(earlier, run if named else None, arguments, result):
                 tx.lock([earlier.content])
                 release_by(tx, records.reread(tx, earlier), undo)

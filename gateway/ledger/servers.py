@@ -4,6 +4,7 @@ Operations are kept under a server's id. It stays the same when the upstream is 
 upstreams of one configuration never share it.
 """
 
+from gateway.ledger import stops
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -102,6 +103,8 @@ def register(tx: Transaction, entries: Sequence[Entry]) -> list[str]:
         earlier = found.get(entry)
         if earlier and earlier.address is None:
             tx.run(_DROP, source=earlier.source, name=earlier.name)
+        if earlier and earlier.name not in (it.name for it in entries):
+            _keep_stop(tx, LONE_UPSTREAM if earlier.source == COMMAND_LINE else earlier.name, entry)
         ids.append(earlier.server if earlier else _new_id(entry, taken))
         taken.add(ids[-1])
         tx.run(_DROP, source=entry.source, name=entry.name)
@@ -125,6 +128,14 @@ def _recognise(entries: Sequence[Entry], known: list[Entry]) -> dict[Entry, Entr
             if earlier := next((it for it in known if it.server not in claimed and fits(entry, it)), None):
                 found[entry] = earlier
     return found
+
+
+def _keep_stop(tx: Transaction, old_name: str, entry: Entry) -> None:
+    """An operator stops an upstream's writes by its name, and a rename must not lift that."""
+    name = LONE_UPSTREAM if entry.source == COMMAND_LINE else entry.name
+    for stop in stops.switches(tx):
+        if stop.upstream == old_name != name:
+            stops.switch(tx, name, stop.actor or "", stop.note, stopped=True)
 
 
 def _new_id(entry: Entry, taken: set[str]) -> str:

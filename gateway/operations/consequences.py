@@ -20,7 +20,7 @@ Complain = Callable[[CannotEvaluate], None]
 
 def variables_of(intent: Intent, operation: Operation, response: JsonObject | None) -> dict[str, Json]:
     """What conditions see of a write that was sent. With no response, those that need one cannot be evaluated."""
-    facts = {"id": operation.id, "sent_at": format_time(operation.first_sent_at)}
+    facts = {"id": operation.id, "sent_at": format_time(operation.first_sent_at), "check": str(operation.checked)}
     answer = {"result": answers.value_of(response), "text": answers.text_of(response)} if response else {}
     return intent.variables | {"operation": facts | ({"key": operation.id} if operation.forwarded else {})} | answer
 

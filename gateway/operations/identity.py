@@ -105,7 +105,7 @@ class MissingKeyPart(Exception):
 
 
 def digest(*parts: Json) -> bytes:
-    return hashlib.sha256(jsonvalue.canonical(parts)).digest()
+    return jsonvalue.sha256(parts)
 
 
 def content_of(intent: Intent, rule: Rule) -> bytes:
@@ -193,16 +193,17 @@ def value_at(arguments: JsonObject, path: ArgumentPath) -> Json:
 
 def without(arguments: JsonObject, paths: tuple[ArgumentPath, ...]) -> JsonObject:
     for path in paths:
-        arguments = {key: value for key, value in arguments.items() if key != ".".join(path)}
+        arguments = jsonvalue.without(arguments, (".".join(path),))
         if len(path) > 1 and isinstance(inner := arguments.get(path[0]), dict):
-            arguments[path[0]] = without(inner, (path[1:],))
+            inner = without(inner, (path[1:],))
             # A retry may leave out an object that held nothing but ignored fields.
-            if not arguments[path[0]]:
-                del arguments[path[0]]
+            arguments = arguments | {path[0]: inner} if inner else jsonvalue.without(arguments, path[:1])
     return arguments
 
 
 def differing_fields(earlier: JsonObject, later: JsonObject, prefix: str = "") -> list[str]:
+    if jsonvalue.is_wide(earlier) or jsonvalue.is_wide(later):
+        return [] if jsonvalue.same(earlier, later) else [prefix + "*"]
     fields = []
     for name in sorted(earlier.keys() | later.keys()):
         before, after = earlier.get(name), later.get(name)

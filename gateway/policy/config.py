@@ -164,6 +164,8 @@ class UpstreamConfig:
     pins: Mapping[str, frozenset[str]]
     """For each pinned tool, the digests of the definitions that it may have."""
     autonomy: Tier | None = None
+    sensitive: tuple[ArgumentPath, ...] = ()
+    """The top level's, which hold for each of its tools."""
 
     def mode_for(self, rule: Rule, principal: Principal) -> Mode:
         return Mode.SHADOW if principal.shadow else rule.mode or self.mode

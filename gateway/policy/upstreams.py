@@ -39,6 +39,7 @@ def compile_upstream(
         policy=compile_policy([*((*files[entry], ()) for entry in section.policy), (document, section, location)]),
         pins=pins,
         autonomy=section.autonomy,
+        sensitive=file.sensitive,
     )
 
 

@@ -28,9 +28,11 @@ async def check(gateway: Gateway, operation_id: str, via: Line | None = None) ->
     """Asks its probes once, and gives the operation as that leaves it. Raises LedgerUnavailable."""
     dossier = await gateway.ledger.glance(lambda tx: dossiers.of(tx, operation_id))
     probed, rule = dossier.operation, dossier.rule_in(gateway.config)
-    intent = _write_of(gateway, dossier, via)
+    if (intent := _write_of(gateway, dossier, via)) is None:
+        # Only a gateway that serves its server can ask.
+        return probed
     finding, via = Finding(dossier.read_at, rule.digest), gateway.sent_on.get(probed.id, via)
-    if intent and probed.state in PROBED:
+    if probed.state in PROBED:
         finding = await _find(gateway, dossier, intent, rule, finding, via)
     if probed.state not in PROBED or not (finding.verify or finding.expect or probed.due_at):
         return probed

@@ -101,7 +101,7 @@ class Exchange(Struct, dict=True, eq=False):
             name: value for name, value in self._forwarded_headers().items() if not name.startswith(_PER_REQUEST)
         }
         meta = self.message.meta
-        envelope = {key: value for key, value in meta.items() if key.startswith("io.modelcontextprotocol/")}
+        envelope = jsonvalue.starting_with(meta, "io.modelcontextprotocol/")
         headers["accept"] = "application/json, text/event-stream"
         return Line(self.upstream, self.principal, headers, envelope if self.message.modern else None)
 
@@ -130,9 +130,10 @@ class Exchange(Struct, dict=True, eq=False):
         self, response: JsonObject, status: int = 200, headers: RawHeaders | None = None, refusal: Refusal | None = None
     ) -> None:
         self.note(response)
-        body = jsonvalue.encode(response)
-        last = await self.watch.conclude(response, self.receipt, refusal, len(body)) if self.watch else response
-        body = body if last is response else jsonvalue.encode(last)
+        body = jsonvalue.texts(response)
+        size = sum(map(len, body))
+        last = await self.watch.conclude(response, self.receipt, refusal, size) if self.watch else response
+        body = body if last is response else jsonvalue.texts(last)
         await self.caller.answer(body, status, self.for_caller(headers or []))
 
     async def refuse(self, refusal: Refusal) -> None:

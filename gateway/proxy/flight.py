@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gateway.ledger import dossiers, endings, runs, undos
+from gateway.ledger import dossiers, endings, large_payloads, runs, undos
 from gateway.ledger.sql import Transaction
 from gateway.operations.calls import Call
 from gateway.operations.consequences import releaser, with_no_effect
@@ -134,6 +134,8 @@ class _Flight:
             exchange.upstream_headers[key.header] = self._operation.id
 
     async def _land(self, arrival: Arrival) -> None:
+        if answer := arrival.outcome.answer:
+            await large_payloads.store_ahead(self._exchange.gateway.ledger.write, self._operation.id, answer.raw)
         saved = record(self._exchange, self._call.intent, self._call.rule, self._operation, arrival.outcome)
         unsaved = self._alarms.set(_SAVE_SECONDS, lambda: self.feed.land(Landing(self._operation, None)))
         try:

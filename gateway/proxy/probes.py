@@ -8,6 +8,7 @@ from gateway.operations.calls import classify
 from gateway.operations.identity import Intent
 from gateway.operations.sights import Reading, Sight, evaluated, sight_of, unmet
 from gateway.policy.caller_headers import CallerHeaders
+from gateway.policy.cel_inputs import LIMIT
 from gateway.policy.checks import Probe
 from gateway.policy.conditions import CannotEvaluate, prepare
 from gateway.policy.plans import Condition
@@ -66,7 +67,8 @@ def _reading(tool: str, response: JsonObject) -> Reading:
     answered = isinstance(result.get("content"), list) or result.get("structuredContent") is not None
     if not answered or answers.asks_for_input(response) or tasks.handle_in(response):
         return Reading(failure=f"{tool} gave no result")
-    return Reading(answers.value_of(response))
+    state = answers.value_of(response)
+    return Reading(failure=f"{tool} gave too much ({LIMIT})") if state is answers.TOO_LARGE else Reading(state)
 
 
 async def ask(gateway: Gateway, write: Intent, probe: Probe, variables: dict[str, Json], via: Line | None) -> Reading:

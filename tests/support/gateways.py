@@ -82,22 +82,25 @@ class Gateways:
         client.gateway, client.stop, client.file = running.gateway, own.aclose, file
         return client
 
-    async def spawn(self, tools="", *, arguments=None, environment=None, **config):
+    async def spawn(self, tools="", *, arguments=None, environment=None, folder=None, **config):
         """A Client of `onceward serve`, with `.process` and `.log()` besides. It migrates a new ledger itself.
 
-        With `arguments` it is run as a user runs it. Without, it is forked from a process that has done its imports.
+        With `arguments` it is run as a user runs it. Without, or in a `folder`, it is forked from a process that has
+        done its imports.
         """
         self._lay_out.clear()
         path = self.folder / f"gateway-{next(self._numbers)}.log"
         variables = os.environ | (ENVIRONMENT if environment is None else environment)
         with path.open("wb") as file:
-            if arguments:
+            if arguments and not folder:
                 command = (sys.executable, "-m", "gateway", "serve", *arguments)
                 process = await asyncio.create_subprocess_exec(*command, cwd=self.folder, env=variables, stderr=file)
             else:
-                command = ("serve", "-c", str(self.write_config(tools, **config)))
+                command = ("serve", *(arguments or ("-c", str(self.write_config(tools, **config)))))
                 # The first one waits for the imports, and other gateways of this test must keep their leases.
-                process = await asyncio.to_thread(Forked, "gateway", command, variables, path, IMPORTED, self.folder)
+                process = await asyncio.to_thread(
+                    Forked, "gateway", command, variables, path, IMPORTED, folder or self.folder
+                )
         self._stack.push_async_callback(_kill, process)
 
         def log(event=None):
