@@ -1,11 +1,10 @@
 """Attends to what no caller is waiting for: open checks, approvals, and compensations. Any replica may."""
 
-from gateway.ledger import records
 import asyncio
 import contextlib
 from functools import partial
 
-from gateway.ledger import approvals, dossiers, runs, undos, wakeups
+from gateway.ledger import approvals, dossiers, records, runs, undos, wakeups
 from gateway.ledger.database import LedgerUnavailable
 from gateway.ledger.dossiers import Dossier
 from gateway.ledger.sql import Transaction

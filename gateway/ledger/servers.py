@@ -4,13 +4,13 @@ Operations are kept under a server's id. It stays the same when the upstream is 
 upstreams of one configuration never share it.
 """
 
-from gateway.ledger import stops
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from sqlalchemy import bindparam, delete, select
 
+from gateway.ledger import stops
 from gateway.ledger.sql import Statement, Transaction, inserting
 from gateway.ledger.tables.of_gateways import upstreams
 from gateway.policy import addresses

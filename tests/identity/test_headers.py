@@ -93,7 +93,8 @@ async def test_undo_and_approved_call_carry_the_writes_headers(gateways, upstrea
 CREDENTIALS = """Authorization Cookie Cf-Access-Jwt-Assertion X-Forwarded-Access-Token X-Auth-Request-Access-Token
     X-Amzn-Oidc-Data X-Amzn-Oidc-Accesstoken X-Goog-Iap-Jwt-Assertion X-Ms-Token-Aad-Id-Token X-Ms-Client-Principal
     X-Pomerium-Jwt-Assertion CF-Access-Client-Secret X-Api-Key Ocp-Apim-Subscription-Key Private-Token X-Vault-Token
-    X-Amz-Security-Token X-Forwarded-Client-Cert X-Original-Authorization X-Auth apikey Teleport-Jwt-Assertion""".split()
+    X-Amz-Security-Token X-Forwarded-Client-Cert X-Original-Authorization X-Auth apikey
+    Teleport-Jwt-Assertion""".split()
 
 
 async def test_no_credential_goes_upstream_whatever_the_request(gateways, upstream):

@@ -1,9 +1,9 @@
 """A retry meets its operation wherever the gateway is started and whatever the upstream is called, and only then."""
 
-import sys
-from pathlib import Path
 import asyncio
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -69,7 +69,8 @@ async def test_retry_is_met_from_another_folder_and_after_moving_to_a_file(serve
     respelt = upstream.url.replace("127.0.0.1", "localhost") + "/"
     with_a_token = f"{{url: '{upstream.url}', headers: {{Authorization: Bearer x}}}}"
     for later in (serve("two", respelt), serve("one", shop=with_a_token), serve("three", store=with_a_token)):
-        assert await retry_both_kinds(gateway := await later) == ("replayed", "outcome_unknown")
+        gateway = await later
+        assert await retry_both_kinds(gateway) == ("replayed", "outcome_unknown")
         await stop(gateway)
 
     assert len(upstream.effects) == 2
@@ -91,7 +92,8 @@ async def test_ledger_in_a_project_stays_in_use_and_is_found_from_elsewhere(serv
     await stop(first)
 
     for folder in ("old", "elsewhere"):
-        assert await retry_both_kinds(gateway := await serve(folder, upstream.url)) == ("replayed", "outcome_unknown")
+        gateway = await serve(folder, upstream.url)
+        assert await retry_both_kinds(gateway) == ("replayed", "outcome_unknown")
         await stop(gateway)
     assert len(upstream.effects) == 2
 
@@ -100,11 +102,11 @@ async def test_ledger_in_a_project_stays_in_use_and_is_found_from_elsewhere(serv
 async def test_moved_project_keeps_the_operations_of_its_stdio_server(serve, tmp_path):
     server = Path(__file__).parents[1] / "upstreams/children/sdk.py"
     gateway = await serve("here", shop=f"{{command: ['{sys.executable}', '{server}']}}")
-    assert (await gateway.call("write", key="k", modern=True)).verdict == "executed"
+    assert (await gateway.call("charge", {"amount": 1}, key="k", modern=True)).verdict == "executed"
     await stop(gateway)
     shutil.move(tmp_path / "here", tmp_path / "there")
 
-    assert (await (await serve("there")).call("write", key="k", modern=True)).verdict == "replayed"
+    assert (await (await serve("there")).call("charge", {"amount": 1}, key="k", modern=True)).verdict == "replayed"
 
 
 def configured(gateways, name, tools="", url=None):
