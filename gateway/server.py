@@ -27,7 +27,7 @@ from gateway.proxy import connections, endpoint
 from gateway.proxy.gateway import Gateway
 from gateway.telemetry import export, logs
 from gateway.telemetry.span_export import SpanExport
-from gateway.times import Clock, system_clock
+from gateway.times import Clock
 from gateway.upstreams.upstream import Upstream
 
 # Longer than clients keep an idle connection, so that it is never the gateway that closes one just as it is reused.
@@ -111,7 +111,7 @@ async def _assembled(config: Config, clock: Clock | None, exporting: bool) -> As
         shutdowns += [spans.shutdown] if spans else []
         doors = Access(config, _principals(config), secret)
         upstreams: dict[str, Upstream] = {}
-        gateway = Gateway(config, ledger, replica, doors, spans, upstreams, clock or system_clock)
+        gateway = Gateway(config, ledger, replica, doors, spans, upstreams, ledger.now)
         stack.callback(gateway.tallies.queue_all)
         stack.push_async_callback(gateway.close_upstreams)
         for name, upstream in config.upstreams.items():

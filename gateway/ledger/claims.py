@@ -17,6 +17,7 @@ from gateway.ledger import (
     reverts,
     runs,
     spending,
+    steady_clock,
     stops,
     usages,
     waiters,
@@ -115,6 +116,11 @@ def _match(tx: Transaction, request: Claim, run: Run) -> tuple[Call, Known, Deci
         return call, known, refuse(Cause.BEING_UNDONE)
     if not (matched.sends and matched.operation):
         return call, known, matched
+    if matched.action is Action.RESEND:
+        # A forwarded key must not outlast `within`, even if what looked like a step of the clock was a pause.
+        latest = tx.now + steady_clock.uncounted_since(tx, matched.operation.first_sent_at)
+        if objection := unprotected(call, matched, latest):
+            return call, known, objection
     # What goes out is what was approved, or first sent. A retry may differ in the fields that are ignored.
     arguments = payloads.get(tx, matched.operation, Payload.ARGUMENTS)
     if arguments is None:

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from gateway.ledger import payloads, records, runs
+from msgspec.structs import replace
+
+from gateway.ledger import payloads, records, runs, steady_clock
 from gateway.ledger.payloads import Payload
 from gateway.ledger.sql import Transaction
 from gateway.operations.consequences import variables_of
@@ -22,6 +24,10 @@ class Dossier:
     intent: Intent
     whole: bool
     """False if its arguments have been pruned."""
+    sent_by_the_wall_clock: int
+    """Upstreams date their records by the wall clock, which may have been stepped away from the ledger's."""
+    unmeasured: int
+    """How much of the time since it last changed may be a step of the clock."""
     response: JsonObject | None
     before: JsonObject | None
     planned: JsonObject | None
@@ -36,7 +42,8 @@ class Dossier:
     @property
     def variables(self) -> dict[str, Json]:
         before = {"before": self.before["state"]} if self.before else {}
-        return variables_of(self.intent, self.operation, self.response) | before
+        dated = replace(self.operation, first_sent_at=self.sent_by_the_wall_clock)
+        return variables_of(self.intent, dated, self.response) | before
 
     def rule_in(self, config: Config) -> Rule:
         """Today's rule for it. One that says nothing, if it cannot be told which that is."""
@@ -61,4 +68,5 @@ def of(tx: Transaction, operation_id: str) -> Dossier:
     intent = Intent(it.principal, it.upstream, it.tool, arguments or {}, name, it.key, it.step, it.undoes)
     response = carried.get(Payload.RESULT) if it.has_result else None
     others = (carried.get(kind) for kind in (Payload.BEFORE, Payload.PLANNED, Payload.SEEN, Payload.HEADERS))
-    return Dossier(it, tx.now, intent, arguments is not None, response, *others)
+    sent, unmeasured = steady_clock.wall_time(tx, it.first_sent_at), steady_clock.unmeasured_since(tx, it.changed_at)
+    return Dossier(it, tx.now, intent, arguments is not None, sent, unmeasured, response, *others)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
 from sqlalchemy import bindparam, delete, func, or_, select
 
 from gateway.ledger import checks, holds, payloads, records
@@ -51,7 +52,10 @@ _FORGET_WAITER = Statement(delete(waiters).where(waiters.c.id == bindparam("id")
 
 def finish(tx: Transaction, sent: Operation, outcome: Outcome, releaser: Releaser | None = None) -> Operation:
     """`sent` is the operation as its claim left it. Running this twice changes nothing more."""
-    current = sent if _is_untouched(tx, sent) else records.reread(tx, sent)
+    current = sent if _is_untouched(tx, sent) else records.get(tx, sent.id)
+    if current is None:
+        # The ledger has been set back since the claim. Its sender is still told how it ended.
+        return replace(sent, state=outcome.state_of(sent), detail=outcome.detail)
     state = outcome.state_of(current)
     if current.attempt != sent.attempt or current.owner is None:
         return _late(tx, current, sent, outcome)

@@ -104,7 +104,7 @@ def _terms(it: Entrant, state: State) -> dict[str, Any]:
 def _create(it: Entrant, state: State, detail: str | None = None) -> Operation:
     call, intent, now = it.call, it.call.intent, it.tx.now
     operation = Operation(
-        id=new_id("op"),
+        id=new_id("op", now),
         principal=intent.principal,
         upstream=intent.upstream,
         server=intent.server_id,

@@ -34,6 +34,7 @@ async def check(gateway: Gateway, operation_id: str, via: Line | None = None) ->
     finding, via = Finding(dossier.read_at, rule.digest), gateway.sent_on.get(probed.id, via)
     if probed.state in PROBED:
         finding = await _find(gateway, dossier, intent, rule, finding, via)
+        finding = replace(finding, lag=finding.lag + dossier.unmeasured)
     if probed.state not in PROBED or not (finding.verify or finding.expect or probed.due_at):
         return probed
     remedy = dossier.remedy_in(gateway.config, finding.seen) if rule.undo else None

@@ -2,7 +2,11 @@
 
 import asyncio
 
+<<<<<<< ours
 from gateway.ledger import dossiers, endings, large_payloads, runs, undos
+=======
+from gateway.ledger import dossiers, endings, records, runs, undos
+>>>>>>> theirs
 from gateway.ledger.sql import Transaction
 from gateway.operations.calls import Call
 from gateway.operations.consequences import releaser, with_no_effect
@@ -51,7 +55,8 @@ def record(
 
     def save(tx: Transaction) -> Operation:
         ended = endings.finish(tx, sent, judged, undoing)
-        if rule.undo and ended.state is State.SUCCEEDED and (remedy := dossiers.of(tx, ended.id).remedy_in(config)):
+        undoable = rule.undo and ended.state is State.SUCCEEDED and records.get(tx, ended.id)
+        if undoable and (remedy := dossiers.of(tx, ended.id).remedy_in(config)):
             undos.keep_remedy(tx, ended, remedy)
         return ended
 

@@ -16,7 +16,7 @@ from gateway.operations.states import Operation, State
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.headers import LAST_EVENT, SESSION
 from gateway.protocol.messages import Rejected
-from gateway.proxy import replies, waiting
+from gateway.proxy import notes, replies, waiting
 from gateway.proxy.catalog import relay_listing
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.feed import parse_event_id
@@ -125,7 +125,8 @@ async def _resume(exchange: Exchange, operation_id: str, position: int) -> None:
         ended, response = stored.operation, stored.handle or stored.result
         if response:
             receipt = replies.receipt("executed", ended, stored.run, ended.protected_until)
-            await exchange.answer(replies.replayed(exchange.message, response, receipt))
+            response = replies.replayed(exchange.message, response, receipt)
+            await exchange.answer(notes.with_contradiction(response, ended))
         else:
             await exchange.refuse(without_result(ended))
         place.delivered(ended)
