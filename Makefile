@@ -37,13 +37,14 @@ test-conformance: $(READY)
 	$(EXTERNAL) tests/external/test_conformance.py
 
 test-clients: $(READY)
-	$(EXTERNAL) tests/external/test_sdks.py
+	$(EXTERNAL) tests/external/test_sdks.py tests/external/test_nginx.py tests/proxy
 
 test-servers: $(READY)
 	$(EXTERNAL) tests/external/test_real_servers.py tests/external/test_init.py
 
 test-frameworks: $(READY)
-	$(EXTERNAL) tests/external/test_frameworks.py tests/external/test_usage_export.py
+	$(EXTERNAL) tests/external/test_frameworks.py tests/external/test_usage_export.py \
+		tests/external/test_fastmcp.py tests/external/test_pydantic_ai.py
 
 test-console: $(READY)
 	$(EXTERNAL) tests/console

@@ -1,7 +1,6 @@
 """A write as the decision table sees it: its intent, its rule and its identities."""
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from gateway.operations import aliases, forwarding, identity, sums
 from gateway.operations.identity import Identity, Intent, Kind, MissingKeyPart
@@ -9,7 +8,7 @@ from gateway.operations.refusals import Cause, Refusal
 from gateway.operations.shapes import shape_of
 from gateway.operations.sums import Addend
 from gateway.policy.conditions import CannotEvaluate, prepare
-from gateway.policy.rules import Effect, OnRepeat, Rule
+from gateway.policy.rules import Effect, Rule
 from gateway.protocol.jsonvalue import JsonObject
 
 
@@ -29,7 +28,6 @@ class Call(Struct, frozen=True, gc=False):
     primary: Identity
     business: Identity | None
     leg: Leg | None
-    on_repeat: OnRepeat
     named: Rule
     """The tool's whole rule, of which `rule` may be one case."""
     addends: tuple[Addend, ...] | Refusal = ()
@@ -91,9 +89,7 @@ def not_allowed(rule: Rule, intent: Intent) -> Refusal | None:
     return Refusal(Cause.DENIED, detail=f" with these arguments, because `{rule.allow.source}` is false")
 
 
-def identify(
-    intent: Intent, rule: Rule, params: JsonObject, *, named: Rule | None = None, hides_notes: bool = False
-) -> Call | Refusal:
+def identify(intent: Intent, rule: Rule, params: JsonObject, *, named: Rule | None = None) -> Call | Refusal:
     if rule.require_key and intent.key is None and intent.step is None and intent.undoes is None:
         return Refusal(Cause.NO_KEY)
     if (
@@ -107,7 +103,6 @@ def identify(
     except MissingKeyPart as part:
         return Refusal(Cause.NO_KEY_PART, detail=str(part))
     content = identity.content_of(intent, rule)
-    on_repeat = rule.on_repeat or (OnRepeat.REFUSE if hides_notes else OnRepeat.REPLAY)
     primary = identity.primary(intent, rule, content)
     leg = leg_of(params, content)
     others = (identify(alias, rule, params, named=named) for alias in aliases.of(intent))
@@ -118,11 +113,10 @@ def identify(
         primary,
         business,
         leg,
-        on_repeat,
         named or rule,
         sums.addends(intent, rule),
         identity.across_chats(intent, rule, content),
-        tuple(replace(other, on_repeat=on_repeat) for other in others if isinstance(other, Call)),
+        tuple(other for other in others if isinstance(other, Call)),
     )
 
 
@@ -131,5 +125,4 @@ def recast(call: Call, intent: Intent) -> Call | Refusal:
     rule, refusal = classify(call.named, intent)
     if refusal or rule.effect is Effect.READ:
         return refusal or Refusal(Cause.DENIED, detail=" as a write any more")
-    other = identify(intent, rule, {}, named=call.named)
-    return replace(other, on_repeat=call.on_repeat) if isinstance(other, Call) else other
+    return identify(intent, rule, {}, named=call.named)

@@ -201,7 +201,7 @@ def by_table(call: Call, found: Match, known: Known) -> Decision:
         return Decision(Action.JOIN, operation, repeat=repeat)
     decision = outcome_for(call, operation, known.now, repeat=repeat)
     if decision.action is Action.REPLAY and operation.state is not State.AWAITING_INPUT:
-        if repeat and call.on_repeat is OnRepeat.REFUSE:
+        if repeat and call.rule.on_repeat is OnRepeat.REFUSE:
             return Decision(Action.REFUSE, operation, Refusal(Cause.ALREADY_APPLIED, operation), repeat)
         if call.window:
             return replace(decision, protected_until=found.ends if operation.heard else known.now + call.window)

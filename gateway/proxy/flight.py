@@ -2,11 +2,7 @@
 
 import asyncio
 
-<<<<<<< ours
-from gateway.ledger import dossiers, endings, large_payloads, runs, undos
-=======
-from gateway.ledger import dossiers, endings, records, runs, undos
->>>>>>> theirs
+from gateway.ledger import dossiers, endings, large_payloads, records, runs, undos
 from gateway.ledger.sql import Transaction
 from gateway.operations.calls import Call
 from gateway.operations.consequences import releaser, with_no_effect

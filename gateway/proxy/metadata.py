@@ -79,11 +79,6 @@ def is_further_leg(exchange: Exchange) -> bool:
     return params.get("requestState") is not None or params.get("inputResponses") is not None
 
 
-def hides_notes(exchange: Exchange) -> bool:
-    """Claude Code drops a result's text when it has structured content, so it would not show a replay's note."""
-    return "claudecode/toolUseId" in exchange.message.meta
-
-
 def _first(*sources: tuple[str, Json]) -> str | None:
     for where, value in sources:
         if value is not None:

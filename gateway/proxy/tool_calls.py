@@ -81,7 +81,7 @@ async def _identify(exchange: Exchange, watch: Watch, named: Rule, rule: Rule, *
     params = exchange.message.params
     if exchange.observing:
         rule = dataclasses.replace(rule, answer_within=None)
-    call = identify(intent, rule, params, named=named, hides_notes=metadata.hides_notes(exchange))
+    call = identify(intent, rule, params, named=named)
     if isinstance(call, Refusal) and not await _stopped(exchange, watch, call):
         call = identify(
             intent, dataclasses.replace(rule, key=None, require_key=False, forward_key=None), params, named=named

@@ -160,7 +160,7 @@ def test_meta_keys_headers_and_notes_are_named():
         *re.findall(r'"(onceward/\w+)"', SOURCE),
         *re.findall(r'(?:meta|headers)\.get\("([^"]+)"', source),
         *re.findall(r'"([^"]+)" in exchange\.message\.meta', source),
-        *metadata._CONVERSATION_KEYS,
+        *metadata._CHAT_KEYS,
     }
     assert {"onceward-turn", "onceward/receipt", "idempotency-key"} <= names
     assert [name for name in names if not re.search(rf'[`"]{re.escape(name)}[`"]', page("calling"), re.I)] == []

@@ -229,12 +229,11 @@ async def test_another_principals_business_key_gets_the_refusal_that_fits_its_st
     ]
 
 
-@pytest.mark.parametrize(("rule", "meta"), [("{on_repeat: refuse}", {}), ("once", {"claudecode/toolUseId": "t"})])
-async def test_repeat_is_refused_where_a_note_would_go_unseen(gateways, rule, meta):
-    agent = await gateways.start(f"pay: {rule}")
-    await agent.call("pay", meta=meta)
+async def test_repeat_is_refused_where_the_rule_says_so(gateways):
+    agent = await gateways.start("pay: {on_repeat: refuse}")
+    await agent.call("pay")
 
-    repeat = await agent.call("pay", meta=meta)
+    repeat = await agent.call("pay")
 
     assert (repeat.verdict, repeat.receipt["retry"]) == ("already_applied", "never")
     assert "done 1" in repeat.text
