@@ -52,7 +52,14 @@ def with_contradiction(response: JsonObject, operation: Operation) -> JsonObject
 
 def _as_error(response: JsonObject, note: str) -> JsonObject:
     """An error whose first block has the note and quotes the whole result."""
-    result = dict(response["result"])
+    result = response["result"]
+    if jsonvalue.is_heavy(result):
+        # Quoting it would mean decoding all of it, so its blocks stay as they are, after the note.
+        result = result | {"content": [_block(note)] + _blocks(result), "isError": True}  # noqa: RUF005
+        if not isinstance(structure := result.get("structuredContent"), dict | None):
+            result = result | {"structuredContent": {"result": structure}}
+        return response | {"result": in_structure(result, note)}
+    result = dict(result)
     text, structure = answers.text_of(response), result.get("structuredContent")
     quotes = [f"The server's answer was: {text}"] if text else []
     if structure is not None:
@@ -70,9 +77,9 @@ def _with_last_block(result: JsonObject, note: str) -> JsonObject:
 
 def _in_first_block(result: JsonObject, note: str) -> JsonObject:
     blocks = _blocks(result)
-    if blocks and _is_text(blocks[0]):
+    if blocks and not jsonvalue.is_heavy(blocks) and _is_text(blocks[0]):
         return result | {"content": [blocks[0] | {"text": f"{blocks[0]['text']}\n\n{note}"}, *blocks[1:]]}
-    return result | {"content": [_block(note), *blocks]}
+    return result | {"content": [_block(note)] + blocks}  # noqa: RUF005
 
 
 def _blocks(result: JsonObject) -> list[JsonObject]:

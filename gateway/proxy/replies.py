@@ -7,7 +7,7 @@ from gateway.operations.refusals import CONFLICTS, Cause, Refusal, how_to_releas
 from gateway.operations.states import Check, Operation, State
 from gateway.policy.rules import Effect
 from gateway.protocol import answers, jsonvalue, messages
-from gateway.protocol.jsonvalue import JsonObject, as_object
+from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.protocol.messages import Message
 from gateway.telemetry.masking import Mask
 from gateway.times import format_time
@@ -15,6 +15,7 @@ from gateway.times import format_time
 RECEIPT = "onceward/receipt"
 
 _LONGEST_QUOTE = 2000
+_LONGEST_MASKED = 3_000_000
 _MOST_FIELDS = 10
 
 
@@ -119,14 +120,12 @@ def explained(
     if refusal.cause in CONFLICTS:
         detail = _difference(call, earlier, arguments)
     elif refusal.cause is Cause.TURNED_OUT_APPLIED:
-        detail = (
-            f"Its arguments were {_cut(jsonvalue.encode(mask(arguments)).decode())}. " if arguments is not None else ""
-        )
+        detail = f"Its arguments were {_cut_json(mask(arguments))}. " if arguments is not None else ""
         detail += _quoted(result, mask)
     elif refusal.cause is Cause.ALREADY_APPLIED:
         detail = " ".join([_quoted(result, mask) or "No result is stored for it.", *_advice(call, earlier)])
     elif refusal.cause is Cause.SEEN_APPLIED and seen:
-        detail = f"The state is: {_cut(jsonvalue.encode(mask(seen['state'])).decode())}"
+        detail = f"The state is: {_cut_json(mask(seen['state']))}"
     else:
         return refusal
     return Refusal(refusal.cause, earlier, detail)
@@ -145,8 +144,13 @@ def _difference(call: Call, earlier: Operation, arguments: JsonObject | None) ->
 def _quoted(result: JsonObject | None, mask: Mask) -> str:
     if result is None:
         return ""
-    text = answers.text_of(result) or jsonvalue.encode(answers.value_of(result)).decode()
+    # Far more than is shown, so that the mask sees whole what the quotation would cut in two.
+    text = answers.quote(result, _LONGEST_MASKED) or '""'
     return f"Its {'error' if answers.failed(result) else 'result'} was: {_cut(mask(text))}"
+
+
+def _cut_json(value: Json) -> str:
+    return _cut(jsonvalue.start_of(value, 4 * _LONGEST_QUOTE + 4).decode(errors="ignore"))
 
 
 def _cut(text: str) -> str:
