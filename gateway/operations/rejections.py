@@ -52,7 +52,8 @@ _TRANSPORT_WORDING = re.compile(
 )
 _REJECTING_WORDS = re.compile(
     r"bad request|not found|not acceptable|unsupported|method not allowed|forbidden|unauthori[sz]ed|authentication"
-    r"|invalid|missing|(payload|request body) too large|too many requests|rate limit|(a valid |unknown )?session",
+    r"|invalid (request|session|or expired|host|origin|token|api key)|missing|(payload|request body) too large"
+    r"|too many requests|rate limit|(a valid|no valid|unknown) session|session (not found|(has )?expired|id)",
     re.IGNORECASE,
 )
 # The Java SDK sends its exception as JSON, and the TypeScript examples leave a large body to Express's error page.

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from gateway.policy.output_schemas import allowing_note
+from gateway.policy.output_schemas import with_room_for_note
 from gateway.policy.rules import ArgumentPath, Effect, Policy, Rule
 from gateway.protocol.jsonvalue import JsonObject, as_object
 
@@ -36,9 +36,7 @@ def as_listed(rule: Rule, tool: JsonObject, *, trusted: bool) -> JsonObject | No
     (path, *others) = {it.forward_key.arg if it.forward_key else None for it in writes} or {None}
     if path and not others and isinstance(schema := tool.get("inputSchema"), dict):
         tool = tool | {"inputSchema": _without_property(schema, path, schema)}
-    if isinstance(schema := tool.get("outputSchema"), dict):
-        tool = tool | {"outputSchema": allowing_note(schema)}
-    return {**tool, "annotations": _annotations(tool, effects, trusted=trusted)}
+    return with_room_for_note(tool) | {"annotations": _annotations(tool, effects, trusted=trusted)}
 
 
 def _without_property(schema: JsonObject, path: ArgumentPath, root: JsonObject) -> JsonObject:

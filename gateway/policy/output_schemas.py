@@ -10,19 +10,24 @@ from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 _ONE_SUBSCHEMA = ("not", "if", "then", "else")
 _LISTS_OF_SUBSCHEMAS = ("allOf", "anyOf", "oneOf")
 _MAPS_OF_SUBSCHEMAS = ("dependentSchemas", "dependencies")
+_CLOSING = ("additionalProperties", "unevaluatedProperties", "propertyNames")
 # Keywords that cannot be told to overlook one field, or that lead to a subschema which cannot be found by its path.
 _RIGID = ("const", "enum", "minProperties", "maxProperties", "patternProperties", "$dynamicRef", "$recursiveRef")
 
 
-def allowing_note(schema: JsonObject) -> JsonObject:
-    """A schema that accepts whatever this one does, and each such object with a note added."""
-    schema = as_object(jsonvalue.decode(jsonvalue.encode(schema), lenient=True))
+def with_room_for_note(tool: JsonObject, *, only_if_needed: bool = False) -> JsonObject:
+    """The tool, with an output schema that also accepts each of its results with a note added."""
+    if not isinstance(tool.get("outputSchema"), dict):
+        return tool
+    schema = as_object(jsonvalue.decode(jsonvalue.encode(tool["outputSchema"]), lenient=True))
     parts = _parts_about_the_result(schema)
     if parts is None:
-        return _or_any_object_with_a_note(schema)
+        return tool | {"outputSchema": _or_any_object_with_a_note(schema)}
+    if only_if_needed and all(part.get(keyword, True) is True for part in parts for keyword in _CLOSING):
+        return tool
     for part in parts:
         _allow_note(part)
-    return schema
+    return tool | {"outputSchema": schema}
 
 
 def _parts_about_the_result(root: JsonObject) -> list[JsonObject] | None:

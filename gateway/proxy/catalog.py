@@ -9,6 +9,7 @@ from mcp_types import INVALID_REQUEST
 from gateway.operations.refusals import Cause, Refusal
 from gateway.policy import listing, pins
 from gateway.policy.config import UpstreamConfig
+from gateway.policy.output_schemas import with_room_for_note
 from gateway.policy.rules import Mode, Rule
 from gateway.protocol.answers import Received
 from gateway.protocol.jsonvalue import JsonObject, as_object
@@ -44,7 +45,8 @@ async def _as_listed(exchange: Exchange, received: Received) -> JsonObject | Non
         if not exchange.agent.grant.has_tool(config.name, name):
             return None
         if config.mode_for(rule, exchange.agent) is Mode.OBSERVE:
-            return tool
+            # A client keeps this schema when a reload begins to enforce, and from then on results may have notes.
+            return with_room_for_note(tool, only_if_needed=True)
         if name in config.pins and pins.digest_of(tool) not in config.pins[name]:
             return None
         return listing.as_listed(rule, tool, trusted=config.trust_annotations)

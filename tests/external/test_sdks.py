@@ -166,7 +166,7 @@ async def test_client_that_checks_output_schemas_accepts_a_note(gateways, upstre
 
     async def hello(seen):
         server = {"capabilities": {"tools": {}}, "serverInfo": {"name": "shop", "version": "1"}}
-        return seen.result(server | {"protocolVersion": "2025-11-25"})
+        return seen.result(server | {"protocolVersion": "2025-11-25"}, headers={"mcp-session-id": "s"})
 
     upstream.always("initialize", hello)
     upstream.always("tools/list", listing)

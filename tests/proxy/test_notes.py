@@ -149,11 +149,12 @@ SCHEMAS = [
 ]
 
 
-async def test_listed_output_schemas_take_the_note_and_still_refuse_a_wrong_result(gateways, upstream):
+@pytest.mark.parametrize("mode", ["enforce", "observe"])
+async def test_listed_output_schemas_take_the_note_and_still_refuse_a_wrong_result(gateways, upstream, mode):
     async def listing(seen):
         return seen.result({"tools": [{"name": f"t{n}", "outputSchema": it} for n, it in enumerate(SCHEMAS)]})
 
-    agent = await gateways.start()
+    agent = await gateways.start(upstream=f"mode: {mode}")
     upstream.always("tools/list", listing)
 
     for tool in (await agent.ask("tools/list")).result["tools"]:

@@ -5,10 +5,13 @@ import asyncio
 import pytest
 from aiohttp import web
 from mcp.server import MCPServer
+from mcp.server.auth.middleware.bearer_auth import RequireAuthMiddleware
 from mcp.server.mcpserver import Context
 from mcp.server.request_state import RequestStateSecurity
 from mcp.shared.exceptions import UrlElicitationRequiredError
 from mcp_types import ElicitRequestURLParams, InputRequiredResult
+from starlette.applications import Starlette
+from starlette.routing import Route
 
 from tests.support.asgi import serving
 
@@ -137,6 +140,13 @@ async def test_bare_404_after_a_commit_is_not_passed_to_a_client_that_would_send
     answers = [await agent.call("pay", key="k", session="s") for _ in range(3)]
 
     assert ([(it.status, it.verdict) for it in answers], upstream.count("pay")) == ([(200, "outcome_unknown")] * 3, 1)
+
+
+async def test_write_that_the_sdks_token_check_refuses_is_sent_again(gateways):
+    async with serving(Starlette(routes=[Route("/mcp", RequireAuthMiddleware(None, []))])) as url:
+        agent = await gateways.start(url=url)
+
+        assert [(await agent.call("pay", key="k")).state for _ in range(2)] == ["not_applied"] * 2
 
 
 async def open_session(agent):
