@@ -14,16 +14,20 @@ _T = TypeVar("_T")
 Sliced = Generator[None, None, _T]
 """Work that yields wherever it can be paused."""
 
-_SLICE_SECONDS = 0.002
+_SLICE_SECONDS = 0.004
+_PAUSE_SECONDS = 0.001
+"""A loop that never sleeps takes the interpreter's lock straight back, and starves the ledger's writer."""
 _turns: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
 
 async def run(work: Sliced[_T]) -> _T:
     """All such work takes turns, so one round of the loop has one slice however much is waiting."""
     turn = _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+    begun = False
     while True:
         async with turn:
-            await asyncio.sleep(0)
+            await asyncio.sleep(_PAUSE_SECONDS if begun else 0)
+            begun = True
             until = time.perf_counter() + _SLICE_SECONDS
             try:
                 while time.perf_counter() < until:

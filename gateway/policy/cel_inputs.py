@@ -64,6 +64,11 @@ class Converter:
     def __init__(self) -> None:
         self._values, self._characters = MOST_VALUES, MOST_CHARACTERS
 
+    @property
+    def values(self) -> int:
+        """How many it has converted."""
+        return MOST_VALUES - self._values
+
     def convert(self, value: Json, wanted: Wanted | None) -> Json:
         if wanted == {}:
             return True
@@ -99,7 +104,7 @@ class Converter:
         if value.for_conditions is None:
             _check_size(value)
             own = Converter()
-            value.for_conditions = own._converted(value), MOST_VALUES - own._values, MOST_CHARACTERS - own._characters
+            value.for_conditions = own._converted(value), own.values, MOST_CHARACTERS - own._characters
         converted, values, characters = value.for_conditions
         self._spend(values, characters)
         return converted

@@ -1,11 +1,16 @@
-"""Runs CEL's macros over long lists. The library stops an evaluation at 10,000 steps, and has no setting for that.
+"""Runs CEL's macros over long lists, which the library does badly in two ways and has no settings for.
 
-A macro over a variable's list is evaluated on one stretch of the list at a time, and replaced by its result.
+It stops an evaluation at 10,000 steps. So a macro over a variable's list is evaluated on one stretch of the list at a
+time, and replaced by its result. And `map` and `filter` copy their result at each step, which takes seconds for 9,000
+items. So they are rewritten to work on short pieces.
 """
 
 import functools
 import operator
+import re
 from collections.abc import Callable
+
+import cel_expr_python.cel as cel
 
 from gateway.policy.cel_inputs import fields_of, tokens
 from gateway.protocol.answers import MOST_VALUES
@@ -18,6 +23,11 @@ UNBOUND: Json = object()
 
 _MACROS = ("all", "exists", "exists_one", "filter", "map")
 _STRETCH = 9_000
+_PIECE = 20
+# Pieces pass through Python, and only JSON's types come back as they were.
+_MAY_MAP_TO_OTHER_TYPES = re.compile(
+    r"""\bmap\s*\(.*(\b(timestamp|duration|uint|bytes|type)\s*\(|\du\b|\bb["'])""", re.I | re.S
+)
 _MOST_EVALUATIONS = 40
 
 Evaluate = Callable[[str, dict[str, Json]], Json]
@@ -30,6 +40,53 @@ class TooManySteps(Exception):
 
 class Failed(Exception):
     pass
+
+
+def _split(items: list[Json]) -> list[list[list[Json]]]:
+    pieces = [items[start : start + _PIECE] for start in range(0, len(items), _PIECE)]
+    return [pieces[start : start + _PIECE] for start in range(0, len(pieces), _PIECE)]
+
+
+def _split_keys(members: dict[Json, Json]) -> list[list[list[Json]]]:
+    return _split(list(members))
+
+
+def _join(groups: list[list[list[Json]]]) -> list[Json]:
+    return [item for pieces in groups for piece in pieces for item in piece]
+
+
+def _method(name: str, *ways: tuple[cel.Type, Callable[[Json], Json]]) -> cel.FunctionDecl:
+    overloads = [cel.Overload(f"{name}{n}", cel.Type.DYN, [of], True, impl) for n, (of, impl) in enumerate(ways)]
+    return cel.FunctionDecl(name, overloads)
+
+
+def functions() -> list[cel.FunctionDecl]:
+    """Those that `in_pieces` uses."""
+    a_list, a_map = cel.Type.List(cel.Type.DYN), cel.Type.Map(cel.Type.DYN, cel.Type.DYN)
+    return [
+        _method("onceward_split", (a_list, _split), (a_map, _split_keys)),
+        _method("onceward_join", (a_list, _join)),
+    ]
+
+
+def in_pieces(source: str) -> str:
+    """The same expression, with each `map` and `filter` taking time in proportion to its list."""
+    if _MAY_MAP_TO_OTHER_TYPES.search(source):
+        return source
+    written, position, closers = [], 0, []
+    for token in tokens(source):
+        if token["call"] and (macro := fields_of(token["path"])[-1]) in ("map", "filter"):
+            name_at = token.end("path") - len(macro)
+            opening = "onceward_split().map(onceward_group, onceward_group.map(onceward_piece, onceward_piece."
+            written += [source[position:name_at], opening]
+            position = name_at
+            closers.append(")).onceward_join()")
+        elif token["call"] or token[0] == "(":
+            closers.append("")
+        elif token[0] == ")":
+            written += [source[position : token.end()], closers.pop()]
+            position = token.end()
+    return "".join([*written, source[position:]])
 
 
 def in_stretches(source: str, variables: dict[str, Json], evaluate: Evaluate) -> Json:

@@ -21,6 +21,7 @@ ON_BEFORE = (*ON_CALL, "state", "before")
 ON_SENT = (*ON_ANSWER, "before")
 ON_STATE = (*ON_SENT, "state")
 
+_FEW_VALUES = 300
 _PLAIN_PATH = re.compile(r"[a-z]+(\.[A-Za-z_][A-Za-z0-9_]*)*")
 _TYPES = {"principal": cel.Type.STRING, "run": cel.Type.STRING}
 _ARITHMETIC: dict[str, Callable[[float, float], float]] = {
@@ -44,7 +45,8 @@ def _mixed(name: str, apply: Callable[[float, float], float]) -> cel.FunctionDec
 @functools.cache
 def _environment(variables: tuple[str, ...]) -> cel.Env:
     numbers = cel.CelExtension("mixed_numbers", [_mixed(name, apply) for name, apply in _ARITHMETIC.items()])
-    return cel.NewEnv(variables={name: _TYPES.get(name, cel.Type.DYN) for name in variables}, extensions=[numbers])
+    extensions = [numbers, cel.CelExtension("long_lists", cel_macros.functions())]
+    return cel.NewEnv(variables={name: _TYPES.get(name, cel.Type.DYN) for name in variables}, extensions=extensions)
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Expression:
                 pass
         try:
             try:
+                if converter.values > _FEW_VALUES:
+                    return self._evaluate_part(self.source, inputs)
                 return _evaluate(self._compiled, inputs)
             except TooManySteps:
                 return cel_macros.in_stretches(self.source, inputs, self._evaluate_part)
@@ -129,7 +133,7 @@ def _evaluate(compiled: cel.Expression, variables: dict[str, Json]) -> Json:
 
 @functools.lru_cache(256)
 def _compiled_part(source: str, variables: tuple[str, ...]) -> cel.Expression:
-    return _environment(variables).compile(source)
+    return _environment(variables).compile(cel_macros.in_pieces(source))
 
 
 def from_cel(value: Json) -> Json:

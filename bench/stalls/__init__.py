@@ -1,0 +1,1 @@
+"""How long one large message holds up other callers, and how much memory it takes."""
