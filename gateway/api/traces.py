@@ -7,6 +7,7 @@ from functools import partial
 
 from starlette.responses import Response
 
+from gateway.api import export_decoding
 from gateway.api.routing import Asked
 from gateway.budgets import catalog
 from gateway.budgets.spans import Span
@@ -59,7 +60,7 @@ async def _body(asked: Asked) -> bytes:
 def _read(asked: Asked, body: bytes, media_type: str) -> tuple[list[Span], Counter[str]]:
     body = otlp.inflated(body, asked.request.headers.get("content-encoding", "").strip().lower())
     prices = asked.gateway.config.allowance_of(asked.principal.name).prices
-    found, rejected = genai.spans_with_usage(otlp.decode(body, media_type, genai.ATTRIBUTES), prices)
+    found, rejected = genai.spans_with_usage(export_decoding.decode(body, media_type, genai.ATTRIBUTES), prices)
     if found:
         catalog.load()
     # Only a JWT's pin puts a run in the query.

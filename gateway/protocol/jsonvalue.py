@@ -58,6 +58,11 @@ def texts(value: Json) -> list[bytes]:
         return list(large.pieces(value))
 
 
+def editable(value: Json) -> Json:
+    """A deep copy, of ordinary dicts and lists."""
+    return jsontext.decode(b"".join(texts(value)), lenient=True)
+
+
 def canonical(value: Json) -> bytes:
     """Equal values give equal bytes. Stored identities depend on this spelling, so it never changes."""
     try:

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from gateway.protocol import jsontext
 from gateway.protocol.jsontext import HoldsLargeValue, Json, JsonObject, KeptAsText
+from gateway.slices import Sliced
 
 PROTOCOL_KEYS = frozenset(
     "jsonrpc id method params result error name arguments _meta requestState inputResponses idempotencyKey task taskId "
@@ -160,6 +161,18 @@ class LargeArray(Large, list[Any]):
 
     def copy(self) -> list[Any]:
         return list(self)
+
+    def mapped(self, change: Callable[[Json], Json]) -> Sliced["LargeArray"]:
+        """With each item changed, and without those that are changed to None."""
+        parts: list[Part] = []
+        for part in self.parts:
+            items = [new for item in LargeArray([part]) if (new := change(item)) is not None]
+            if items and isinstance(part, Batch):
+                parts.append(Batch(jsontext.encode(items)[1:-1], len(items)))
+            elif items:
+                parts.append(Single(None, items[0]))
+            yield
+        return LargeArray(parts)
 
     __setitem__ = __delitem__ = __iadd__ = append = extend = insert = pop = remove = clear = _read_only
     sort = reverse = _read_only

@@ -158,6 +158,31 @@ async def test_large_messages_pass_to_and_from_a_stdio_server(gateways):
         assert (answer.verdict, answer.texts[0]) == (verdict, "x" * 5 * MIB)
 
 
+async def test_a_large_listing_follows_the_policy(gateways, upstream):
+    gateway = await gateways.start("tool_0: deny\nbig: read")
+    schema = {"type": "object", "properties": {name: {} for name in WIDE}, "additionalProperties": False}
+    tools = [*({"name": f"tool_{number}"} for number in range(3000)), {"name": "big", "outputSchema": schema}]
+    upstream.always("tools/list", answering({"tools": tools}))
+    listed = (await gateway.ask("tools/list")).result["tools"]
+    assert [tool["name"] for tool in listed] == [tool["name"] for tool in tools[1:]]
+    assert listed[-1]["annotations"]["readOnlyHint"] and "onceward_note" in listed[-1]["outputSchema"]["properties"]
+
+
+async def test_a_total_is_not_evaded_by_a_lookalike_in_a_large_request(gateways, upstream):
+    gateway = await gateways.start("put: {effect: once, sums: [{of: args.amount, max: 10}]}")
+    assert "letter case" in (await gateway.call("put", {"amount": 1, **WIDE, "Amount": 1000})).text
+    assert upstream.effects == []
+
+
+@pytest.mark.external
+async def test_a_large_export_of_spans_is_taken_or_refused_with_its_cause(gateways):
+    gateway = await gateways.spawn()
+    export = {"resourceSpans": [{}] * 400_000}
+    assert (await gateway.api("POST", "/v1/traces", export)).status_code == 200
+    refused = await gateway.api("POST", "/v1/traces", {"resourceSpans": [*export["resourceSpans"], 7]})
+    assert (refused.status_code, "not an OTLP trace export" in refused.text) == (400, True)
+
+
 async def test_a_secret_in_a_large_result_is_not_shown(gateways, upstream):
     gateway = await gateways.start("put: {effect: once, sensitive: [card]}")
     result = {
