@@ -12,6 +12,7 @@ from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import Json
 from gateway.proxy.exchange import Exchange
 
+_MOST_BAGGAGE_MEMBERS = 10_000
 _LONGEST_REASON = 4000
 _SOURCES = {what: (f"onceward/{what}", f"onceward-{what}") for what in ("run", "step", "group", "turn")}
 _CHAT_KEYS = ("threadId", "vscode.conversationId", "openai/session")
@@ -126,7 +127,9 @@ def _named_run(exchange: Exchange) -> str | None:
 
 
 def _in_baggage(baggage: Json) -> str | None:
-    for member in baggage.split(",") if isinstance(baggage, str) else ():
+    if not isinstance(baggage, str) or "onceward.run" not in baggage:
+        return None
+    for member in baggage.split(",", _MOST_BAGGAGE_MEMBERS):
         name, _, value = member.partition(";")[0].partition("=")
         if name.strip() == "onceward.run":
             return unquote(value.strip()) or None
