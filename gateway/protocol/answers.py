@@ -1,6 +1,7 @@
 """Reads what an upstream sends, trusting none of it."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Iterator
 
 from msgspec import Struct
@@ -125,6 +126,15 @@ async def receive_each(raw: bytes) -> AsyncIterator[Received]:
             text = b"".join(jsonvalue.texts(item))
             if received := receive(await scanned(text) if jsonvalue.needs_scan(text) else text):
                 yield received
+
+
+async def comparable(value: Json) -> Json:
+    """The same value. A large one has its canonical spelling worked out, which comparing it would do in one go."""
+    if isinstance(value, dict | list) and jsonvalue.is_heavy(value):
+        # What no request could hold, such as NaN, is left as it is.
+        with contextlib.suppress(BadJson):
+            return await slices.run(Scan(b"".join(jsonvalue.texts(value)), _DEEPEST, is_request=True).value())
+    return value
 
 
 def _remove_forgeries_at(path: Path, contents: Json) -> bool:
