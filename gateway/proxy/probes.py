@@ -79,7 +79,8 @@ async def ask(gateway: Gateway, write: Intent, probe: Probe, variables: dict[str
         return Reading(failure=str(error))
     upstream = probe.upstream or write.upstream
     intent = Intent(write.principal, upstream, probe.tool, arguments, write.run, headers=write.headers)
-    return await read(gateway, intent, via)
+    reading = await read(gateway, intent, via)
+    return Reading(await answers.comparable(reading.state), reading.failure)
 
 
 async def test(
