@@ -33,8 +33,9 @@ async def write(exchange: Exchange, watch: Watch, call: Call, hindrance: Refusal
             claimed = await claiming.claim(
                 exchange, call, visit, hindrance=hindrance, loop=watch.loop, deadline=deadline
             )
-        except LedgerUnavailable:
-            refusal = Refusal(Cause.LEDGER_UNAVAILABLE)
+        except LedgerUnavailable as error:
+            cause = Cause.LEDGER_IN_DOUBT if error.advice else Cause.LEDGER_UNAVAILABLE
+            refusal = Refusal(cause, detail=error.advice or "")
             if watch.in_shadow or not observing.overlooks(exchange, refusal):
                 return await exchange.refuse(refusal)
             exchange.receipt = {"decision": "forwarded"}
