@@ -23,6 +23,8 @@ from gateway.protocol.answers import Received
 from gateway.protocol.jsonvalue import Json, as_object
 
 _STATUSES = frozenset({400, 401, 403, 404, 405, 406, 413, 415, 421, 429})
+_CATCH_ALL_STATUSES = (400, 403, 404)
+"""An MCP proxy may give these for any failure, so its error must also be worded as a rejection."""
 _UNREADABLE = (PARSE_ERROR, HEADER_MISMATCH, UNSUPPORTED_PROTOCOL_VERSION)
 # The SDKs' transports use the last two for any rejection, whatever their names say.
 _TRANSPORT_CODES = (INVALID_REQUEST, CONNECTION_CLOSED, REQUEST_TIMEOUT)
@@ -78,7 +80,10 @@ def is_rejection(
         return code in _TRANSPORT_CODES and bool(_TRANSPORT_WORDING.match(answers.text_of(received.body)))
     if received and received.body.get("jsonrpc") == "2.0" and isinstance(code, int):
         # Whatever made it speaks MCP, and did not get as far as the request's id.
-        return code != INTERNAL_ERROR and bool(_REJECTING_WORDS.match(answers.text_of(received.body)))
+        needs_no_words = code == INVALID_REQUEST or status not in _CATCH_ALL_STATUSES
+        return code != INTERNAL_ERROR and (
+            needs_no_words or bool(_REJECTING_WORDS.match(answers.text_of(received.body)))
+        )
     if status in (401, 403) and any(_BEARER.search(challenge) for challenge in challenges):
         return True
     if status in _INSIDE_A_BODY and _INSIDE_A_BODY[status] in body:

@@ -1,7 +1,7 @@
 """Puts the gateway's notes where the model will see them, whichever part of a result its client shows.
 
-Some clients show only the text, and others only `structuredContent` where there is any. Of an error, FastMCP's client
-shows only the first block. `policy/output_schemas.py` makes room for the note in each listed output schema.
+Some clients show only the text, and others only `structuredContent` where there is any.
+`policy/output_schemas.py` makes room for the note in each listed output schema.
 """
 
 from gateway.operations.states import Check, Operation
@@ -23,8 +23,12 @@ def added(response: JsonObject, note: str, *, text_only: bool = False) -> JsonOb
         return response | {"result": _with_last_block(result, note)}
     if structure is not None and not isinstance(structure, dict):
         return _as_error(response, note if answers.failed(response) else f"{note} {_SUCCEEDED_ALL_THE_SAME}")
-    result = _in_first_block(result, note) if answers.failed(response) else _with_last_block(result, note)
-    return response | {"result": in_structure(result, note)}
+    return response | {"result": in_structure(_with_last_block(result, note), note)}
+
+
+def added_to_refusal(refusal: JsonObject, note: str) -> JsonObject:
+    """A refusal stays one text block."""
+    return refusal | {"result": refusal["result"] | {"content": [_block(f"{answers.text_of(refusal)} {note}")]}}
 
 
 def in_structure(result: JsonObject, note: str) -> JsonObject:
@@ -73,13 +77,6 @@ def _as_error(response: JsonObject, note: str) -> JsonObject:
 
 def _with_last_block(result: JsonObject, note: str) -> JsonObject:
     return result | {"content": _blocks(result) + [_block(note)]}  # noqa: RUF005
-
-
-def _in_first_block(result: JsonObject, note: str) -> JsonObject:
-    blocks = _blocks(result)
-    if blocks and not jsonvalue.is_heavy(blocks) and _is_text(blocks[0]):
-        return result | {"content": [blocks[0] | {"text": f"{blocks[0]['text']}\n\n{note}"}, *blocks[1:]]}
-    return result | {"content": [_block(note)] + blocks}  # noqa: RUF005
 
 
 def _blocks(result: JsonObject) -> list[JsonObject]:

@@ -73,6 +73,8 @@ class Watch:
             await self._gateway.standings.share(self.visit, self.standing)
         if self.silent or not self.warnings:
             return response
+        if refusal:
+            return notes.added_to_refusal(response, " ".join(self.warnings))
         return notes.added(response, " ".join(self.warnings), text_only=self.known_retry)
 
     def close(self, receipt: JsonObject) -> None:

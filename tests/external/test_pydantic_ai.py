@@ -1,4 +1,4 @@
-"""Pydantic AI shows its model only a result's structure, and only the first block of an error."""
+"""Pydantic AI shows its model only a result's structure, where it has any."""
 
 import asyncio
 import sys

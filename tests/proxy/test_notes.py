@@ -1,4 +1,4 @@
-"""The model sees each note, whether its client shows the text, the structure, or an error's first block."""
+"""The model sees each note, whether its client shows the text or the structure."""
 
 import jsonschema
 import mcp
@@ -7,7 +7,7 @@ from mcp.server import MCPServer
 from pydantic import BaseModel, ConfigDict
 
 from tests.support.asgi import serving
-from tests.support.upstream import Gate, commit_then_fail, saying
+from tests.support.upstream import Gate, saying
 
 NOTE = "onceward_note"
 CLOSED = {
@@ -87,12 +87,15 @@ async def test_structure_that_cannot_hold_the_note_becomes_an_error_that_quotes_
     assert all(part in repeat.texts[0] for part in ("[onceward:replayed]", "done 1", quote))
 
 
-async def test_note_on_an_error_is_in_its_first_block(gateways, upstream):
+async def test_note_on_an_error_is_in_its_structure(gateways, upstream):
+    async def fail(seen):
+        return seen.result(seen.commit() | {"isError": True})
+
     agent = await gateways.start()
-    upstream.next("pay", commit_then_fail)
+    upstream.next("pay", fail)
     await agent.call("pay")
 
-    assert "[onceward:replayed]" in (await agent.call("pay")).texts[0]
+    assert "[onceward:replayed]" in structure_of(await agent.call("pay"))[NOTE]
 
 
 @pytest.mark.parametrize("tool", ["look", "pay"])

@@ -72,7 +72,7 @@ async def test_any_legal_json_value_arrives_with_the_same_value(gateways, upstre
     params = f'{{"name":"t","arguments":{{"v":{VALUES}}}}}'
     body = f'{{"jsonrpc":"2.0","id":{request_id},"method":"tools/call","params":{params}}}'
 
-    answers = [exactly((await agent.post(body.encode())).response.text) for _ in range(2)]
+    answers = [exactly((await agent.post(body.encode(), {"idempotency-key": "k"})).response.text) for _ in range(2)]
 
     sent = exactly(upstream.seen[0].raw)
     assert (sent["id"], sent["params"]["arguments"]["v"]) == (exactly(request_id), exactly(VALUES))

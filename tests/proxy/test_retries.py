@@ -79,8 +79,8 @@ async def test_error_after_commit_is_replayed_with_a_note(gateways, upstream):
 
     assert upstream.count("create") == 1
     assert (first.verdict, first.state, first.texts) == ("executed", "errored", ["the mail server is down"])
-    assert (second.verdict, second.result["isError"], second.text.startswith(first.text)) == ("replayed", True, True)
-    assert f"onceward ops resolve {first.operation} --outcome not_applied" in second.texts[0]
+    assert (second.verdict, second.result["isError"], second.texts[0]) == ("replayed", True, first.text)
+    assert f"onceward ops resolve {first.operation} --outcome not_applied" in second.texts[1]
 
 
 @pytest.mark.parametrize("status", [200, 400, 404])
