@@ -1,5 +1,4 @@
 # For @modelcontextprotocol/server-filesystem. Tested against 2026.8.31.
-# No probe has an `absent`: another program may have changed a file back, or changed it further.
 tools:
   read_file: read
   read_text_file: read
@@ -26,28 +25,52 @@ tools:
   # An edit whose new text contains its old text would apply again and again.
   edit_file:
     effect: once
-    # Editors and git change files where the gateway cannot see, so an identical edit is soon a wanted one.
+    # An identical edit may also be meant for the next place that matches, which no probe can tell from a repeat.
     window: 10m
     no_effect: "text.matches('^(Could not find exact match|Access denied|Parent directory does not exist|E[A-Z]+:)')"
     # This tool answers for a file that it cannot read too, so the edit still gets the server's own error.
     before: {tool: read_multiple_files, args: {paths: "[args.path]"}}
-    # Each new text is there, and either it was not there before or the old text has gone.
     verify:
       tool: read_multiple_files
       args: {paths: "[args.path]"}
-      applied: >-
-        [before, state].all(file, file.content.startsWith(args.path + ':\n'))
-        && args.edits.all(edit, state.content.contains(edit.newText) && (!before.content.contains(edit.newText)
-        || before.content.contains(edit.oldText) && !state.content.contains(edit.oldText)))
-    # A path may be absolute in one call and relative in the next.
+      # The server indents a loose match anew and changes line endings, so there its diff stands in for the new text.
+      applied: |-
+        [before, state].all(file, file.content.startsWith(args.path + ':\n')) && state != before && (
+          // Each new text is there, and either it was not there before or the old text has gone.
+          args.edits.all(edit, state.content.contains(edit.newText) && (!before.content.contains(edit.newText)
+            || before.content.contains(edit.oldText) && !state.content.contains(edit.oldText)))
+          // Or the server has reported a change, and the file fits it.
+          || text.contains('\n@@ ') && args.edits.exists(edit,
+            !before.content.contains(edit.oldText) || (before.content + edit.newText).contains('\r')
+            || state.content.contains(edit.newText) && (size(args.edits) > 1
+              || size(state.content) - size(before.content) == size(edit.newText) - size(edit.oldText))))
+      # Only an edit that was seen can be seen to go. One whose reply was lost may still be on its way.
+      absent: |-
+        operation.check == 'confirmed' && [before, state].all(file, file.content.startsWith(args.path + ':\n'))
+        && (state == before
+          // Or the file has changed in other ways, and each old text is back.
+          || args.edits.all(edit, [before, state].all(file, file.content.contains(edit.oldText))
+            && !(before.content + edit.newText).contains('\r')
+            && (edit.newText.contains(edit.oldText)
+              // What was added is not there, and the file has not grown as if it had only been reformatted.
+              ? !state.content.contains(edit.newText)
+                && 2 * (size(state.content) - size(before.content)) < size(edit.newText) - size(edit.oldText)
+              // The new text is not there, or it tells nothing and the old text was there only once.
+              : !state.content.contains(edit.newText)
+                || size(args.edits) == 1 && before.content.contains(edit.newText) && !edit.oldText.contains(r'\E')
+                && !before.content.matches(r'(?s)\Q' + edit.oldText + r'\E.*\Q' + edit.oldText + r'\E')
+                // Taking away one of several spaces or blank lines leaves the same old text.
+                && !(edit.oldText.matches(r'^\s\s|\s\s$') && edit.oldText.contains(edit.newText))
+                && size(state.content) - size(before.content) != size(edit.newText) - size(edit.oldText))))
+      absent_after: 1ms
+    # Only the same spelling of a path is known to be the same file. The probe sees what other calls have undone.
     released_by:
-      write_file: "args.path.endsWith(earlier.args.path) || earlier.args.path.endsWith(args.path)"
-      move_file: "args.destination.endsWith(earlier.args.path) || earlier.args.path.endsWith(args.destination)"
-      # Only an edit of the text that the earlier one wrote can have undone it.
+      write_file: >-
+        args.path == earlier.args.path && earlier.args.edits.all(edit, args.content.contains(edit.oldText)
+        && (!args.content.contains(edit.newText) || edit.oldText.contains(edit.newText)))
       edit_file: >-
-        (args.path.endsWith(earlier.args.path) || earlier.args.path.endsWith(args.path))
-        && args.edits.exists(later, earlier.args.edits.exists(first,
-        later.oldText.contains(first.newText) || first.newText.contains(later.oldText)))
+        args.path == earlier.args.path && earlier.args.edits.all(first, first.oldText != first.newText
+        && args.edits.exists(later, later.oldText == first.newText && later.newText == first.oldText))
     cases:
       - {when: "has(args.dryRun) && args.dryRun == true", effect: read}
 

@@ -51,3 +51,7 @@ tools:
       tool: git_branch
       args: {repo_path: args.repo_path, branch_type: "'local'"}
       applied: (state + '\n').contains(' ' + args.branch_name + '\n')
+      # Only a branch that was seen can be seen to go. One whose reply was lost may still be on its way.
+      absent: >-
+        operation.check == 'confirmed' && !(state + '\n').contains(' ' + args.branch_name + '\n')
+      absent_after: 1ms

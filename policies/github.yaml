@@ -140,8 +140,11 @@ tools:
   create_pull_request_review:
     effect: once
     released_by:
-      submit_pending_pull_request_review: *same_pull_request
-      delete_pending_pull_request_review: *same_pull_request
+      # With an event the review was posted at once, and the end of a later, pending one does not take it back.
+      submit_pending_pull_request_review: &ends_the_pending_review >-
+        !has(earlier.args.event) && args.owner == earlier.args.owner && args.repo == earlier.args.repo
+        && args.pullNumber == earlier.args.pullNumber
+      delete_pending_pull_request_review: *ends_the_pending_review
   submit_pending_pull_request_review:
     effect: once
     released_by:
@@ -153,8 +156,8 @@ tools:
     # A pending review is opened, then submitted or deleted, and then the next may be opened in the same words.
     released_by:
       pull_request_review_write: >-
-        (args.method == 'create') != (earlier.args.method == 'create') && !args.method.endsWith('_thread')
-        && !(earlier.args.method == 'create' && has(earlier.args.event))
+        [args, earlier.args].exists(it, it.method == 'create' && !has(it.event))
+        && [args, earlier.args].exists(it, it.method in ['submit_pending', 'delete_pending'])
         && args.owner == earlier.args.owner && args.repo == earlier.args.repo
         && args.pullNumber == earlier.args.pullNumber
     cases:
@@ -179,7 +182,8 @@ tools:
   projects_write:
     effect: once
     cases:
-      - {when: "has(args.method) && args.method.matches('^(add_project_item$|update_|delete_)')", effect: idempotent}
+      - when: "has(args.method) && args.method in ['add_project_item', 'update_project_item', 'delete_project_item']"
+        effect: idempotent
   actions_run_trigger:
     effect: once
     # Running a workflow again after a fix is normal, and the fix is often pushed where the gateway cannot see.

@@ -295,12 +295,94 @@ async def test_writes_to_files_are_confirmed_and_one_that_failed_is_never_contra
         await files.call("edit_file", **edit(path, "bread\n", "")),
     ]
     assert [await checked(files, it) for it in made] == [("succeeded", "confirmed")] * 4
-    # The new text was there already, and the old one still is: this looks the same whether it was made or not.
+    # Only the server's diff and the file's size show this one: the new text was there, and the old one still is.
     unclear = await files.call("edit_file", **edit(path, "e", "ea"))
 
     assert [await checked(files, it) for it in failed] == [("not_applied", "unchecked")] * 4
     assert all("Access denied" in it.text for it in failed[1:])
-    assert await checked(files, unclear) == ("succeeded", "unchecked")
+    assert await checked(files, unclear) == ("succeeded", "confirmed")
+
+
+async def test_edit_applies_once_though_a_file_with_a_like_name_is_written(serve, tmp_path):
+    (files,) = await serve("filesystem")
+    (tmp_path / "app.py").write_text("import os\n")
+    insert = edit("app.py", "import os", "import os\nimport re")
+
+    await files.call("edit_file", **insert)
+    await files.call("write_file", path="test_app.py", content="import os\n")
+    await files.attempt("edit_file", **insert)
+
+    assert (tmp_path / "app.py").read_text() == "import os\nimport re\n"
+
+
+# The file, and the old and new text of each part of the edit.
+EDITS = {
+    "replace": ("a = 1\nb = 2\n", [("a = 1", "a = 3")]),
+    "insert": ("import os\n", [("import os", "import os\nimport collections")]),
+    "delete": ("one\ntwo\nthree\n", [("one\ntwo\n", "one\n")]),
+    "first of two": ("x = 1\nx = 1\n", [("x = 1", "x = 22")]),
+    "new text is elsewhere": ("x = 1\nx = 22\n", [("x = 1", "x = 22")]),
+    "several": ("a = 1\nb = 2\n", [("a = 1", "a = 3"), ("b = 2", "b = 4")]),
+}
+UNCLEAR_EDITS = {
+    "loose match": ("def f():\n\tone()\n\ttwo()\n", [("  one()\n  two()", "  one()\n  two()\n  three()")]),
+    "crlf": ("one\r\ntwo\r\n", [("one\ntwo", "one\ntwo\nthree")]),
+    "chained": ("a\n", [("a\n", "b\n"), ("b\n", "a\nc\n")]),
+    "old text forms anew": ("    x\n", [("  x", " x")]),
+    "one of two deleted": ("pass\npass\n", [("pass\n", "")]),
+}
+
+
+async def edited(files, path, text, parts):
+    """Gives the call's arguments, and the file as the edit left it."""
+    path.write_bytes(text.encode())
+    arguments = {"path": str(path), "edits": [{"oldText": old, "newText": new} for old, new in parts]}
+    assert (path.name, (await files.call("edit_file", **arguments)).receipt["check"]) == (path.name, "confirmed")
+    return arguments, path.read_bytes()
+
+
+async def test_edit_that_git_has_reverted_is_made_again_and_only_then(serve, repo):
+    (files,) = await serve("filesystem")
+    for name, (text, parts) in (EDITS | UNCLEAR_EDITS).items():
+        (path := repo / name).write_bytes(text.encode())
+        run("git", "add", name, cwd=repo)
+        arguments, once = await edited(files, path, text, parts)
+        await files.attempt("edit_file", **arguments)
+        assert (name, path.read_bytes()) == (name, once)
+
+        run("git", "checkout", "--", name, cwd=repo)
+        assert (await files.call("edit_file", **arguments, dryRun=True)).receipt == {}
+        verdicts = [(await files.attempt("edit_file", **arguments)).verdict for _ in range(2)]
+        assert (name, verdicts, path.read_bytes()) == (name, ["executed", "replayed"], once)
+
+
+async def test_edit_is_made_again_where_its_file_has_other_changes_too(serve, tmp_path):
+    (files,) = await serve("filesystem")
+    for name, (text, parts) in EDITS.items():
+        arguments, once = await edited(files, path := tmp_path / name, text, parts)
+        path.write_bytes(text.encode() + b"#\n")
+        await files.attempt("edit_file", **arguments)
+
+        assert (name, path.read_bytes()) == (name, once + b"#\n")
+
+
+async def test_edit_that_is_still_there_is_not_made_again_whatever_else_has_changed(serve, tmp_path):
+    (files,) = await serve("filesystem")
+    for name, (text, parts) in (EDITS | UNCLEAR_EDITS).items():
+        arguments, once = await edited(files, path := tmp_path / name, text, parts)
+        path.write_bytes(changed := once.replace(b"import collections", b"import  collections") + b"# more\n")
+        await files.attempt("edit_file", **arguments)
+
+        assert (name, path.read_bytes()) == (name, changed)
+
+
+async def test_branch_that_a_shell_has_deleted_is_created_again(serve, repo):
+    (git,) = await serve("git")
+    branch = {"repo_path": str(repo), "branch_name": "fix"}
+    await git.call("git_create_branch", **branch)
+    run("git", "branch", "--move", "fix", "fix-2", cwd=repo)
+
+    assert [(await git.attempt("git_create_branch", **branch)).verdict for _ in range(2)] == ["executed", "replayed"]
 
 
 async def test_file_moves_there_back_and_there_again(serve, tmp_path):

@@ -50,6 +50,38 @@ async def test_github_takes_a_second_review_in_the_same_words_and_no_retry(gatew
     assert [arguments["method"] for _, arguments in upstream.effects] == ["create", "submit_pending"] * 2
 
 
+async def test_github_review_that_was_posted_is_not_released_by_the_end_of_another(gateways, upstream):
+    gateway = await gateways.start(upstream="policy: [preset:github]")
+    posted = PULL | {"event": "COMMENT", "body": "Looks good"}
+    await gateway.call("create_pull_request_review", posted)
+    await gateway.call("delete_pending_pull_request_review", PULL)
+    await gateway.call("create_pull_request_review", posted)
+
+    assert upstream.count("create_pull_request_review") == 1
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments"),
+    [
+        ("write_file", {"path": "test_app.py", "content": "tea"}),
+        ("write_file", {"path": "/tests/app.py", "content": "tea"}),
+        ("write_file", {"path": "app.py", "content": "tea, milk, bread"}),
+        ("move_file", {"source": "old.py", "destination": "test_app.py"}),
+        ("edit_file", {"path": "test_app.py", "edits": [{"oldText": "tea, milk", "newText": "tea"}]}),
+        ("edit_file", {"path": "app.py", "edits": [{"oldText": "tea, milk", "newText": "tea, milk, sugar"}]}),
+        ("edit_file", {"path": "app.py", "edits": [{"oldText": "milk", "newText": "milk!"}]}),
+    ],
+)
+async def test_filesystem_edit_is_not_released_by_a_write_that_leaves_it_there(gateways, upstream, tool, arguments):
+    gateway = await gateways.start(upstream="policy: [preset:filesystem]")
+    edit = {"path": "app.py", "edits": [{"oldText": "tea", "newText": "tea, milk"}]}
+    await gateway.call("edit_file", edit)
+    await gateway.call(tool, arguments)
+    await gateway.call("edit_file", edit)
+
+    assert upstream.effects.count(("edit_file", edit)) == 1
+
+
 async def test_stripe_refund_is_not_repeated_by_a_new_run_or_another_reason(gateways, upstream):
     gateway = await gateways.start(upstream="policy: [preset:stripe]")
     for run, reason in [("first", "duplicate"), ("second", "requested_by_customer")]:
