@@ -190,13 +190,16 @@ class Conversation(ABC):
             self.child.chatter.log("child_stdout", line)
         for received in found:
             body = received.body
-            self.child.chatter.learn(body, line)
+            answered = None if "method" in body else self._find(body.get("id"))
+            # A schema names the sensitive fields too, and what it says of them is no secret.
+            if not (answered and answered.method == "tools/list"):
+                self.child.chatter.learn(body, line)
             if "method" in body:
                 if not self._route(received) and body.get("id") is not None:
                     self._tell(messages.error_response(body["id"], INTERNAL_ERROR, "No client can take this request"))
-            elif pending := self._find(body.get("id")):
-                self._note_task(body, pending)
-                self._finish(pending, jsonvalue.encode(self._for_caller(body, pending)))
+            elif answered:
+                self._note_task(body, answered)
+                self._finish(answered, jsonvalue.encode(self._for_caller(body, answered)))
             elif body.get("id") is None:
                 self.child.chatter.log("child_stdout", line)
 

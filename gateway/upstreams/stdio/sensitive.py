@@ -15,14 +15,16 @@ HIDDEN = "***"
 # Servers cut, wrap and escape what they print, so any stretch of a value that is this long is masked.
 _STRETCH = 6
 _MOST_REMEMBERED = 100_000
-_LARGEST_MESSAGE = 256 << 10
+# Past these, the work would hold other callers up.
+_LARGEST_MESSAGE = 64 << 10
+_LARGEST_SEARCHED = 4 << 20
 _MOST_IN_A_MESSAGE = 16 << 10
 
 
 class SensitiveValues:
     """Shared by the children, since a probe or an undo takes a value to another process than its write's."""
 
-    def __init__(self, config: Callable[[], UpstreamConfig] | None) -> None:
+    def __init__(self, config: Callable[[], UpstreamConfig]) -> None:
         self._config = config
         self._fields_of: tuple[UpstreamConfig, tuple[ArgumentPath, ...]] | None = None
         self._newer: set[str] = set()
@@ -31,12 +33,10 @@ class SensitiveValues:
     @property
     def fields(self) -> tuple[ArgumentPath, ...]:
         """Those of all of the upstream's tools, under the policy as it is now."""
-        if self._config is None:
-            return ()
         config = self._config()
         if self._fields_of is None or self._fields_of[0] is not config:
             rules = (it for layer in config.policy.layers for rule in layer.rules.values() for it in rule.variants)
-            self._fields_of = config, tuple(path for rule in rules for path in rule.sensitive)
+            self._fields_of = config, (*config.sensitive, *(path for rule in rules for path in rule.sensitive))
         return self._fields_of[1]
 
     def learn(self, message: Json, raw: bytes) -> bool:
@@ -44,7 +44,7 @@ class SensitiveValues:
         if not self.fields:
             return True
         if len(raw) > _LARGEST_MESSAGE:
-            return not self._may_be_in(raw)
+            return len(raw) <= _LARGEST_SEARCHED and not self._may_be_in(raw)
         values = set(Mask(self.fields).values_in(message))
         if sum(map(len, values)) > _MOST_IN_A_MESSAGE:
             return False

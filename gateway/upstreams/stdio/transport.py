@@ -28,7 +28,7 @@ class StdioTransport:
         server: StdioServer,
         largest_answer: int,
         timeout: int,
-        current: Callable[[], UpstreamConfig] | None = None,
+        current: Callable[[], UpstreamConfig],
     ) -> None:
         """`current` gives the upstream's configuration, whose policy may be edited while its children run."""
         self._pool = Pool(name, server, largest_answer, timeout / 3000, SensitiveValues(current))
