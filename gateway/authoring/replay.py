@@ -25,8 +25,9 @@ from gateway.ledger.waiters import Waiter
 from gateway.operations import watching
 from gateway.operations.calls import Call
 from gateway.operations.consequences import releaser, with_no_effect
-from gateway.operations.outcomes import Ending, Outcome, judge_answer
+from gateway.operations.outcomes import REFUSED_BY_SDK, Ending, Outcome, judge_answer
 from gateway.operations.refusals import Refusal, carries_on, loop_refusal
+from gateway.operations.sdk_errors import Wording
 from gateway.operations.states import Operation
 from gateway.policy.conditions import CannotEvaluate
 from gateway.policy.config import Config
@@ -37,6 +38,8 @@ from gateway.times import system_clock
 
 _REPLICA = "replay"
 _Answer = JsonObject | Refusal | None
+# A recording has no schemas to hold an error against, so the wordings that name an SDK are believed.
+_SDK_REFUSALS = (Wording.NO_SUCH_TOOL, Wording.STRICT_VALIDATOR, Wording.COERCING_VALIDATOR)
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +132,8 @@ def _finish(
     outcome = Outcome(Ending.LOST, "its reply was lost")
     if body is not None:
         outcome = judge_answer(call, Received(jsonvalue.encode(body), body))
+    if outcome.wording in _SDK_REFUSALS:
+        outcome = Outcome(Ending.NO_EFFECT, REFUSED_BY_SDK, outcome.answer)
     if outcome.ending in (Ending.BECAME_TASK, Ending.ASKED_FOR_INPUT):
         outcome = Outcome(Ending.LOST, "the recording does not say how it ended")
     outcome = with_no_effect(intent, call.rule, sent, outcome, failures.append)

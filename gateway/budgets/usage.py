@@ -50,6 +50,8 @@ def parse_usage(value: Json) -> Usage:
     """Raises ValueError, naming each bad field."""
     if not isinstance(value, dict):
         raise ValueError("usage must be an object with input_tokens and output_tokens")
+    if len(value) > 10 * len(Usage.model_fields):
+        raise ValueError(f"usage has too many fields (its fields are {', '.join(Usage.model_fields)})")
     try:
         return Usage.model_validate({key: item for key, item in value.items() if item is not None})
     except ValidationError as error:
