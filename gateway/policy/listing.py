@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Callable
 
+from gateway import slices
 from gateway.policy.output_schemas import with_room_for_note
 from gateway.policy.rules import ArgumentPath, Effect, Policy, Rule
 from gateway.protocol.jsonvalue import JsonObject, as_object
+from gateway.protocol.large import LargeArray
 
 
 def rule_for_listed(policy: Policy, tool: JsonObject, *, trusted: bool) -> Rule:
@@ -15,16 +17,25 @@ def rule_for_listed(policy: Policy, tool: JsonObject, *, trusted: bool) -> Rule:
 
 def named_tools(page: JsonObject) -> list[JsonObject]:
     tools = page.get("tools")
-    return [tool for tool in tools if isinstance(as_object(tool).get("name"), str)] if isinstance(tools, list) else []
+    return list(filter(_is_named, tools)) if isinstance(tools, list) else []
 
 
-def page_of(page: JsonObject, shown: Callable[[JsonObject], JsonObject | None], *, private: bool) -> JsonObject:
+def _is_named(tool: object) -> bool:
+    return isinstance(as_object(tool).get("name"), str)
+
+
+async def page_of(page: JsonObject, shown: Callable[[JsonObject], JsonObject | None], *, private: bool) -> JsonObject:
     """`private`: what is shown depends on who asks."""
-    tools = named_tools(page)
-    kept = [listed for tool in tools if (listed := shown(tool))]
+    tools = page["tools"]
+    kept: list[JsonObject]
+    if isinstance(tools, LargeArray):
+        kept = await slices.run(tools.mapped(lambda tool: shown(tool) if _is_named(tool) else None))
+    else:
+        tools = named_tools(page)
+        kept = [listed for tool in tools if (listed := shown(tool))]
     if (private or len(kept) < len(tools)) and "cacheScope" in page:
-        page = {**page, "cacheScope": "private"}
-    return {**page, "tools": kept}
+        page = page | {"cacheScope": "private"}
+    return page | {"tools": kept}
 
 
 def as_listed(rule: Rule, tool: JsonObject, *, trusted: bool) -> JsonObject | None:

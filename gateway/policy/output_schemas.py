@@ -19,7 +19,7 @@ def with_room_for_note(tool: JsonObject, *, only_if_needed: bool = False) -> Jso
     """The tool, with an output schema that also accepts each of its results with a note added."""
     if not isinstance(tool.get("outputSchema"), dict):
         return tool
-    schema = as_object(jsonvalue.decode(jsonvalue.encode(tool["outputSchema"]), lenient=True))
+    schema = as_object(jsonvalue.editable(tool["outputSchema"]))
     parts = _parts_about_the_result(schema)
     if parts is None:
         return tool | {"outputSchema": _or_any_object_with_a_note(schema)}

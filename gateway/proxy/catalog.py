@@ -51,7 +51,7 @@ async def _as_listed(exchange: Exchange, received: Received) -> JsonObject | Non
             return None
         return listing.as_listed(rule, tool, trusted=config.trust_annotations)
 
-    return {**received.body, "result": listing.page_of(page, shown, private=exchange.gateway.config.has_agents)}
+    return received.body | {"result": await listing.page_of(page, shown, private=exchange.gateway.config.has_agents)}
 
 
 async def rule_for(exchange: Exchange, tool: str) -> Rule:

@@ -62,7 +62,7 @@ def _from_ledger(exchange: Exchange, stored: Stored) -> JsonObject:
         if not exchange.caller.gone:
             exchange.gateway.ledger.later(lambda tx: waiters.heard(tx, operation), [operation.content], insist=True)
     if answer and message.method == tasks.RESULT:
-        return {"jsonrpc": "2.0", **answer, "id": message.id}
+        return {"jsonrpc": "2.0"} | answer | {"id": message.id}
     return messages.result_response(message.id, tasks.state_of(task, answer, modern=message.modern))
 
 
