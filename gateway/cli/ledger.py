@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Generator
+from collections.abc import AsyncGenerator, Generator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,9 +15,10 @@ from gateway.cli.terminal import FAILED, ConfigOption, JsonOption, fail, json_te
 
 if TYPE_CHECKING:
     from gateway.ledger.database import Database
+    from gateway.ledger.ledger import Ledger
     from gateway.policy.config import Config
 
-app = typer.Typer(help="Migrate, prune, back up or accept the ledger.", no_args_is_help=True)
+app = typer.Typer(help="Migrate, prune, back up or mend the ledger.", no_args_is_help=True)
 
 _Ledger = Annotated[str | None, typer.Option("--ledger", metavar="URL", help="The ledger, in place of the file's.")]
 
@@ -25,7 +26,7 @@ _Ledger = Annotated[str | None, typer.Option("--ledger", metavar="URL", help="Th
 @contextlib.contextmanager
 def _opened(config: Path | None, url: str | None, *, existing: bool = True) -> Generator[tuple["Config", "Database"]]:
     from gateway.cli.remote import local_config
-    from gateway.ledger.database import BadLedger, LedgerUnavailable
+    from gateway.ledger.database import BadLedger, LedgerUnavailable, WrongState
     from gateway.ledger.ledger import database_at
     from gateway.ledger.migrate import format_of
     from gateway.policy.fields import parse_ledger
@@ -42,6 +43,8 @@ def _opened(config: Path | None, url: str | None, *, existing: bool = True) -> G
         yield settings, database
     except BadLedger as error:
         fail(error)
+    except WrongState as error:
+        fail(error, FAILED)
     except LedgerUnavailable as error:
         fail(f"the ledger is unavailable: {error}", FAILED)
 
@@ -84,15 +87,39 @@ def prune(
     print(json_text({"ledger": database.name, "pruned": pruned}) if json else text)
 
 
-async def _prune(database: "Database", retention: int) -> int:
+@contextlib.asynccontextmanager
+async def _on_time(database: "Database") -> AsyncGenerator["Ledger"]:
     from gateway.ledger.ledger import Ledger
-    from gateway.ledger.pruning import prune_all
 
     database.keep_time()
     async with contextlib.aclosing(Ledger(database)) as ledger:
         # The clock is set at the first write.
         await ledger.flush()
+        yield ledger
+
+
+async def _prune(database: "Database", retention: int) -> int:
+    from gateway.ledger.pruning import prune_all
+
+    async with _on_time(database) as ledger:
         return await prune_all(ledger, retention)
+
+
+@app.command()
+def realign(config: ConfigOption = None, ledger: _Ledger = None, json: JsonOption = False) -> None:
+    """Move the ledger's time up to a wall clock that was stepped forward. Windows end that much sooner."""
+    import asyncio
+
+    from gateway.ledger import steady_clock
+
+    async def move(database: "Database") -> int:
+        async with _on_time(database) as opened:
+            return await opened.write(steady_clock.catch_up)
+
+    with _opened(config, ledger) as (_, database):
+        seconds = asyncio.run(move(database)) / 1000
+    text = f"Moved the ledger's time forward by {seconds:.0f} s." if seconds else "The ledger's time is not behind."
+    print(json_text({"ledger": database.name, "seconds": seconds}) if json else text)
 
 
 @app.command()

@@ -138,8 +138,11 @@ class LedgerFiles:
 def _stat(name: str) -> os.stat_result | None:
     try:
         return os.stat(name)
-    except OSError:
+    except (FileNotFoundError, NotADirectoryError):
         return None
+    except OSError as error:
+        # An outage, which says nothing about the file.
+        raise sqlite3.OperationalError(error.strerror) from None
 
 
 def _version(file: os.stat_result | None) -> tuple[int, int] | None:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from sqlalchemy import func, select
 
 from gateway.ledger import leases, settings
+from gateway.ledger.database import WrongState
 from gateway.ledger.sql import Statement, Transaction
 from gateway.ledger.tables.of_gateways import replicas
 from gateway.telemetry import logs
@@ -75,18 +76,17 @@ class SteadyClock:
     def set(self, tx: Transaction, wall_clock: Callable[[Transaction], int]) -> Callable[[], None]:
         """Takes up any step, and dates `tx`. Call what it returns once `tx` is committed."""
         tx.lock([b"clock"])
-        jumps, stored = _jumps(tx), _stored_anchors(tx)
-        offset, previous = jumps[-1].offset, self._anchor or stored.get(boot_id() or "")
+        stored = _stored_anchors(tx)
+        offset, previous = _jumps(tx)[-1].offset, self._anchor or stored.get(boot_id() or "")
         asked, wall, answered = uptime(), wall_clock(tx), uptime()
         jump = None
         if not (previous and previous.allows(wall + offset, asked)):
             jump = _jump(wall, offset, previous, _latest_record(tx, stored))
         if jump:
-            settings.put(tx, _JUMPS, msgspec.json.encode([*jumps, jump][-_MOST_JUMPS:]).decode())
+            _add_jump(tx, jump)
         new_offset = jump.offset if jump else offset
         anchor = _Anchor(wall + new_offset, asked, answered, new_offset)
-        # The next process on this machine measures from it the time for which none was running.
-        settings.put(tx, _ANCHORS + (boot_id() or "unknown"), msgspec.json.encode(anchor).decode())
+        _store_anchor(tx, anchor)
         tx.now = anchor.time
 
         def committed() -> None:
@@ -114,6 +114,29 @@ def _jump(wall: int, offset: int, anchor: _Anchor | None, latest: int | None) ->
         time = latest + _ANCHOR_LASTS
         return Jump(time, time - wall, uncounted=_ANY_LENGTH, unmeasured=_ANCHOR_LASTS)
     return Jump(shown, offset, unmeasured=shown - latest)
+
+
+def catch_up(tx: Transaction) -> int:
+    """Counts the steps forward as time that has passed, and says how much that was. Raises WrongState."""
+    tx.lock([b"clock"])
+    if any(ends and ends > tx.now for (ends,) in tx.rows(_LATEST_LEASE)):
+        raise WrongState("a gateway is using the ledger: stop every one first, and wait 8 seconds if one was killed")
+    if (behind := -_jumps(tx)[-1].offset) <= 0:
+        return 0
+    _add_jump(tx, Jump(tx.now + behind, 0, unmeasured=behind))
+    for boot in _stored_anchors(tx):
+        settings.drop(tx, _ANCHORS + boot)
+    _store_anchor(tx, _Anchor(tx.now + behind, uptime(), uptime(), 0))
+    return behind
+
+
+def _add_jump(tx: Transaction, jump: Jump) -> None:
+    settings.put(tx, _JUMPS, msgspec.json.encode([*_jumps(tx), jump][-_MOST_JUMPS:]).decode())
+
+
+def _store_anchor(tx: Transaction, anchor: _Anchor) -> None:
+    """The next process on this machine measures from it the time for which none was running."""
+    settings.put(tx, _ANCHORS + (boot_id() or "unknown"), msgspec.json.encode(anchor).decode())
 
 
 def _stored_anchors(tx: Transaction) -> dict[str, _Anchor]:
