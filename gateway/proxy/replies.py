@@ -79,7 +79,7 @@ def repeat_note(call: Call, operation: Operation) -> str:
     if call.inferred and call.business is None and call.rule.effect is not Effect.ONCE:
         return (
             f"[onceward:replayed] This is the result of an identical call from {format_time(operation.sent_at)} "
-            f"({operation.id}), whose answer was not collected. Nothing new was sent, so it does not reflect "
+            f"({operation.id}), whose answer may have been missed: nothing new was sent, so it does not reflect "
             "anything done since. To run the tool anew, make the same call again."
         )
     return " ".join([not_done_again(operation), *_advice(call, operation)])

@@ -88,7 +88,8 @@ async def test_client_times_out_retries_in_a_new_session_and_gets_the_real_resul
         shop.may_finish.set()
         result = await retry
 
-    assert (result.is_error, result.structured_content, shop.books) == (False, {"result": 1}, [5])
+    assert (result.is_error, result.structured_content["result"], shop.books) == (False, 1, [5])
+    assert ("onceward_note" in result.structured_content) == (effect != "once")
 
 
 @both_eras
