@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint format pins simulate chaos scale bench growth soak
 .PHONY: test-postgres test-conformance test-clients test-servers test-frameworks test-install test-bench test-deploy
-.PHONY: test-console test-drill test-runs test-trajectories test-image
+.PHONY: test-console test-drill test-runs test-trajectories test-image test-ledger
 
 install: $(READY)
 
@@ -54,6 +54,9 @@ test-drill: $(READY)
 
 test-runs: $(READY)
 	$(EXTERNAL) tests/runs tests/checks
+
+test-ledger: $(READY)
+	$(EXTERNAL) tests/ledger
 
 test-install: $(READY)
 	$(EXTERNAL) tests/external/test_install.py
