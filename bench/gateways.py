@@ -17,7 +17,7 @@ from bench.checks import Invalid
 
 _START_SECONDS = 180
 _LOOK_SECONDS = 0.02
-IMPORTED = ("gateway.cli.main", "gateway.process", "gateway.policy.load", "gateway.ledger.postgres", __name__)
+IMPORTED = ("gateway.cli.main", "gateway.process", "gateway.config.load", "gateway.db.postgres", __name__)
 
 
 @dataclass(frozen=True)

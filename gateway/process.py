@@ -13,8 +13,8 @@ from collections.abc import Callable
 import uvloop
 
 from gateway import server, workers
-from gateway.policy.config import Config, StdioServer
-from gateway.proxy import endpoint
+from gateway.config.config import Config, StdioServer
+from gateway.fronts import http
 from gateway.telemetry import logs
 from gateway.upstreams.survey import log_effects
 
@@ -62,7 +62,7 @@ async def _serve(
             logs.info(
                 "serving",
                 upstream=name,
-                url=f"{running.url}{endpoint.PATH}/{name}",
+                url=f"{running.url}{http.PATH}/{name}",
                 mode=upstream.mode,
                 pid=os.getpid(),
             )

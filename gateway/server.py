@@ -11,20 +11,22 @@ from typing import cast
 import uvicorn
 from starlette.types import Receive, Scope, Send
 
-from gateway import reconciler, registration, reloading, webhooks
-from gateway.access.doors import Access
-from gateway.access.operator_token import with_an_operator
-from gateway.api import app as api
-from gateway.api.monitor import Monitor
-from gateway.ledger import pruning, settings
-from gateway.ledger.database import BadLedger, LedgerUnavailable
-from gateway.ledger.ledger import Ledger, database_at
-from gateway.ledger.migrate import migrate
-from gateway.ledger.replica import Replica
-from gateway.policy import locations
-from gateway.policy.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, Address, Config, Principal
-from gateway.proxy import connections, endpoint
-from gateway.proxy.gateway import Gateway
+from gateway.auth.authentication import Authenticator
+from gateway.auth.operator_token import with_an_operator
+from gateway.background import reconciler, reload, retention, webhooks
+from gateway.background import reload as background_reload
+from gateway.config import locations
+from gateway.config.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, Address, Config, Principal
+from gateway.db import shared_values
+from gateway.db.database import BadLedger, LedgerUnavailable
+from gateway.db.ledger import Ledger, database_at
+from gateway.db.migrate import migrate
+from gateway.fronts import connections, http
+from gateway.ledger import registration
+from gateway.ledger.replicas import Replica
+from gateway.operator.api import app as api_app
+from gateway.operator.api.monitor import Monitor
+from gateway.pipeline.gateway import Gateway
 from gateway.telemetry import export, logs
 from gateway.telemetry.span_export import SpanExport
 from gateway.times import Clock
@@ -85,7 +87,7 @@ async def running(
             await asyncio.to_thread(prepare, config)
         async with _assembled(config, clock, exporting) as (gateway, monitor), _serving(gateway, monitor, listener):
             if reload:
-                gateway.spawn(reloading.watch(gateway, reload))
+                gateway.spawn(background_reload.watch(gateway, reload))
             yield Running(gateway, Address(config.listen.host, listener.getsockname()[1]))
 
 
@@ -96,12 +98,12 @@ async def _assembled(config: Config, clock: Clock | None, exporting: bool) -> As
         ledger = await stack.enter_async_context(contextlib.aclosing(Ledger(database)))
         replica = Replica(ledger)
         try:
-            if not await ledger.write(settings.adopt_keys):
+            if not await ledger.write(shared_values.adopt_keys):
                 raise CannotStart(f"the ledger {database.name} is encrypted, and {LEDGER_KEY_VARIABLE} lacks its key")
             config = await registration.register(ledger, config)
             await replica.start()
             stack.push_async_callback(replica.resign)
-            secret = await ledger.write(lambda tx: settings.shared_secret(tx, "session_seal"))
+            secret = await ledger.write(lambda tx: shared_values.shared_secret(tx, "session_seal"))
         except (LedgerUnavailable, OSError) as error:
             raise CannotStart(f"cannot write to the ledger {database.name}: {error}") from None
         shutdowns: list[Callable[[], object]] = []
@@ -109,10 +111,10 @@ async def _assembled(config: Config, clock: Clock | None, exporting: bool) -> As
         export.hide_credentials()
         spans = SpanExport() if exporting and export.wanted("TRACES") else None
         shutdowns += [spans.shutdown] if spans else []
-        doors = Access(config, _principals(config), secret)
+        doors = Authenticator(config, _principals(config), secret)
         upstreams: dict[str, Upstream] = {}
         gateway = Gateway(config, ledger, replica, doors, spans, upstreams, ledger.now)
-        stack.callback(gateway.tallies.queue_all)
+        stack.callback(gateway.call_recorder.queue_all)
         stack.push_async_callback(gateway.close_upstreams)
         for name, upstream in config.upstreams.items():
             try:
@@ -124,11 +126,11 @@ async def _assembled(config: Config, clock: Clock | None, exporting: bool) -> As
         gateway.metrics = monitor.metrics
         shutdowns.append(monitor.provider.shutdown)
         gateway.spawn(replica.keep_alive())
-        gateway.spawn(pruning.keep_pruned(ledger, lambda: gateway.config))
+        gateway.spawn(retention.keep_pruned(ledger, lambda: gateway.config))
         gateway.spawn(webhooks.keep_delivering(gateway))
         gateway.spawn(reconciler.keep_reconciling(gateway))
-        await reloading.refresh_unresolved(gateway)
-        gateway.spawn(reloading.keep_unresolved_fresh(gateway))
+        await reload.refresh_unresolved(gateway)
+        gateway.spawn(reload.keep_unresolved_fresh(gateway))
         yield gateway, monitor
 
 
@@ -155,11 +157,11 @@ class _Server(uvicorn.Server):
 @contextlib.asynccontextmanager
 async def _serving(gateway: Gateway, monitor: Monitor, listener: socket.socket) -> AsyncGenerator[None]:
     gateway.listening_at = Address(gateway.config.listen.host, listener.getsockname()[1]).url(gateway.config.scheme)
-    routes, tls = api.build(gateway, monitor), gateway.config.tls
+    routes, tls = api_app.build(gateway, monitor), gateway.config.tls
 
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        if scope["path"] == endpoint.PATH or scope["path"].startswith(f"{endpoint.PATH}/"):
-            return endpoint.serve(gateway, scope, receive, send, connections.wire_of(scope))
+        if scope["path"] == http.PATH or scope["path"].startswith(f"{http.PATH}/"):
+            return http.serve(gateway, scope, receive, send, connections.wire_of(scope))
         return routes(scope, receive, send)
 
     options = uvicorn.Config(

@@ -7,8 +7,8 @@ import shutil
 import hypothesis
 import pytest
 
-from gateway.ledger.ledger import database_at
-from gateway.ledger.migrate import migrate
+from gateway.db.ledger import database_at
+from gateway.db.migrate import migrate
 from tests.support.faults import connect, query
 from tests.support.gateways import Gateways
 from tests.support.upstream import ScriptedUpstream

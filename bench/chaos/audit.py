@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from bench.chaos.clients import DONE, Answer, Told
-from gateway.ledger.ledger import database_at
+from gateway.db.ledger import database_at
 
 _OPERATIONS = """
     SELECT operations.id, state, arguments.data, result.data, bound.operation IS NOT NULL, checked = 'contradicted'

@@ -17,7 +17,7 @@ from bench.chaos.upstream import Upstream
 from bench.checks import Invalid
 from bench.postgres import PostgresServer
 from bench.processes import send_signal
-from gateway.ledger.leases import LEASE
+from gateway.db.tables.gateways import LEASE
 
 _SHORT_PAUSE_SECONDS = (0.1, 2.0)
 _LONG_PAUSE_SECONDS = (LEASE / 1000 + 2, LEASE / 1000 + 4)

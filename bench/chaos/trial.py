@@ -19,7 +19,7 @@ from bench.chaos.replicas import Replica
 from bench.chaos.schedule import Fault, schedule
 from bench.checks import Invalid
 from bench.postgres import PostgresServer
-from gateway.ledger.leases import LEASE
+from gateway.db.tables.gateways import LEASE
 
 POSTGRES, SQLITE, NO_GATEWAY = SETUPS = ("postgres", "sqlite", "none")
 

@@ -10,16 +10,17 @@ from sqlalchemy import Column, Table
 
 from bench.checks import expect
 from bench.scale import copies, seed
-from gateway.ledger import hours, queries, tables
-from gateway.ledger.encryption import Keyring
-from gateway.ledger.ledger import Ledger, database_at
-from gateway.ledger.sql import Row, Statement, Transaction
+from gateway.background import hourly_stats as background_hourly_stats
+from gateway.db.ledger import Ledger, database_at
+from gateway.db.sql import Keyring, Row, Statement, Transaction
+from gateway.db.tables import base, gateways, hourly_stats
+from gateway.ledger import queries
 from gateway.times import DAY, system_clock
 
 # Within the default retention, so that no gateway sets about pruning.
 _HISTORY = 20 * DAY
-_SHARED = (tables.of_gateways.replicas, tables.of_gateways.settings, tables.of_gateways.notices)
-_NOT_HISTORY = (*_SHARED, tables.of_hours.hours, tables.of_hours.bookmarks)
+_SHARED = (gateways.replicas, gateways.settings, gateways.notices)
+_NOT_HISTORY = (*_SHARED, hourly_stats.hours, hourly_stats.bookmarks)
 # These hold only for the connection that fills.
 _SQLITE_BEFORE = ("PRAGMA journal_mode = OFF", "PRAGMA foreign_keys = OFF", "PRAGMA cache_size = -1000000", "BEGIN")
 _POSTGRES_BEFORE = ("SET session_replication_role = replica",)
@@ -46,7 +47,7 @@ async def fill(url: str, operations: int) -> None:
         sqlite = isinstance(connection, sqlite3.Connection)
         originals = {
             table.name: (_columns(table), rows)
-            for table in tables.metadata.sorted_tables
+            for table in base.metadata.sorted_tables
             if table not in _NOT_HISTORY
             and (rows := connection.execute(f"SELECT {_names(_columns(table))} FROM {table.name}").fetchall())
         }
@@ -70,9 +71,9 @@ async def fill(url: str, operations: int) -> None:
 
 async def count_hours(url: str) -> None:
     """A ledger that grew by itself would have been counted all along."""
-    database = database_at(url, clock=lambda: system_clock() + hours.SETTLED_AFTER)
+    database = database_at(url, clock=lambda: system_clock() + background_hourly_stats.SETTLED_AFTER)
     async with contextlib.aclosing(Ledger(database)) as ledger:
-        await hours.catch_up(ledger)
+        await background_hourly_stats.catch_up(ledger)
 
 
 def _insert(connection: Any, table: str, columns: Sequence[Column[Any]], rows: copies.Rows) -> None:

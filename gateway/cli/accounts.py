@@ -38,8 +38,8 @@ def plan(
     json: JsonOption = False,
 ) -> None:
     """Declare a run's plan, or change it."""
-    from gateway.authoring.plan_files import read_plan
-    from gateway.policy.document import BadConfig
+    from gateway.config.document import BadConfig
+    from gateway.tools.authoring.plan_files import read_plan
 
     try:
         body = read_plan(file)

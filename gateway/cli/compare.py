@@ -12,7 +12,7 @@ from gateway.cli.runs import SettleOption, fetch_record
 from gateway.cli.terminal import FAILED, WRONG_CALL, ConfigOption, JsonOption, fail, json_text, print_table, visible
 
 if TYPE_CHECKING:
-    from gateway.reliability.acts import Side
+    from gateway.tools.reliability.acts import Side
 
 app = typer.Typer()
 
@@ -42,10 +42,10 @@ def compare(
     json: JsonOption = False,
 ) -> None:
     """Hold a run's writes against what a person did. Exits with 1 unless the outcome is the same."""
-    from gateway.authoring.files import BadInput
-    from gateway.reliability.compare import Outcome
-    from gateway.reliability.compare import compare as compared
-    from gateway.reliability.records import BadRecord
+    from gateway.tools.authoring.files import BadInput
+    from gateway.tools.reliability.compare import Outcome
+    from gateway.tools.reliability.compare import compare as compared
+    from gateway.tools.reliability.records import BadRecord
 
     if settle and _is_file(run):
         fail("--settle asks the gateway, so name the run and not a file")
@@ -71,8 +71,8 @@ def _is_file(name: str) -> bool:
 
 def _side(name: str, principal: str | None, config: Path | None, mark: str | None, *, settle: bool = False) -> "Side":
     from gateway.cli.remote import Declined
-    from gateway.reliability.acts import side_of
-    from gateway.reliability.files import read_side
+    from gateway.tools.reliability.acts import side_of
+    from gateway.tools.reliability.files import read_side
 
     if _is_file(name):
         return read_side(Path(name), mark)

@@ -13,8 +13,8 @@ import typer
 from gateway.cli.terminal import FAILED, fail, visible
 
 if TYPE_CHECKING:
-    from gateway.demo.scenes import Scene
-    from gateway.demo.stage import Stage
+    from gateway.tools.demo.scenes import Scene
+    from gateway.tools.demo.stage import Stage
 
 _WIDEST = 100
 _MARGIN = 17
@@ -54,9 +54,9 @@ async def _run(keep: bool) -> str | None:
     """What went wrong, if anything did."""
     import asyncio
 
-    from gateway.demo import backlog
-    from gateway.demo.scenes import SCENES
-    from gateway.demo.stage import staged
+    from gateway.tools.demo import backlog
+    from gateway.tools.demo.scenes import SCENES
+    from gateway.tools.demo.stage import staged
 
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -99,8 +99,8 @@ def _print_scene(position: int, scene: "Scene") -> None:
 
 def _print_directions(stage: "Stage") -> None:
     from gateway.cli.remote import URL_VARIABLE
-    from gateway.demo.stage import WRITES_PER_RUN
-    from gateway.policy.config import OPERATOR_TOKEN_VARIABLE
+    from gateway.config.config import OPERATOR_TOKEN_VARIABLE
+    from gateway.tools.demo.stage import WRITES_PER_RUN
 
     print(f"\nServing the shop through the gateway at {stage.proxied_url}")
     print(f"A run may make {WRITES_PER_RUN} writes. A few more runs have left work for an operator.\n")

@@ -12,9 +12,9 @@ import typer
 from gateway.cli.terminal import FAILED, ConfigOption, JsonOption, config_path, confirmed, fail, json_text, visible
 
 if TYPE_CHECKING:
-    from gateway.drill.faults import Fault
-    from gateway.drill.options import Options
-    from gateway.policy.config import Config
+    from gateway.config.config import Config
+    from gateway.tools.drill.faults import Fault
+    from gateway.tools.drill.options import Options
 
 app = typer.Typer()
 
@@ -66,7 +66,7 @@ def drill(
         fail(f"cannot run {command[0]}: there is no such program (no shell runs it, so give each argument by itself)")
     settings = _load(config)
 
-    from gateway.drill.options import Options
+    from gateway.tools.drill.options import Options
 
     options = Options(
         command=tuple(command),
@@ -94,7 +94,7 @@ def drill(
 
 
 def _faults(only: list[str] | None, skipped: list[str] | None) -> tuple["Fault", ...]:
-    from gateway.drill.faults import Fault
+    from gateway.tools.drill.faults import Fault
 
     for name in (*(only or ()), *(skipped or ())):
         if name not in list(Fault):
@@ -113,8 +113,8 @@ def _seconds(option: str, text: str) -> float:
 
 
 def _load(given: Path | None) -> "Config":
-    from gateway.drill.scratch import load_config
-    from gateway.policy.document import BadConfig
+    from gateway.config.document import BadConfig
+    from gateway.tools.drill.scratch import load_config
 
     path = config_path(given) or fail("there is no onceward.yaml here: name one with a test upstream, with -c FILE")
     try:
@@ -135,7 +135,7 @@ def _url_variable(given: str, config: "Config") -> tuple[str, str]:
 
 
 def _warn(config: "Config", options: "Options") -> None:
-    from gateway.policy.config import HttpServer
+    from gateway.config.config import HttpServer
 
     trials = len(options.faults) * options.rounds + 1
     lines = [f"This drill makes REAL WRITES. It runs your agent's task {trials} times, and may double a write, on:"]
@@ -150,8 +150,8 @@ def _warn(config: "Config", options: "Options") -> None:
 
 
 def _conduct(config: "Config", options: "Options", *, quiet: bool) -> dict[str, Any]:
-    from gateway.drill.course import Interrupted, conduct
-    from gateway.drill.options import CannotDrill
+    from gateway.tools.drill.course import Interrupted, conduct
+    from gateway.tools.drill.options import CannotDrill
 
     try:
         if options.keep:

@@ -11,8 +11,8 @@ import typer
 from gateway.cli.terminal import USUAL_FILE, JsonOption, fail, json_text, owner_only, print_table, visible
 
 if TYPE_CHECKING:
-    from gateway.authoring.adoption import Adoption
-    from gateway.authoring.clients import ClientConfig
+    from gateway.tools.authoring.adoption import Adoption
+    from gateway.tools.authoring.clients import ClientConfig
 
 _NO_OVERWRITING = "{} exists, and init overwrites nothing (name another file with -o FILE)"
 
@@ -46,8 +46,8 @@ def init(
     if os.path.lexists(output):
         fail(_NO_OVERWRITING.format(output))
 
-    from gateway.authoring import adoption, clients, draft
-    from gateway.authoring.files import BadInput
+    from gateway.tools.authoring import adoption, clients, draft
+    from gateway.tools.authoring.files import BadInput
 
     try:
         client = clients.read_client_config(source) if source else _lone(server or [], name, header or [], env or [])
@@ -68,7 +68,7 @@ def init(
 
 
 def _lone(words: list[str], name: str | None, headers: list[str], variables: list[str]) -> "ClientConfig":
-    from gateway.authoring.clients import ClientConfig, name_for
+    from gateway.tools.authoring.clients import ClientConfig, name_for
 
     if "://" in words[0]:
         if len(words) > 1 or variables or not all(":" in header for header in headers):

@@ -14,9 +14,9 @@ from gateway.cli.operating import NoteOption, connected
 from gateway.cli.terminal import FAILED, ConfigOption, JsonOption, fail, json_text, visible
 
 if TYPE_CHECKING:
-    from gateway.ledger.database import Database
-    from gateway.ledger.ledger import Ledger
-    from gateway.policy.config import Config
+    from gateway.config.config import Config
+    from gateway.db.database import Database
+    from gateway.db.ledger import Ledger
 
 app = typer.Typer(help="Migrate, prune, back up or mend the ledger.", no_args_is_help=True)
 
@@ -26,10 +26,10 @@ _Ledger = Annotated[str | None, typer.Option("--ledger", metavar="URL", help="Th
 @contextlib.contextmanager
 def _opened(config: Path | None, url: str | None, *, existing: bool = True) -> Generator[tuple["Config", "Database"]]:
     from gateway.cli.remote import local_config
-    from gateway.ledger.database import BadLedger, LedgerUnavailable, WrongState
-    from gateway.ledger.ledger import database_at
-    from gateway.ledger.migrate import format_of
-    from gateway.policy.fields import parse_ledger
+    from gateway.config.fields import parse_ledger
+    from gateway.db.database import BadLedger, LedgerUnavailable, WrongState
+    from gateway.db.ledger import database_at
+    from gateway.db.migrate import format_of
 
     settings = local_config(config)
     try:
@@ -52,10 +52,10 @@ def _opened(config: Path | None, url: str | None, *, existing: bool = True) -> G
 @app.command()
 def migrate(config: ConfigOption = None, ledger: _Ledger = None, json: JsonOption = False) -> None:
     """Create the ledger, or bring it up to this release's format. `serve` does this too."""
-    from gateway.ledger import migrate as formats
+    from gateway.db import migrate as db_migrate
 
     with _opened(config, ledger, existing=False) as (_, database):
-        found, latest = formats.migrate(database), formats.latest_format()
+        found, latest = db_migrate.migrate(database), db_migrate.latest_format()
     change = "was created with" if found is None else "already has" if found == latest else f"went from {found} to"
     text = visible(f"The ledger {database.name} {change} format {latest}.")
     print(json_text({"ledger": database.name, "from": found, "to": latest}) if json else text)
@@ -71,7 +71,7 @@ def prune(
     """Drop arguments and results that are past their retention. `serve` does this too."""
     import asyncio
 
-    from gateway.ledger.migrate import format_of, latest_format
+    from gateway.db.migrate import format_of, latest_format
     from gateway.times import format_duration, parse_duration
 
     try:
@@ -89,7 +89,7 @@ def prune(
 
 @contextlib.asynccontextmanager
 async def _on_time(database: "Database") -> AsyncGenerator["Ledger"]:
-    from gateway.ledger.ledger import Ledger
+    from gateway.db.ledger import Ledger
 
     database.keep_time()
     async with contextlib.aclosing(Ledger(database)) as ledger:
@@ -99,7 +99,7 @@ async def _on_time(database: "Database") -> AsyncGenerator["Ledger"]:
 
 
 async def _prune(database: "Database", retention: int) -> int:
-    from gateway.ledger.pruning import prune_all
+    from gateway.background.retention import prune_all
 
     async with _on_time(database) as ledger:
         return await prune_all(ledger, retention)
@@ -110,11 +110,11 @@ def realign(config: ConfigOption = None, ledger: _Ledger = None, json: JsonOptio
     """Move the ledger's time up to a wall clock that was stepped forward. Windows end that much sooner."""
     import asyncio
 
-    from gateway.ledger import steady_clock
+    from gateway.db import clock
 
     async def move(database: "Database") -> int:
         async with _on_time(database) as opened:
-            return await opened.write(steady_clock.catch_up)
+            return await opened.write(clock.catch_up)
 
     with _opened(config, ledger) as (_, database):
         seconds = asyncio.run(move(database)) / 1000

@@ -10,20 +10,11 @@ import typer
 
 from gateway.cli import policy_text
 from gateway.cli.operating import connected
-from gateway.cli.terminal import (
-    FAILED,
-    WRONG_CALL,
-    ConfigOption,
-    JsonOption,
-    config_path,
-    fail,
-    json_text,
-    visible,
-)
+from gateway.cli.terminal import FAILED, WRONG_CALL, ConfigOption, JsonOption, config_path, fail, json_text, visible
 from gateway.text import counted
 
 if TYPE_CHECKING:
-    from gateway.policy.config import Config
+    from gateway.config.config import Config
 
 app = typer.Typer(help="Check, explain, replay and pin a policy.", no_args_is_help=True)
 
@@ -42,8 +33,8 @@ def _of_the_call(what: str) -> Any:
 
 @contextlib.contextmanager
 def _reading() -> Generator[None]:
-    from gateway.authoring.files import BadInput
-    from gateway.policy.document import BadConfig
+    from gateway.config.document import BadConfig
+    from gateway.tools.authoring.files import BadInput
 
     try:
         yield
@@ -71,9 +62,9 @@ def check(
     """Find errors, and rules that can never apply."""
     from dataclasses import asdict
 
-    from gateway.authoring.review import review
-    from gateway.policy import load
-    from gateway.policy.document import BadConfig
+    from gateway.config import load
+    from gateway.config.document import BadConfig
+    from gateway.tools.authoring.review import review
 
     path = _file(file)
     lone = load.is_policy_file(path)
@@ -88,7 +79,7 @@ def check(
         raise typer.Exit(WRONG_CALL) from None
     findings = review(config)
     if live:
-        from gateway.authoring.live import review_live
+        from gateway.tools.authoring.live import review_live
 
         findings += review_live(config)
     if json:
@@ -113,11 +104,11 @@ def explain(
     json: JsonOption = False,
 ) -> None:
     """Show the rule that a call falls under, and what makes another call the same operation."""
-    from gateway.authoring import explain as explaining
+    from gateway.config.load import load_rules
+    from gateway.core.identity import Intent
     from gateway.names import checked_name
-    from gateway.operations.identity import Intent
-    from gateway.policy.load import load_rules
     from gateway.protocol import jsonvalue
+    from gateway.tools.authoring import explain as authoring_explain
 
     try:
         for what, value in {"TOOL": tool, "--run": run, "--key": key, "--step": step, "--principal": principal}.items():
@@ -133,7 +124,7 @@ def explain(
     with _reading():
         settings = load_rules(_file(config))
     name = _chosen(settings, upstream) or fail(f"choose with --upstream: {', '.join(settings.upstreams)}")
-    found = explaining.explain(settings.upstreams[name], Intent(principal, name, tool, parsed, run, key, step))
+    found = authoring_explain.explain(settings.upstreams[name], Intent(principal, name, tool, parsed, run, key, step))
     if json:
         print(json_text(found))
     else:
@@ -152,15 +143,15 @@ def replay(
     json: JsonOption = False,
 ) -> None:
     """Report what a policy would have stopped among recorded calls. Nothing is sent."""
-    from gateway.authoring import recordings
-    from gateway.authoring import replay as replaying
-    from gateway.policy.load import load_rules
+    from gateway.config.load import load_rules
+    from gateway.tools.authoring import recordings
+    from gateway.tools.authoring import replay as authoring_replay
 
     with _reading():
         config = load_rules(policy)
         recorded = recordings.read_calls(calls, config.upstreams, _chosen(config, upstream))
         recorded = recordings.with_expectations(recorded, expect) if expect else recorded
-    report = replaying.report(replaying.replay(config, recorded), strict=strict)
+    report = authoring_replay.report(authoring_replay.replay(config, recorded), strict=strict)
     if json:
         print(json_text(report))
     else:
@@ -179,8 +170,8 @@ def pin(
     json: JsonOption = False,
 ) -> None:
     """Record each tool's definition. A pinned tool that changes is hidden and refused until it is pinned again."""
-    from gateway.authoring import live, pinning
-    from gateway.policy.load import load_file
+    from gateway.config.load import load_file
+    from gateway.tools.authoring import live, pinning
 
     with _reading():
         settings = load_file(_file(config))
@@ -212,8 +203,8 @@ def schema(
     """Print JSON Schema, for an editor to check and complete the file."""
     import json
 
-    from gateway.authoring.editors import json_schema
-    from gateway.policy.schema import ConfigFile, PolicyFile
+    from gateway.config.schema import ConfigFile, PolicyFile
+    from gateway.tools.authoring.editors import json_schema
 
     model = ConfigFile if kind is FileKind.CONFIG else PolicyFile
     print(json.dumps(json_schema(model, f"Onceward {kind} file"), indent=2))

@@ -27,7 +27,7 @@ def print_explanation(found: dict[str, Any]) -> None:
 
 
 def print_replay(report: dict[str, Any]) -> None:
-    from gateway.operations.states import State
+    from gateway.core.operation import State
 
     def because_of(row: dict[str, Any]) -> str | None:
         if (earlier := row["earlier"]) is None:

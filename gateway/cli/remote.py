@@ -9,9 +9,9 @@ from typing import NoReturn
 import httpx
 
 from gateway.cli.terminal import FAILED, WRONG_CALL, config_path, fail
-from gateway.policy.config import OPERATOR_TOKEN_VARIABLE, Config, Role, Tls
-from gateway.policy.document import BadConfig
-from gateway.policy.load import load_access
+from gateway.config.config import OPERATOR_TOKEN_VARIABLE, Config, Role, Tls
+from gateway.config.document import BadConfig
+from gateway.config.load import load_access
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, JsonObject, as_object
 

@@ -14,8 +14,8 @@ from gateway.cli.runs import GroupOption, PrincipalOption, SettleOption, fetch_r
 from gateway.cli.terminal import FAILED, JsonOption, fail, json_text, owner_only, print_table, visible
 
 if TYPE_CHECKING:
-    from gateway.policy.config import Config
-    from gateway.reliability.trials import Trial
+    from gateway.config.config import Config
+    from gateway.tools.reliability.trials import Trial
 
 app = typer.Typer()
 
@@ -81,11 +81,11 @@ def report(
 
     Any threshold turns the gate on, and then it exits with 1 unless every check passes.
     """
-    from gateway.authoring.files import BadInput
-    from gateway.reliability.files import read_trials
-    from gateway.reliability.gate import Thresholds
-    from gateway.reliability.records import BadRecord
-    from gateway.reliability.report import report_on
+    from gateway.tools.authoring.files import BadInput
+    from gateway.tools.reliability.files import read_trials
+    from gateway.tools.reliability.gate import Thresholds
+    from gateway.tools.reliability.records import BadRecord
+    from gateway.tools.reliability.report import report_on
 
     if files and settle:
         fail("--settle asks the gateway, so it does not go with files")
@@ -130,8 +130,8 @@ def _by_k(thresholds: list[str] | None) -> dict[int, float] | None:
 
 
 def _rules(path: Path) -> "Config":
-    from gateway.policy.document import BadConfig
-    from gateway.policy.load import load_rules
+    from gateway.config.document import BadConfig
+    from gateway.config.load import load_rules
 
     try:
         rules = load_rules(path)
@@ -146,8 +146,8 @@ def _fits(trial: "Trial", filters: dict[str, str]) -> bool:
 
 
 def _fetched(config: Path | None, filters: dict[str, str], *, settle: bool) -> Iterator["Trial"]:
-    from gateway.reliability.records import Verdict
-    from gateway.reliability.trials import trial_of
+    from gateway.tools.reliability.records import Verdict
+    from gateway.tools.reliability.trials import trial_of
 
     query = {name: value for name, value in filters.items() if name in ("group", "principal")}
     with connected(config) as gateway:
@@ -160,7 +160,7 @@ def _fetched(config: Path | None, filters: dict[str, str], *, settle: bool) -> I
 
 def _save_page(path: Path, found: dict[str, Any], subject: str) -> None:
     """Replaces an earlier report, and no other file."""
-    from gateway.reliability.page import SIGNATURE, page
+    from gateway.tools.reliability.page import SIGNATURE, page
 
     try:
         if path.is_file() and (earlier := path.read_bytes()) and SIGNATURE not in earlier[:200]:
@@ -173,7 +173,7 @@ def _save_page(path: Path, found: dict[str, Any], subject: str) -> None:
 
 
 def _print(found: dict[str, Any], most: int | None) -> None:
-    from gateway.reliability.sections import Section, figures, sections
+    from gateway.tools.reliability.sections import Section, figures, sections
 
     def show(it: Section, most: int | None) -> None:
         print(f"\n{it.title}", *([f"  {visible(it.says)}"] if it.says else []), sep="\n")

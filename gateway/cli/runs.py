@@ -10,7 +10,7 @@ from gateway.cli.terminal import ConfigOption, JsonOption, fail, json_text, prin
 
 if TYPE_CHECKING:
     from gateway.cli.remote import Remote
-    from gateway.reliability.records import Record
+    from gateway.tools.reliability.records import Record
 
 app = typer.Typer(help="See, stop and resume runs, and settle, compensate and certify them.", no_args_is_help=True)
 
@@ -40,7 +40,7 @@ def path_of(name: str, action: str = "", kind: str = "run") -> str:
 def fetch_record(gateway: "Remote", run: str, principal: str | None, *, contents: bool, settle: bool) -> "Record":
     """A reading that stands is kept: later runs may have changed the state since. Raises Declined and BadRecord."""
     from gateway.protocol import jsonvalue
-    from gateway.reliability.records import Verdict, record_from
+    from gateway.tools.reliability.records import Verdict, record_from
 
     whose = given(principal=principal)
     data = gateway.fetch("GET", path_of(run, "/record"), whose | ({"contents": "true"} if contents else {}))

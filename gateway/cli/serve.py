@@ -10,7 +10,7 @@ import typer
 from gateway.cli.terminal import ConfigOption, config_path, fail
 
 if TYPE_CHECKING:
-    from gateway.policy.config import Config
+    from gateway.config.config import Config
 
 
 def serve(
@@ -66,9 +66,9 @@ def serve(
 def _load(
     path: Path | None, lone: dict[str, object], listen: str | None, ledger: str | None, anonymous: bool
 ) -> tuple["Config", Callable[[], "Config"] | None]:
-    from gateway.policy import fields, load
-    from gateway.policy.config import LONE_UPSTREAM
-    from gateway.policy.document import BadConfig
+    from gateway.config import fields, load
+    from gateway.config.config import LONE_UPSTREAM
+    from gateway.config.document import BadConfig
 
     option = "--listen"
     try:

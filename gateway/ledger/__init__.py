@@ -1,1 +1,1 @@
-"""The durable record: tables, the transactions on them, and the databases that hold them."""
+"""The record of operations and runs that every feature shares."""

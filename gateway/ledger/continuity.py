@@ -1,25 +1,107 @@
-"""Notices that the ledger has forgotten commits, and stops all writes until an operator accepts that.
-
-Each gateway process counts its commits in a row of its own, in its memory, and in witness files. A ledger whose count
-is lower than any of those is not the ledger that was written to. The rows are never deleted, since a witness may
-come back after any length of time.
-"""
+"""Keeps, outside the ledger, how many commits each gateway process has made in it."""
 
 import contextlib
-from collections.abc import Callable
+import fcntl
+import hashlib
+import os
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import bindparam, select, update
 
-from gateway.ledger import settings, stops
-from gateway.ledger.database import Database, WrongState
-from gateway.ledger.sql import Statement, Transaction
-from gateway.ledger.tables.of_gateways import replicas
-from gateway.ledger.tables.of_gateways import settings as settings_table
-from gateway.ledger.witness import Testimony, WitnessFiles
+from gateway.db import shared_values
+from gateway.db.database import Database, WrongState
+from gateway.db.sql import Statement, Transaction
+from gateway.db.tables.gateways import replicas
+from gateway.db.tables.gateways import settings as settings_table
+from gateway.ledger import stops
 from gateway.telemetry import logs
 from gateway.times import SECOND, format_time
+
+_SIZE = 512
+
+
+class Testimony(Struct, frozen=True, array_like=True):
+    replica: str
+    commits: int = 0
+    at: int = 0
+    """The ledger's time at the last of them."""
+    seen: str | None = None
+    """What happened to the ledger, where the process could no longer record it there."""
+
+
+def folder_under(root: Path, ledger: str) -> Path:
+    return root / "witnesses" / hashlib.sha256(os.fsencode(ledger)).hexdigest()[:32]
+
+
+class WitnessFiles:
+    """One file in each folder, locked for as long as this process lives.
+
+    A file is written after the commit that it counts, and is not synced each time. A crash or a power cut can leave it
+    behind the ledger or unreadable, but never ahead, so neither raises a false alarm.
+    """
+
+    def __init__(self, replica: str, folders: list[Path]) -> None:
+        self._paths = [folder / replica for folder in folders]
+        self._open: list[int] = []
+
+    def create(self, testimony: Testimony) -> None:
+        """Makes them anew, since their folders may have been deleted."""
+        for path in self._paths:
+            try:
+                for folder in reversed([path.parent, *path.parents[1:3]]):
+                    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                draft = path.with_suffix(".new")
+                self._open.append(file := os.open(draft, os.O_CREAT | os.O_WRONLY, 0o600))
+                fcntl.flock(file, fcntl.LOCK_EX)
+                os.pwrite(file, _encode(testimony), 0)
+                os.fsync(file)
+                draft.replace(path)
+            except OSError as error:
+                advice = "A ledger that is lost while no gateway runs may go unnoticed. Make this folder writable."
+                logs.warning("no_witness", folder=path.parent, cause=error.strerror, advice=advice)
+
+    def write(self, testimony: Testimony) -> None:
+        data = _encode(testimony)
+        for file in self._open:
+            with contextlib.suppress(OSError):
+                os.pwrite(file, data, 0)
+
+    def others(self) -> Iterator[tuple[Testimony, Path | None]]:
+        """What other processes have written, each with its file if that process has ended."""
+        for own in self._paths:
+            for path in own.parent.glob("replica_*"):
+                with contextlib.suppress(OSError), path.open("rb") as file:
+                    ended = _is_unlocked(file.fileno())
+                    if path != own and (testimony := _decode(file.read(_SIZE))):
+                        yield testimony, path if ended else None
+
+    def close(self) -> None:
+        while self._open:
+            os.close(self._open.pop())
+
+
+def _is_unlocked(file: int) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _encode(testimony: Testimony) -> bytes:
+    text = msgspec.json.encode(testimony)
+    return (b"%08x%s" % (zlib.crc32(text), text)).ljust(_SIZE)
+
+
+def _decode(data: bytes) -> Testimony | None:
+    text = data[8:].rstrip()
+    return msgspec.json.decode(text, type=Testimony) if text and data[:8] == b"%08x" % zlib.crc32(text) else None
+
 
 ROLL_CALL = 30 * SECOND
 """How long replicas have, after a failover, to confirm that the new primary has all their commits."""
@@ -71,7 +153,7 @@ class Continuity:
             _end_roll_call(tx)
         if seen:
             stops.doubt_ledger(tx, seen)
-        settings.put(tx, self._row, str(self._own.commits + 1))
+        shared_values.put(tx, self._row, str(self._own.commits + 1))
         doubt, server = stops.ledger_doubt(tx), database.server
 
         def committed() -> None:
@@ -99,12 +181,12 @@ class Continuity:
 
 def _loss(tx: Transaction, testimonies: list[Testimony]) -> str | None:
     # An operator has answered for all that came before, which witnesses on other machines do not know.
-    accepted_at = int(settings.get(tx, _ACCEPTED) or 0)
+    accepted_at = int(shared_values.get(tx, _ACCEPTED) or 0)
     current = [it for it in testimonies if it.commits and it.at >= accepted_at]
     for it in sorted(current, key=lambda it: it.at, reverse=True):
         if it.seen:
             return it.seen
-        if int(settings.get(tx, _COMMITS + it.replica) or 0) < it.commits:
+        if int(shared_values.get(tx, _COMMITS + it.replica) or 0) < it.commits:
             return f"It lacks what was committed at {format_time(it.at)}, so it was deleted, replaced or set back."
     return None
 
@@ -114,12 +196,12 @@ def _roll_call(tx: Transaction, timeline: str, confirmed: set[str]) -> stops.Sto
 
     So writes wait until every replica has checked its own count. Gives the stop that makes them wait.
     """
-    known, unconfirmed = settings.get(tx, _TIMELINE), set((settings.get(tx, _UNCONFIRMED) or "").split())
+    known, unconfirmed = shared_values.get(tx, _TIMELINE), set((shared_values.get(tx, _UNCONFIRMED) or "").split())
     if timeline and timeline != known:
-        settings.put(tx, _TIMELINE, timeline)
+        shared_values.put(tx, _TIMELINE, timeline)
         unconfirmed |= {replica for (replica,) in tx.rows(_REPLICAS)} if known else set()
     if unconfirmed - confirmed:
-        settings.put(tx, _UNCONFIRMED, " ".join(unconfirmed - confirmed))
+        shared_values.put(tx, _UNCONFIRMED, " ".join(unconfirmed - confirmed))
         return stops.await_replicas(tx)
     if unconfirmed:
         _end_roll_call(tx)
@@ -127,7 +209,7 @@ def _roll_call(tx: Transaction, timeline: str, confirmed: set[str]) -> stops.Sto
 
 
 def _end_roll_call(tx: Transaction) -> None:
-    settings.drop(tx, _UNCONFIRMED)
+    shared_values.drop(tx, _UNCONFIRMED)
     stops.lift(tx, stops.ALL_WRITES, stops.FAILOVER)
 
 
@@ -138,5 +220,5 @@ def accept(tx: Transaction, actor: str, note: str | None) -> stops.Stop:
         raise WrongState("the ledger is not in doubt, so there is nothing to accept")
     stops.trust_ledger(tx, actor, note)
     _end_roll_call(tx)
-    settings.put(tx, _ACCEPTED, str(tx.now))
+    shared_values.put(tx, _ACCEPTED, str(tx.now))
     return doubt

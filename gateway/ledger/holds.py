@@ -2,11 +2,11 @@
 
 from sqlalchemy import bindparam, delete, select
 
-from gateway.ledger.sql import Statement, Transaction, inserting
-from gateway.ledger.tables.of_operations import holds, memberships
-from gateway.operations.calls import Call
-from gateway.operations.states import Operation
-from gateway.policy.rules import Effect, OnUnknown
+from gateway.config.rules import Effect, OnUnknown
+from gateway.core.call import Call
+from gateway.core.operation import Operation
+from gateway.db.sql import Statement, Transaction, inserting
+from gateway.db.tables.operations import holds, memberships
 
 SCOPES = ("content", "whole_run", "tool_in_run")
 

@@ -9,13 +9,14 @@ from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, Select, Text, bindparam, exists, func, null, or_, select, text, tuple_
 
-from gateway.ledger import settings, stops
-from gateway.ledger.sql import Statement, Transaction
-from gateway.ledger.tables.of_operations import operations
-from gateway.ledger.tables.of_reviews import approvals, undos
-from gateway.ledger.tables.of_runs import run_events
-from gateway.ledger.tables.of_runs import stops as stops_table
-from gateway.operations.states import State
+from gateway.core.operation import State
+from gateway.db import shared_values
+from gateway.db.sql import Statement, Transaction
+from gateway.db.tables.operations import operations
+from gateway.db.tables.reviews import approvals, undos
+from gateway.db.tables.runs import run_events
+from gateway.db.tables.runs import stops as stops_table
+from gateway.ledger import stops
 from gateway.times import DAY
 
 MOST_COUNTED = 100
@@ -25,7 +26,7 @@ LIMITS_SHOWN_FOR = DAY
 _ANSWERED_BEFORE = "inbox/stops_answered_before"
 
 
-class Kind(StrEnum):
+class ItemKind(StrEnum):
     APPROVAL = "approval"
     UNKNOWN = "unknown"
     CONTRADICTED = "contradicted"
@@ -36,14 +37,14 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    kind: Kind
+    kind: ItemKind
     subject: str
     """An operation's id, a run's, or the scope of a stop."""
     at: int
     detail: str | None
 
 
-Place = tuple[int, str]
+Cursor = tuple[int, str]
 """The time and the subject of the last item of a kind that has been shown."""
 
 
@@ -66,30 +67,30 @@ _ANSWERS: ColumnElement[bool] = or_(
     *(_LATER.c.kind == kind for kind in ("resumed", "stopped", "exhausted", "compensation_ordered"))
 )
 _SOURCES = {
-    Kind.APPROVAL: _Source(
+    ItemKind.APPROVAL: _Source(
         select(approvals.c.operation, approvals.c.asked_at, _NOTHING).where(
             text("status = 'waiting'"), approvals.c.expires_at > _NOW
         )
     ),
-    Kind.UNKNOWN: _Source(
+    ItemKind.UNKNOWN: _Source(
         select(operations.c.id, operations.c.created_at, operations.c.detail).where(
             operations.c.state == State.UNKNOWN.value
         )
     ),
-    Kind.CONTRADICTED: _Source(
+    ItemKind.CONTRADICTED: _Source(
         select(operations.c.id, operations.c.created_at, _NOTHING).where(
             text("checked = 'contradicted' AND accepted_by IS NULL"), operations.c.state + "" != State.RELEASED.value
         )
     ),
     # A contradiction's stop is listed as that contradiction, and a run that was then compensated has had its answer.
-    Kind.STOPPED: _Source(
+    ItemKind.STOPPED: _Source(
         select(stops_table.c.scope, stops_table.c.at, stops_table.c.note).where(
             stops_table.c.cause == stops.BY_OPERATOR,
             ~exists().where(_UNDONE.c.scope == stops_table.c.scope, _UNDONE.c.cause == stops.COMPENSATION),
         ),
         by_time=True,
     ),
-    Kind.EXHAUSTED: _Source(
+    ItemKind.EXHAUSTED: _Source(
         select(run_events.c.run, run_events.c.at, run_events.c.subject).where(
             text("run_events.kind = 'exhausted'"),
             run_events.c.at > _NOW - LIMITS_SHOWN_FOR,
@@ -97,7 +98,7 @@ _SOURCES = {
         ),
         by_time=True,
     ),
-    Kind.OVERDUE: _Source(
+    ItemKind.OVERDUE: _Source(
         select(undos.c.operation, undos.c.deadline, undos.c.detail).where(
             text("status <> 'done'"), undos.c.deadline <= _NOW
         ),
@@ -111,22 +112,22 @@ _LATEST_STOP = Statement(
 )
 
 
-def _start(tx: Transaction, kind: Kind) -> Place:
-    return int(settings.get(tx, _ANSWERED_BEFORE) or 0) if kind is Kind.STOPPED else 0, ""
+def _start(tx: Transaction, kind: ItemKind) -> Cursor:
+    return int(shared_values.get(tx, _ANSWERED_BEFORE) or 0) if kind is ItemKind.STOPPED else 0, ""
 
 
-def counts(tx: Transaction) -> dict[Kind, int]:
+def counts(tx: Transaction) -> dict[ItemKind, int]:
     """Each up to MOST_COUNTED."""
 
-    def of(kind: Kind) -> int:
+    def of(kind: ItemKind) -> int:
         at, subject = _start(tx, kind)
         return int(tx.rows(_SOURCES[kind].count, now=tx.now, at=at, subject=subject)[0][0])
 
     return {kind: of(kind) for kind in _SOURCES}
 
 
-def oldest(tx: Transaction, kinds: Iterable[Kind], after: Mapping[Kind, Place], limit: int) -> list[Item]:
-    def of(kind: Kind) -> list[Item]:
+def oldest(tx: Transaction, kinds: Iterable[ItemKind], after: Mapping[ItemKind, Cursor], limit: int) -> list[Item]:
+    def of(kind: ItemKind) -> list[Item]:
         at, subject = after.get(kind) or _start(tx, kind)
         return [
             Item(kind, *row) for row in tx.rows(_SOURCES[kind].page, now=tx.now, at=at, subject=subject, limit=limit)
@@ -140,7 +141,7 @@ def pass_answered_stops(tx: Transaction) -> None:
 
     It stays a day behind, since a stop is dated before it commits and a clock can be set back.
     """
-    waiting = [item.at for item in oldest(tx, [Kind.STOPPED], {}, 1)]
+    waiting = [item.at for item in oldest(tx, [ItemKind.STOPPED], {}, 1)]
     ((at,),) = tx.rows(_LATEST_STOP, until=min([*waiting, tx.now - DAY]))
-    if at and at > _start(tx, Kind.STOPPED)[0]:
-        settings.put(tx, _ANSWERED_BEFORE, str(at))
+    if at and at > _start(tx, ItemKind.STOPPED)[0]:
+        shared_values.put(tx, _ANSWERED_BEFORE, str(at))

@@ -1,4 +1,4 @@
-"""Looks up what the decision table needs to know about a call, and binds the call to its operation."""
+"""Operations that were made under another rule than their tool has now."""
 
 import operator
 from collections.abc import Sequence
@@ -6,35 +6,107 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 from sqlalchemy import and_, bindparam, exists, not_, or_, select, text, union_all, update
 
-from gateway.ledger import carried, holds, records
-from gateway.ledger.sql import Raced, Seldom, Statement, Transaction, any_of, inserting
-from gateway.ledger.tables.of_operations import holds as holds_table
-from gateway.ledger.tables.of_operations import identities, memberships, operations
-from gateway.operations import aliases
-from gateway.operations.calls import Call
-from gateway.operations.decision import Action, Decision, Known, Match, by_table, guard, match
-from gateway.operations.identity import Identity, Kind, step
-from gateway.operations.states import Operation, State
-from gateway.policy.rules import Effect
+from gateway.config.caller_headers import Use
+from gateway.config.rules import Effect
+from gateway.core import call
+from gateway.core import call as core_call
+from gateway.core.call import Call
+from gateway.core.decide import MISSED_ANSWER_WAITS, Action, Decision, History, Match, by_table, guard, match
+from gateway.core.identity import Identity, IdentityKind, step
+from gateway.core.operation import Operation, State
+from gateway.db.sql import Raced, Seldom, Statement, Transaction, any_of, inserting
+from gateway.db.tables.operations import SERVER, identities, memberships
+from gateway.db.tables.operations import holds as holds_table
+from gateway.db.tables.operations import operations as operations_table
+from gateway.db.tables.runs import runs
+from gateway.ledger import holds, operations, payloads
+from gateway.ledger.payloads import Payload
+
+_WITH_RUN = select(*operations.COLUMNS, runs.c.name, runs.c.named).select_from(operations_table.join(runs))
+# The two stretches of the index on either side of this call's own shape. Usually both are empty.
+_OF_OTHER_SHAPES = Seldom(
+    union_all(
+        _WITH_RUN.where(
+            operations_table.c.open_shape > bindparam("first"),
+            operations_table.c.open_shape < bindparam("own"),
+        ),
+        _WITH_RUN.where(
+            operations_table.c.open_shape > bindparam("own"),
+            operations_table.c.open_shape < bindparam("last"),
+        ),
+    )
+)
+_UNRESOLVED = Statement(select(SERVER, operations_table.c.tool).where(operations_table.c.open_shape > b"").distinct())
+
+
+def _other_shapes(call: Call) -> dict[str, bytes]:
+    own = operations.shape_key(call.intent.server_id, call.intent.tool, call.shape)
+    first = own[: operations.TOOL_PART]
+    return {"first": first, "own": own, "last": first + b"\xff" * len(own)}
+
+
+def under_other_rules(tx: Transaction, call: Call) -> list[Match]:
+    intent, found = call.intent, []
+    for row in tx.rows(_OF_OTHER_SHAPES, **_other_shapes(call)):
+        earlier, (run, named) = operations.from_row(row), row[-2:]
+        if intent.headers.differing(earlier.headers, Use.ACCOUNT):
+            continue
+        if core_call.may_meet(intent, call.rule, earlier) and (
+            met := _identity_across_rules(tx, call, earlier, run if named else None)
+        ):
+            found.append(Match(met, operations.reread(tx, earlier)))
+    return found
+
+
+def _identity_across_rules(tx: Transaction, call: Call, earlier: Operation, run: str | None) -> Identity | None:
+    intent, arguments = call.intent, payloads.get(tx, earlier, Payload.ARGUMENTS)
+    if arguments is None or not core_call.rule_changed(call.named, earlier, arguments, run):
+        return None
+    keyed = core_call.same_business_key(intent, call.rule, earlier, arguments, run)
+    if not core_call.same_content(intent, call.rule, earlier, arguments):
+        # No fingerprint is empty, so this is a conflict.
+        return Identity(IdentityKind.BUSINESS, b"", b"", MISSED_ANSWER_WAITS) if keyed else None
+    same_key = intent.key is not None and intent.key == earlier.key
+    same_step = intent.step is not None and (intent.key, intent.identity_run, intent.step) == (
+        earlier.key,
+        run,
+        earlier.step,
+    )
+    guarded = earlier.effect is Effect.ONCE and (call.inferred or earlier.state is State.UNKNOWN)
+    if keyed or same_key or same_step or guarded:
+        return Identity(IdentityKind.CARRIED, b"", b"", MISSED_ANSWER_WAITS)
+    return None
+
+
+def _repeats_under_other_ignore(tx: Transaction, call: Call, earlier: Operation) -> bool:
+    """Whether a call whose fingerprint differs from its key's is the same call, and only `ignore` has changed."""
+    arguments = payloads.get(tx, earlier, Payload.ARGUMENTS) if earlier.shape != call.shape else None
+    return arguments is not None and core_call.same_content(call.intent, call.rule, earlier, arguments)
+
+
+def unresolved_tools(tx: Transaction) -> set[tuple[str, str]]:
+    """Each with its server's id."""
+    return {(server, tool) for server, tool in tx.rows(_UNRESOLVED)}
+
 
 # Any one match stops a call, and the newest are the last to lapse.
 _ENOUGH = 64
 _ID = operator.itemgetter(0)
 
-_IN_RUN = exists().where(memberships.c.run == bindparam("run"), memberships.c.operation == operations.c.id)
+_IN_RUN = exists().where(memberships.c.run == bindparam("run"), memberships.c.operation == operations_table.c.id)
 _BOUND = Seldom(
-    select(*records.COLUMNS, identities.c.fingerprint, identities.c.window, identities.c.bound_at, _IN_RUN)
-    .select_from(identities.join(operations))
+    select(*operations.COLUMNS, identities.c.fingerprint, identities.c.window, identities.c.bound_at, _IN_RUN)
+    .select_from(identities.join(operations_table))
     .where(identities.c.digest == bindparam("digest"))
 )
 _IDENTICAL = (
-    select(*records.COLUMNS, _IN_RUN)
-    .where(operations.c.open_content == bindparam("content"))
-    .order_by(operations.c.id.desc())
+    select(*operations.COLUMNS, _IN_RUN)
+    .where(operations_table.c.open_content == bindparam("content"))
+    .order_by(operations_table.c.id.desc())
     .limit(_ENOUGH)
 )
-_HELD, _DENIED, _SENT = (operations.c.state == state.value for state in (State.HELD, State.DENIED, State.SENT))
-_SAME_IDENTITY = operations.c.identity == bindparam("identity")
+_HELD, _DENIED, _SENT = (operations_table.c.state == state.value for state in (State.HELD, State.DENIED, State.SENT))
+_SAME_IDENTITY = operations_table.c.identity == bindparam("identity")
 # An approval is for the call, from whichever run it comes. A denial is for that operation.
 _OPEN = {
     # From any run of the principal: a restarted agent has a new run.
@@ -42,21 +114,31 @@ _OPEN = {
     Effect.IDEMPOTENT: Seldom(_IDENTICAL.where(or_(_HELD, and_(_SAME_IDENTITY, or_(_SENT, _DENIED))))),
     Effect.REPEATABLE: Seldom(
         _IDENTICAL.where(
-            or_(_HELD, and_(_SAME_IDENTITY, not_(operations.c.heard), or_(not_(_SENT), not_(records.WAITING))))
+            or_(
+                _HELD,
+                and_(
+                    _SAME_IDENTITY,
+                    not_(operations_table.c.heard),
+                    or_(not_(_SENT), not_(operations.WAITING)),
+                ),
+            )
         )
     ),
 }
 _ASKING = Statement(
-    _IDENTICAL.where(operations.c.state == State.AWAITING_INPUT.value, operations.c.expects == bindparam("answers"))
+    _IDENTICAL.where(
+        operations_table.c.state == State.AWAITING_INPUT.value,
+        operations_table.c.expects == bindparam("answers"),
+    )
 )
-_HELD_BY = select(*records.COLUMNS).select_from(holds_table.join(operations))
+_HELD_BY = select(*operations.COLUMNS).select_from(holds_table.join(operations_table))
 _HOLDING = Seldom(union_all(*(_HELD_BY.where(holds_table.c.scope == bindparam(name)) for name in holds.SCOPES)))
-_ANY_EARLIER = {effect: any_of(_BOUND, same, carried.OF_OTHER_SHAPES, _HOLDING) for effect, same in _OPEN.items()}
+_ANY_EARLIER = {effect: any_of(_BOUND, same, _OF_OTHER_SHAPES, _HOLDING) for effect, same in _OPEN.items()}
 _GATING = Statement(
-    select(*records.COLUMNS)
-    .where(text("gate"), operations.c.run == bindparam("run"))
+    select(*operations.COLUMNS)
+    .where(text("gate"), operations_table.c.run == bindparam("run"))
     # Appending nothing keeps the planner off the index on state.
-    .where(or_(*(operations.c.state + "" == state.value for state in (State.SENT, State.SUCCEEDED))))
+    .where(or_(*(operations_table.c.state + "" == state.value for state in (State.SENT, State.SUCCEEDED))))
     .limit(1)
 )
 _BIND = inserting(identities)
@@ -71,7 +153,7 @@ def identities_of(call: Call) -> list[Identity]:
     return [*call.bindable, call.leg.identity] if call.leg and call.leg.identity else call.bindable
 
 
-def find(tx: Transaction, call: Call, run: str, arrived: int | None) -> tuple[Call, Known, Decision]:
+def find(tx: Transaction, call: Call, run: str, arrived: int | None) -> tuple[Call, History, Decision]:
     """What the table says of the call, or else of the first of its aliases that meets an earlier operation."""
     known = look_up(tx, call, run, arrived)
     matched = match(call, known)
@@ -80,7 +162,7 @@ def find(tx: Transaction, call: Call, run: str, arrived: int | None) -> tuple[Ca
         decision = match(alias, found)
         # An operation in doubt holds its content under any key.
         in_doubt = () if found.unheld else (it for it in holding(tx, alias, run) if it.content == alias.content)
-        held = guard(alias, (it for it in in_doubt if aliases.may_claim(alias.intent, it)))
+        held = guard(alias, (it for it in in_doubt if core_call.may_be_callers(alias.intent, it)))
         if _meets(decision) or (matched.sends and (held or not decision.sends)):
             return alias, found, decision
     return call, known, matched
@@ -90,11 +172,11 @@ def _meets(decision: Decision) -> bool:
     return decision.operation is not None or (decision.refusal is not None and decision.refusal.operation is not None)
 
 
-def _claimable(alias: Call, known: Known) -> Known:
+def _claimable(alias: Call, known: History) -> History:
     def ours(matches: Sequence[Match]) -> list[Match]:
-        return [found for found in matches if aliases.may_claim(alias.intent, found.operation)]
+        return [found for found in matches if call.may_be_callers(alias.intent, found.operation)]
 
-    asking = [operation for operation in known.asking if aliases.may_claim(alias.intent, operation)]
+    asking = [operation for operation in known.asking if call.may_be_callers(alias.intent, operation)]
     bound = ours(known.bound)
     foreign = frozenset(found.identity.digest for found in known.bound if found not in bound)
     return replace(
@@ -102,68 +184,68 @@ def _claimable(alias: Call, known: Known) -> Known:
     )
 
 
-def look_up(tx: Transaction, call: Call, run: str, arrived: int | None) -> Known:
+def look_up(tx: Transaction, call: Call, run: str, arrived: int | None) -> History:
     if _is_plainly_new(tx, call, run):
-        return Known(tx.now, arrived or tx.now, unheld=True)
+        return History(tx.now, arrived or tx.now, unheld=True)
     bound = []
     for identity in identities_of(call):
         row = tx.row(_BOUND, digest=identity.digest, run=run)
-        if row and identity is call.business and (content := records.from_row(row).content) != call.content:
+        if row and identity is call.business and (content := operations.from_row(row).content) != call.content:
             # The call may join an operation of other content, whose lock it does not hold yet.
             tx.lock([content])
             row = tx.row(_BOUND, digest=identity.digest, run=run)
         if row:
             fingerprint, window, bound_at, in_run = row[-4:]
-            operation = records.from_row(row)
-            if fingerprint != identity.fingerprint and carried.repeats(tx, call, operation):
-                fingerprint, operation = identity.fingerprint, records.reread(tx, operation)
+            operation = operations.from_row(row)
+            if fingerprint != identity.fingerprint and _repeats_under_other_ignore(tx, call, operation):
+                fingerprint, operation = identity.fingerprint, operations.reread(tx, operation)
             as_bound = Identity(identity.kind, identity.digest, fingerprint, window)
             bound.append(Match(as_bound, operation, bound_at, bool(in_run)))
     identical = []
     if call.inferred:
         rows = tx.rows(_OPEN[call.rule.effect], content=call.content, identity=call.primary.digest, run=run)
-        identical = [Match(call.primary, records.from_row(row), in_run=bool(row[-1])) for row in reversed(rows)]
+        identical = [Match(call.primary, operations.from_row(row), in_run=bool(row[-1])) for row in reversed(rows)]
     asking = tx.rows(_ASKING, content=call.content, answers=call.leg.answers, run=run) if call.leg else []
-    return Known(
+    return History(
         tx.now,
         arrived or tx.now,
         bound,
         identical,
-        [records.from_row(row) for row in asking],
-        [*_step_twin(tx, call, run), *carried.matches(tx, call)],
+        [operations.from_row(row) for row in asking],
+        [*_step_twin(tx, call, run), *under_other_rules(tx, call)],
     )
 
 
 def _is_plainly_new(tx: Transaction, call: Call, run: str) -> bool:
     """Most calls have one identity and meet nothing. One statement then asks all that `look_up` and `holding` would."""
-    if call.business or call.across_chats or call.leg or call.primary.kind is Kind.STEP:
+    if call.business or call.across_chats or call.leg or call.primary.kind is IdentityKind.STEP:
         return False
     names = {"digest": call.primary.digest, "identity": call.primary.digest, "content": call.content, "run": run}
     scopes = holds.scopes_over(call, run)
-    return not tx.execute(_ANY_EARLIER[call.rule.effect], names | carried.stretches(call) | scopes).fetchall()
+    return not tx.execute(_ANY_EARLIER[call.rule.effect], names | _other_shapes(call) | scopes).fetchall()
 
 
 def _step_twin(tx: Transaction, call: Call, run: str) -> list[Match]:
     """The same call in the same step, from when the rule allowed a step one call where it now allows many, or back."""
-    if call.primary.kind is not Kind.STEP:
+    if call.primary.kind is not IdentityKind.STEP:
         return []
     twin = step(call.intent, call.content, alone=not call.rule.alone_in_step)
     row = tx.row(_BOUND, digest=twin.digest, run=run)
-    return [Match(twin, records.from_row(row), in_run=bool(row[-1]))] if row and row[-4] == call.content else []
+    return [Match(twin, operations.from_row(row), in_run=bool(row[-1]))] if row and row[-4] == call.content else []
 
 
 def gating(tx: Transaction, run: str) -> Operation | None:
     """A write of this run whose real change has yet to be held against its planned one."""
     row = tx.row(_GATING, run=run)
-    return records.from_row(row) if row else None
+    return operations.from_row(row) if row else None
 
 
 def holding(tx: Transaction, call: Call, run: str) -> list[Operation]:
     """The oldest first."""
-    return [records.from_row(row) for row in sorted(tx.rows(_HOLDING, **holds.scopes_over(call, run)), key=_ID)]
+    return [operations.from_row(row) for row in sorted(tx.rows(_HOLDING, **holds.scopes_over(call, run)), key=_ID)]
 
 
-def bind(tx: Transaction, call: Call, known: Known, operation: Operation, wanted: list[Identity]) -> None:
+def bind(tx: Transaction, call: Call, known: History, operation: Operation, wanted: list[Identity]) -> None:
     """Points each identity at the operation, unless it still protects another."""
     taken = {found.identity.digest: found for found in known.bound}
     for identity in wanted:
@@ -179,7 +261,7 @@ def bind(tx: Transaction, call: Call, known: Known, operation: Operation, wanted
                 raise Raced
 
 
-def _rebinds(call: Call, found: Match, known: Known, operation: Operation) -> bool:
+def _rebinds(call: Call, found: Match, known: History, operation: Operation) -> bool:
     if found.operation.id == operation.id:
         # A missed answer can be collected after its window. The window begins again for whoever hears it first.
         return found.identity.window is not None and not operation.heard

@@ -5,11 +5,11 @@ from decimal import Decimal
 
 from sqlalchemy import bindparam, delete, select, update
 
-from gateway.budgets import amounts
-from gateway.budgets.limits import UNLIMITED, Allowance
-from gateway.ledger.sql import Statement, Transaction, inserting
-from gateway.ledger.tables.of_runs import charges, meters
-from gateway.operations.identity import digest
+from gateway import amounts
+from gateway.core.identity import digest
+from gateway.db.sql import Statement, Transaction, inserting
+from gateway.db.tables.runs import charges, meters
+from gateway.features.budgets.settings import UNLIMITED, Allowance
 
 _SLICES = 100
 _NEVER = 2**62

@@ -6,29 +6,33 @@ from typing import Any, Generic, TypeVar
 
 from sqlalchemy import ColumnElement, Select, Table, bindparam, select
 
-from gateway.ledger import payloads, records, runs
+from gateway.core.operation import Operation, State, Verification
+from gateway.db.sql import Row, Statement, Transaction
+from gateway.db.tables.operations import memberships
+from gateway.db.tables.operations import operations as operations_table
+from gateway.db.tables.runs import runs as runs_table
+from gateway.ledger import operations, payloads, runs
 from gateway.ledger.payloads import Payload
 from gateway.ledger.runs import Run
-from gateway.ledger.sql import Row, Statement, Transaction
-from gateway.ledger.tables.of_operations import memberships, operations
-from gateway.ledger.tables.of_runs import runs as runs_table
-from gateway.operations.states import Check, Operation, State
 from gateway.protocol.jsonvalue import JsonObject
 
 _T = TypeVar("_T")
 
-_WITH_RUN = select(*records.COLUMNS, runs_table.c.name).select_from(operations.join(runs_table))
-_BY_ID = Statement(_WITH_RUN.where(operations.c.id == bindparam("id")))
+_WITH_RUN = select(*operations.COLUMNS, runs_table.c.name).select_from(operations_table.join(runs_table))
+_BY_ID = Statement(_WITH_RUN.where(operations_table.c.id == bindparam("id")))
 # A server may give one id to tasks of different MCP sessions, so the asker's own comes first.
 _BY_TASK = Statement(
-    _WITH_RUN.where(operations.c.task == bindparam("task"))
-    .order_by((operations.c.session == bindparam("session")).desc(), operations.c.id.desc())
+    _WITH_RUN.where(operations_table.c.task == bindparam("task"))
+    .order_by(
+        (operations_table.c.session == bindparam("session")).desc(),
+        operations_table.c.id.desc(),
+    )
     .limit(1)
 )
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredOperation:
     operation: Operation
     run: str
     result: JsonObject | None = None
@@ -66,42 +70,42 @@ class Listing(Generic[_T]):
 RUNS = Listing(select(*runs.COLUMNS), runs_table.c.id, runs.from_row)
 
 
-def by_id(tx: Transaction, operation_id: str) -> Stored | None:
+def by_id(tx: Transaction, operation_id: str) -> StoredOperation | None:
     return _stored(tx, tx.row(_BY_ID, id=operation_id))
 
 
-def by_task(tx: Transaction, task: bytes, session: bytes) -> Stored | None:
+def by_task(tx: Transaction, task: bytes, session: bytes) -> StoredOperation | None:
     return _stored(tx, tx.row(_BY_TASK, task=task, session=session))
 
 
-def _stored(tx: Transaction, row: Row | None) -> Stored | None:
+def _stored(tx: Transaction, row: Row | None) -> StoredOperation | None:
     if row is None:
         return None
-    operation = records.from_row(row)
+    operation = operations.from_row(row)
     answered = operation.has_result and operation.state not in (State.SENT, State.UNKNOWN)
     result = payloads.get(tx, operation, Payload.RESULT) if answered else None
     handle = payloads.get(tx, operation, Payload.HANDLE) if operation.task else None
     seen = (
         payloads.get(tx, operation, Payload.SEEN)
-        if result is None and operation.checked is not Check.UNCHECKED
+        if result is None and operation.checked is not Verification.UNCHECKED
         else None
     )
-    return Stored(operation, row[-1], result, handle, seen)
+    return StoredOperation(operation, row[-1], result, handle, seen)
 
 
 def arguments_of(tx: Transaction, operation: Operation) -> JsonObject | None:
     return payloads.get(tx, operation, Payload.ARGUMENTS)
 
 
-def operations_in(run: str | None) -> Listing[Stored]:
+def operations_in(run: str | None) -> Listing[StoredOperation]:
     """`run` is a run's id. With none, all of them."""
 
-    def read(row: Row) -> Stored:
-        return Stored(records.from_row(row), row[-1])
+    def read(row: Row) -> StoredOperation:
+        return StoredOperation(operations.from_row(row), row[-1])
 
     if run is None:
-        return Listing(_WITH_RUN, operations.c.id, read)
-    query = _WITH_RUN.join(memberships, memberships.c.operation == operations.c.id)
+        return Listing(_WITH_RUN, operations_table.c.id, read)
+    query = _WITH_RUN.join(memberships, memberships.c.operation == operations_table.c.id)
     return Listing(query, memberships.c.operation, read, (memberships.c.run == run,))
 
 
@@ -110,8 +114,8 @@ def matching(table: Table, equal: dict[str, str]) -> list[ColumnElement[bool]]:
     return [table.c[column] == value for column, value in equal.items()]
 
 
-def list_operations(tx: Transaction, equal: dict[str, str], run: str | None, page: Page) -> list[Stored]:
-    return operations_in(run).page(tx, matching(operations, equal), page)
+def list_operations(tx: Transaction, equal: dict[str, str], run: str | None, page: Page) -> list[StoredOperation]:
+    return operations_in(run).page(tx, matching(operations_table, equal), page)
 
 
 def list_runs(tx: Transaction, equal: dict[str, str], page: Page) -> list[Run]:

@@ -7,11 +7,11 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 from sqlalchemy import bindparam, delete, select, update
 
-from gateway.budgets.limits import UNLIMITED, Allowance, Budget, Spent
-from gateway.budgets.visits import UNNAMED, UNNAMED_RUN_IDLE, Visit
+from gateway.core.call import UNNAMED, UNNAMED_RUN_IDLE, RunContext
+from gateway.db.sql import Locks, Row, Statement, Transaction, inserting
+from gateway.db.tables.runs import run_events, run_marks, runs
+from gateway.features.budgets.settings import UNLIMITED, Allowance, Budget, Spent
 from gateway.ledger import meters
-from gateway.ledger.sql import Locks, Row, Statement, Transaction, inserting
-from gateway.ledger.tables.of_runs import run_events, run_marks, runs
 from gateway.names import new_id
 
 _COUNTERS = [name for name in Spent.__struct_fields__ if name != "cost"]
@@ -87,9 +87,11 @@ def lock_name(principal: str, run: str | None) -> bytes:
     return f"run/{principal}/{run or ''}".encode()
 
 
-def locks_of(visit: Visit) -> Locks:
-    principal = visit.principal
-    return Locks(lambda: (lock_name(principal, visit.run), *meters.of_principal(principal, visit.allowance).values()))
+def locks_of(run_context: RunContext) -> Locks:
+    principal = run_context.principal
+    return Locks(
+        lambda: (lock_name(principal, run_context.run), *meters.of_principal(principal, run_context.allowance).values())
+    )
 
 
 def get(tx: Transaction, run_id: str) -> Run:
@@ -102,41 +104,41 @@ def reread(tx: Transaction, run: Run) -> Run:
     return get(tx, run.id)
 
 
-def find(tx: Transaction, visit: Visit) -> Run | None:
+def find(tx: Transaction, run_context: RunContext) -> Run | None:
     """An unnamed one may have ended."""
-    if visit.run is None:
-        row = tx.row(_UNNAMED, principal=visit.principal, lane=visit.lane)
+    if run_context.run is None:
+        row = tx.row(_UNNAMED, principal=run_context.principal, lane=run_context.lane)
         return from_row(row) if row else None
     known: dict[tuple[str, str], Run] = tx.memo(runs)
-    key = visit.principal, visit.run
-    if key not in known and (row := tx.row(_NAMED, principal=visit.principal, name=visit.run)):
+    key = run_context.principal, run_context.run
+    if key not in known and (row := tx.row(_NAMED, principal=run_context.principal, name=run_context.run)):
         known[key] = from_row(row)
     return known.get(key)
 
 
-def enter(tx: Transaction, visit: Visit) -> Run:
+def enter(tx: Transaction, run_context: RunContext) -> Run:
     """The caller's run, begun if need be, and locked."""
-    tx.lock(locks_of(visit))
-    run = find(tx, visit)
-    if run and visit.run is None and run.has_ended(tx.now):
+    tx.lock(locks_of(run_context))
+    run = find(tx, run_context)
+    if run and run_context.run is None and run.has_ended(tx.now):
         tx.run(_END, run=run.id)
         run = None
     if run is None:
-        return _begin(tx, visit)
-    if visit.run and not run.named:
+        return _begin(tx, run_context)
+    if run_context.run and not run.named:
         run = reread(tx, run)
-    if visit.group and run.group is None:
-        tx.run(_GROUP, run=run.id, group=visit.group)
-        return replace(run, group=visit.group)
+    if run_context.group and run.group is None:
+        tx.run(_GROUP, run=run.id, group=run_context.group)
+        return replace(run, group=run_context.group)
     return run
 
 
-def _begin(tx: Transaction, visit: Visit) -> Run:
-    named, name = visit.run is not None, visit.run or new_id(UNNAMED)
-    run = Run(new_id("run"), visit.principal, name, named, visit.group, tx.now, tx.now, UNLIMITED, Spent())
+def _begin(tx: Transaction, run_context: RunContext) -> Run:
+    named, name = run_context.run is not None, run_context.run or new_id(UNNAMED)
+    run = Run(new_id("run"), run_context.principal, name, named, run_context.group, tx.now, tx.now, UNLIMITED, Spent())
     facts = (run.id, run.principal, name, named, run.group, tx.now, tx.now, None, "0")
     values = dict(zip(_FACTS, facts, strict=True)) | dict.fromkeys(_COUNTERS, 0) | _flags_of(run)
-    tx.run(_INSERT, **values, lane=None if named else visit.lane)
+    tx.run(_INSERT, **values, lane=None if named else run_context.lane)
     return run
 
 

@@ -5,12 +5,12 @@ from itertools import starmap
 
 from sqlalchemy import bindparam, delete, select, union_all
 
-from gateway.ledger import notices, runs
+from gateway.config.webhooks import Topic
+from gateway.core.refusals import Cause, Refusal
+from gateway.db.sql import Statement, Transaction, inserting
+from gateway.db.tables.runs import stops
+from gateway.ledger import outbox, runs
 from gateway.ledger.runs import Run
-from gateway.ledger.sql import Statement, Transaction, inserting
-from gateway.ledger.tables.of_runs import stops
-from gateway.operations.refusals import Cause, Refusal
-from gateway.policy.webhooks import Topic
 
 BY_OPERATOR = "operator"
 COMPENSATION = "compensation"
@@ -125,7 +125,7 @@ def stop_run(tx: Transaction, run: Run, actor: str, note: str | None) -> None:
     tx.lock([run.lock])
     runs.add_event(tx, run.id, "stopped", actor=actor, note=note)
     if _put(tx, run.id, BY_OPERATOR, actor, note):
-        notices.about_run(tx, Topic.RUN_STOPPED, run, cause=BY_OPERATOR, by=actor, note=note)
+        outbox.about_run(tx, Topic.RUN_STOPPED, run, cause=BY_OPERATOR, by=actor, note=note)
 
 
 def resume_run(tx: Transaction, run: Run, actor: str, note: str | None) -> None:
@@ -153,7 +153,7 @@ def switch_group(tx: Transaction, group: str, actor: str, note: str | None, *, s
     if not stopped:
         tx.run(_LIFT, scope=scope, cause=BY_OPERATOR)
     elif _put(tx, scope, BY_OPERATOR, actor, note):
-        notices.add(tx, Topic.RUN_STOPPED, group=group, cause=BY_OPERATOR, by=actor, note=note)
+        outbox.add(tx, Topic.RUN_STOPPED, group=group, cause=BY_OPERATOR, by=actor, note=note)
 
 
 def switch(tx: Transaction, upstream: str | None, actor: str, note: str | None, *, stopped: bool) -> None:
@@ -165,7 +165,7 @@ def switch(tx: Transaction, upstream: str | None, actor: str, note: str | None, 
     if not stopped:
         tx.run(_LIFT, scope=scope, cause=BY_OPERATOR)
     elif _put(tx, scope, BY_OPERATOR, actor, note):
-        notices.add(tx, Topic.WRITES_STOPPED, upstream=upstream, by=actor, note=note)
+        outbox.add(tx, Topic.WRITES_STOPPED, upstream=upstream, by=actor, note=note)
 
 
 def _on_all_writes(tx: Transaction, cause: str) -> Stop | None:
@@ -180,7 +180,7 @@ def doubt_ledger(tx: Transaction, seen: str) -> None:
     """Stops all writes, because the ledger may have forgotten some."""
     if _put(tx, ALL_WRITES, LEDGER_IN_DOUBT, _GATEWAY, note := f"{seen} {WAY_ON}"):
         runs.add_event(tx, None, "writes_stopped", actor=_GATEWAY, note=seen)
-        notices.add(tx, Topic.WRITES_STOPPED, upstream=None, by=_GATEWAY, note=note)
+        outbox.add(tx, Topic.WRITES_STOPPED, upstream=None, by=_GATEWAY, note=note)
 
 
 def trust_ledger(tx: Transaction, actor: str, note: str | None) -> None:

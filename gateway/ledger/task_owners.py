@@ -2,9 +2,9 @@
 
 from sqlalchemy import bindparam, select
 
-from gateway.ledger.sql import Statement, Transaction, inserting
-from gateway.ledger.tables.of_gateways import read_tasks
-from gateway.ledger.tables.of_operations import operations
+from gateway.db.sql import Statement, Transaction, inserting
+from gateway.db.tables.gateways import read_tasks
+from gateway.db.tables.operations import operations
 
 _OWNS = [
     Statement(

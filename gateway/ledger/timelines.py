@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from sqlalchemy import and_, bindparam, case, func, or_, select
 
-from gateway.ledger.sql import Statement, Transaction
-from gateway.ledger.tables.of_operations import events
-from gateway.ledger.tables.of_runs import run_events, runs
+from gateway.db.sql import Statement, Transaction
+from gateway.db.tables.operations import events
+from gateway.db.tables.runs import run_events, runs
 
 _ABSORBING = ("joined", "replayed")
 _OF_A_DUPLICATE = ("already_applied", "result_expired", "released", "outcome_unknown")
@@ -39,7 +39,7 @@ _LAST_OF_RUN = Statement(
 
 
 @dataclass(frozen=True, slots=True)
-class Event:
+class OperationEvent:
     at: int
     kind: str
     state: str
@@ -63,7 +63,7 @@ class RunEvent:
 
 @dataclass(frozen=True, slots=True)
 class Timeline:
-    events: list[Event]
+    events: list[OperationEvent]
     duplicates: int
     """How many were stopped, in the events that are left out too."""
     left_out: int = 0
@@ -72,10 +72,10 @@ class Timeline:
 
 def of_operation(tx: Transaction, operation_id: str, most: int | None = None) -> Timeline:
     """Oldest first. Of more than `most`, only the first and the last half of that many."""
-    first = [Event(*row) for row in tx.rows(_FIRST, operation=operation_id, limit=most + 1 if most else _ALL)]
+    first = [OperationEvent(*row) for row in tx.rows(_FIRST, operation=operation_id, limit=most + 1 if most else _ALL)]
     if not most or len(first) <= most:
         return Timeline(first, sum(event.stopped_a_duplicate for event in first))
-    last = [Event(*row) for row in tx.rows(_LAST, operation=operation_id, limit=most // 2)]
+    last = [OperationEvent(*row) for row in tx.rows(_LAST, operation=operation_id, limit=most // 2)]
     ((count, duplicates),) = tx.rows(_COUNT, operation=operation_id)
     shown = first[: most // 2] + last[::-1]
     return Timeline(shown, duplicates, max(count - len(shown), 0))

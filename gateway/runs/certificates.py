@@ -6,15 +6,16 @@ from functools import partial
 
 import msgspec
 
-from gateway.ledger import members, runs, signing_keys
-from gateway.ledger.accounts import Account, Member
+from gateway.core.operation import Operation
+from gateway.db.sql import Transaction
+from gateway.ledger import operations as ledger_operations
+from gateway.ledger import runs
 from gateway.ledger.runs import Run
-from gateway.ledger.sql import Transaction
-from gateway.operations.states import Operation
+from gateway.pipeline.gateway import Gateway
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.proxy.gateway import Gateway
-from gateway.runs import envelopes, history, outstanding, settling, sheet, steps
+from gateway.runs import envelopes, history, outstanding, settling, sheet, signing_keys, steps
+from gateway.runs.account import Account, Member
 from gateway.runs.steps import Line, Status
 from gateway.times import DAY, format_time
 
@@ -43,7 +44,7 @@ async def certify(gateway: Gateway, run: Run, actor: str) -> JsonObject:
 def _fence(tx: Transaction, run: Run, operations: list[Operation]) -> None:
     runs.save_flags(tx, msgspec.structs.replace(runs.reread(tx, run), fenced=True))
     for operation in operations:
-        members.fence(tx, operation, run.id)
+        ledger_operations.fence(tx, operation, run.id)
 
 
 def statement(account: Account, policy: str) -> tuple[JsonObject, list[Operation]]:

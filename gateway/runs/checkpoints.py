@@ -1,10 +1,10 @@
 """For one step: where a retry may start, what is fixed, and how to go back."""
 
-from gateway.ledger.accounts import Member
+from gateway.config.rules import Effect
+from gateway.core.operation import State
 from gateway.ledger.payloads import Payload
-from gateway.operations.states import State
-from gateway.policy.rules import Effect
 from gateway.protocol.jsonvalue import JsonObject
+from gateway.runs.account import Member
 from gateway.runs.steps import Line, Status
 from gateway.times import format_time
 

@@ -4,20 +4,22 @@ import asyncio
 from dataclasses import dataclass
 from functools import partial
 
-from gateway.ledger import compensations, dossiers, undos
-from gateway.ledger.accounts import Account, Member
-from gateway.ledger.compensations import Scope
-from gateway.ledger.database import WrongState
+from gateway.config.config import Config
+from gateway.core.operation import Operation, State, Verification
+from gateway.db.database import WrongState
+from gateway.db.sql import Transaction
+from gateway.features.probes.rules import ProbeAnswer
+from gateway.features.undo import actions as undo_actions
+from gateway.features.undo import store as undo_store
+from gateway.features.undo.rules import UndoAction, by_hand
+from gateway.features.undo.store import CompensationScope
+from gateway.ledger import details
 from gateway.ledger.payloads import Payload
 from gateway.ledger.runs import Run
-from gateway.ledger.sql import Transaction
-from gateway.operations.findings import Answer
-from gateway.operations.remedies import Remedy, by_hand
-from gateway.operations.states import Check, Operation, State
-from gateway.policy.config import Config
+from gateway.pipeline.gateway import Gateway
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.proxy.gateway import Gateway
-from gateway.runs import settling, sheet, steps, undoing
+from gateway.runs import settling, sheet, steps
+from gateway.runs.account import Account, Member
 from gateway.runs.steps import Status
 from gateway.times import format_duration
 
@@ -28,12 +30,12 @@ _OPERATOR_WAITS_SECONDS = 20
 @dataclass(frozen=True, slots=True)
 class _Choice:
     member: Member
-    remedy: Remedy | None = None
+    remedy: UndoAction | None = None
     skipped: str | None = None
 
 
 async def compensate(
-    gateway: Gateway, run: Run, scope: Scope, actor: str, note: str | None, *, dry_run: bool
+    gateway: Gateway, run: Run, scope: CompensationScope, actor: str, note: str | None, *, dry_run: bool
 ) -> JsonObject:
     """Waits a while for the undos. They go on without the operator, on any replica. Raises WrongState."""
     chosen = await _choose(gateway, run, scope, afresh=True)
@@ -41,8 +43,8 @@ async def compensate(
         acts = _acts(chosen)
 
         def begin(tx: Transaction) -> None:
-            compensations.begin(tx, run, scope, actor, note)
-            compensations.order(tx, run, scope, acts[:_AT_ONCE], actor)
+            undo_store.begin(tx, run, scope, actor, note)
+            undo_store.order(tx, run, scope, acts[:_AT_ONCE], actor)
 
         await gateway.ledger.write(begin, _locks(run, acts[:_AT_ONCE]))
         # A write may have got in before the run was stopped. The latest are ordered first, and so keep their turn.
@@ -50,24 +52,24 @@ async def compensate(
         rest = _acts(chosen)
         for batch in (rest[start : start + _AT_ONCE] for start in range(0, len(rest), _AT_ONCE)):
             await gateway.ledger.write(
-                partial(compensations.order, run=run, scope=scope, acts=batch, actor=actor), _locks(run, batch)
+                partial(undo_store.order, run=run, scope=scope, acts=batch, actor=actor), _locks(run, batch)
             )
         await asyncio.wait(
-            [gateway.once(run.id, partial(undoing.advance, gateway, run.id))], timeout=_OPERATOR_WAITS_SECONDS
+            [gateway.once(run.id, partial(undo_actions.advance, gateway, run.id))], timeout=_OPERATOR_WAITS_SECONDS
         )
     account = await settling.account_of(gateway, run, afresh=False)
     return await asyncio.to_thread(_report, account, chosen, gateway.config, dry_run=dry_run)
 
 
-def _acts(chosen: list[_Choice]) -> list[tuple[Operation, Remedy]]:
+def _acts(chosen: list[_Choice]) -> list[tuple[Operation, UndoAction]]:
     return [(it.member.operation, it.remedy) for it in chosen if it.remedy and not it.member.order]
 
 
-def _locks(run: Run, acts: list[tuple[Operation, Remedy]]) -> list[bytes]:
+def _locks(run: Run, acts: list[tuple[Operation, UndoAction]]) -> list[bytes]:
     return [run.lock, *(operation.content for operation, _ in acts)]
 
 
-async def _choose(gateway: Gateway, run: Run, scope: Scope, *, afresh: bool) -> list[_Choice]:
+async def _choose(gateway: Gateway, run: Run, scope: CompensationScope, *, afresh: bool) -> list[_Choice]:
     account = await settling.account_of(gateway, run, afresh=afresh)
     writes = steps.writes_after(account, scope.back_to)
     if writes is None:
@@ -80,31 +82,31 @@ async def _choose(gateway: Gateway, run: Run, scope: Scope, *, afresh: bool) -> 
     return chosen
 
 
-def _why_not(member: Member, scope: Scope) -> str | None:
+def _why_not(member: Member, scope: CompensationScope) -> str | None:
     operation = member.operation
     if scope.only is not None and operation.id not in scope.only:
         return "it was not among those shown (compensate again to undo it too)"
     if operation.state is not State.SUCCEEDED:
         return f"it is {operation.state}, so there may be nothing to undo (settle it, and compensate again)"
-    if operation.checked is Check.CONTRADICTED and not operation.accepted_by:
+    if operation.checked is Verification.CONTRADICTED and not operation.accepted_by:
         return "a probe has contradicted it (accept it if the effect is there, and compensate again)"
-    if member.verified is Answer.ABSENT:
+    if member.verified is ProbeAnswer.ABSENT:
         return "its probe does not find the effect (release it if it is gone, or compensate again once it shows)"
-    if member.verified is Answer.ALREADY_THERE and not operation.accepted_by:
+    if member.verified is ProbeAnswer.ALREADY_THERE and not operation.accepted_by:
         return "its effect was there before it was sent (accept it if it did have one, and compensate again)"
     if member.other_runs and not scope.include_shared:
         return f"the run {member.other_runs[0]} relies on it too (say include_shared to undo it all the same)"
     return None
 
 
-async def _remedy(gateway: Gateway, member: Member) -> Remedy:
+async def _remedy(gateway: Gateway, member: Member) -> UndoAction:
     if stored := member.payload(Payload.REMEDY):
-        return Remedy.from_json(stored)
+        return UndoAction.from_json(stored)
     operation, config = member.operation, gateway.config
-    dossier, kept = await gateway.ledger.read(
-        lambda tx: (dossiers.of(tx, operation.id), undos.remedy_for(tx, operation))
+    full, kept = await gateway.ledger.read(
+        lambda tx: (details.details_of(tx, operation.id), undo_store.remedy_for(tx, operation))
     )
-    return kept or dossier.remedy_in(config) or by_hand(dossier.rule_in(config).undo, operation.tool)
+    return kept or full.remedy_in(config) or by_hand(full.rule_in(config).undo, operation.tool)
 
 
 def _report(account: Account, chosen: list[_Choice], config: Config, *, dry_run: bool) -> JsonObject:

@@ -1,16 +1,39 @@
-"""What went wrong in a run, each with the class that its evidence points to, if it points to one."""
+"""The classes that operators have given to a run's failures."""
 
 from collections.abc import Iterator, Mapping
 from enum import StrEnum
 
-from gateway.ledger.accounts import Account, Member
-from gateway.ledger.journal import Entry
-from gateway.operations.outcomes import REFUSED_BY_SDK
-from gateway.operations.refusals import CONFLICTS, Cause
-from gateway.operations.states import Check, State
+from sqlalchemy import bindparam, delete, select
+
+from gateway.core.operation import State, Verification
+from gateway.core.outcome import REFUSED_BY_SDK
+from gateway.core.refusals import CONFLICTS, Cause
+from gateway.db.sql import Statement, Transaction, inserting
+from gateway.db.tables.reviews import failure_classes as classes
+from gateway.ledger import runs
+from gateway.ledger.call_log import CallRecord
+from gateway.ledger.runs import Run
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.runs import outstanding, steps
+from gateway.runs.account import Account, Member
 from gateway.runs.steps import Status
+
+_OF_RUN = classes.c.run == bindparam("run")
+_ALL = Statement(select(classes.c.failure, classes.c.name, classes.c.actor).where(_OF_RUN))
+_DROP = Statement(delete(classes).where(_OF_RUN, classes.c.failure == bindparam("failure")))
+_ADD = inserting(classes)
+
+
+def corrections_of(tx: Transaction, run: Run) -> dict[str, tuple[str, str]]:
+    """The class and the operator, by failure."""
+    return {failure: (name, actor) for failure, name, actor in tx.rows(_ALL, run=run.id)}
+
+
+def correct(tx: Transaction, run: Run, failure: str, name: str, actor: str, note: str | None) -> None:
+    tx.lock([run.lock])
+    tx.run(_DROP, run=run.id, failure=failure)
+    tx.run(_ADD, run=run.id, failure=failure, name=name, actor=actor)
+    runs.add_event(tx, run.id, "classified", actor=actor, subject=f"{failure}: {name}", note=note)
 
 
 class Class(StrEnum):
@@ -45,7 +68,7 @@ _Found = tuple[str, str | None, str | None, str, Class | None]
 
 
 def failures(
-    account: Account, calls: list[tuple[int, Entry]], corrected: Mapping[str, tuple[str, str]]
+    account: Account, calls: list[tuple[int, CallRecord]], corrected: Mapping[str, tuple[str, str]]
 ) -> list[JsonObject]:
     """`corrected` has the class and the operator for each failure that one has classed."""
     rows = []
@@ -80,7 +103,7 @@ def _of_steps(account: Account) -> Iterator[_Found]:
 
 def _of_write(member: Member) -> tuple[str, Class | None] | None:
     operation, events = member.operation, {event.kind: event for event in member.events}
-    if operation.checked is Check.CONTRADICTED:
+    if operation.checked is Verification.CONTRADICTED:
         return events[
             "contradicted"
         ].note or "" if "contradicted" in events else "it was contradicted", Class.VERIFICATION
@@ -98,7 +121,7 @@ def _of_write(member: Member) -> tuple[str, Class | None] | None:
     return operation.detail or "it had no effect", None if unsure else Class.TOOL
 
 
-def _of_calls(calls: list[tuple[int, Entry]]) -> Iterator[_Found]:
+def _of_calls(calls: list[tuple[int, CallRecord]]) -> Iterator[_Found]:
     for number, entry in calls:
         if entry.cause in _BY_NAME:
             yield (

@@ -2,8 +2,8 @@
 
 from dataclasses import asdict
 
-from gateway.ledger.accounts import Account
 from gateway.protocol.jsonvalue import JsonObject
+from gateway.runs.account import Account
 from gateway.times import format_time
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gateway.ledger.accounts import Account, Member
-from gateway.operations.states import Check, State
+from gateway.core.operation import State, Verification
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.runs import steps
+from gateway.runs.account import Account, Member
 from gateway.runs.steps import Line, Lines, Status
 
 
@@ -61,7 +61,11 @@ def _of_part(line: Line, *, back: bool) -> Iterator[tuple[str, Member | None]]:
 def _of_write(member: Member, *, is_act: bool, closed: bool) -> str | None:
     """`closed`: an operator has accepted how the write's compensation came out."""
     operation, status = member.operation, steps.status_of(member)
-    if operation.checked is Check.CONTRADICTED and not operation.accepted_by and operation.state is not State.RELEASED:
+    if (
+        operation.checked is Verification.CONTRADICTED
+        and not operation.accepted_by
+        and operation.state is not State.RELEASED
+    ):
         return "contradicted"
     if status in (Status.UNKNOWN, Status.PENDING_CANCEL):
         return status

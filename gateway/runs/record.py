@@ -7,22 +7,22 @@ from functools import partial
 
 import msgspec
 
-from gateway.budgets import amounts
-from gateway.ledger import approvals, failure_classes, journal
-from gateway.ledger.accounts import Account, Member
-from gateway.ledger.checks import Looked
-from gateway.ledger.journal import Entry
+from gateway import amounts
+from gateway.config.config import Config
+from gateway.core.operation import State
+from gateway.features.approvals import store as approval_store
+from gateway.features.probes.store import ProbeRecord
+from gateway.ledger import call_log
+from gateway.ledger.call_log import CallRecord
 from gateway.ledger.payloads import Payload
 from gateway.ledger.runs import Run
-from gateway.operations.states import State
-from gateway.policy.config import Config
+from gateway.pipeline.gateway import Gateway
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.proxy.gateway import Gateway
-from gateway.reliability.safeguards import safeguards_of
-from gateway.runs import history, outstanding, settling, steps
-from gateway.runs.failures import failures
+from gateway.runs import failures, history, outstanding, settling, steps
+from gateway.runs.account import Account, Member
 from gateway.telemetry.masking import Mask
 from gateway.times import format_time
+from gateway.tools.reliability.safeguards import safeguards_of
 
 _AT_ONCE = 5000
 
@@ -30,19 +30,19 @@ _AT_ONCE = 5000
 @dataclass(frozen=True, slots=True)
 class Record:
     account: Account
-    calls: list[tuple[int, Entry]]
+    calls: list[tuple[int, CallRecord]]
     failures: list[JsonObject]
 
 
 async def record_of(gateway: Gateway, run: Run) -> Record:
     """Raises LedgerUnavailable."""
-    calls: list[tuple[int, Entry]] = []
-    page = partial(journal.entries, run=run, limit=_AT_ONCE)
+    calls: list[tuple[int, CallRecord]] = []
+    page = partial(call_log.entries, run=run, limit=_AT_ONCE)
     while more := await gateway.ledger.read(partial(page, after=calls[-1][0] if calls else 0)):
         calls += more
     account = await settling.account_of(gateway, run, afresh=False)
-    corrected = await gateway.ledger.read(lambda tx: failure_classes.of_run(tx, run))
-    return Record(account, calls, await asyncio.to_thread(failures, account, calls, corrected))
+    corrected = await gateway.ledger.read(lambda tx: failures.corrections_of(tx, run))
+    return Record(account, calls, await asyncio.to_thread(failures.failures, account, calls, corrected))
 
 
 def lines_of(record: Record, config: Config, *, contents: bool) -> Iterator[JsonObject]:
@@ -114,7 +114,7 @@ def _head(account: Account, items: list[JsonObject], config: Config) -> JsonObje
     }
 
 
-def _call(run: Run, number: int, entry: Entry, member: Member | None, config: Config | None) -> JsonObject:
+def _call(run: Run, number: int, entry: CallRecord, member: Member | None, config: Config | None) -> JsonObject:
     seen, captured = entry.seen, entry.captured or {}
     line = {"type": "call", "id": number, "at": format_time(seen.at), "run": run.name, "principal": run.principal}
     line |= {"upstream": seen.upstream, "tool": seen.tool, "step": entry.step, "content": seen.content.hex()}
@@ -157,11 +157,11 @@ def _contents(member: Member, config: Config) -> JsonObject:
     }
 
 
-def look(it: Looked) -> JsonObject:
+def look(it: ProbeRecord) -> JsonObject:
     return asdict(it) | {"at": format_time(it.at), "last_at": format_time(it.last_at)}
 
 
-def approval(request: approvals.Request) -> JsonObject:
+def approval(request: approval_store.ApprovalRequest) -> JsonObject:
     times = ("asked_at", "expires_at", "shown_at", "decided_at")
     return (
         {

@@ -4,19 +4,21 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator
 
-from gateway.ledger import accounts, dossiers, members, plans, queries, runs
-from gateway.ledger.accounts import Account
+from gateway.config.caller_headers import CallerHeaders
+from gateway.config.config import Config, Principal
+from gateway.config.rules import Effect
+from gateway.core.identity import Intent
+from gateway.core.operation import PROBED, Operation, State
+from gateway.db.sql import Transaction
+from gateway.features.plans import store as plan_store
+from gateway.features.probes import actions as probe_actions
+from gateway.ledger import details, operations, queries, runs
 from gateway.ledger.queries import Page
 from gateway.ledger.runs import Run
-from gateway.ledger.sql import Transaction
-from gateway.operations.identity import Intent
-from gateway.operations.states import PROBED, Operation, State
-from gateway.policy.caller_headers import CallerHeaders
-from gateway.policy.config import Config, Principal
-from gateway.policy.rules import Effect
+from gateway.pipeline.gateway import Gateway
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.proxy import checking, probes
-from gateway.proxy.gateway import Gateway
+from gateway.runs import account
+from gateway.runs.account import Account
 from gateway.runs.sheet import sheet
 from gateway.times import format_time
 
@@ -29,7 +31,7 @@ async def account_of(gateway: Gateway, run: Run, *, afresh: bool, done: set[str]
     if afresh:
         await _check_writes(gateway, run, set() if done is None else done)
         await _check_end(gateway, run)
-    return await gateway.ledger.read(lambda tx: accounts.of_run(tx, runs.get(tx, run.id)))
+    return await gateway.ledger.read(lambda tx: account.of_run(tx, runs.get(tx, run.id)))
 
 
 async def sheet_of(gateway: Gateway, run: Run, reader: Principal, *, afresh: bool) -> JsonObject:
@@ -44,13 +46,13 @@ def _has_probe(config: Config, operation: Operation) -> bool:
 
 
 async def _check_writes(gateway: Gateway, run: Run, done: set[str]) -> None:
-    found = await gateway.ledger.read(lambda tx: members.of_run(tx, run.id))
+    found = await gateway.ledger.read(lambda tx: operations.of_run(tx, run.id))
     wanted = [it.id for it, _ in found if it.id not in done and _has_probe(gateway.config, it)]
     done.update(wanted)
 
     async def work(queue: Iterator[str]) -> None:
         for operation in queue:
-            await checking.check(gateway, operation)
+            await probe_actions.verify(gateway, operation)
 
     queue = iter(wanted)
     await asyncio.gather(*(work(queue) for _ in range(_PROBES_AT_ONCE)))
@@ -58,16 +60,18 @@ async def _check_writes(gateway: Gateway, run: Run, done: set[str]) -> None:
 
 async def _check_end(gateway: Gateway, run: Run) -> None:
     now, run, plan = await gateway.ledger.read(
-        lambda tx: (tx.now, fresh := runs.get(tx, run.id), plans.of_run(tx, fresh))
+        lambda tx: (tx.now, fresh := runs.get(tx, run.id), plan_store.of_run(tx, fresh))
     )
     found = []
     for it in plan.end if plan else ():
         headers = await _latest_headers(gateway, run, it.upstream or next(iter(gateway.upstreams)))
-        holds, words = await probes.test(gateway, run.principal, run.name if run.named else None, headers, it)
+        holds, words = await probe_actions.evaluate_condition(
+            gateway, run.principal, run.name if run.named else None, headers, it
+        )
         reading = {"holds": holds, "detail": words, "checked_at": format_time(now), "read_at": now}
         found.append({"tool": it.tool, "require": it.require} | reading)
     if found:
-        await gateway.ledger.write(lambda tx: plans.save_end(tx, run, found), [run.lock])
+        await gateway.ledger.write(lambda tx: plan_store.save_end(tx, run, found), [run.lock])
 
 
 async def _latest_headers(gateway: Gateway, run: Run, upstream: str) -> CallerHeaders:
@@ -76,8 +80,8 @@ async def _latest_headers(gateway: Gateway, run: Run, upstream: str) -> CallerHe
 
     def latest(tx: Transaction) -> Intent | None:
         own = config.upstreams[upstream].id if upstream in config.upstreams else None
-        writes = sorted((it for it, _ in members.of_run(tx, run.id)), key=lambda write: write.server == own)
-        return dossiers.of(tx, writes[-1].id).intent_in(config) if writes else None
+        writes = sorted((it for it, _ in operations.of_run(tx, run.id)), key=lambda write: write.server == own)
+        return details.details_of(tx, writes[-1].id).intent_in(config) if writes else None
 
     write = await gateway.ledger.read(latest)
     return write.headers if write else CallerHeaders()

@@ -2,15 +2,15 @@
 
 from collections import Counter
 
-from gateway.ledger import checks
-from gateway.ledger.accounts import Account, Member
+from gateway.config.checks import UndoKind
+from gateway.config.config import Config, Principal
+from gateway.core.operation import State, Verification
+from gateway.features.probes import store as probe_store
 from gateway.ledger.payloads import Payload
-from gateway.operations.states import Check, State
-from gateway.policy.checks import UndoKind
-from gateway.policy.config import Config, Principal
 from gateway.protocol import answers, jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.runs import handoffs, outstanding, steps
+from gateway.runs.account import Account, Member
 from gateway.runs.checkpoints import checkpoint
 from gateway.runs.steps import Line, Status
 from gateway.telemetry.masking import Mask
@@ -95,12 +95,12 @@ def _done(member: Member, config: Config, reader: Principal) -> JsonObject:
         "state": operation.state,
         "answer": _answer(member, mask),
         "check": operation.checked,
-        "verified": unchecked if operation.checked is Check.UNCHECKED else operation.checked,
+        "verified": unchecked if operation.checked is Verification.UNCHECKED else operation.checked,
         "seen": look
         and {"answer": look.answer, "detail": look.detail} | {name: mask(it) for name, it in shown.items()},
         "checked_at": look and format_time(look.last_at),
         "rule": look.rule if look else operation.rule,
-        "drift": checks.has_drifted(operation, member.looks),
+        "drift": probe_store.has_drifted(operation, member.looks),
         "accepted_by": operation.accepted_by,
     }
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from gateway.ledger import compensations, undos
-from gateway.ledger.accounts import Account, Member
-from gateway.operations.findings import Answer
-from gateway.operations.states import Check, State
-from gateway.policy.plans import Step
+from gateway.core.operation import State, Verification
+from gateway.features.plans.settings import Step
+from gateway.features.probes.rules import ProbeAnswer
+from gateway.features.undo import store as undo_store
+from gateway.runs.account import Account, Member
 
 
 class Status(StrEnum):
@@ -22,7 +22,7 @@ class Status(StrEnum):
 
 
 UNSETTLED = (Status.PLANNED, Status.UNKNOWN, Status.PENDING_CANCEL)
-CHOICES = {compensations.ORDERED: "go_back", "resumed": "go_on"}
+CHOICES = {undo_store.ORDERED: "go_back", "resumed": "go_on"}
 
 _BY_STATE = {
     State.HELD: Status.PLANNED,
@@ -37,9 +37,13 @@ _RANKS = {status: rank for rank, status in enumerate(Status)}
 
 def status_of(member: Member) -> Status:
     if member.order and member.operation.state is not State.NOT_APPLIED:
-        return Status.COMPENSATED if member.order.status is undos.Status.DONE else Status.PENDING_CANCEL
+        return Status.COMPENSATED if member.order.status is undo_store.UndoStatus.DONE else Status.PENDING_CANCEL
     it = member.operation
-    refuted = it.state is State.SUCCEEDED and it.checked is Check.CONTRADICTED and member.verified is Answer.ABSENT
+    refuted = (
+        it.state is State.SUCCEEDED
+        and it.checked is Verification.CONTRADICTED
+        and member.verified is ProbeAnswer.ABSENT
+    )
     return (
         Status.UNKNOWN
         if it.landed_late or (refuted and not it.accepted_by)
@@ -48,7 +52,7 @@ def status_of(member: Member) -> Status:
 
 
 def is_vouched_for(member: Member) -> bool:
-    return member.operation.checked is Check.CONFIRMED or member.operation.accepted_by is not None
+    return member.operation.checked is Verification.CONFIRMED or member.operation.accepted_by is not None
 
 
 def went_back(account: Account) -> bool:
@@ -121,6 +125,6 @@ def writes_after(account: Account, step: str | None) -> list[Member] | None:
 
 def left_standing(account: Account) -> list[Member]:
     """The writes that a compensation was to undo, and for which nothing has been ordered."""
-    ordered = next((it for it in reversed(account.events) if it.kind == compensations.ORDERED), None)
+    ordered = next((it for it in reversed(account.events) if it.kind == undo_store.ORDERED), None)
     writes = writes_after(account, ordered.subject) if ordered and went_back(account) else None
     return [member for member in writes or () if status_of(member) is Status.EXECUTED]

@@ -2,7 +2,7 @@
 
 import random
 
-from gateway.policy.rules import ArgumentPath, Capture
+from gateway.config.rules import ArgumentPath, Capture
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.telemetry.masking import Mask

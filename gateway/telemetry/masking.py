@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 
-from gateway.policy.rules import ArgumentPath
+from gateway.config.rules import ArgumentPath
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, Json, Number
 from gateway.protocol.mask_limits import LEFT_OUT, may_hold, within_limits

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from yarl import URL
 
-from gateway.policy.config import HttpServer
+from gateway.config.config import HttpServer
 from gateway.upstreams.compression import inflated
 from gateway.upstreams.failures import NotSent
 from gateway.upstreams.oauth import Tokens

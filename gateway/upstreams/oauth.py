@@ -12,7 +12,7 @@ from urllib.parse import quote_plus
 
 import aiohttp
 
-from gateway.policy.config import ClientCredentials
+from gateway.config.config import ClientCredentials
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, JsonObject, as_object
 from gateway.upstreams.failures import NotSent

@@ -7,13 +7,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from gateway.policy.config import UpstreamConfig
-from gateway.policy.listing import named_tools, rule_for_listed
-from gateway.policy.rules import Effect
+from gateway.catalog.listing import named_tools, rule_for_listed
+from gateway.config.config import UpstreamConfig
+from gateway.config.rules import Effect
 from gateway.protocol.answers import Received
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.telemetry import logs
-from gateway.upstreams import lines
+from gateway.upstreams import sessions
 from gateway.upstreams.failures import MaybeSent, UpstreamFailure
 from gateway.upstreams.upstream import Upstream
 
@@ -45,7 +45,7 @@ async def list_tools(config: UpstreamConfig) -> list[list[JsonObject]]:
     lists: list[list[JsonObject]] = []
     failures: list[UpstreamFailure] = []
     try:
-        for era in (lines.legacy, lines.modern):
+        for era in (sessions.legacy, sessions.modern):
             try:
                 async with asyncio.timeout(_SECONDS if not lists else _SECONDS / 12):
                     line = await era(upstream, _ITSELF)

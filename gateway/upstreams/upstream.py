@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 
 from msgspec.structs import replace
 
-from gateway.policy.config import HttpServer, UpstreamConfig
+from gateway.config.config import HttpServer, UpstreamConfig
 from gateway.protocol import answers, jsonvalue, sse
 from gateway.protocol.answers import Received
 from gateway.protocol.excerpts import Excerpt

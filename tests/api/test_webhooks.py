@@ -1,6 +1,6 @@
 import pytest
 
-from gateway import webhooks
+from gateway.background import webhooks
 from tests.support.client import until
 from tests.support.faults import query
 from tests.support.receiver import Receiver

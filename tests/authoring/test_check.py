@@ -3,7 +3,7 @@ import json
 import pytest
 
 from gateway import shipped
-from gateway.authoring import patterns
+from gateway.tools.authoring import patterns
 from tests.support.commands import onceward
 
 

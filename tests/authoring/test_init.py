@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from gateway.authoring.presets import load_presets, matching_preset
-from gateway.authoring.review import named_rules
-from gateway.authoring.variables import Variables
-from gateway.policy.load import load_file
+from gateway.config.load import load_file
+from gateway.tools.authoring.presets import load_presets, matching_preset
+from gateway.tools.authoring.review import named_rules
+from gateway.tools.authoring.variables import Variables
 from tests.support.commands import onceward
 
 FILE = Path("onceward.yaml")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.policy.load import load_file
+from gateway.config.load import load_file
 from tests.support.commands import onceward
 
 FILE = Path("onceward.yaml")

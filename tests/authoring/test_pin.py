@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from gateway.policy.load import load_file
-from gateway.policy.pins import digest_of
+from gateway.config.load import load_file
+from gateway.config.pins import digest_of
 from tests.support.commands import onceward
 
 PINS = Path("onceward.pins.json")

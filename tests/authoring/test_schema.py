@@ -5,8 +5,8 @@ import pytest
 from ruamel.yaml import YAML
 
 from gateway import shipped
-from gateway.policy.document import BadConfig
-from gateway.policy.load import load_file, load_rules
+from gateway.config.document import BadConfig
+from gateway.config.load import load_file, load_rules
 from tests.support.commands import onceward
 
 URL = "url: 'http://127.0.0.1:1'"

@@ -1,12 +1,12 @@
 import pytest
 
-from gateway.authoring import draft, yaml_text
-from gateway.authoring.clients import Server
-from gateway.console.pages.tools import _line
-from gateway.policy.document import read_document
-from gateway.policy.load import load_rules
-from gateway.policy.rules import Effect
-from gateway.reliability.amendments import Amendment, policy_changes
+from gateway.config.document import read_document
+from gateway.config.load import load_rules
+from gateway.config.rules import Effect
+from gateway.operator.console.pages.tools import _line
+from gateway.tools.authoring import draft, yaml_text
+from gateway.tools.authoring.clients import Server
+from gateway.tools.reliability.amendments import Amendment, policy_changes
 
 NAMES = [
     *"a,b a:b a: \u201ca\u201d a\u200bb a\xadb \ufeffa".split(),

@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from gateway.ledger import runs, spans
+from gateway.features.costs import span_store
+from gateway.ledger import runs
 from tests.budgets.test_spans import AGENT, PRICES, TRACE, agent_span, export, span, tokens, within
 from tests.support.client import until
 from tests.support.faults import connect, query
@@ -53,7 +54,7 @@ async def test_usage_for_an_unnamed_run_is_not_lost_among_its_calls(gateways):
 
 
 async def test_principal_has_only_so_many_models_and_loses_no_token(gateways, monkeypatch):
-    monkeypatch.setattr("gateway.ledger.costs.MOST_MODELS", 2)
+    monkeypatch.setattr("gateway.features.costs.store.MOST_MODELS", 2)
     agent = await gateways.start()
 
     for model in "abcda":
@@ -68,7 +69,7 @@ async def test_principal_has_only_so_many_models_and_loses_no_token(gateways, mo
 @pytest.mark.postgres
 @pytest.mark.parametrize("mover", ["call", "export"])
 async def test_trace_is_not_held_while_waiting_for_a_run(gateways, mover):
-    from gateway.ledger import postgres
+    from gateway.db import postgres
 
     agent = await gateways.start()
     await export(agent, span(conversation="made up", parent=AGENT))
@@ -81,7 +82,7 @@ async def test_trace_is_not_held_while_waiting_for_a_run(gateways, mover):
         )
         blocked = f"SELECT 1 FROM pg_locks WHERE {replica.info.backend_pid} = ANY(pg_blocking_pids(pid))"
         await until(lambda: query(gateways.ledger_url, blocked))
-        postgres._lock(replica, [spans.lock_name("anonymous", TRACE)])
+        postgres._lock(replica, [span_store.lock_name("anonymous", TRACE)])
     await moving
 
     assert await tokens(agent) == {"r": 100}

@@ -177,31 +177,31 @@ async def test_loop_is_counted_across_replicas_and_restarts(agent, gateways):
 
 
 async def test_quiet_run_gives_up_its_memory_and_its_loop_is_still_found(gateways, upstream, monkeypatch):
-    monkeypatch.setattr("gateway.proxy.standings._CROWD", 1)
+    monkeypatch.setattr("gateway.pipeline.run_cache._CROWD", 1)
     agent = await gateways.start("look: read")
     upstream.always("look", saying("the same"))
     for _ in range(5):
         await agent.call("look", run="quiet")
-    await agent.gateway.tallies.flush()
+    await agent.gateway.call_recorder.flush()
 
     gateways.clock.skip("1m")
     await agent.call("look", run="other")
 
-    assert [len(it.recent.calls) for it in agent.gateway.standings._known.values()] == [0, 1]
+    assert [len(it.recent.calls) for it in agent.gateway.run_cache._known.values()] == [0, 1]
     assert (await agent.call("look", run="quiet")).verdict == "loop_detected"
 
 
 async def test_busy_run_keeps_its_memory_in_a_crowd(agent, monkeypatch):
-    monkeypatch.setattr("gateway.proxy.standings._CROWD", 1)
+    monkeypatch.setattr("gateway.pipeline.run_cache._CROWD", 1)
     await fates(agent, ["look"] * 2)
 
     await agent.call("peek", run="other")
 
-    assert [len(it.recent.calls) for it in agent.gateway.standings._known.values()] == [2, 1]
+    assert [len(it.recent.calls) for it in agent.gateway.run_cache._known.values()] == [2, 1]
 
 
 async def test_quiet_run_keeps_its_memory_while_a_call_is_in_flight(agent, gateways, upstream, monkeypatch):
-    monkeypatch.setattr("gateway.proxy.standings._CROWD", 1)
+    monkeypatch.setattr("gateway.pipeline.run_cache._CROWD", 1)
     await fates(agent, ["look"] * 2)
     gateways.clock.skip("1m")
     slow = upstream.next("look", Gate(saying("the same")))
@@ -214,30 +214,30 @@ async def test_quiet_run_keeps_its_memory_while_a_call_is_in_flight(agent, gatew
     assert fate(await calling) == "warned"
     gateways.clock.skip("1m")
     await agent.call("peek", run="third")
-    assert [len(it.recent.calls) for it in agent.gateway.standings._known.values()] == [0, 0, 1]
+    assert [len(it.recent.calls) for it in agent.gateway.run_cache._known.values()] == [0, 0, 1]
 
 
 async def test_quiet_run_keeps_its_memory_while_it_is_looked_up(agent, gateways, monkeypatch):
-    monkeypatch.setattr("gateway.proxy.standings._CROWD", 1)
+    monkeypatch.setattr("gateway.pipeline.run_cache._CROWD", 1)
     await fates(agent, ["look"] * 5)
     gateways.clock.skip("1m")
-    agent.gateway.standings.doubt()
-    glance = agent.gateway.ledger.glance
+    agent.gateway.run_cache.doubt()
+    glance = agent.gateway.ledger.read_inline
 
     async def overtaken(question):
-        monkeypatch.setattr(agent.gateway.ledger, "glance", glance)
+        monkeypatch.setattr(agent.gateway.ledger, "read_inline", glance)
         answer = await glance(question)
         await agent.call("peek", run="other")
         return answer
 
-    monkeypatch.setattr(agent.gateway.ledger, "glance", overtaken)
+    monkeypatch.setattr(agent.gateway.ledger, "read_inline", overtaken)
 
     assert await fates(agent, ["look"] * 2) == ["blocked"] * 2
-    assert agent.gateway.ledger.glance is glance
+    assert agent.gateway.ledger.read_inline is glance
 
 
 async def test_slow_call_does_not_keep_other_quiet_runs_in_memory(agent, gateways, upstream, monkeypatch):
-    monkeypatch.setattr("gateway.proxy.standings._CROWD", 1)
+    monkeypatch.setattr("gateway.pipeline.run_cache._CROWD", 1)
     slow = upstream.next("look", Gate())
     calling = asyncio.create_task(agent.call("look", run="slow"))
     await slow.reached.wait()
@@ -245,7 +245,7 @@ async def test_slow_call_does_not_keep_other_quiet_runs_in_memory(agent, gateway
     for run in ("first", "second", "third"):
         await agent.call("peek", run=run)
         gateways.clock.skip("1m")
-    kept = [len(it.recent.calls) for it in agent.gateway.standings._known.values()]
+    kept = [len(it.recent.calls) for it in agent.gateway.run_cache._known.values()]
     slow.open()
     await calling
 
@@ -253,8 +253,8 @@ async def test_slow_call_does_not_keep_other_quiet_runs_in_memory(agent, gateway
 
 
 async def test_call_in_flight_is_judged_though_its_run_is_forgotten(agent, upstream, monkeypatch):
-    monkeypatch.setattr("gateway.proxy.standings._CROWD", 1)
-    monkeypatch.setattr("gateway.proxy.standings._MOST_RUNS", 1)
+    monkeypatch.setattr("gateway.pipeline.run_cache._CROWD", 1)
+    monkeypatch.setattr("gateway.pipeline.run_cache._MOST_RUNS", 1)
     await fates(agent, ["look"] * 2)
     slow = upstream.next("look", Gate(saying("the same")))
 

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.budgets import catalog
-from gateway.budgets.prices import Bill, Price, Prices
-from gateway.budgets.usage import COUNTS, Usage
-from gateway.ledger import usages
+from gateway.features.costs import settings as cost_settings
+from gateway.features.costs import span_store
+from gateway.features.costs import store as cost_store
+from gateway.features.costs.settings import COUNTS, Bill, Price, Prices, Usage
 from tests.support.client import until
 from tests.support.commands import onceward
 from tests.support.gateways import TWO_AGENTS
@@ -56,10 +56,10 @@ def test_every_listed_model_costs_what_the_library_says(input_tokens):
         output_reasoning_tokens=100,
     )
     compared = 0
-    for provider in catalog.load():
+    for provider in cost_settings.load_price_list():
         for model in provider.models[:40]:
             ours = cost(model.id, provider=provider.id, **counts)
-            if ours is not None and catalog.find(model.id, provider.id) is model:
+            if ours is not None and cost_settings.find_model(model.id, provider.id) is model:
                 expected = model.calc_price(theirs, provider, genai_request_timestamp=DAY).total_price
                 assert (model.id, ours) == (model.id, expected)
                 compared += 1
@@ -91,7 +91,7 @@ def test_starting_does_not_load_the_list():
 
 
 async def test_unpriced_run_goes_on_once_the_operator_adds_a_price(gateways, monkeypatch):
-    monkeypatch.setattr("gateway.reloading.POLL_SECONDS", 0.01)
+    monkeypatch.setattr("gateway.background.reload.POLL_SECONDS", 0.01)
     budgets = "budgets: {run: {cost: 1}, principal: {cost: 5}}\n"
     agent = await gateways.start(top=budgets)
     stopped = await agent.call("pay", run="r", usage={"model": "house"} | CACHED)
@@ -105,8 +105,8 @@ async def test_unpriced_run_goes_on_once_the_operator_adds_a_price(gateways, mon
     assert verdicts == ["executed"] * 2
     run = (await agent.api("GET", "/v1/runs/r")).json()
     assert (run["usage"]["cost"], run["principal_budgets"]["cost"]["used"]) == (0.02205, 0.02205)
-    assert await agent.gateway.ledger.read(usages.totals) == [
-        usages.Total("house", **CACHED, cost=Decimal("0.02205"), saved=Decimal("0.01545"), reports=1)
+    assert await agent.gateway.ledger.read(span_store.totals_by_model) == [
+        cost_store.Total("house", **CACHED, cost=Decimal("0.02205"), saved=Decimal("0.01545"), reports=1)
     ]
 
 

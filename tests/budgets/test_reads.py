@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
+from gateway.db.database import LedgerUnavailable
 from gateway.ledger import stops
-from gateway.ledger.database import LedgerUnavailable
 from tests.budgets.test_spans import export, span, within
 from tests.support.upstream import lose_reply
 
@@ -70,7 +70,7 @@ async def test_stop_holds_while_another_run_is_being_stopped(gateways, upstream,
     agent, real = await gateways.start("look: read"), stops.over_read
     await agent.call("look", run="r")
     await agent.act("/v1/runs/r/stop")
-    monkeypatch.setattr(stops, "over_read", lambda tx, run: agent.gateway.standings.doubt() or real(tx, run))
+    monkeypatch.setattr(stops, "over_read", lambda tx, run: agent.gateway.run_cache.doubt() or real(tx, run))
 
     assert ((await agent.call("look", run="r")).verdict, upstream.count("look")) == ("run_stopped", 1)
 
@@ -78,7 +78,7 @@ async def test_stop_holds_while_another_run_is_being_stopped(gateways, upstream,
 async def test_stop_holds_just_after_an_outage(gateways, monkeypatch):
     agent = await gateways.start("look: read")
     with monkeypatch.context() as patch:
-        patch.setattr("gateway.proxy.standings.leases.count", unavailable)
+        patch.setattr("gateway.ledger.replicas.count_alive", unavailable)
         await agent.call("look", run="r")
     await agent.act("/v1/runs/r/stop")
     assert (await agent.call("look", run="r")).verdict == "run_stopped"
@@ -91,7 +91,7 @@ async def test_known_stop_holds_during_an_outage(gateways, upstream, monkeypatch
     await agent.act("/v1/runs/r/stop")
     await agent.call("look", run="r")
     monkeypatch.setattr(stops, "over_read", unavailable)
-    agent.gateway.standings.doubt()
+    agent.gateway.run_cache.doubt()
 
     answers = await asyncio.gather(*(agent.call("look", run="r") for _ in range(2)))
 

@@ -15,10 +15,10 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from gateway.budgets.visits import Visit
-from gateway.ledger import runs, usages
-from gateway.telemetry import otlp
-from tests.access.test_jwts import issuer  # noqa: F401
+from gateway.core.call import RunContext
+from gateway.features.costs import otlp, span_store
+from gateway.ledger import runs
+from tests.auth.test_jwts import issuer  # noqa: F401
 from tests.support.client import OPERATOR_TOKEN
 from tests.support.faults import connect, locked, query
 from tests.support.gateways import TWO_AGENTS
@@ -238,7 +238,7 @@ async def test_pinned_jwt_stays_in_its_run(gateways, issuer):  # noqa: F811
 
 
 async def test_waiting_spans_are_bounded_and_expire(gateways, monkeypatch):
-    monkeypatch.setattr("gateway.ledger.attribution.MOST_WAITING", 2)
+    monkeypatch.setattr("gateway.features.costs.span_store.MOST_WAITING", 2)
     agent = await gateways.start()
 
     crowded = await export(agent, span(1), span(1), span(1), span(10, run="r"))
@@ -309,7 +309,7 @@ async def test_outage_asks_the_exporter_to_try_again(gateways, monkeypatch):
 
     async with locked(gateways.ledger_url):
         with monkeypatch.context() as patch:
-            patch.setattr("gateway.ledger.ledger.PATIENCE_SECONDS", 0.2)
+            patch.setattr("gateway.db.ledger.PATIENCE_SECONDS", 0.2)
             refused = await agent.api("POST", "/v1/traces", body)
     await export(agent, sent)
 
@@ -321,10 +321,10 @@ async def test_call_pays_for_spans_only_if_it_carries_a_trace(gateways):
     agent = await gateways.start()
 
     def statements(tx):
-        run, ran, real, counts = runs.enter(tx, Visit("anonymous", "r")), [], tx.execute, []
+        run, ran, real, counts = runs.enter(tx, RunContext("anonymous", "r")), [], tx.execute, []
         tx.execute = lambda statement, values: ran.append(statement) or real(statement, values)
         for trace in (None, TRACE, TRACE):
-            usages.catch_up(tx, run, Visit("anonymous", "r", trace=trace))
+            span_store.catch_up(tx, run, RunContext("anonymous", "r", trace=trace))
             counts.append(len(ran) - sum(counts))
         del tx.execute
         return counts

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from gateway.policy.document import BadConfig
-from gateway.policy.load import load_file
+from gateway.config.document import BadConfig
+from gateway.config.load import load_file
 from tests.support.client import until
 from tests.support.commands import onceward
 from tests.support.shop import BEFORE, VERIFY, claim_success, open_shop, rules

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.proxy.test_legs import asks, leg
+from tests.pipeline.test_legs import asks, leg
 from tests.support import stdio
 from tests.support.client import until
 from tests.support.shop import BEFORE, VERIFY, decide, open_shop, rules, until_it

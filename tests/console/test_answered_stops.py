@@ -2,9 +2,9 @@
 
 import pytest
 
-from gateway.ledger import inbox, pruning, stops
-from gateway.ledger.encryption import Keyring
-from gateway.ledger.sql import Transaction
+from gateway.background import retention
+from gateway.db.sql import Keyring, Transaction
+from gateway.ledger import inbox, stops
 from gateway.times import DAY
 from tests.support.faults import connect
 
@@ -20,14 +20,16 @@ async def stop(gateways, agent, names, *, compensated):
 
 
 def waiting(tx):
-    return inbox.counts(tx)[inbox.Kind.STOPPED], [it.subject for it in inbox.oldest(tx, [inbox.Kind.STOPPED], {}, 9)]
+    return inbox.counts(tx)[inbox.ItemKind.STOPPED], [
+        it.subject for it in inbox.oldest(tx, [inbox.ItemKind.STOPPED], {}, 9)
+    ]
 
 
 async def test_stop_that_waits_is_not_passed_however_old_it_is(gateways):
     agent = await gateways.start()
     for name in "abcd":
         await stop(gateways, agent, [name], compensated=name in "ac")
-        await pruning.prune_all(agent.gateway.ledger, DAY)
+        await retention.prune_all(agent.gateway.ledger, DAY)
 
     assert await agent.gateway.ledger.read(waiting) == (2, ["b", "d"])
 
@@ -48,5 +50,5 @@ async def test_answered_stops_cost_nothing_once_they_are_passed(gateways):
         return len(taken)
 
     before = steps()
-    await pruning.prune_all(agent.gateway.ledger, DAY)
+    await retention.prune_all(agent.gateway.ledger, DAY)
     assert steps() < before / 5

@@ -3,11 +3,12 @@
 import json
 import re
 
-from gateway.authoring import pinning
-from gateway.console.pages import inbox, lists, run
-from gateway.ledger import browsing, records
-from gateway.ledger.sql import Transaction
-from gateway.policy.load import load_file
+from gateway.config.load import load_file
+from gateway.db.sql import Transaction
+from gateway.ledger import operations
+from gateway.operator import search
+from gateway.operator.console.pages import inbox, lists, run
+from gateway.tools.authoring import pinning
 from tests.console import scenery
 from tests.console.scenery import CARD, MARKUP, PEOPLE, REFUND
 from tests.console.visitor import LINKS, signed_in
@@ -155,8 +156,8 @@ async def test_compensation_goes_ahead_only_as_it_was_previewed(gateways, upstre
 async def test_lists_and_a_long_run_are_read_in_bounded_pieces_that_miss_nothing(gateways, monkeypatch):
     monkeypatch.setattr(lists, "PER_PAGE", 2)
     monkeypatch.setattr(run, "CALLS_PER_PAGE", 5)
-    monkeypatch.setattr(browsing, "MOST_SEARCHED", 3)
-    monkeypatch.setattr(browsing, "LONG", 8)
+    monkeypatch.setattr(search, "MOST_SEARCHED", 3)
+    monkeypatch.setattr(search, "LONG", 8)
     agent = await gateways.start()
     made = [(await agent.call("tip" if n % 7 else "pay", {"n": n}, run="r", key=f"k{n}")).operation for n in range(8)]
     visitor = await signed_in(agent)
@@ -195,9 +196,9 @@ async def test_operation_with_many_events_is_shown_and_decided_from_its_first_an
     visitor, read, rows = await signed_in(agent), [], Transaction.rows
 
     def replay(tx):
-        it = records.require(tx, operation)
+        it = operations.require(tx, operation)
         for number in range(500):
-            records.add_event(tx, it, "replayed", note=f"({number})")
+            operations.add_event(tx, it, "replayed", note=f"({number})")
 
     def counted(*arguments, **parameters):
         read.append(len(found := rows(*arguments, **parameters)))

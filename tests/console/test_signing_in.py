@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from tests.access.test_jwts import issuer  # noqa: F401
+from tests.auth.test_jwts import issuer  # noqa: F401
 from tests.console.scenery import PEOPLE
 from tests.console.visitor import LINKS, Seen, Visitor, signed_in
 from tests.support.certificates import issue
@@ -124,7 +124,7 @@ async def test_jwt_signs_in_only_as_a_named_person_and_only_while_it_is_good(gat
         assert (page.status, said in page.text.lower(), await visitor.is_signed_in()) == (status, True, status == 200)
 
     later = SimpleNamespace(time=lambda: time.time() + 601, monotonic=time.monotonic)
-    monkeypatch.setattr("gateway.access.jwts.time", later)
+    monkeypatch.setattr("gateway.auth.jwts.time", later)
     monkeypatch.setattr(
         "jwt.api_jwt.datetime", SimpleNamespace(now=lambda tz: datetime.fromtimestamp(later.time(), tz))
     )

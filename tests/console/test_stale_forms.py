@@ -34,7 +34,7 @@ async def test_of_two_decisions_that_are_posted_together_only_one_is_taken(gatew
     write, both = agent.gateway.ledger.write, asyncio.Barrier(2)
 
     async def together(work, locks=(), **options):
-        if work.__module__ == "gateway.api.operations":
+        if work.__module__ == "gateway.operator.api.operations":
             await both.wait()
         return await write(work, locks, **options)
 

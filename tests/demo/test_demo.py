@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.demo.clients import connected
+from gateway.tools.demo.clients import connected
 from tests.support.client import Client
 
 DEMO = (sys.executable, "-m", "gateway", "demo")
@@ -87,9 +87,7 @@ async def test_demo_charges_twice_directly_and_once_through_the_gateway(start, t
 
 async def test_demo_fails_when_the_gateway_lets_the_retry_through(start, tmp_path):
     (policy := tmp_path / "wrong.yaml").write_text("tools: {charge: read}")
-    with_a_wrong_policy = (
-        f"from gateway.cli.main import main; from gateway.demo import stage; stage.POLICY = {str(policy)!r}; main()"
-    )
+    with_a_wrong_policy = f"from gateway.cli.main import main; from gateway.tools.demo import stage; stage.POLICY = {str(policy)!r}; main()"
     async with start(sys.executable, "-c", with_a_wrong_policy, "demo") as process:
         status, out, err = await finish(process)
 

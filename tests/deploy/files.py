@@ -6,7 +6,7 @@ import shutil
 import pytest
 from ruamel.yaml import YAML
 
-from gateway.policy.load import load_file
+from gateway.config.load import load_file
 from tests.external.programs import CHECKOUT
 
 DEPLOY = CHECKOUT / "deploy"

@@ -9,17 +9,20 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from gateway import api
-from gateway.access.doors import METADATA_PATH
-from gateway.api import openapi
-from gateway.api.app import ROUTES
-from gateway.budgets.usage import Usage
+from gateway.auth.authentication import METADATA_PATH
 from gateway.cli.main import app
-from gateway.operations.refusals import Cause
-from gateway.operations.states import State
-from gateway.policy import checks, config, plans, rules, schema
-from gateway.policy.webhooks import Topic
-from gateway.proxy import metadata
+from gateway.config import checks as config_checks
+from gateway.config import config, rules
+from gateway.config.schema import checks, gateway, spending, tools
+from gateway.config.webhooks import Topic
+from gateway.core.operation import State
+from gateway.core.refusals import Cause
+from gateway.features.costs.settings import Usage
+from gateway.features.plans import settings as plan_settings
+from gateway.operator.api import app as api_app
+from gateway.operator.api import openapi
+from gateway.operator.api.app import ROUTES
+from gateway.pipeline import metadata
 from gateway.runs import failures, steps
 from gateway.upstreams.stdio.child import INHERITED
 
@@ -27,27 +30,27 @@ CHECKOUT = Path(__file__).parents[2]
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").rglob("*.md"))]
 SOURCE = "".join(path.read_text() for path in (CHECKOUT / "gateway").rglob("*.py"))
 SECTIONS = {
-    "Top level": ("configuration", schema.ConfigFile),
-    "Capture": ("configuration", schema.CaptureSection),
-    "Sums": ("budgets", schema.SumSection),
-    "Loops": ("budgets", schema.LoopsSection),
-    "Prices": ("costs", schema.PriceSection),
-    "Fields": ("webhooks", schema.WebhookSection),
-    "Upstreams": ("configuration", schema.UpstreamSection),
-    "Rules": ("configuration", schema.RuleSection),
-    "Business keys": ("configuration", schema.KeySection),
-    "Limits": ("configuration", schema.LimitsSection),
-    "Principals": ("access", schema.PrincipalSection),
-    "JWTs": ("access", schema.JwtSection),
-    "forward_key": ("checks", schema.ForwardKeySection),
-    "verify": ("checks", schema.VerifySection),
-    "before": ("checks", schema.BeforeSection),
-    "approval": ("approvals", schema.ApprovalSection),
-    "Owners": ("approvals", schema.OwnersSection),
-    "undo": ("runs", schema.UndoSection),
-    "The plan": ("runs", plans.Plan),
-    "Steps": ("runs", plans.Step),
-    "Start and end conditions": ("runs", plans.Condition),
+    "Top level": ("configuration", gateway.ConfigFile),
+    "Capture": ("configuration", tools.CaptureSection),
+    "Sums": ("budgets", tools.SumSection),
+    "Loops": ("budgets", spending.LoopsSection),
+    "Prices": ("costs", spending.PriceSection),
+    "Fields": ("webhooks", gateway.WebhookSection),
+    "Upstreams": ("configuration", gateway.UpstreamSection),
+    "Rules": ("configuration", tools.RuleSection),
+    "Business keys": ("configuration", tools.KeySection),
+    "Limits": ("configuration", gateway.LimitsSection),
+    "Principals": ("access", gateway.PrincipalSection),
+    "JWTs": ("access", gateway.JwtSection),
+    "forward_key": ("checks", checks.ForwardKeySection),
+    "verify": ("checks", checks.VerifySection),
+    "before": ("checks", checks.BeforeSection),
+    "approval": ("approvals", checks.ApprovalSection),
+    "Owners": ("approvals", checks.OwnersSection),
+    "undo": ("runs", checks.UndoSection),
+    "The plan": ("runs", plan_settings.Plan),
+    "Steps": ("runs", plan_settings.Step),
+    "Start and end conditions": ("runs", plan_settings.Condition),
 }
 
 
@@ -102,7 +105,7 @@ def test_reference_names_every_field_of_the_printed_schema(kind):
 
 
 def test_reference_names_every_choice():
-    classes = [it for module in (rules, checks, config) for it in vars(module).values() if isinstance(it, type)]
+    classes = [it for module in (rules, config_checks, config) for it in vars(module).values() if isinstance(it, type)]
     choices = {choice.value for it in classes if issubclass(it, StrEnum) for choice in it}
     assert "hold_run" in choices
     assert choices - reference() == set()
@@ -119,13 +122,13 @@ def test_webhook_events_are_listed():
 
 
 def test_tiers_statuses_and_failure_classes_are_listed():
-    assert first_column("approvals", "Tiers") == set(checks.Tier)
+    assert first_column("approvals", "Tiers") == set(config_checks.Tier)
     assert first_column("runs", "Statuses") == set(steps.Status)
     assert first_column("runs", "Failure classes") == {*failures.Class, failures.CANNOT_TELL}
 
 
 def test_policy_findings_are_listed():
-    calls = [call for path in (CHECKOUT / "gateway" / "authoring").glob("*.py") for call in calls_in(path)]
+    calls = [call for path in (CHECKOUT / "gateway" / "tools" / "authoring").glob("*.py") for call in calls_in(path)]
     assert first_column("adopting", "Check a policy") - {"kind"} == {kind for name, kind in calls if name == "Finding"}
 
 
@@ -138,7 +141,7 @@ def test_decision_table_has_every_state():
 
 
 def test_routes_are_listed():
-    unguarded = {path for name, path in calls_in(Path(api.app.__file__)) if name == "StarletteRoute"}
+    unguarded = {path for name, path in calls_in(Path(api_app.__file__)) if name == "StarletteRoute"}
     paths = openapi.describe(ROUTES)["paths"]
     served = {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
     assert first_column("operating", "Routes") == served | {f"GET {path}" for path in (*unguarded, METADATA_PATH)}
@@ -152,7 +155,7 @@ def test_log_events_are_listed():
 
 
 def test_meta_keys_headers_and_notes_are_named():
-    source = (CHECKOUT / "gateway" / "proxy" / "metadata.py").read_text()
+    source = (CHECKOUT / "gateway" / "pipeline" / "metadata.py").read_text()
     both_ways = set(re.findall(r'_named\(exchange, "(\w+)"', source))
     names = {
         *(f"onceward/{name}" for name in both_ways),

@@ -6,9 +6,9 @@ import pytest
 from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
-from gateway.authoring.plan_files import read_plan
 from gateway.cli.main import app
-from gateway.policy.plans import Plan
+from gateway.features.plans.settings import Plan
+from gateway.tools.authoring.plan_files import read_plan
 from tests.docs.test_manual import CHECKOUT, PAGES
 
 FENCED = r"^```ya?ml\n(.*?)^```"

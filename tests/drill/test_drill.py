@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from gateway.drill.faults import Fault
+from gateway.tools.drill.faults import Fault
 from tests.drill.harness import Drill, agent, drilled
 from tests.support.client import until
 from tests.support.receiver import Receiver

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import uvicorn
 
-from gateway.drill.faults import Fault
+from gateway.tools.drill.faults import Fault
 from tests.drill.harness import drilled
 
 pytestmark = pytest.mark.external

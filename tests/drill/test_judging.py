@@ -7,15 +7,15 @@ from types import SimpleNamespace
 import pytest
 
 import gateway
-from gateway.drill.advice import advise
-from gateway.drill.books import Fate, Write, effects
-from gateway.drill.classifying import Classifier
-from gateway.drill.comparing import Effects, compare
-from gateway.drill.faults import Fault, Target, schedule
-from gateway.operations.identity import Intent
-from gateway.operations.states import State
-from gateway.policy.load import load_values
-from gateway.policy.rules import Effect, Rule
+from gateway.config.load import load_values
+from gateway.config.rules import Effect, Rule
+from gateway.core.identity import Intent
+from gateway.core.operation import State
+from gateway.tools.drill.advice import advise
+from gateway.tools.drill.books import Fate, Write, effects
+from gateway.tools.drill.classifying import Classifier
+from gateway.tools.drill.comparing import Effects, compare
+from gateway.tools.drill.faults import Fault, Target, schedule
 from tests.support.commands import onceward
 
 
@@ -116,9 +116,9 @@ def test_seed_alone_decides_and_rounds_reach_every_write():
 
 def test_only_its_own_command_imports_the_drill():
     root = Path(gateway.__file__).parent
-    importing = re.compile(r"^\s*(from|import) gateway\.drill|^\s*from gateway import .*\bdrill\b", re.M)
+    importing = re.compile(r"^\s*(from|import) gateway\.tools\.drill|^\s*from gateway\.tools import .*\bdrill\b", re.M)
     users = {str(it.relative_to(root)) for it in root.rglob("*.py") if importing.search(it.read_text())}
-    assert {name for name in users if not name.startswith("drill/")} == {"cli/drill.py"}
+    assert {name for name in users if not name.startswith("tools/drill/")} == {"cli/drill.py"}
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from gateway.ledger.migrate import latest_format
-from gateway.policy.config import SQLITE_PREFIX
+from gateway.config.config import SQLITE_PREFIX
+from gateway.db.migrate import latest_format
 from tests.support.client import until
 from tests.support.faults import connect
 from tests.support.gateways import Gateways

@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from gateway.ledger.migrate import latest_format
+from gateway.db.migrate import latest_format
 from tests.support.faults import connect
 from tests.support.gateways import scratch_gateways
 from tests.support.upstream import commit_then_fail, lose_reply, succeed

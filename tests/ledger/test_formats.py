@@ -9,9 +9,9 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
-from gateway.ledger.ledger import database_at
-from gateway.ledger.migrate import latest_format, migrate
-from gateway.ledger.tables import metadata
+from gateway.db.ledger import database_at
+from gateway.db.migrate import latest_format, migrate
+from gateway.db.tables import metadata
 from gateway.server import CannotStart
 from tests.ledger import specimen
 from tests.support.commands import onceward

@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from gateway.budgets.visits import Visit
-from gateway.ledger import carried, claims, endings
+from gateway.core.call import RunContext
+from gateway.ledger import finish, matching
+from gateway.pipeline import claim
 from tests.support.client import until
 from tests.support.faults import locked, lose_acknowledgement, query
 from tests.support.upstream import Gate
@@ -16,8 +17,8 @@ from tests.support.upstream import Gate
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("gateway.ledger.ledger.PATIENCE_SECONDS", 1.5)
-    monkeypatch.setattr("gateway.proxy.flight._SAVE_SECONDS", 0.2)
+    monkeypatch.setattr("gateway.db.ledger.PATIENCE_SECONDS", 1.5)
+    monkeypatch.setattr("gateway.pipeline.send._SAVE_SECONDS", 0.2)
 
 
 async def executed(agent, tool, **naming):
@@ -89,7 +90,7 @@ async def test_records_of_reads_do_not_pile_up_ahead_of_a_write(gateways):
     agent = await gateways.start()
 
     for number in range(5000):
-        agent.gateway.tallies.add(Visit("anonymous", f"r{number % 100}"), call=True, traffic=1)
+        agent.gateway.call_recorder.add(RunContext("anonymous", f"r{number % 100}"), call=True, traffic=1)
     queued = len(agent.gateway.ledger._writer._queue)
 
     async def recorded():
@@ -104,8 +105,8 @@ async def test_claim_whose_acknowledgement_was_lost_is_not_sent_and_does_not_blo
     gateways, upstream, monkeypatch
 ):
     agent = await gateways.start()
-    watched, lost = lose_acknowledgement(agent.gateway, claims.claim)
-    monkeypatch.setattr(claims, "claim", watched)
+    watched, lost = lose_acknowledgement(agent.gateway, claim.claim)
+    monkeypatch.setattr(claim, "claim", watched)
 
     first = await agent.call("pay", run="r", key="k")
     sent_by_first = len(upstream.seen)
@@ -118,8 +119,8 @@ async def test_claim_whose_acknowledgement_was_lost_is_not_sent_and_does_not_blo
 
 async def test_outcome_whose_acknowledgement_was_lost_is_recorded_once(gateways, upstream, monkeypatch):
     agent = await gateways.start()
-    watched, lost = lose_acknowledgement(agent.gateway, endings.finish)
-    monkeypatch.setattr(endings, "finish", watched)
+    watched, lost = lose_acknowledgement(agent.gateway, finish.finish)
+    monkeypatch.setattr(finish, "finish", watched)
 
     answer = await agent.call("pay")
 
@@ -174,11 +175,11 @@ async def test_reading_connections_that_are_cut_log_no_error_and_come_back(gatew
     cut = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'onceward'"
 
     for number in range(15):
-        reads = [asyncio.ensure_future(agent.gateway.ledger.read(carried.unresolved_tools)) for _ in range(60)]
+        reads = [asyncio.ensure_future(agent.gateway.ledger.read(matching.unresolved_tools)) for _ in range(60)]
         await asyncio.to_thread(query, gateways.ledger_url, cut)
         for read in reads[number::3]:
             read.cancel()
         await asyncio.gather(*reads, return_exceptions=True)
 
-    assert await agent.gateway.ledger.read(carried.unresolved_tools) == set()
+    assert await agent.gateway.ledger.read(matching.unresolved_tools) == set()
     assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []

@@ -1,8 +1,8 @@
 """How much pruning takes at once, and what it leaves of runs."""
 
-from gateway.ledger import sweeping
-from gateway.ledger.pruning import prune_all
-from gateway.ledger.sql import Transaction
+from gateway.background import retention
+from gateway.background.retention import prune_all
+from gateway.db.sql import Transaction
 from gateway.times import DAY
 from tests.support.faults import query
 
@@ -31,7 +31,7 @@ async def test_no_transaction_drops_more_than_its_share_and_all_goes_in_the_end(
             dropped[tx, table] = dropped.get((tx, table), 0) + rows
         return rows
 
-    monkeypatch.setattr(sweeping, "MOST_ROWS", 2)
+    monkeypatch.setattr(retention, "MOST_ROWS", 2)
     monkeypatch.setattr(Transaction, "run", watched)
     gateways.clock.skip("31d")
 
@@ -42,7 +42,7 @@ async def test_no_transaction_drops_more_than_its_share_and_all_goes_in_the_end(
 
 
 async def test_only_a_run_that_has_been_idle_for_the_retention_forgets_its_turns(gateways, monkeypatch):
-    monkeypatch.setattr(sweeping, "MOST_RUNS", 1)
+    monkeypatch.setattr(retention, "MOST_RUNS", 1)
     agent = await gateways.start("look: read")
 
     async def turns(*runs):

@@ -7,7 +7,8 @@ from collections import Counter
 
 import pytest
 
-from gateway.ledger import claims, leases
+from gateway.ledger import replicas
+from gateway.pipeline import claim as pipeline_claim
 from gateway.times import SECOND
 from tests.support.client import until
 from tests.support.faults import query
@@ -51,7 +52,7 @@ async def test_paused_replica_loses_its_lease_and_cannot_overwrite_a_later_decis
     await pause_between_transactions(paused, other)
     slow.open()
 
-    assert leases.LEASE <= 9 * SECOND
+    assert replicas.LEASE <= 9 * SECOND
     gateways.clock.skip("9s")
     operation = (await other.until_state("unknown"))["id"]
     if resolved:
@@ -74,14 +75,14 @@ async def pause_between_transactions(paused, other):
 
 async def test_replica_whose_lease_ran_out_after_its_claim_does_not_send(gateways, upstream, monkeypatch):
     agent = await gateways.start()
-    replica, claim = agent.gateway.replica, claims.claim
+    replica, claim = agent.gateway.replica, pipeline_claim.claim
     monotonic = replica._monotonic
 
     def claim_and_then_sleep_for_a_minute(tx, request):
         replica._monotonic = lambda: monotonic() + 60
         return claim(tx, request)
 
-    monkeypatch.setattr(claims, "claim", claim_and_then_sleep_for_a_minute)
+    monkeypatch.setattr(pipeline_claim, "claim", claim_and_then_sleep_for_a_minute)
 
     first, retry = await agent.call("pay"), await agent.call("pay")
 
@@ -99,7 +100,7 @@ async def test_answer_that_a_replica_taken_for_dead_may_have_delivered_is_replay
     call, term = asyncio.create_task(agent.call("click")), await replica.term()
     await slow.reached.wait()
 
-    await agent.gateway.ledger.write(lambda tx: (leases.resign(tx, replica.id), leases.recover(tx)))
+    await agent.gateway.ledger.write(lambda tx: (replicas.end_lease(tx, replica.id), replicas.recover(tx)))
     await replica.renew()
     slow.open()
     await call

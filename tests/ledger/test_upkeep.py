@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from gateway.ledger.pruning import prune_all
+from gateway.background.retention import prune_all
 from gateway.server import CannotStart
 from gateway.times import DAY
 from tests.support.client import until

@@ -8,14 +8,15 @@ import pytest
 from msgspec.structs import replace
 from sqlalchemy import select
 
-from gateway.budgets.limits import Spent
-from gateway.budgets.visits import Visit
-from gateway.ledger import runs, settings, stops
-from gateway.ledger.database import LedgerUnavailable
-from gateway.ledger.ledger import Ledger, database_at
-from gateway.ledger.migrate import migrate
-from gateway.ledger.sql import Statement, inserting
-from gateway.ledger.tables import of_gateways
+from gateway.core.call import RunContext
+from gateway.db import shared_values
+from gateway.db.database import LedgerUnavailable
+from gateway.db.ledger import Ledger, database_at
+from gateway.db.migrate import migrate
+from gateway.db.sql import Statement, inserting
+from gateway.db.tables import gateways
+from gateway.features.budgets.settings import Spent
+from gateway.ledger import runs, stops
 from tests.support.faults import query
 
 
@@ -32,15 +33,15 @@ async def test_group_is_one_transaction_whose_members_meet_and_survive_a_bad_one
     monkeypatch.setattr(ledger.database, "begin", lambda *given: (busy.set(), may_go.wait(), begin(*given))[-1])
 
     def good(tx):
-        return tx, settings.shared_secret(tx, "good")
+        return tx, shared_values.shared_secret(tx, "good")
 
     def bad(tx):
-        settings.shared_secret(tx, "bad")
+        shared_values.shared_secret(tx, "bad")
         raise KeyError
 
-    blocker = ledger.insist(lambda tx: None)
+    blocker = ledger.write_with_retry(lambda tx: None)
     await asyncio.to_thread(busy.wait)
-    group = [ledger.insist(work) for work in (good, bad, good)]
+    group = [ledger.write_with_retry(work) for work in (good, bad, good)]
     may_go.set()
     first, failure, last, _ = await asyncio.gather(*group, blocker, return_exceptions=True)
 
@@ -64,24 +65,24 @@ async def test_change_that_joins_a_transaction_late_is_dated_no_earlier_than_it_
     begun, may_go, begin, now = threading.Event(), threading.Event(), ledger.database.begin, [1]
     monkeypatch.setattr(ledger.database, "clock", lambda: now[0])
     monkeypatch.setattr(ledger.database, "begin", lambda *given: (begin(*given), begun.set(), may_go.wait())[0])
-    monkeypatch.setattr("gateway.ledger.writer._LOOP_SECONDS", 60)
+    monkeypatch.setattr("gateway.db.writer._LOOP_SECONDS", 60)
 
-    first = ledger.insist(lambda tx: tx)
+    first = ledger.write_with_retry(lambda tx: tx)
     await asyncio.to_thread(begun.wait)
     now[0] = 2
-    late = ledger.insist(lambda tx: (tx, tx.now))
+    late = ledger.write_with_retry(lambda tx: (tx, tx.now))
     may_go.set()
 
     assert await late == (await first, 2)
 
 
 async def test_appended_row_is_seen_at_once_and_one_that_is_refused_fails_only_its_own_change(ledger, ledger_url):
-    add, names = inserting(of_gateways.settings), Statement(select(of_gateways.settings.c.name).order_by("name"))
+    add, names = inserting(gateways.settings), Statement(select(gateways.settings.c.name).order_by("name"))
 
     def appending(name):
-        return ledger.insist(lambda tx: tx.append(add, name=name, value=""))
+        return ledger.write_with_retry(lambda tx: tx.append(add, name=name, value=""))
 
-    changes = [appending("a"), ledger.insist(lambda tx: tx.rows(names)), appending("a"), appending("b")]
+    changes = [appending("a"), ledger.write_with_retry(lambda tx: tx.rows(names)), appending("a"), appending("b")]
     first, seen, twice, last = await asyncio.gather(*changes, return_exceptions=True)
 
     assert (first, seen, type(twice), last) == (None, [("a",)], LedgerUnavailable, None)
@@ -90,15 +91,15 @@ async def test_appended_row_is_seen_at_once_and_one_that_is_refused_fails_only_i
 
 async def test_run_and_its_stops_are_read_afresh_after_a_change_in_the_same_transaction(ledger):
     def changing(tx):
-        visit, found = Visit("ann", "r"), []
-        runs.enter(tx, visit)
-        stale = runs.enter(tx, visit)
+        run_context, found = RunContext("ann", "r"), []
+        runs.enter(tx, run_context)
+        stale = runs.enter(tx, run_context)
         found.append(stops.over_read(tx, stale))
         stops.stop_run(tx, stale, "bob", None)
         runs.save_flags(tx, replace(stale, fenced=True))
-        runs.add(tx, stale, Spent(calls=1), visit.allowance)
-        runs.add(tx, runs.enter(tx, visit), Spent(calls=1), visit.allowance)
-        run = runs.enter(tx, visit)
+        runs.add(tx, stale, Spent(calls=1), run_context.allowance)
+        runs.add(tx, runs.enter(tx, run_context), Spent(calls=1), run_context.allowance)
+        run = runs.enter(tx, run_context)
         return [*found, stops.over_read(tx, run).actor, run.fenced, run.spent.calls, run == runs.get(tx, run.id)]
 
     assert await ledger.write(changing, brief=True) == [None, "bob", True, 2, True]

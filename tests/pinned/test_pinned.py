@@ -12,8 +12,8 @@ import typer
 
 from gateway import shipped
 from gateway.cli.main import app
-from gateway.operations.refusals import Cause
-from gateway.policy.load import load_file, load_rules
+from gateway.config.load import load_file, load_rules
+from gateway.core.refusals import Cause
 from tests.support.shop import BEFORE, VERIFY, claim_success, open_shop, rules
 from tests.support.upstream import commit_then_fail, lose_reply
 

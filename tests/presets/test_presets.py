@@ -3,7 +3,7 @@
 import pytest
 
 from gateway import shipped
-from gateway.policy.load import load_file
+from gateway.config.load import load_file
 from tests.support.shop import decide, open_shop
 
 PRESETS = sorted(path.stem for path in shipped.folder("policies").glob("*.yaml"))

@@ -6,10 +6,10 @@ from itertools import combinations
 import pytest
 from ruamel.yaml import YAML
 
-from gateway.reliability import odds
-from gateway.reliability.gate import Thresholds
-from gateway.reliability.page import body, page
-from gateway.reliability.report import report
+from gateway.tools.reliability import odds
+from gateway.tools.reliability.gate import Thresholds
+from gateway.tools.reliability.page import body, page
+from gateway.tools.reliability.report import report
 from tests.reliability.records import SAFE, run, saved
 from tests.support.commands import onceward
 

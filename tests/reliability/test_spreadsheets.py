@@ -1,8 +1,8 @@
 import pytest
 
-from gateway.authoring.files import BadInput
-from gateway.reliability.compare import compare
-from gateway.reliability.files import read_side
+from gateway.tools.authoring.files import BadInput
+from gateway.tools.reliability.compare import compare
+from gateway.tools.reliability.files import read_side
 from tests.reliability.records import run, saved
 
 WRITES = [

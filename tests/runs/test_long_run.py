@@ -9,9 +9,10 @@ from unittest import mock
 
 import pytest
 
-from gateway.ledger import accounts, queries
+from gateway.config.config import Principal, Role
+from gateway.ledger import queries
 from gateway.ledger.queries import Page
-from gateway.policy.config import Principal, Role
+from gateway.runs import account
 from gateway.runs.sheet import sheet
 from tests.support.shop import giving
 from tests.support.trip import declare
@@ -53,7 +54,7 @@ def read_account(tx, name):
     """With the number of statements that it took."""
     (run,) = queries.list_runs(tx, {"name": name}, Page(2))
     with mock.patch.object(tx, "execute", wraps=tx.execute) as statement:
-        return accounts.of_run(tx, run), statement.call_count
+        return account.of_run(tx, run), statement.call_count
 
 
 def work_of_sheet(account, config):

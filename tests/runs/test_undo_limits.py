@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from mcp.server import MCPServer
 
-from gateway.ledger.pruning import prune_all
+from gateway.background.retention import prune_all
 from tests.support import stdio
 from tests.support.asgi import serving
 from tests.support.shop import BEFORE, TRIP, VERIFY, decide, giving, rules, until_it

@@ -1,6 +1,6 @@
 """The database's clock, which can jump while the processes' monotonic clocks do not."""
 
-from gateway.ledger.leases import LEASE
+from gateway.db.tables.gateways import LEASE
 
 _EPOCH = 1_800_000_000_000
 

@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import json
 
-from gateway import reconciler
-from gateway.access.doors import Access
-from gateway.ledger import pruning
-from gateway.ledger.database import LedgerUnavailable
-from gateway.ledger.replica import Replica
-from gateway.proxy import endpoint
-from gateway.proxy.connections import Wire
-from gateway.proxy.gateway import Gateway
+from gateway.auth.authentication import Authenticator
+from gateway.background import reconciler, retention
+from gateway.db.database import LedgerUnavailable
+from gateway.fronts import http
+from gateway.fronts.connections import Wire
+from gateway.ledger.replicas import Replica
+from gateway.pipeline.gateway import Gateway
 from tests.simulator.calls import Answer
 from tests.simulator.storage import SimulatedLedger
 from tests.simulator.upstream import Upstream
@@ -41,14 +40,14 @@ class Host:
         except LedgerUnavailable:
             return self.crash()
         upstreams = {name: Upstream(world, self, upstream) for name, upstream in config.upstreams.items()}
-        access = Access(config, config.principals, b"secret")
+        access = Authenticator(config, config.principals, b"secret")
         self.gateway = Gateway(config, self._ledger, self._replica, access, None, upstreams, world.clock)
         self.gateway.spawn(reconciler.keep_reconciling(self.gateway))
         return self.gateway.spawn(self._replica.keep_alive())
 
     async def prune(self):
         with contextlib.suppress(LedgerUnavailable):
-            if pruned := await pruning.prune_all(self._ledger, self._world.retention):
+            if pruned := await retention.prune_all(self._ledger, self._world.retention):
                 self._world.note(self.name, f"pruned {pruned}")
                 self._world.seen["pruned"] += pruned
 
@@ -112,7 +111,7 @@ class Connection:
             self.answer.set_result(answer)
 
     async def _serve(self, scope):
-        await endpoint.serve(self._host.gateway, scope, self._receive, self._send, self._wire)
+        await http.serve(self._host.gateway, scope, self._receive, self._send, self._wire)
 
     async def _receive(self):
         return {"type": "http.request", "body": self._body}

@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 
-from gateway.ledger import approvals, queries, resolutions
+from gateway.db import database
+from gateway.features.approvals import store as approval_store
+from gateway.ledger import queries
+from gateway.operator import resolutions
 
 NAME = "operator"
 _CONTRADICTED = "SELECT id FROM operations WHERE checked = 'contradicted' AND accepted_by IS NULL"
@@ -42,7 +45,7 @@ def _is_in_doubt(world, operation, chance):
 
 
 def _decide(tx, held, *, actor, note, approve):
-    approvals.decide(tx, held, actor, approvals.latest(tx, held).digest, note, approve=approve)
+    approval_store.decide(tx, held, actor, approval_store.latest(tx, held).digest, note, approve=approve)
 
 
 def _nothing_can_land(world, operation):
@@ -51,7 +54,7 @@ def _nothing_can_land(world, operation):
 
 
 def _act(world, operation, decide, **verdict):
-    with world.storage.transaction() as tx, contextlib.suppress(resolutions.WrongState):
+    with world.storage.transaction() as tx, contextlib.suppress(database.WrongState):
         decide(tx, queries.by_id(tx, operation.id).operation, actor=NAME, note=None, **verdict)
         world.storage.connection.commit()
     world.committed(NAME)

@@ -8,30 +8,23 @@ from unittest import mock
 from msgspec.structs import replace
 from sqlalchemy import delete, select
 
-from gateway.ledger import (
-    admission,
-    checks,
-    endings,
-    holds,
-    leases,
-    matching,
-    pruning,
-    records,
-    spending,
-    waiters,
-    wakeups,
-)
-from gateway.ledger.replica import Replica
-from gateway.ledger.sql import Statement
-from gateway.ledger.tables.of_operations import identities, operations
+from gateway.background import retention
+from gateway.core import decide, outcome
+from gateway.core.decide import Cell
+from gateway.core.operation import MOVES, State
+from gateway.core.outcome import Ending, Outcome
+from gateway.db.sql import Statement
+from gateway.db.tables.operations import identities, operations
+from gateway.features.budgets import store as budget_store
+from gateway.features.probes import actions as probe_actions
+from gateway.features.probes import store as probe_store
+from gateway.features.probes.rules import ProbeAnswer, ProbeResult
+from gateway.ledger import delivery, finish, holds, matching, replicas, schedule
+from gateway.ledger import operations as ledger_operations
+from gateway.ledger.replicas import Replica
 from gateway.names import new_id
-from gateway.operations import decision, outcomes
-from gateway.operations.decision import Cell
-from gateway.operations.findings import Answer, Look
-from gateway.operations.outcomes import Ending, Outcome
-from gateway.operations.states import MOVES, State
-from gateway.proxy import checking, flight
-from gateway.proxy.feed import Landing
+from gateway.pipeline import checks, send
+from gateway.pipeline.feed import RecordedResult
 from tests.simulator import oracle
 from tests.simulator.tools import KEY
 
@@ -58,15 +51,15 @@ def _wrapping(owner, name, wrapper):
 
 
 def _row(state, cell):
-    return lambda: mock.patch.dict(decision.TABLE, {state: (cell,) * 4})
+    return lambda: mock.patch.dict(decide.TABLE, {state: (cell,) * 4})
 
 
 def _finish_unfenced(finish, tx, sent, outcome, releaser=None):
-    current = records.reread(tx, sent)
+    current = ledger_operations.reread(tx, sent)
     state = outcome.state_of(current)
     if current.owner is None and state is not current.state:
         with mock.patch.dict(MOVES, {current.state: set(State)}):
-            return records.move(tx, current, state, state.value, owner=sent.owner)
+            return ledger_operations.move(tx, current, state, state.value, owner=sent.owner)
     return finish(tx, sent, outcome, releaser)
 
 
@@ -86,7 +79,7 @@ def _any_content_fits(by_table, call, found, known):
 
 async def _answer_first(land, self, arrival):
     unsaved = replace(self._operation, state=arrival.outcome.state_of(self._operation))
-    self.feed.land(Landing(unsaved, arrival))
+    self.feed.land(RecordedResult(unsaved, arrival))
     await land(self, arrival)
 
 
@@ -105,7 +98,7 @@ def _dated_by_its_answer(conclude, operation, finding, now):
 
 
 def _failure_is_absence(look, verify, variables, reading, **options):
-    return Look(Answer.ABSENT) if reading.failure else look(verify, variables, reading, **options)
+    return ProbeResult(ProbeAnswer.ABSENT) if reading.failure else look(verify, variables, reading, **options)
 
 
 async def _fresh_key_on_resend(dress, self):
@@ -127,21 +120,23 @@ SABOTAGE = {
     "unknown-holds-nothing-back": Sabotage(oracle.NEVER_TWICE, _setting(holds, "raise_all", _nothing)),
     "released-key-is-sent-again": Sabotage(oracle.NEVER_TWICE, _row(State.RELEASED, Cell.SEND)),
     "missed-is-not-collected": Sabotage(oracle.NEVER_TWICE, _wrapping(matching, "look_up", _without_open_operations)),
-    "pruning-leaves-no-tombstone": Sabotage(oracle.NEVER_TWICE, _wrapping(pruning, "prune", _prune_identities)),
-    "recovery-says-not-applied": Sabotage(oracle.LEDGER_TRUE, _setting(leases, "_LOST", Outcome(Ending.NO_EFFECT))),
-    "error-means-not-applied": Sabotage(oracle.LEDGER_TRUE, _wrapping(outcomes, "judge_final", _error_is_no_effect)),
-    "stale-owner-overwrites": Sabotage(oracle.OUTCOMES_STAND, _wrapping(endings, "finish", _finish_unfenced)),
+    "pruning-leaves-no-tombstone": Sabotage(oracle.NEVER_TWICE, _wrapping(retention, "prune", _prune_identities)),
+    "recovery-says-not-applied": Sabotage(oracle.LEDGER_TRUE, _setting(replicas, "_LOST", Outcome(Ending.NO_EFFECT))),
+    "error-means-not-applied": Sabotage(oracle.LEDGER_TRUE, _wrapping(outcome, "judge_final", _error_is_no_effect)),
+    "stale-owner-overwrites": Sabotage(oracle.OUTCOMES_STAND, _wrapping(finish, "finish", _finish_unfenced)),
     "lease-is-not-checked": Sabotage(oracle.WRITTEN_FIRST, _setting(Replica, "holds", lambda self, term: True)),
-    "answer-before-commit": Sabotage(oracle.WRITTEN_FIRST, _wrapping(flight._Flight, "_land", _answer_first)),
-    "key-ignores-content": Sabotage(oracle.NEVER_ZERO, _wrapping(decision, "by_table", _any_content_fits)),
-    "budget-is-not-checked": Sabotage(oracle.BUDGETS_EXACT, _setting(spending, "over_budget", _nothing)),
-    "doubtful-claim-is-kept": Sabotage(oracle.EVERYTHING_ENDS, _setting(endings, "withdraw", _nothing)),
-    "waiter-never-leaves": Sabotage(oracle.EVERYTHING_ENDS, _setting(waiters, "leave", _nothing)),
-    "absent-is-trusted-at-once": Sabotage(oracle.LEDGER_TRUE, _wrapping(checks, "conclude", _absent_at_once)),
-    "stale-probe-is-trusted": Sabotage(oracle.LEDGER_TRUE, _wrapping(checks, "conclude", _dated_by_its_answer)),
-    "failed-probe-means-absent": Sabotage(oracle.LEDGER_TRUE, _wrapping(checking, "verify_look", _failure_is_absence)),
-    "nothing-is-reconciled": Sabotage(oracle.EVERYTHING_ENDS, _setting(wakeups, "take_operation", _nothing)),
-    "resend-has-a-fresh-key": Sabotage(oracle.NEVER_TWICE, _wrapping(flight._Flight, "_dress", _fresh_key_on_resend)),
-    "resend-ignores-within": Sabotage(oracle.NEVER_TWICE, _wrapping(decision, "may_resend", _timeless)),
-    "approval-is-not-awaited": Sabotage(oracle.APPROVED_FIRST, _setting(admission, "need_of", _nothing)),
+    "answer-before-commit": Sabotage(oracle.WRITTEN_FIRST, _wrapping(send._Flight, "_land", _answer_first)),
+    "key-ignores-content": Sabotage(oracle.NEVER_ZERO, _wrapping(decide, "by_table", _any_content_fits)),
+    "budget-is-not-checked": Sabotage(oracle.BUDGETS_EXACT, _setting(budget_store, "over_budget", _nothing)),
+    "doubtful-claim-is-kept": Sabotage(oracle.EVERYTHING_ENDS, _setting(finish, "withdraw", _nothing)),
+    "waiter-never-leaves": Sabotage(oracle.EVERYTHING_ENDS, _setting(delivery, "leave", _nothing)),
+    "absent-is-trusted-at-once": Sabotage(oracle.LEDGER_TRUE, _wrapping(probe_store, "conclude", _absent_at_once)),
+    "stale-probe-is-trusted": Sabotage(oracle.LEDGER_TRUE, _wrapping(probe_store, "conclude", _dated_by_its_answer)),
+    "failed-probe-means-absent": Sabotage(
+        oracle.LEDGER_TRUE, _wrapping(probe_actions, "verify_look", _failure_is_absence)
+    ),
+    "nothing-is-reconciled": Sabotage(oracle.EVERYTHING_ENDS, _setting(schedule, "take_operation", _nothing)),
+    "resend-has-a-fresh-key": Sabotage(oracle.NEVER_TWICE, _wrapping(send._Flight, "_dress", _fresh_key_on_resend)),
+    "resend-ignores-within": Sabotage(oracle.NEVER_TWICE, _wrapping(decide, "may_resend", _timeless)),
+    "approval-is-not-awaited": Sabotage(oracle.APPROVED_FIRST, _setting(checks, "need_of", _nothing)),
 }

@@ -7,13 +7,12 @@ import tempfile
 from pathlib import Path
 
 from gateway.alarms import Alarms
-from gateway.ledger.database import LedgerUnavailable
-from gateway.ledger.encryption import Keyring
-from gateway.ledger.ledger import Ledger
-from gateway.ledger.migrate import migrate
-from gateway.ledger.sql import Transaction
-from gateway.ledger.sqlite import Sqlite
-from gateway.ledger.tables import metadata
+from gateway.db.database import LedgerUnavailable
+from gateway.db.ledger import Ledger
+from gateway.db.migrate import migrate
+from gateway.db.sql import Keyring, Transaction
+from gateway.db.sqlite import Sqlite
+from gateway.db.tables import metadata
 
 _RETRY_SECONDS = 0.2
 
@@ -75,7 +74,7 @@ class SimulatedLedger(Ledger):
         with self.database.transaction() as tx:
             return question(tx)
 
-    glance = read
+    read_inline = read
 
 
 def _append(tx, statement, **parameters):

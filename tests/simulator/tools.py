@@ -2,7 +2,7 @@
 
 import functools
 
-from gateway.policy.load import load_values
+from gateway.config.load import load_values
 from gateway.times import DAY, MINUTE, SECOND, parse_duration
 
 PRINCIPALS = ("ann", "bob")

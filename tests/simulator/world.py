@@ -12,7 +12,7 @@ from unittest import mock
 from gateway import names
 from gateway.telemetry import logs
 from gateway.times import DAY, MINUTE, SECOND
-from gateway.upstreams import mirrors
+from gateway.upstreams import param_headers
 from tests.simulator import agents, ending, on_call, tools
 from tests.simulator.clock import WallClock
 from tests.simulator.faults import Faults
@@ -44,7 +44,7 @@ def simulate(seed):
     ids = Random(f"ids {seed}")
     with (
         mock.patch.multiple(names, system_clock=world.clock, os=SimpleNamespace(urandom=ids.randbytes)),
-        mock.patch.object(mirrors, "time", SimpleNamespace(monotonic=world.outside.time)),
+        mock.patch.object(param_headers, "time", SimpleNamespace(monotonic=world.outside.time)),
         mock.patch.object(logs, "_write", world.log),
     ):
         return world.run()

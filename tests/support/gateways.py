@@ -14,7 +14,7 @@ from pathlib import Path
 from bench.forking import Forked
 from bench.gateways import IMPORTED
 from gateway import server
-from gateway.policy.load import load_file
+from gateway.config.load import load_file
 from gateway.times import parse_duration, system_clock
 from tests.support.client import OPERATOR_TOKEN, Client, until
 from tests.support.upstream import ScriptedUpstream

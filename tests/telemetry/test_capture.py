@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from gateway.ledger import pruning
+from gateway.background import retention
 from gateway.telemetry.masking import Mask
 from gateway.times import HOUR
 from tests.support.collector import attributes_of
@@ -113,5 +113,5 @@ async def test_record_of_calls_is_paged_and_pruned(gateways):
 
     assert [call["decision"] for call in first["items"] + rest["items"]] == ["forwarded", "executed", "replayed"]
     gateways.clock.skip("2h")
-    await pruning.prune_all(agent.gateway.ledger, HOUR)
+    await retention.prune_all(agent.gateway.ledger, HOUR)
     assert await agent.calls("r") == []

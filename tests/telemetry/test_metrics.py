@@ -1,6 +1,6 @@
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.ledger import vitals
+from gateway.operator.api import monitor
 from gateway.telemetry.metrics import OTHER
 from tests.support.faults import query
 from tests.support.upstream import Gate, commit_then_fail, lose_reply
@@ -47,8 +47,8 @@ async def test_last_figures_stand_while_the_ledger_fails(gateways, upstream):
 async def test_scrape_does_not_wait_for_a_ledger_that_hangs(gateways, monkeypatch):
     agent, gate = await gateways.start(), Gate()
     read = agent.gateway.ledger.read
-    monkeypatch.setattr("gateway.api.monitor._PATIENCE_SECONDS", 0.01)
-    monkeypatch.setattr(agent.gateway.ledger, "read", lambda it: gate(it) if it is vitals.unknowns else read(it))
+    monkeypatch.setattr("gateway.operator.api.monitor._PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(agent.gateway.ledger, "read", lambda it: gate(it) if it is monitor.unknowns else read(it))
 
     assert (values(await scrape(agent), "ledger_up"), gate.reached.is_set()) == ([0], True)
 
@@ -58,7 +58,7 @@ async def test_no_peer_can_multiply_labels(gateways, upstream, monkeypatch):
         return seen.rpc_error(1000 + seen.arguments["n"], "no")
 
     monkeypatch.setattr("gateway.telemetry.metrics.MOST_NAMES", 3)
-    monkeypatch.setattr("gateway.api.monitor.MOST_NAMES", 3)
+    monkeypatch.setattr("gateway.operator.api.monitor.MOST_NAMES", 3)
     agent = await gateways.start("default: read", top="prices: {'*': {input: 1, output: 1}}")
     upstream.always("invented", commit_then_fail)
     upstream.always("numbered", numbered)

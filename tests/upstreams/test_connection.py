@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import uvloop
 
-from gateway.policy.config import HttpServer
+from gateway.config.config import HttpServer
 from gateway.upstreams.failures import MaybeSent, NotSent
 from gateway.upstreams.http import HttpTransport
 from tests.support.certificates import issue

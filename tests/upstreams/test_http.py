@@ -11,7 +11,7 @@ import traceback
 import pytest
 from aiohttp import web
 
-from gateway.policy.config import ClientCredentials, HttpServer
+from gateway.config.config import ClientCredentials, HttpServer
 from gateway.upstreams.failures import NotSent
 from gateway.upstreams.http import HttpTransport
 from gateway.upstreams.oauth import Tokens

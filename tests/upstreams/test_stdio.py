@@ -10,7 +10,7 @@ from pathlib import Path
 import mcp
 import pytest
 
-from gateway.upstreams.stdio import chatter, mailbox, shared
+from gateway.upstreams.stdio import mailbox, shared, stderr_log
 from gateway.upstreams.stdio.child import INHERITED, Child
 from tests.support.client import HEADERS, MODERN, request, until
 from tests.support.stdio import HELLO, book, is_running, open_session, until_gone, write_config
@@ -257,7 +257,7 @@ async def test_noise_on_stdout_is_logged_and_breaks_nothing(start, logged):
 
 async def test_stderr_is_logged_with_secrets_masked_even_where_a_line_is_cut(start, logged):
     gateway = await start(env={"TOKEN": "sk-very-secret"})
-    padding = "x" * (chatter.LONGEST_LINE - 9)
+    padding = "x" * (stderr_log.LONGEST_LINE - 9)
     text = f"bad token sk-very-secret\n{padding}sk-very-secret{'y' * 200_000}"
     await gateway.call("complain", {"text": text}, modern=True)
     await until(lambda: len(logged("child_stderr")) == 2)

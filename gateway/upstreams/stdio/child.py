@@ -11,15 +11,15 @@ import subprocess
 from collections.abc import Callable
 from typing import IO, cast
 
-from gateway.policy import credentials
-from gateway.policy.config import StdioServer
+from gateway.config import credentials
+from gateway.config.config import StdioServer
 from gateway.telemetry import logs
 from gateway.upstreams.failures import NotSent
-from gateway.upstreams.stdio.chatter import Chatter
-from gateway.upstreams.stdio.custody import Custody
 from gateway.upstreams.stdio.lines import Lines, LongLine
+from gateway.upstreams.stdio.reaper import signal_group
+from gateway.upstreams.stdio.reaper_process import Custody
 from gateway.upstreams.stdio.sensitive import SensitiveValues
-from gateway.upstreams.stdio.warden import signal_group
+from gateway.upstreams.stdio.stderr_log import Chatter
 
 INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
 

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
-from gateway.policy.config import StdioServer
+from gateway.config.config import StdioServer
 from gateway.telemetry import logs
 from gateway.upstreams.failures import NotSent
 from gateway.upstreams.stdio.child import Child
 from gateway.upstreams.stdio.conversation import Conversation
-from gateway.upstreams.stdio.custody import Custody
+from gateway.upstreams.stdio.reaper_process import Custody
 from gateway.upstreams.stdio.sensitive import SensitiveValues
 
 _Kind = TypeVar("_Kind", bound=Conversation)

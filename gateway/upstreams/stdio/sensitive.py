@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from urllib.parse import quote, quote_plus
 
-from gateway.policy.config import UpstreamConfig
-from gateway.policy.rules import ArgumentPath
+from gateway.config.config import UpstreamConfig
+from gateway.config.rules import ArgumentPath
 from gateway.protocol.jsonvalue import Json
 from gateway.telemetry.masking import Mask
 

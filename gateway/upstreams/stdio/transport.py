@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from mcp_types import INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
 
 from gateway import slices
-from gateway.policy.config import StdioServer, UpstreamConfig
+from gateway.config.config import StdioServer, UpstreamConfig
 from gateway.protocol import jsonvalue
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import JsonObject

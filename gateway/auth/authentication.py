@@ -1,0 +1,136 @@
+"""Marks what an upstream hands out, such as an MCP session's id, so that it works for one principal only."""
+
+import functools
+import hashlib
+import hmac
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from urllib.parse import quote, urlsplit
+
+from gateway.auth.jwts import BadToken, IssuerUnavailable, Verifier
+from gateway.config.config import ANONYMOUS, JWT_PREFIX, Config, Principal, Role, is_loopback
+from gateway.names import checked_name
+
+
+@dataclass(frozen=True, slots=True)
+class Seal:
+    """With no secret there is only one principal, and values pass unchanged."""
+
+    secret: bytes | None = field(repr=False)
+    principal: str
+    upstream: str
+
+    def close(self, kind: str, value: str) -> str:
+        if self.secret is None:
+            return value
+        sealed = f"{kind}\0{self.principal}\0{self.upstream}\0{value}".encode(errors="surrogatepass")
+        return f"{value}.{hmac.digest(self.secret, sealed, 'sha256')[:16].hex()}"
+
+    def open(self, kind: str, sealed: str) -> str | None:
+        """The upstream's own value, or None if this principal was never given it."""
+        value = sealed if self.secret is None else sealed.rpartition(".")[0]
+        return value if hmac.compare_digest(self.close(kind, value).encode(), sealed.encode()) else None
+
+
+METADATA_PATH = "/.well-known/oauth-protected-resource"
+
+_NOBODY = Principal(ANONYMOUS, Role.AGENT)
+
+
+class Denied(Exception):
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(text)
+        self.status = status
+
+
+class Authenticator:
+    def __init__(
+        self, config: Config, principals: Iterable[Principal], secret: bytes, earlier: "Authenticator | None" = None
+    ) -> None:
+        self.secret = secret
+        self._config = config
+        self._anonymous = None if config.has_agents and not config.allow_anonymous else _NOBODY
+        self._has_agents = config.has_agents
+        self._on_loopback = is_loopback(config.listen.host)
+        self._verifier: Verifier | None = Verifier(config.jwt) if config.jwt else None
+        if earlier and earlier._config.jwt == config.jwt:
+            # Its keys must outlast an edit that is made while the issuer is down.
+            self._verifier = earlier._verifier
+        # Looked up by digest, so that the time taken says nothing about a token.
+        self._by_token = {_digest(principal.token): principal for principal in principals if principal.token}
+        self._by_subject = {principal.subject: principal for principal in config.principals if principal.subject}
+
+    def check_origin(self, headers: Mapping[str, str]) -> None:
+        """Raises Denied for a request that a foreign web page could have caused."""
+        origin = headers.get("origin")
+        listed = origin is None or origin.lower() in self._config.allowed_origins
+        if not listed and not (self._on_loopback and is_loopback(_host_of(origin or ""))):
+            raise Denied(403, "its Origin is not allowed (list it under allowed_origins)")
+        if self._on_loopback or self._config.allowed_hosts:
+            host = _host_of(f"//{headers.get('host', '')}")
+            public = self._config.public_url and host == _host_of(self._config.public_url)
+            if not (is_loopback(host) or public or host in self._config.allowed_hosts):
+                raise Denied(403, "its Host is not allowed (list it under allowed_hosts)")
+
+    async def principal(self, headers: Mapping[str, str]) -> Principal:
+        """For the routes under /v1. Raises Denied."""
+        if "authorization" not in headers and self._anonymous:
+            return self._anonymous
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        token = token.strip() if scheme.lower() == "bearer" else ""
+        if principal := self._by_token.get(_digest(token)):
+            return principal
+        if self._verifier is None or token.count(".") != 2:
+            raise Denied(401, "it needs a valid token in the header Authorization: Bearer TOKEN")
+        try:
+            return await self._from_jwt(self._verifier, token)
+        except (BadToken, ValueError) as error:
+            raise Denied(401, f"its JWT was not accepted: {error}") from None
+        except IssuerUnavailable:
+            raise Denied(503, "the keys of its JWT's issuer cannot be fetched") from None
+
+    async def _from_jwt(self, verifier: Verifier, token: str) -> Principal:
+        claims, config = await verifier.claims(token), verifier.config
+        subject = checked_name(claims.get(config.principal_claim), f"its claim {config.principal_claim}")
+        run = claims.get(config.run_claim)
+        # The prefix keeps a subject from passing for a principal of the same name in the configuration.
+        principal = self._by_subject.get(subject) or Principal(JWT_PREFIX + subject, Role.AGENT, grant=config.grant)
+        return principal if run is None else replace(principal, run=checked_name(run, f"its claim {config.run_claim}"))
+
+    async def agent(self, headers: Mapping[str, str]) -> Principal:
+        """For the MCP endpoint. With no agents defined, whatever token a client habitually sends is ignored."""
+        principal = await self.principal(headers) if self._has_agents else _NOBODY
+        if principal.role is not Role.AGENT:
+            raise Denied(403, f"an {principal.role}'s token cannot call tools (use an agent's)")
+        return principal
+
+    def seal(self, principal: str, upstream: str) -> Seal:
+        return _seal(self.secret if self._has_agents else None, principal, upstream)
+
+    def public_url(self, headers: Mapping[str, str]) -> str:
+        """The gateway's URL as this caller knows it."""
+        host = headers.get("host", "")
+        own = host if re.fullmatch(r"[A-Za-z0-9.:\[\]_-]+", host) else str(self._config.listen)
+        return self._config.public_url or f"{self._config.scheme}://{own}"
+
+    def challenge(self, headers: Mapping[str, str], path: str) -> str:
+        """The WWW-Authenticate header of a 401, which tells a client where to get a token."""
+        if self._verifier is None:
+            return "Bearer"
+        return f'Bearer resource_metadata="{self.public_url(headers)}{METADATA_PATH}{quote(path)}"'
+
+
+_seal = functools.lru_cache(1024)(Seal)
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).digest()
+
+
+@functools.lru_cache(64)
+def _host_of(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""

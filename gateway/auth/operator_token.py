@@ -1,0 +1,31 @@
+"""The operator's token, for a gateway whose configuration defines no operator."""
+
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from gateway.config.config import OPERATOR, Config, Principal, Role
+
+
+def with_an_operator(config: Config) -> tuple[Principal, ...]:
+    """The principals. If none is an operator, one more, whose token is in a file. Raises OSError."""
+    if any(principal.role is Role.OPERATOR for principal in config.principals):
+        return config.principals
+    if not config.token_file.exists():
+        _write_token(config.token_file)
+    token = config.token_file.read_text(errors="replace").strip()
+    if not token:
+        raise OSError(0, "the file is empty (delete it to get a new token)")
+    return (*config.principals, Principal(OPERATOR, Role.OPERATOR, token))
+
+
+def _write_token(path: Path) -> None:
+    """Linked into place whole, so that gateways which start together agree on one token."""
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".token-") as draft:
+        print(secrets.token_urlsafe(32), file=draft, flush=True)
+        os.fsync(draft.fileno())
+        try:
+            os.link(draft.name, path)
+        except FileExistsError:
+            return

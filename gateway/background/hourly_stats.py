@@ -1,0 +1,162 @@
+"""Counts writes, duplicates, unknowns, loops and spend by the hour.
+
+It follows what transactions record anyway, so it adds nothing to them and loses nothing in a crash. Any replica may
+count. One that finds another at it leaves the work to that one, and does not wait.
+"""
+
+import asyncio
+import contextlib
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from sqlalchemy import ColumnElement, Table, and_, bindparam, case, func, literal_column, select, update
+
+from gateway.db.database import LedgerUnavailable
+from gateway.db.ledger import Ledger
+from gateway.db.sql import Statement, Transaction, inserting
+from gateway.db.tables.hourly_stats import FIGURES, bookmarks, hours
+from gateway.db.tables.operations import events
+from gateway.db.tables.runs import run_events
+from gateway.features.costs import span_store
+from gateway.ledger.timelines import STOPPED_A_DUPLICATE
+from gateway.telemetry import logs
+from gateway.times import HOUR, SECOND
+
+MILLIONTHS = 1_000_000
+AT_ONCE = 20_000
+# PostgreSQL numbers a row before it commits. By this age, no row with a lower number is still to come.
+SETTLED_AFTER = 30 * SECOND
+PAUSE_SECONDS = 10
+
+_LARGEST = 2**62
+_SPEND = "spend"
+
+
+@dataclass(frozen=True, slots=True)
+class Bookmark:
+    position: int = 0
+    """The id of the last row that was counted. For spend, the total so far."""
+    at: int = 0
+    """The time of the latest row that was counted."""
+
+
+@dataclass(slots=True)
+class Uncounted:
+    since: dict[str, Bookmark]
+    until: dict[str, Bookmark] = field(default_factory=dict)
+    by_hour: defaultdict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    behind: bool = False
+    """A source had more than could be taken at once."""
+
+
+class _Source:
+    def __init__(self, table: Table, **figures: ColumnElement[bool]) -> None:
+        self.name, self.figures = table.name, list(figures)
+        number, at = table.c.id, table.c.at
+        # SQLite gives out the ids of pruned rows again, so a bookmark's id alone may lie ahead of new rows.
+        self.place = Statement(
+            select(number)
+            .where(number <= bindparam("position"), at <= bindparam("at"))
+            .order_by(number.desc())
+            .limit(1)
+        )
+        ahead = select(table).where(number > bindparam("after")).order_by(number).limit(bindparam("limit")).subquery()
+        young = func.min(case((ahead.c.at > bindparam("before"), ahead.c.id)))
+        self.end = Statement(select(func.coalesce(young - 1, func.max(ahead.c.id))))
+        hour: ColumnElement[Any] = at - at % literal_column(str(HOUR))
+        self.count = Statement(
+            select(hour, func.max(at), *(func.count(case((counts, 1))) for counts in figures.values()))
+            .where(number > bindparam("after"), number <= bindparam("end"))
+            .group_by(hour)
+        )
+
+
+_SOURCES = (
+    _Source(
+        events, writes=events.c.kind == "sent", duplicates=STOPPED_A_DUPLICATE, unknowns=events.c.kind == "unknown"
+    ),
+    # A loop that is blocked has had its warning, and was counted then.
+    _Source(run_events, loops=and_(run_events.c.kind == "loop", run_events.c.note != "blocked")),
+)
+_NAMES = (*(source.name for source in _SOURCES), _SPEND)
+
+_BOOKMARKS = Statement(select(bookmarks))
+_FREE_BOOKMARKS = Statement(select(bookmarks).order_by(bookmarks.c.source).with_for_update(skip_locked=True))
+_PLACE = inserting(bookmarks)
+_MOVE = Statement(
+    update(bookmarks)
+    .where(bookmarks.c.source == bindparam("name"))
+    .values(position=bindparam("position"), at=bindparam("at"))
+)
+_BEGIN_HOUR = inserting(hours)
+_ADD = Statement(
+    update(hours)
+    .where(hours.c.start == bindparam("hour"))
+    .values({name: hours.c[name] + bindparam(f"more_{name}") for name in FIGURES})
+)
+_SINCE = Statement(select(hours).where(hours.c.start >= bindparam("since")))
+
+
+def _bookmarks(tx: Transaction, statement: Statement = _BOOKMARKS) -> dict[str, Bookmark]:
+    return {source: Bookmark(position, at) for source, position, at in tx.rows(statement)}
+
+
+def uncounted(tx: Transaction, before: int) -> Uncounted:
+    """Up to AT_ONCE rows of each source, as far as the first that is later than `before`."""
+    found = Uncounted(_bookmarks(tx))
+    for source in _SOURCES:
+        mark = found.since.get(source.name, Bookmark())
+        (after,) = tx.row(source.place, position=mark.position, at=mark.at) or (0,)
+        ((end,),) = tx.rows(source.end, after=after, limit=AT_ONCE, before=before)
+        found.behind |= (end or 0) - after >= AT_ONCE
+        for hour, latest, *counts in tx.rows(source.count, after=after, end=end or 0):
+            found.by_hour[hour].update(dict(zip(source.figures, counts, strict=True)))
+            found.until[source.name] = mark = Bookmark(end, max(mark.at, latest))
+    total = min(int(sum(it.cost for it in span_store.totals_by_model(tx)) * MILLIONTHS), _LARGEST)
+    if more := total - found.since.get(_SPEND, Bookmark()).position:
+        found.by_hour[tx.now - tx.now % HOUR][_SPEND] = more
+        found.until[_SPEND] = Bookmark(total, tx.now)
+    return found
+
+
+def enter(tx: Transaction, found: Uncounted) -> bool:
+    """False if another replica has counted it, or is counting."""
+    if not found.since:
+        tx.lock([b"bookmarks"])
+        if _bookmarks(tx):
+            return False
+        for name in _NAMES:
+            tx.run(_PLACE, source=name, position=0, at=0)
+    elif _bookmarks(tx, _FREE_BOOKMARKS) != found.since:
+        return False
+    for name, mark in found.until.items():
+        tx.run(_MOVE, name=name, position=mark.position, at=mark.at)
+    for hour, counts in found.by_hour.items():
+        if not tx.run(_ADD, hour=hour, **{f"more_{name}": counts[name] for name in FIGURES}):
+            tx.run(_BEGIN_HOUR, start=hour, **{name: counts[name] for name in FIGURES})
+    return True
+
+
+def since(tx: Transaction, start: int) -> tuple[dict[int, Counter[str]], bool]:
+    """By the start of each hour, with what has yet to be counted. True if that was too much to take in at once."""
+    found = uncounted(tx, _LARGEST)
+    for hour, *counts in tx.rows(_SINCE, since=start):
+        found.by_hour[hour].update(dict(zip(FIGURES, counts, strict=True)))
+    return {hour: counts for hour, counts in found.by_hour.items() if hour >= start}, found.behind
+
+
+async def catch_up(ledger: Ledger) -> None:
+    """Raises LedgerUnavailable."""
+    while (found := await ledger.read(lambda tx: uncounted(tx, tx.now - SETTLED_AFTER))).until:
+        # Under steady traffic there is always a little more, and that can wait.
+        if not await ledger.write(partial(enter, found=found)) or not found.behind:
+            return
+
+
+async def keep_counting(ledger: Ledger) -> None:
+    while True:
+        await asyncio.sleep(PAUSE_SECONDS)
+        with logs.surviving("counting_failed"), contextlib.suppress(LedgerUnavailable):
+            await catch_up(ledger)

@@ -1,0 +1,94 @@
+"""Attends to what no caller is waiting for: open checks, approvals, and compensations. Any replica may."""
+
+import asyncio
+import contextlib
+from functools import partial
+
+from gateway.config.checks import Then
+from gateway.core.operation import State
+from gateway.core.refusals import Refusal
+from gateway.db.database import LedgerUnavailable
+from gateway.db.sql import Transaction
+from gateway.features.approvals import store as approval_store
+from gateway.features.probes import actions as probe_actions
+from gateway.features.probes.rules import backoff
+from gateway.features.undo import actions as undo_actions
+from gateway.features.undo import store as undo_store
+from gateway.ledger import details, operations, runs, schedule
+from gateway.ledger.details import OperationDetails
+from gateway.pipeline import background_calls
+from gateway.pipeline.gateway import Gateway
+from gateway.telemetry import logs
+
+POLL_SECONDS = 0.25
+_AT_ONCE = 32
+
+
+async def keep_reconciling(gateway: Gateway) -> None:
+    while True:
+        more = False
+        with logs.surviving("reconciling_failed"), contextlib.suppress(LedgerUnavailable):
+            more = not gateway.stopping and await _start_what_is_due(gateway)
+        await asyncio.sleep(POLL_SECONDS / 10 if more else POLL_SECONDS)
+
+
+async def _start_what_is_due(gateway: Gateway) -> bool:
+    """True if there may be more."""
+    room = max(_AT_ONCE - len(gateway.jobs), 1)
+    servers = tuple(upstream.id for upstream in gateway.config.upstreams.values())
+    operations, compensating, overdue = await gateway.ledger.read_inline(
+        lambda tx: (
+            schedule.due_operations(tx, servers, room),
+            schedule.due_runs(tx, room),
+            undo_store.any_to_alarm(tx),
+        )
+    )
+    if overdue:
+        await gateway.ledger.write(undo_store.alarm)
+    if len(gateway.jobs) >= _AT_ONCE:
+        return False
+    for operation, lock in operations:
+        gateway.once(operation, partial(_attend, gateway, operation, lock))
+    for run in compensating:
+        gateway.once(run, partial(undo_actions.advance, gateway, run))
+    return len(operations) == room
+
+
+async def _attend(gateway: Gateway, operation_id: str, lock: bytes) -> None:
+    def take(tx: Transaction) -> OperationDetails | None:
+        return details.details_of(tx, operation_id) if schedule.take_operation(tx, operation_id) else None
+
+    stored = await gateway.ledger.write(take, [lock])
+    if stored and stored.operation.state is State.HELD:
+        await _attend_to_held(gateway, stored)
+    elif stored and gateway.config.upstream_for(stored.operation.server) is None:
+        await gateway.ledger.write(
+            lambda tx: operations.amend(tx, operations.reread(tx, stored.operation), due_at=None)
+        )
+    elif stored:
+        await probe_actions.verify(gateway, operation_id)
+
+
+async def _attend_to_held(gateway: Gateway, stored: OperationDetails) -> None:
+    held, intent, delay = stored.operation, stored.intent_in(gateway.config), None
+    request, run = await gateway.ledger.read_inline(
+        lambda tx: (approval_store.latest(tx, held), runs.get(tx, held.run))
+    )
+    agent = gateway.config.agent_named(held.principal)
+    may = (
+        agent
+        and intent
+        and agent.grant.has_upstream(intent.upstream)
+        and agent.grant.has_tool(intent.upstream, held.tool)
+    )
+    live = (
+        request is not None
+        and request.status is approval_store.ApprovalStatus.APPROVED
+        and stored.read_at < request.expires_at
+    )
+    to_send = request and live and request.terms.then is Then.SEND and stored.whole and not held.undoes
+    if agent and intent and may and to_send:
+        outcome, delay = await background_calls.send(gateway, agent, run, intent, only=held.id), backoff(held.looks)
+        if isinstance(outcome, Refusal):
+            logs.warning("approved_not_sent", operation=held.id, tool=held.tool, reason=outcome.cause.reason)
+    await gateway.ledger.write(lambda tx: approval_store.come_back(tx, held, delay), [held.content])

@@ -1,0 +1,128 @@
+"""Takes up an edited configuration while the gateway runs. A bad edit changes nothing."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from gateway.auth.authentication import Authenticator
+from gateway.auth.operator_token import with_an_operator
+from gateway.config.config import Config, UpstreamConfig, is_loopback
+from gateway.config.document import BadConfig, Problem, contents_of
+from gateway.db.database import LedgerUnavailable
+from gateway.ledger import matching, registration
+from gateway.pipeline.gateway import Gateway
+from gateway.telemetry import logs
+from gateway.upstreams.upstream import Upstream
+
+POLL_SECONDS = 0.4
+_POLLS_BETWEEN_TRIES = 10
+_NEED_A_RESTART = ("listen", "ledger", "tls")
+_GO_WITH_THE_LEDGER = ("ledger_is_default", "source", "token_file")
+
+
+async def watch(gateway: Gateway, load: Callable[[], Config]) -> None:
+    """Compares contents, since Kubernetes swaps a link and editors replace the file."""
+    seen, complaint, polls = dict(gateway.config.files), None, 0
+    while True:
+        await asyncio.sleep(POLL_SECONDS)
+        with logs.surviving("reload_failed"):
+            before, seen = seen, await asyncio.to_thread(_contents, list(gateway.config.files))
+            # A file that is still changing may be half written, and yet be valid.
+            if seen == gateway.config.files or seen != before:
+                polls = 0
+                continue
+            # What was refused is tried again now and then, since a file that it names may have appeared.
+            if (polls := polls + 1) % _POLLS_BETWEEN_TRIES != 1:
+                continue
+            try:
+                config = await asyncio.to_thread(load)
+                if all(seen.get(path, contents) == contents for path, contents in config.files.items()):
+                    await _apply(gateway, config)
+                    complaint = None
+            except BadConfig as error:
+                if complaint != str(error):
+                    logs.warning(
+                        "reload_refused", problems=[str(problem) for problem in error.problems], kept="the old policy"
+                    )
+                complaint = str(error)
+
+
+def _contents(paths: list[Path]) -> dict[Path, bytes | None]:
+    return {path: contents_of(path) for path in paths}
+
+
+async def _apply(gateway: Gateway, new: Config) -> None:
+    """Raises BadConfig."""
+    old = gateway.config
+    fixed = {name: getattr(old, name) for name in _NEED_A_RESTART if getattr(old, name) != getattr(new, name)}
+    new = replace(new, **fixed, **{name: getattr(old, name) for name in _GO_WITH_THE_LEDGER})
+    if not (is_loopback(new.listen.host) or new.has_agents or new.allow_anonymous):
+        raise BadConfig(
+            [Problem("listen", None, (), f"this would open {new.listen} to anyone until the gateway restarts")]
+        )
+    if new.files[new.pins_file] is None and any(upstream.pins for upstream in old.upstreams.values()):
+        raise BadConfig(
+            [Problem(str(new.pins_file), None, (), "the pins have gone (restore them, or restart to drop them)")]
+        )
+    await refresh_unresolved(gateway)
+    try:
+        new = await registration.register(gateway.ledger, new, old)
+    except LedgerUnavailable:
+        cause = "a change of upstreams or agents must be recorded, and the ledger is unavailable (it is tried again)"
+        raise BadConfig([Problem("the new configuration", None, (), cause)]) from None
+    try:
+        access = Authenticator(new, with_an_operator(new), gateway.access.secret, gateway.access)
+        upstreams = {name: _connection_for(gateway, new, upstream) for name, upstream in new.upstreams.items()}
+    except (OSError, ValueError) as error:
+        raise BadConfig([Problem("the new configuration", None, (), str(error))]) from None
+
+    retired = [upstream for upstream in gateway.upstreams.values() if upstream not in upstreams.values()]
+    for name, upstream in upstreams.items():
+        upstream.config = new.upstreams[name]
+    gateway.config, gateway.access, gateway.upstreams, gateway.catalogs = new, access, upstreams, {}
+    if (old.principals, old.jwt, old.allow_anonymous) != (new.principals, new.jwt, new.allow_anonymous):
+        # Streams have no end of their own. Whoever is still allowed opens them again.
+        for caller in gateway.callers - gateway.calling:
+            caller.dismiss()
+    if retired:
+        gateway.spawn(_retire(gateway, retired))
+    logs.info("reloaded", needs_a_restart=list(fixed) or None)
+
+
+def _connection_for(gateway: Gateway, new: Config, wanted: UpstreamConfig) -> Upstream:
+    """The one in use, with its MCP sessions and child processes, unless the way to reach the server has changed."""
+    present = gateway.upstreams.get(wanted.name)
+    way = wanted.server, wanted.timeout, new.limits.result_size
+    if present and (present.config.server, present.config.timeout, present.largest_answer) == way:
+        return present
+    return Upstream(wanted, new.limits.result_size)
+
+
+async def _retire(gateway: Gateway, upstreams: list[Upstream]) -> None:
+    """Once the calls that began on them have ended, and the writes that those launched."""
+    try:
+        calling = set(gateway.calling)
+        while calling := calling & gateway.calling:
+            await asyncio.sleep(POLL_SECONDS)
+        flights = set(gateway.flights)
+        while flights := flights & gateway.flights.keys():
+            await asyncio.sleep(POLL_SECONDS)
+        await gateway.sessions.close(upstreams)
+    finally:
+        for upstream in upstreams:
+            await upstream.close()
+
+
+async def refresh_unresolved(gateway: Gateway) -> None:
+    with contextlib.suppress(LedgerUnavailable):
+        gateway.unresolved_tools = await gateway.ledger.read(matching.unresolved_tools)
+
+
+async def keep_unresolved_fresh(gateway: Gateway) -> None:
+    """Other replicas may still be running an older policy."""
+    while True:
+        await asyncio.sleep(1)
+        with logs.surviving("refresh_failed"):
+            await refresh_unresolved(gateway)

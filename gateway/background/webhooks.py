@@ -1,0 +1,102 @@
+"""Delivers the ledger's notices, signed as Standard Webhooks specifies, at least once and from any replica."""
+
+import asyncio
+import base64
+import contextlib
+import hmac
+import json
+import ssl
+import time
+
+import aiohttp
+
+from gateway import __version__
+from gateway.config.config import Config
+from gateway.config.webhooks import Webhook
+from gateway.db.database import LedgerUnavailable
+from gateway.db.ledger import Ledger
+from gateway.db.sql import Transaction
+from gateway.ledger import outbox
+from gateway.ledger.outbox import Notice
+from gateway.links import Links
+from gateway.pipeline.gateway import Gateway
+from gateway.telemetry import logs
+from gateway.times import HOUR, MINUTE, SECOND, format_time
+
+POLL_SECONDS = 0.5
+_PATIENCE_SECONDS = 10
+_BUSY_FOR = 3 * _PATIENCE_SECONDS * SECOND
+_DELAYS = (SECOND, 5 * SECOND, 30 * SECOND, 2 * MINUTE, 10 * MINUTE, 30 * MINUTE, *[HOUR] * 24)
+
+
+async def keep_delivering(gateway: Gateway) -> None:
+    """Each endpoint has a task of its own, so that a slow one holds up no other."""
+    busy: dict[str, asyncio.Task[None]] = {}
+    async with asyncio.TaskGroup() as tasks:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            busy = {name: task for name, task in busy.items() if not task.done()}
+            with logs.surviving("webhooks_failed"), contextlib.suppress(LedgerUnavailable):
+                for webhook in await _with_work(gateway.ledger, gateway.config):
+                    if webhook.id not in busy:
+                        busy[webhook.id] = tasks.create_task(_deliver_all(gateway, webhook))
+
+
+async def _with_work(ledger: Ledger, config: Config) -> list[Webhook]:
+    webhooks = config.webhooks
+    # Another gateway on the user's ledger may have webhooks, so one with none leaves new notices for a while.
+    age = MINUTE if config.ledger_is_default and not webhooks else 0
+    if await ledger.read_inline(lambda tx: outbox.any_due(tx, age=age)):
+        await ledger.write(lambda tx: outbox.address(tx, webhooks, age), [outbox.LOCK])
+    if not webhooks:
+        return []
+    return await ledger.read_inline(lambda tx: [webhook for webhook in webhooks if outbox.any_due(tx, webhook.id)])
+
+
+async def _deliver_all(gateway: Gateway, webhook: Webhook) -> None:
+    ledger = gateway.ledger
+    with logs.surviving("webhooks_failed"), contextlib.suppress(LedgerUnavailable):
+        trust = ssl.create_default_context(cafile=webhook.ca) if webhook.ca else True
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(ssl=trust),
+            timeout=aiohttp.ClientTimeout(total=_PATIENCE_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        ) as http:
+            while due := await ledger.write(lambda tx: outbox.take(tx, webhook.id, _BUSY_FOR), [outbox.LOCK]):
+                await asyncio.gather(*(_deliver(gateway, http, webhook, notice) for notice in due))
+
+
+async def _deliver(gateway: Gateway, http: aiohttp.ClientSession, webhook: Webhook, notice: Notice) -> None:
+    failure = await _post(http, webhook, notice, gateway.url)
+    again = failure is not None and notice.tries < len(_DELAYS)
+    if failure:
+        logs.warning("webhook_not_delivered", endpoint=webhook.id, notice=notice.id, cause=failure, will_retry=again)
+
+    def record(tx: Transaction) -> None:
+        if again:
+            outbox.put_off(tx, notice, _DELAYS[notice.tries])
+        else:
+            outbox.drop(tx, notice)
+
+    gateway.ledger.write_later(record, retry=True)
+
+
+async def _post(http: aiohttp.ClientSession, webhook: Webhook, notice: Notice, origin: str) -> str | None:
+    """Why it failed, in words that cannot hold the URL."""
+    facts = json.loads(notice.facts)
+    facts["url"] = Links(origin).about(facts, approval=notice.kind.startswith("approval."))
+    body = json.dumps({"type": notice.kind, "timestamp": format_time(notice.at), "data": facts})
+    now = str(int(time.time()))
+    signature = hmac.digest(webhook.key, f"{notice.id}.{now}.{body}".encode(), "sha256")
+    headers = {
+        "content-type": "application/json",
+        "user-agent": f"onceward/{__version__}",
+        "webhook-id": notice.id,
+        "webhook-timestamp": now,
+        "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
+    }
+    try:
+        async with http.post(webhook.url, data=body.encode(), headers=headers, allow_redirects=False) as response:
+            return None if 200 <= response.status < 300 else f"HTTP {response.status}"
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        return type(error).__name__

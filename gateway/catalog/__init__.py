@@ -1,0 +1,1 @@
+"""What the upstreams list of their tools, and what callers are shown of that."""

@@ -1,0 +1,148 @@
+"""CEL conditions over JSON values."""
+
+import contextlib
+import functools
+import math
+import operator
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import cel_expr_python.cel as cel
+
+from gateway.config import cel_inputs, cel_macros
+from gateway.config.cel_macros import Failed, TooManySteps
+from gateway.protocol.jsonvalue import Json, Number
+
+ON_CALL = ("args", "principal", "run")
+ON_ANSWER = (*ON_CALL, "operation", "result", "text")
+ON_RELEASE = (*ON_ANSWER, "earlier")
+ON_BEFORE = (*ON_CALL, "state", "before")
+ON_SENT = (*ON_ANSWER, "before")
+ON_STATE = (*ON_SENT, "state")
+
+_FEW_VALUES = 300
+_PLAIN_PATH = re.compile(r"[a-z]+(\.[A-Za-z_][A-Za-z0-9_]*)*")
+_TYPES = {"principal": cel.Type.STRING, "run": cel.Type.STRING}
+_ARITHMETIC: dict[str, Callable[[float, float], float]] = {
+    "_+_": operator.add,
+    "_-_": operator.sub,
+    "_*_": operator.mul,
+    "_/_": operator.truediv,
+}
+
+
+class CannotEvaluate(Exception):
+    """Its text names the condition and quotes no value, so it may be logged."""
+
+
+def _mixed(name: str, apply: Callable[[float, float], float]) -> cel.FunctionDecl:
+    orders = ([cel.Type.INT, cel.Type.DOUBLE], [cel.Type.DOUBLE, cel.Type.INT])
+    overloads = [cel.Overload(f"{name}mixed{n}", cel.Type.DOUBLE, order, impl=apply) for n, order in enumerate(orders)]
+    return cel.FunctionDecl(name, overloads)
+
+
+@functools.cache
+def _environment(variables: tuple[str, ...]) -> cel.Env:
+    numbers = cel.CelExtension("mixed_numbers", [_mixed(name, apply) for name, apply in _ARITHMETIC.items()])
+    extensions = [numbers, cel.CelExtension("long_lists", cel_macros.functions())]
+    return cel.NewEnv(variables={name: _TYPES.get(name, cel.Type.DYN) for name in variables}, extensions=extensions)
+
+
+@dataclass(frozen=True)
+class Expression:
+    source: str
+    _compiled: cel.Expression = field(compare=False, repr=False)
+    _variables: tuple[str, ...] = field(compare=False, repr=False)
+    _wanted: cel_inputs.Wanted = field(compare=False, repr=False)
+
+    def value(self, variables: dict[str, Json]) -> Json:
+        """Raises CannotEvaluate."""
+        inputs, converter, cause = {}, cel_inputs.Converter(), "a value is missing or cannot be used in that way"
+        for name, wanted in self._wanted.items():
+            # A variable that is left out fails the expression only if it is needed.
+            try:
+                if name in variables:
+                    inputs[name] = converter.convert(variables[name], wanted)
+            except cel_inputs.PastLimit:
+                cause = f"`{name}` is too large ({cel_inputs.LIMIT})"
+            except (ValueError, RecursionError, OverflowError):
+                pass
+        try:
+            try:
+                if converter.values > _FEW_VALUES:
+                    return self._evaluate_part(self.source, inputs)
+                return _evaluate(self._compiled, inputs)
+            except TooManySteps:
+                return cel_macros.in_stretches(self.source, inputs, self._evaluate_part)
+        except TooManySteps:
+            cause = f"it takes too many steps ({cel_macros.LIMIT})"
+        except Failed:
+            pass
+        raise CannotEvaluate(f"`{self.source}` cannot be evaluated: {cause}")
+
+    def _evaluate_part(self, source: str, variables: dict[str, Json]) -> Json:
+        declared = (*self._variables, *(name for name in variables if name not in self._variables))
+        bound = {name: value for name, value in variables.items() if value is not cel_macros.UNBOUND}
+        return _evaluate(_compiled_part(source, declared), bound)
+
+    def exactly(self, variables: dict[str, Json]) -> Json:
+        """Its value as JSON. Raises CannotEvaluate."""
+        # A plain path is followed outside CEL, which would round a long number.
+        if _PLAIN_PATH.fullmatch(self.source):
+            with contextlib.suppress(KeyError, TypeError):
+                return functools.reduce(operator.getitem, self.source.split("."), variables)
+        return from_cel(self.value(variables))
+
+    def holds(self, variables: dict[str, Json]) -> bool:
+        verdict = self.value(variables)
+        if not isinstance(verdict, bool):
+            raise CannotEvaluate(f"`{self.source}` gave neither true nor false")
+        return verdict
+
+
+def compile_expression(source: str, variables: tuple[str, ...], *, condition: bool = True) -> Expression:
+    """Raises ValueError."""
+    try:
+        compiled = _environment(variables).compile(source)
+    except RuntimeError as error:
+        cause = re.sub(r"^.*?<input>:-?\d+:-?\d+: | \(in container ''\)", "", str(error).partition("\n")[0])
+        hint = f" (it can use {', '.join(variables)})" if "undeclared" in cause else ""
+        raise ValueError(f"not a valid CEL expression: {cause}{hint}") from None
+    if condition and compiled.return_type() not in (cel.Type.BOOL, cel.Type.DYN):
+        raise ValueError(f"a condition must give true or false, and this gives {compiled.return_type().name().lower()}")
+    wanted = {name: fields for name, fields in cel_inputs.wanted_by(source).items() if name in variables}
+    return Expression(source, compiled, variables, wanted)
+
+
+def prepare(**variables: Json) -> dict[str, Json]:
+    """The variables for `value` and `holds`, which convert only what their expression names."""
+    return variables
+
+
+def _evaluate(compiled: cel.Expression, variables: dict[str, Json]) -> Json:
+    try:
+        result = compiled.eval(data=variables)
+        if result.type() != cel.Type.ERROR:
+            return result.plain_value()
+    except (RuntimeError, ValueError, TypeError) as error:
+        if "Iteration budget exceeded" in str(error):
+            raise TooManySteps from None
+    raise Failed
+
+
+@functools.lru_cache(256)
+def _compiled_part(source: str, variables: tuple[str, ...]) -> cel.Expression:
+    return _environment(variables).compile(cel_macros.in_pieces(source))
+
+
+def from_cel(value: Json) -> Json:
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise CannotEvaluate("an expression gave a number that JSON cannot hold")
+        return Number(repr(value))
+    if isinstance(value, list):
+        return [from_cel(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): from_cel(item) for key, item in value.items()}
+    return value if isinstance(value, str | int | None) else str(value)

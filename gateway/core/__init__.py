@@ -1,0 +1,1 @@
+"""What a call is, and what it gets. No I/O."""

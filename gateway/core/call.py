@@ -1,0 +1,293 @@
+"""What one tools/call tells the gateway about its run."""
+
+import dataclasses
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.config.caller_headers import Pairs, Use
+from gateway.config.conditions import ON_CALL, CannotEvaluate, Expression, compile_expression, prepare
+from gateway.config.rules import ArgumentPath, BusinessKey, Effect, Rule
+from gateway.core import identity
+from gateway.core.identity import Identity, IdentityKind, Intent, MissingKeyPart
+from gateway.core.operation import UNSENT, Operation
+from gateway.core.refusals import Cause, Refusal
+from gateway.features.budgets import rules as budget_rules
+from gateway.features.budgets.rules import Addend
+from gateway.features.budgets.settings import Allowance
+from gateway.features.costs.settings import Usage
+from gateway.protocol import jsonvalue
+from gateway.protocol.jsonvalue import JsonObject
+from gateway.times import MINUTE
+
+UNNAMED_RUN_IDLE = 30 * MINUTE
+UNNAMED = "unnamed"
+
+_NO_LIMITS = Allowance()
+_UNNAMED_RUN = re.compile(rf"{UNNAMED}_[0-9A-Z]{{26}}")
+
+
+def as_named(run: str | None) -> str | None:
+    """A caller that passes back the name which a receipt gave to its unnamed run has still named none."""
+    return None if run and _UNNAMED_RUN.fullmatch(run) else run
+
+
+class RunContext(Struct, frozen=True, gc=False):
+    principal: str
+    run: str | None = None
+    group: str | None = None
+    turn: str | None = None
+    usage: Usage | None = None
+    traffic: int = 0
+    counted: bool = False
+    """The call has been counted already, and is only being decided again."""
+    lane: str = ""
+    """Tells one principal's unnamed runs apart, where each MCP session has its own."""
+    trace: str | None = None
+    """The id of the caller's own trace, whose spans belong to this run."""
+    allowance: Allowance = _NO_LIMITS
+    observing: bool = False
+    """No limit will really stop it."""
+
+    @property
+    def key(self) -> tuple[str, str | None, str]:
+        return self.principal, self.run, self.lane
+
+
+def _blocks_forwarded_key(arguments: JsonObject, path: ArgumentPath) -> str | None:
+    """The argument on the way to the key that cannot hold one."""
+    for depth, name in enumerate(path[:-1], 1):
+        inner = arguments.get(name)
+        if not isinstance(inner, dict | None):
+            return ".".join(path[:depth])
+        arguments = inner or {}
+    return None
+
+
+def with_forwarded_key(arguments: JsonObject, path: ArgumentPath, key: str) -> JsonObject:
+    # Some decoders match names in any letter case, and might take the model's.
+    spellings = (path[0].casefold(), ".".join(path).casefold())
+    made_up = [name for name in jsonvalue.keys_like(arguments, spellings) if name.casefold() in spellings]
+    others = jsonvalue.without(arguments, made_up)
+    return others | {path[0]: with_forwarded_key(arguments.get(path[0]) or {}, path[1:], key) if path[1:] else key}
+
+
+def shape_of(rule: Rule) -> str:
+    return _spelled(rule.effect, rule.ignore, rule.key)
+
+
+@functools.lru_cache(4096)
+def _spelled(effect: Effect, ignore: tuple[tuple[str, ...], ...], key: BusinessKey | None) -> str:
+    parts = [part.source if isinstance(part, Expression) else part for part in key.parts] if key else []
+    return json.dumps([effect, ignore, [key.name, parts] if key else None], separators=(",", ":"))
+
+
+@functools.lru_cache(4096)
+def _rule_of(shape: str) -> Rule:
+    effect, ignore, key = json.loads(shape)
+    rule = Rule(Effect(effect), ignore=tuple(map(tuple, ignore)))
+    if key is None:
+        return rule
+    name, parts = key
+    compiled = [
+        compile_expression(part, ON_CALL, condition=False) if isinstance(part, str) else tuple(part) for part in parts
+    ]
+    return dataclasses.replace(rule, key=BusinessKey(tuple(compiled), name))
+
+
+def has_business_key(operation: Operation) -> bool:
+    return _rule_of(operation.shape).key is not None
+
+
+def outlives_its_rule(operation: Operation) -> bool:
+    """Of one that is open. The others were harmless to repeat, or normal to, under the rule that made them."""
+    return operation.state not in UNSENT and (operation.never_twice or has_business_key(operation))
+
+
+def rule_changed(named: Rule, earlier: Operation, arguments: JsonObject, run: str | None) -> bool:
+    """Whether today's rule would give that call another shape than it had. If not, it is only another case."""
+    try:
+        return shape_of(named.for_call(arguments, earlier.principal, run)) != earlier.shape
+    except CannotEvaluate:
+        return True
+
+
+def may_meet(intent: Intent, rule: Rule, earlier: Operation) -> bool:
+    return earlier.principal == intent.owner or rule.key is not None or has_business_key(earlier)
+
+
+def same_content(intent: Intent, rule: Rule, earlier: Operation, arguments: JsonObject) -> bool:
+    then = _as_made(intent, earlier, arguments, None)
+    return any(
+        identity.content_of(then, each) == identity.content_of(intent, each) for each in (rule, _rule_of(earlier.shape))
+    )
+
+
+def same_business_key(intent: Intent, rule: Rule, earlier: Operation, arguments: JsonObject, run: str | None) -> bool:
+    then = _as_made(intent, earlier, arguments, run)
+    return any(_meet(then, intent, each) for each in (rule, _rule_of(earlier.shape)))
+
+
+def _as_made(intent: Intent, earlier: Operation, arguments: JsonObject, run: str | None) -> Intent:
+    """The earlier call, as if it had been to this one's account. The table compares their headers."""
+    alias = earlier.principal, intent.account, run
+    return Intent(earlier.principal, earlier.upstream, earlier.tool, arguments, run, server=earlier.server, alias=alias)
+
+
+def _meet(one: Intent, other: Intent, rule: Rule) -> bool:
+    if rule.key is None:
+        return False
+    try:
+        return identity.business(one, rule, rule.key).digest == identity.business(other, rule, rule.key).digest
+    except MissingKeyPart:
+        return False
+
+
+_MOST_HEADERS = 3
+
+
+def _aliases_of(intent: Intent) -> Iterator[Intent]:
+    """Under a former name of its principal, before a header was known to pick the account, or in its own thread."""
+    if intent.undoes or intent.alias or not (intent.former_names or intent.headers.values or intent.thread):
+        return
+    owners = ("", *(former.name for former in intent.former_names))
+    runs = (intent.run, intent.thread) if intent.thread else (intent.run,)
+    for owner, account, run in itertools.product(owners, _accounts(intent), runs):
+        if (owner, account, run) != ("", intent.account, intent.run):
+            yield replace(intent, alias=(owner or intent.principal, account, run))
+
+
+def _accounts(intent: Intent) -> list[Pairs]:
+    """Each set of its headers that an earlier policy may have taken for the account."""
+    headers = intent.headers.used_as(Use.ACCOUNT, Use.IGNORED)
+    if len(headers) > _MOST_HEADERS:
+        return list(dict.fromkeys([intent.account, ()]))
+    return [some for size in range(len(headers) + 1) for some in itertools.combinations(headers, size)]
+
+
+def may_be_callers(alias: Intent, earlier: Operation) -> bool:
+    """Whether an operation that was found under an alias can be this caller's."""
+    until = next((former.until for former in alias.former_names if former.name == earlier.principal), None)
+    in_time = until is None or earlier.created_at <= until
+    return in_time and not alias.headers.differing(earlier.headers, Use.ACCOUNT)
+
+
+class Leg(Struct, frozen=True, gc=False):
+    """What marks a call as the answer to an `input_required` result."""
+
+    answers: bytes
+    """The digest of its requestState, or of the lack of one."""
+    identity: Identity | None
+    """Only a leg with a requestState can be told from every other."""
+
+
+class Call(Struct, frozen=True, gc=False):
+    intent: Intent
+    rule: Rule
+    content: bytes
+    primary: Identity
+    business: Identity | None
+    leg: Leg | None
+    named: Rule
+    """The tool's whole rule, of which `rule` may be one case."""
+    addends: tuple[Addend, ...] | Refusal = ()
+    """What it adds to the rule's `sums`, or why that cannot be told."""
+    across_chats: Identity | None = None
+    aliases: tuple["Call", ...] = ()
+    """The same call under each other identity that its first try may have had."""
+
+    @property
+    def shape(self) -> str:
+        return shape_of(self.rule)
+
+    @property
+    def inferred(self) -> bool:
+        return self.primary.kind is IdentityKind.INFERRED
+
+    @property
+    def bindable(self) -> list[Identity]:
+        """The identities that name one operation at a time. Identical calls of a tool that is not `once` are many."""
+        identities = [] if self.inferred and self.rule.effect is not Effect.ONCE else [self.primary]
+        return identities + [other for other in (self.business, self.across_chats) if other]
+
+    @property
+    def window(self) -> int | None:
+        """For how long a repeat of this call is stopped. None if for good, or not at all."""
+        windows = [held.window for held in self.bindable]
+        return None if None in windows else max(filter(None, windows), default=None)
+
+
+def leg_of(params: JsonObject, content: bytes) -> Leg | None:
+    state = params.get("requestState")
+    if state is None and params.get("inputResponses") is None:
+        return None
+    answers = identity.request_state_digest(state)
+    return Leg(answers, None if state is None else identity.leg(content, answers))
+
+
+def classify(named: Rule, intent: Intent) -> tuple[Rule, Refusal | None]:
+    """The case of a tool's rule that a call falls under, and its refusal if that denies it."""
+    try:
+        rule = named.for_call(intent.arguments, intent.principal, intent.run)
+    except CannotEvaluate as error:
+        return named, Refusal(Cause.DENIED, detail=f" with these arguments: {error}")
+    if rule.effect is not Effect.DENY:
+        return rule, not_allowed(rule, intent) if rule.effect is Effect.READ else None
+    if rule.conflict:
+        return rule, Refusal(Cause.DENIED, detail=f", because its patterns {' and '.join(rule.conflict)} tie")
+    return rule, Refusal(Cause.DENIED, detail=" with these arguments" if named.cases else "")
+
+
+def not_allowed(rule: Rule, intent: Intent) -> Refusal | None:
+    if rule.allow is None:
+        return None
+    try:
+        if rule.allow.holds(prepare(**intent.variables)):
+            return None
+    except CannotEvaluate as error:
+        return Refusal(Cause.DENIED, detail=f" with these arguments: {error}")
+    return Refusal(Cause.DENIED, detail=f" with these arguments, because `{rule.allow.source}` is false")
+
+
+def identify(intent: Intent, rule: Rule, params: JsonObject, *, named: Rule | None = None) -> Call | Refusal:
+    if rule.require_key and intent.key is None and intent.step is None and intent.undoes is None:
+        return Refusal(Cause.NO_KEY)
+    if (
+        rule.forward_key
+        and rule.forward_key.arg
+        and (blocked := _blocks_forwarded_key(intent.arguments, rule.forward_key.arg))
+    ):
+        return Refusal(Cause.DENIED, detail=f" with these arguments: `{blocked}` must be an object")
+    try:
+        business = identity.business(intent, rule, rule.key) if rule.key else None
+    except MissingKeyPart as part:
+        return Refusal(Cause.NO_KEY_PART, detail=str(part))
+    content = identity.content_of(intent, rule)
+    primary = identity.primary(intent, rule, content)
+    leg = leg_of(params, content)
+    others = (identify(alias, rule, params, named=named) for alias in _aliases_of(intent))
+    return Call(
+        intent,
+        rule,
+        content,
+        primary,
+        business,
+        leg,
+        named or rule,
+        budget_rules.addends(intent, rule),
+        identity.across_chats(intent, rule, content),
+        tuple(other for other in others if isinstance(other, Call)),
+    )
+
+
+def recast(call: Call, intent: Intent) -> Call | Refusal:
+    """The same call with other arguments, or in shadow, under whichever case of its rule that falls."""
+    rule, refusal = classify(call.named, intent)
+    if refusal or rule.effect is Effect.READ:
+        return refusal or Refusal(Cause.DENIED, detail=" as a write any more")
+    return identify(intent, rule, {}, named=call.named)

@@ -1,0 +1,181 @@
+"""An operation, its states, and the moves between them."""
+
+from enum import StrEnum
+
+import msgspec
+
+from gateway.config.rules import Effect, OnUnknown
+
+
+class State(StrEnum):
+    HELD = "held"
+    DENIED = "denied"
+    SENT = "sent"
+    AWAITING_INPUT = "awaiting_input"
+    SUCCEEDED = "succeeded"
+    ERRORED = "errored"
+    UNKNOWN = "unknown"
+    NOT_APPLIED = "not_applied"
+    RELEASED = "released"
+    SHADOWED = "shadowed"
+
+
+class Verification(StrEnum):
+    UNCHECKED = "unchecked"
+    CONFIRMED = "confirmed"
+    CONTRADICTED = "contradicted"
+
+
+PROBED = (State.SUCCEEDED, State.ERRORED, State.UNKNOWN)
+"""The states in which a probe has something to say."""
+UNSENT = (State.HELD, State.DENIED)
+HOPEFUL_PROBES = 10
+"""After this many looks in the background, callers are no longer told that a probe may settle it."""
+
+_UNENDED = (State.SENT, State.AWAITING_INPUT, *UNSENT)
+_COLLECTABLE = (State.SUCCEEDED, State.ERRORED, State.UNKNOWN)
+_ANSWERS = {State.SUCCEEDED, State.ERRORED, State.AWAITING_INPUT, State.NOT_APPLIED}
+
+MOVES: dict[State, set[State]] = {
+    # An approval that is used, one that is refused, or one that expires.
+    State.HELD: {State.SENT, State.DENIED, State.NOT_APPLIED},
+    # An answer, a lost reply, or a task handle, which leaves it sent.
+    State.SENT: {*_ANSWERS, State.UNKNOWN, State.SENT},
+    # The next leg, or an operator.
+    State.AWAITING_INPUT: {State.SENT, State.SUCCEEDED, State.NOT_APPLIED},
+    # A late answer, a probe, an operator, or a harmless second send.
+    State.UNKNOWN: {*_ANSWERS, State.SENT},
+    State.ERRORED: {State.SUCCEEDED, State.NOT_APPLIED, State.RELEASED},
+    # Only an operator can say that a contradicted success had no effect.
+    State.SUCCEEDED: {State.RELEASED, State.NOT_APPLIED},
+    # Likewise, that a late success is true.
+    State.NOT_APPLIED: {State.SUCCEEDED},
+    State.DENIED: set(),
+    State.SHADOWED: set(),
+    State.RELEASED: set(),
+}
+
+
+class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=False):
+    """One intended side effect, however many calls ask for it. A row of the ledger."""
+
+    id: str
+    principal: str
+    upstream: str
+    """The name that its upstream had when it was made."""
+    server: str
+    """That upstream's id, which outlasts the name."""
+    headers: str | None = None
+    """Digests of the caller's headers that may bear on it."""
+    tool: str
+    effect: Effect
+    run: str
+    """The id of the run that first sent it."""
+    key: str | None
+    step: str | None
+    content: bytes
+    identity: bytes
+    shape: str
+    """What its rule said about identity."""
+    on_unknown: OnUnknown
+    window: int | None
+    """How long a repeat is stopped, or None for good."""
+    trace_id: str | None
+    span_id: str | None
+    created_at: int
+    rule: str = ""
+    """The digest of the rule that admitted it."""
+    owners: str | None = None
+    """Names by role, as JSON."""
+    undoes: str | None = None
+    forwarded: str | None = None
+    """Where its key went to the upstream."""
+    first_sent_at: int = 0
+
+    state: State
+    revision: int
+    """Rises with each move, and guards the next one."""
+    changed_at: int
+    detail: str | None = None
+    """Why it is unknown or was not applied, in the gateway's words."""
+
+    owner: str | None
+    """The replica that made the latest attempt. None once an operator or a probe has decided in its place."""
+    attempt: str
+    sent_at: int
+    fallback: State
+    """Where it stands if the latest attempt turns out to have had no effect."""
+    session: bytes
+    request: str
+    """The JSON-RPC id of the latest attempt, as JSON."""
+    expects: bytes | None = None
+    """The digest of the requestState that its next leg must carry."""
+    task: bytes | None = None
+
+    probed: bool = False
+    """Its rule has `verify` or `expect`."""
+    gate: bool = False
+    """Its run's next write waits until its real change has been held against the planned one."""
+    checked: Verification = Verification.UNCHECKED
+    accepted_by: str | None = None
+    due_at: int | None = None
+    """When the reconciler is next to attend to it."""
+    looks: int = 0
+
+    has_result: bool = False
+    pruned: bool = False
+    heard: bool = False
+    """A caller has had its present outcome."""
+    maybe_heard: bool = False
+    """A caller was waiting on a replica that lost its lease. It may have had the outcome unrecorded."""
+    cancelled: bool = False
+    """The user cancelled it, so no later call is its retry."""
+    invited: int = 0
+    """Retries that `in_progress` or `approval_required` asked for and that have not come yet."""
+    waiting: bool = False
+    """A caller is waiting for its outcome right now. Worked out on reading."""
+
+    @property
+    def never_twice(self) -> bool:
+        return self.effect is Effect.ONCE or any(name is not None for name in (self.key, self.step, self.undoes))
+
+    @property
+    def may_settle(self) -> bool:
+        return self.due_at is not None and self.looks < HOPEFUL_PROBES
+
+    @property
+    def landed_late(self) -> bool:
+        """It was settled as having had no effect, and the server has since reported success."""
+        return (
+            self.state is State.NOT_APPLIED and self.checked is Verification.CONTRADICTED and self.accepted_by is None
+        )
+
+    @property
+    def owners_by_role(self) -> dict[str, str]:
+        return msgspec.json.decode(self.owners or "{}", type=dict[str, str])
+
+    @property
+    def missed(self) -> bool:
+        return not self.heard and not self.waiting
+
+    @property
+    def being_delivered(self) -> bool:
+        """It has an outcome, and whether its caller gets it will be known in a moment."""
+        return self.state is not State.SENT and self.waiting and not self.heard
+
+    @property
+    def open(self) -> bool:
+        """Whether an identical call may have to find it without sharing an identity with it."""
+        if self.state in _UNENDED:
+            return True
+        # A restarted agent that meets the doubt takes it into its new run, so that rewording is held back there too.
+        if self.state is State.UNKNOWN and self.never_twice:
+            return True
+        collectable = self.state in _COLLECTABLE
+        # An undo was never an agent's call, so none is owed its answer.
+        owed = not (self.heard or self.undoes or self.cancelled)
+        return collectable and owed and self.effect is not Effect.IDEMPOTENT
+
+    @property
+    def protected_until(self) -> int | None:
+        return None if self.window is None else self.changed_at + self.window

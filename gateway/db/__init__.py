@@ -1,0 +1,1 @@
+"""The database engine under the ledger: connections, transactions, tables and migrations."""

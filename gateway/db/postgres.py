@@ -1,0 +1,233 @@
+"""PostgreSQL as the ledger, shared by any number of replicas."""
+
+import contextlib
+import hashlib
+import ipaddress
+import os
+import subprocess
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psycopg
+from psycopg import errors
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from sqlalchemy import NullPool, create_engine, event
+from sqlalchemy.dialects.postgresql import psycopg as psycopg_dialect
+from sqlalchemy.engine import Dialect, Engine
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+
+from gateway import state
+from gateway.db.clock import SteadyClock
+from gateway.db.database import BadLedger
+from gateway.db.sql import Keyring, Transaction
+from gateway.db.tables import metadata
+from gateway.ledger import continuity, stops
+from gateway.ledger.continuity import Continuity
+from gateway.times import Clock, system_clock
+
+# A cut connection must be noticed well within a lease. The URL may set these otherwise.
+_CONNECTION = {
+    "application_name": "onceward",
+    "client_encoding": "utf8",
+    "connect_timeout": "3",
+    "keepalives_idle": "3",
+    "keepalives_interval": "1",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "5000",
+}
+# Set for each transaction, so that they hold behind a pooler too. The first one frees the locks of a paused replica.
+_BEGIN = """
+    SELECT pg_postmaster_start_time()::text,
+        set_config('idle_in_transaction_session_timeout', '3s', true), set_config('lock_timeout', '5s', true),
+        CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
+"""
+_NOW = "(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
+_LOCK = f"SELECT count(pg_advisory_xact_lock(name)), {_NOW} FROM unnest(%s::bigint[]) AS name"
+# A row that holds its own table's id and its own transaction's. A dump keeps the value, and a restore changes both ids.
+_ORIGIN = "'settings'::regclass::oid || '/' || txid_current() % 4294967296"
+_MARK_ORIGIN = f"INSERT INTO settings VALUES ('ledger/origin', {_ORIGIN}) ON CONFLICT (name) DO NOTHING"
+_MOVE_ORIGIN = (
+    f"UPDATE settings SET value = {_ORIGIN} WHERE name = 'ledger/origin' AND value <> tableoid || '/' || xmin"
+)
+_SERVER = "SELECT pg_postmaster_start_time(), host(inet_server_addr()), current_setting('port'), current_database()"
+_ONE_JOBS_OWN = (psycopg.IntegrityError, psycopg.DataError, errors.DeadlockDetected, errors.ProgramLimitExceeded)
+
+
+class Postgres:
+    reach = "every gateway that uses this database"
+    # A group holds all its locks to its end. With large ones, replicas that meet the same retries take turns.
+    group = 8
+    dialect: Dialect = psycopg_dialect.dialect(paramstyle="pyformat")  # type: ignore[no-untyped-call]
+    error: type[Exception] = psycopg.Error
+
+    def __init__(self, url: str, keys: Keyring, clock: Clock | None = None) -> None:
+        try:
+            given = conninfo_to_dict(url)
+        except psycopg.Error:
+            # The driver's own text may quote the password.
+            raise BadLedger(
+                "the ledger's URL is not one that PostgreSQL understands (percent-encode the password)"
+            ) from None
+        self._options: dict[str, Any] = _CONNECTION | given
+        self.name = f"postgresql://{given.get('host', '')}:{given.get('port', 5432)}/{given.get('dbname', '')}"
+        self._keys = keys
+        self._clock = clock
+        self._cursor: Any = None
+        self.server: object = None
+        self.steady_clock: SteadyClock | None = None
+        self.continuity: Continuity | None = None
+
+    def prepare(self) -> None:
+        """The database is its administrator's to create."""
+
+    def connect(self) -> psycopg.Connection[Any]:
+        connection = psycopg.connect(**self._options)
+        # Each statement must see what was committed while it waited for a lock.
+        connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+        _adapt_to_pooler(connection, connection.execute("SELECT pg_backend_pid()").fetchall())
+        connection.rollback()
+        return connection
+
+    async def _connect_async(self) -> psycopg.AsyncConnection[Any]:
+        connection = await psycopg.AsyncConnection.connect(**self._options)
+        _adapt_to_pooler(connection, await (await connection.execute("SELECT pg_backend_pid()")).fetchall())
+        await connection.rollback()
+        return connection
+
+    def begin(self, connection: Any, locks: Iterable[bytes]) -> Transaction:
+        cursor, locks = connection.execute(_BEGIN), list(locks)
+        self._cursor, self.server = cursor, cursor.fetchone()[0]
+        tx = Transaction(cursor, self.dialect, 0, self._keys, partial(_lock, cursor), held=locks)
+        now = _lock(cursor, locks)
+        tx.now = self._clock() if self._clock else now
+        return tx
+
+    def reading(self, cursor: Any) -> Transaction:
+        cursor.execute(f"SELECT {_NOW}")
+        return Transaction(cursor, self.dialect, self._clock() if self._clock else cursor.fetchone()[0], self._keys)
+
+    def keep_time(self) -> None:
+        self.steady_clock = None if self._clock else SteadyClock()
+
+    def clock(self) -> int:
+        return (self._clock or system_clock)()
+
+    def wall_clock(self, tx: Transaction) -> int:
+        return int(self._cursor.execute(f"SELECT {_NOW}").fetchone()[0])
+
+    def signs_of_restore(self, tx: Transaction) -> str | None:
+        # This fails until the table has its primary key, so a restore that is under way is not written into.
+        self._cursor.execute(_MARK_ORIGIN)
+        return "It was restored from a dump." if self._cursor.execute(_MOVE_ORIGIN).rowcount else None
+
+    def timeline(self, tx: Transaction) -> str:
+        # A service that has replaced PostgreSQL's storage may have no WAL to ask about.
+        refusals = (psycopg.NotSupportedError, errors.ObjectNotInPrerequisiteState, errors.InsufficientPrivilege)
+        with contextlib.suppress(*refusals), self._cursor.connection.transaction():
+            return str(self._cursor.execute("SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8)").fetchone()[0])
+        return ""
+
+    def advice_on(self, error: Exception) -> str | None:
+        if not isinstance(error, errors.UndefinedTable):
+            return None
+        return f"Its tables are gone: restore them, or make new ones with `onceward ledger migrate`. {stops.WAY_ON}"
+
+    def is_outage(self, error: Exception) -> bool:
+        return isinstance(error, psycopg.Error) and not isinstance(error, _ONE_JOBS_OWN)
+
+    def is_broken(self, connection: Any) -> bool:
+        return bool(connection.closed)
+
+    def inspection_engine(self) -> Engine:
+        return create_engine("postgresql+psycopg://", creator=self.connect, poolclass=NullPool)
+
+    def migration_engine(self) -> Engine:
+        engine = self.inspection_engine()
+        event.listen(engine, "begin", lambda connection: _lock(connection.connection.cursor(), [b"migration"]))
+        return engine
+
+    def reading_engine(self) -> AsyncEngine:
+        return create_async_engine(
+            "postgresql+psycopg://",
+            async_creator=self._connect_async,
+            isolation_level="REPEATABLE READ",
+            pool_size=4,
+            max_overflow=0,
+            pool_pre_ping=True,
+            pool_reset_on_return=None,
+        )
+
+    def check(self) -> None:
+        """PostgreSQL checks its own pages."""
+
+    def back_up(self, target: Path) -> None:
+        with self.connect() as connection:
+            (schema,) = connection.execute("SELECT quote_ident(current_schema())").fetchall()[0]
+            options = dict(self._options) if connection.prepare_threshold else self._past_the_pooler(connection)
+            # For a ledger that only an earlier release has served. A standby or a backup's own role cannot write.
+            with contextlib.suppress(errors.ReadOnlySqlTransaction, errors.InsufficientPrivilege):
+                connection.execute(_MARK_ORIGIN)
+        # The database may hold other programs' data too.
+        tables = [f"--table={schema}.{table}" for table in (*metadata.tables, "alembic_version")]
+        password = {"PGPASSWORD": options.pop("password")} if "password" in options else {}
+        command = [
+            "pg_dump",
+            "--format=custom",
+            "--no-password",
+            *tables,
+            f"--file={target}",
+            f"--dbname={make_conninfo(**options)}",
+        ]
+        try:
+            dumped = subprocess.run(command, env=os.environ | password, capture_output=True, text=True, check=False)
+        except FileNotFoundError:
+            raise BadLedger("a PostgreSQL ledger is backed up with pg_dump, which is not on the PATH") from None
+        if dumped.returncode:
+            raise BadLedger(f"cannot back up the ledger {self.name}: {dumped.stderr.strip()}")
+
+    def _past_the_pooler(self, pooled: psycopg.Connection[Any]) -> dict[str, Any]:
+        """How to reach the same server directly. Raises BadLedger.
+
+        pg_dump empties its session's search path, and a pooler would hand that session to the gateways afterwards.
+        """
+        started, address, port, name = pooled.execute(_SERVER).fetchall()[0]
+        beside_the_pooler = address is None or ipaddress.ip_address(address).is_loopback
+        options = self._options | {"port": port, "dbname": name} | ({} if beside_the_pooler else {"host": address})
+        with contextlib.suppress(psycopg.OperationalError), psycopg.connect(**options) as direct:
+            if direct.execute(_SERVER).fetchall()[0][0] == started:
+                return options
+        raise BadLedger(
+            f"cannot back up the ledger {self.name}: pg_dump cannot work through a connection pooler, and the server "
+            "behind it cannot be reached from here. Give the server's own URL with --ledger"
+        )
+
+    def announce(self, replica: str) -> None:
+        self.keep_time()
+        # One database may hold several ledgers, in schemas that the user or the options choose.
+        place = " ".join([self.name, *(self._options.get(name, "") for name in ("service", "user", "options"))])
+        self.continuity = Continuity(replica, [continuity.folder_under(state.folder(), place)])
+
+    def has_exited(self, replica: str) -> bool:
+        return False
+
+    def close(self) -> None:
+        if self.continuity:
+            self.continuity.close()
+
+
+def _adapt_to_pooler(connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any], pid: list[Any]) -> None:
+    """Behind a pooler each transaction may have another session, which lacks the statements that the last prepared.
+
+    A pooler greets its clients with a process id of its own making, so that it can route their cancellations.
+    """
+    if pid != [(connection.info.backend_pid,)]:
+        connection.prepare_threshold = None
+
+
+def _lock(cursor: Any, names: list[bytes]) -> int:
+    """Takes the locks in one order, so that two groups cannot deadlock, and gives the time after that."""
+    numbers = {int.from_bytes(hashlib.sha256(name).digest()[:8], signed=True) for name in names}
+    now: int = cursor.execute(_LOCK, ["{" + ",".join(map(str, sorted(numbers))) + "}"]).fetchone()[1]
+    return now

@@ -1,0 +1,68 @@
+"""Values that every replica must share."""
+
+import secrets
+
+from sqlalchemy import bindparam, delete, select
+
+from gateway.db.sql import Statement, Transaction, inserting
+from gateway.db.tables.gateways import settings
+
+_GET = Statement(select(settings.c.value).where(settings.c.name == bindparam("name")))
+_KEYS = Statement(select(settings.c.name, settings.c.value).where(settings.c.name.like("key/%")))
+_UNDER = Statement(select(settings.c.name, settings.c.value).where(settings.c.name.like(bindparam("names"))))
+_ADD = inserting(settings)
+_DROP = Statement(delete(settings).where(settings.c.name == bindparam("name")))
+_DROP_BELOW = Statement(
+    delete(settings).where(settings.c.name.like(bindparam("names")), settings.c.value < bindparam("value"))
+)
+
+
+def get(tx: Transaction, name: str) -> str | None:
+    row = tx.row(_GET, name=name)
+    return row[0] if row else None
+
+
+def put(tx: Transaction, name: str, value: str) -> None:
+    tx.lock([f"setting/{name}".encode()])
+    tx.run(_DROP, name=name)
+    tx.run(_ADD, name=name, value=value)
+
+
+def drop(tx: Transaction, name: str) -> None:
+    tx.run(_DROP, name=name)
+
+
+def under(tx: Transaction, prefix: str) -> dict[str, str]:
+    """The values whose names begin so, by the rest of their names."""
+    return {name.removeprefix(prefix): value for name, value in tx.rows(_UNDER, names=f"{prefix}%")}
+
+
+def adopt_keys(tx: Transaction) -> bool:
+    """Notes the key that encrypts from now on. False if the latest key that the ledger has used is not here."""
+    tx.lock([b"setting/keys"])
+    used = [name.removeprefix("key/") for name, _ in sorted(tx.rows(_KEYS), key=lambda row: int(row[1]))]
+    if used and used[-1] not in tx.keys.names:
+        return False
+    for name in set(tx.keys.names[:1]) - set(used):
+        tx.run(_ADD, name=f"key/{name}", value=str(len(used)))
+    return True
+
+
+def shared_secret(tx: Transaction, name: str) -> bytes:
+    """Made by the first replica that asks."""
+    tx.lock([f"setting/{name}".encode()])
+    if (value := get(tx, name)) is None:
+        put(tx, name, value := secrets.token_hex(32))
+    return bytes.fromhex(value)
+
+
+def sign_out(tx: Transaction, sign_in: str, remembered: int) -> None:
+    """Ends a sign-in to the console, and forgets those that would have ended by now anyway."""
+    tx.lock([b"setting/signed_out"])
+    # Padded, so that the times compare as text.
+    tx.run(_DROP_BELOW, names="signed_out/%", value=f"{tx.now:020}")
+    put(tx, f"signed_out/{sign_in}", f"{tx.now + remembered:020}")
+
+
+def is_signed_out(tx: Transaction, sign_in: str) -> bool:
+    return get(tx, f"signed_out/{sign_in}") is not None

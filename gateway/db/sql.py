@@ -1,0 +1,230 @@
+"""Encrypts stored arguments and results with AES-256-GCM, under keys from the environment."""
+
+import contextlib
+import hmac
+import operator
+import os
+import re
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple, cast
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from msgspec import Struct
+from sqlalchemy import (
+    ColumnElement,
+    CompoundSelect,
+    Delete,
+    Insert,
+    Integer,
+    Select,
+    Table,
+    Update,
+    bindparam,
+    delete,
+    exists,
+    insert,
+    literal_column,
+    or_,
+    select,
+    tuple_,
+)
+from sqlalchemy.engine import Dialect
+from sqlalchemy.engine.interfaces import DBAPICursor
+from sqlalchemy.sql import ClauseElement
+
+_NONCE = 12
+
+
+class Keyring:
+    """The first key encrypts, and all of them decrypt. With none, payloads are stored as they are."""
+
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        self._keys = {_derive(secret.encode(), b"name")[:8].hex(): secret.encode() for secret in secrets}
+        self.names = tuple(self._keys)
+
+    def seal(self, data: bytes, place: str) -> tuple[str | None, bytes]:
+        """The name of the key, and the bytes to store. They open only in the same `place`."""
+        if not self.names:
+            return None, data
+        nonce = os.urandom(_NONCE)
+        return self.names[0], nonce + self._cipher(self.names[0], place).encrypt(nonce, data, None)
+
+    def open(self, name: str | None, stored: bytes, place: str) -> bytes | None:
+        """None if the key is not here, or the bytes were changed."""
+        if name is None:
+            return stored
+        try:
+            return self._cipher(name, place).decrypt(stored[:_NONCE], stored[_NONCE:], None)
+        except (KeyError, InvalidTag, ValueError):
+            return None
+
+    def _cipher(self, name: str, place: str) -> AESGCM:
+        # A key for each payload, so that random nonces stay safe however many a ledger holds.
+        return AESGCM(_derive(self._keys[name], f"payload/{place}".encode()))
+
+
+def _derive(secret: bytes, purpose: bytes) -> bytes:
+    return hmac.digest(secret, b"onceward/" + purpose, "sha256")
+
+
+Row = tuple[Any, ...]
+
+_ONE = literal_column("1", Integer)
+
+
+class Raced(Exception):
+    """A guarded change found its row changed. The transaction is run again."""
+
+
+class Statement:
+    def __init__(self, clause: ClauseElement) -> None:
+        self.changes = cast(Table, clause.table).name if isinstance(clause, Insert | Update | Delete) else None
+        self.compiled = _ByDialect(clause)
+
+
+class Compiled(NamedTuple):
+    sql: str
+    arranged: Callable[[dict[str, Any]], Any]
+    """Turns named parameters into the values that the driver takes."""
+    words: frozenset[str]
+    """Among them is every table that it reads or changes."""
+
+
+class _ByDialect(dict[Dialect, Compiled]):
+    def __init__(self, clause: ClauseElement) -> None:
+        self._clause = clause
+
+    def __missing__(self, dialect: Dialect) -> Compiled:
+        compiled: Any = self._clause.compile(dialect=dialect)
+        fixed = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
+        in_order = _in_order(compiled.positiontup)
+        arranged = (lambda given: in_order(fixed | given)) if fixed else in_order
+        self[dialect] = Compiled(str(compiled), arranged, frozenset(re.findall(r"\w+", str(compiled))))
+        return self[dialect]
+
+
+def _in_order(names: list[str] | None) -> Callable[[dict[str, Any]], Any]:
+    if names is None:
+        return dict
+    return operator.itemgetter(*names) if len(names) > 1 else lambda values: [values[name] for name in names]
+
+
+class Seldom(Statement):
+    """A question for wide rows that nearly always finds none, and so is first asked whether there are any.
+
+    Only of SQLite, whose driver takes longer to describe the columns than to find no row.
+    """
+
+    def __init__(self, clause: Select[Any] | CompoundSelect[Any]) -> None:
+        super().__init__(clause)
+        parts = cast(list[Select[Any]], clause.selects) if isinstance(clause, CompoundSelect) else [clause]
+        self.exists = or_(*(exists(it.with_only_columns(_ONE, maintain_column_froms=True)) for it in parts))
+        self.any = any_of(self)
+
+
+def any_of(*questions: Seldom) -> Statement:
+    """Has a row if one of them has."""
+    return Statement(select(_ONE).where(or_(*(question.exists for question in questions))))
+
+
+def inserting(table: Table, *, without: str = "") -> Statement:
+    """Inserts a row, from parameters named after the columns."""
+    values: dict[str, Any] = {column.name: bindparam(column.name) for column in table.c if column.name != without}
+    return Statement(insert(table).values(values).inline())
+
+
+def dropping(table: Table, *conditions: ColumnElement[bool]) -> Statement:
+    """Deletes up to `most` rows, and waits for none."""
+    due = select(*table.primary_key).where(*conditions).limit(bindparam("most")).with_for_update(skip_locked=True)
+    return Statement(delete(table).where(tuple_(*table.primary_key).in_(due)))
+
+
+class Locks(Struct, frozen=True):
+    """The names of locks, worked out only for a database that takes them."""
+
+    names: Callable[[], Iterable[bytes]]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.names())
+
+
+class Transaction:
+    def __init__(
+        self,
+        cursor: DBAPICursor,
+        dialect: Dialect,
+        now: int,
+        keys: Keyring,
+        lock: Callable[[list[bytes]], object] | None = None,
+        held: Iterable[bytes] = (),
+    ) -> None:
+        self.now = now
+        self.keys = keys
+        self._cursor = cursor
+        self._dialect = dialect
+        self._embedded = dialect.name == "sqlite"
+        self._lock = lock
+        self._held = set(held)
+        self._memos: dict[str | None, dict[Any, Any]] = {}
+        self._gathered: dict[str | None, tuple[Statement, list[dict[str, Any]]]] = {}
+        self._gathering = False
+
+    def memo(self, table: Table) -> dict[Any, Any]:
+        """For what was found in a table, until the table changes. On PostgreSQL others change it, so nothing stays."""
+        return self._memos.setdefault(table.name, {}) if self._embedded else {}
+
+    def lock(self, names: Iterable[bytes]) -> None:
+        """Keeps every other transaction that asks for one of these names waiting until this one ends."""
+        if self._lock and (wanted := [name for name in names if name not in self._held]):
+            self._lock(wanted)
+            self._held.update(wanted)
+
+    @contextlib.contextmanager
+    def gathering(self) -> Generator[None]:
+        """Within it, appended rows wait to go in together, which costs half as much. No statement can tell.
+
+        A row that the database refuses may so raise later than its `append`.
+        """
+        self._gathering = True
+        yield
+        self._gathering = False
+        self._put_in(list(self._gathered))
+
+    def append(self, statement: Statement, /, **parameters: Any) -> None:
+        """Inserts into a table that no foreign key points at."""
+        first, rows = self._gathered.get(statement.changes, (None, []))
+        if first is statement:
+            rows.append(parameters)
+        elif first or not self._gathering or statement.changes in self._memos:
+            self.execute(statement, parameters)
+        else:
+            self._gathered[statement.changes] = statement, [parameters]
+
+    def _put_in(self, tables: Iterable[str | None]) -> None:
+        for table in tables:
+            statement, rows = self._gathered.pop(table)
+            sql, arranged, _ = statement.compiled[self._dialect]
+            self._cursor.executemany(sql, list(map(arranged, rows)))
+
+    def execute(self, statement: Statement, parameters: dict[str, Any]) -> DBAPICursor:
+        sql, arranged, words = statement.compiled[self._dialect]
+        if not words.isdisjoint(self._gathered):
+            self._put_in(words.intersection(self._gathered))
+        if statement.changes in self._memos:
+            del self._memos[statement.changes]
+        self._cursor.execute(sql, arranged(parameters))
+        return self._cursor
+
+    def run(self, statement: Statement, /, **parameters: Any) -> int:
+        """How many rows it changed."""
+        return self.execute(statement, parameters).rowcount
+
+    def rows(self, statement: Statement, /, **parameters: Any) -> list[Row]:
+        if isinstance(statement, Seldom) and self._embedded and not self.execute(statement.any, parameters).fetchall():
+            return []
+        return self.execute(statement, parameters).fetchall()  # type: ignore[return-value]
+
+    def row(self, statement: Statement, /, **parameters: Any) -> Row | None:
+        rows = self.rows(statement, **parameters)
+        return rows[0] if rows else None

@@ -1,0 +1,417 @@
+"""Watches a SQLite ledger's files, and copies its write-ahead log (WAL) into the main one.
+
+SQLite goes on using files that were deleted, replaced or overwritten under it, and what it writes then is lost.
+"""
+
+import contextlib
+import fcntl
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Generator, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import platformdirs
+from sqlalchemy import URL, NullPool, create_engine, event
+from sqlalchemy.dialects import sqlite
+from sqlalchemy.engine import Dialect, Engine
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+
+from gateway import state
+from gateway.config.rules import Effect, OnUnknown
+from gateway.core.operation import State, Verification
+from gateway.db import shared_values
+from gateway.db.clock import SteadyClock
+from gateway.db.database import BadLedger, LedgerUnavailable
+from gateway.db.sql import Keyring, Transaction
+from gateway.features.loops.rules import AnswerKind
+from gateway.ledger import continuity, stops
+from gateway.ledger.continuity import Continuity
+from gateway.ledger.payloads import Payload
+from gateway.times import Clock, format_time, system_clock
+
+# Each checkpoint copies the same few index pages again, so they are far apart.
+WAL_LIMIT = 16 << 20
+_RETRY_AFTER_BYTES = 1 << 20
+
+RESTORED = "ledger/restored"
+"""The setting in which a file says that it is not the latest, until a gateway has stopped writes for that."""
+GENERATION = "ledger/generation"
+"""The setting that holds the number of the last complete checkpoint. The main file's header holds it too."""
+
+_GONE = (
+    "Its file was deleted or replaced while a gateway ran.",
+    "Its -wal file was deleted or replaced while a gateway ran.",
+    "Its -shm file was deleted or replaced while a gateway ran.",
+)
+_OVERWRITTEN = "Its file was emptied, or overwritten with an older copy."
+
+
+class Displaced(Exception):
+    """The text says what happened to the files."""
+
+
+class LedgerFiles:
+    """It never opens them but through SQLite: closing any other descriptor would drop this process's locks on them."""
+
+    def __init__(self, path: Path, connect: Callable[[], sqlite3.Connection]) -> None:
+        self._path = path
+        self._connect = connect
+        self._names = (str(path), f"{path.resolve()}-wal", f"{path.resolve()}-shm")
+        self._keeper: sqlite3.Connection | None = None
+        self._inodes: list[int | None] = []
+        self._main_as_seen: tuple[int, int] | None = None
+        self._generation: int | None = None
+        self._checkpoint_at = WAL_LIMIT
+
+    def watch(self) -> None:
+        # SQLite itself deletes the -wal and -shm files when the last connection closes.
+        self._keeper = self._connect()
+        self._keeper.execute("PRAGMA user_version").fetchall()
+        self._inodes = [found and found.st_ino for found in map(_stat, self._names)]
+
+    def need_upkeep(self) -> bool:
+        """Raises Displaced."""
+        main, wal, _ = found = list(map(_stat, self._names))
+        for inode, now, what in zip(self._inodes, found, _GONE, strict=False):
+            if inode != (now and now.st_ino):
+                raise Displaced(what)
+        if wal and wal.st_size <= WAL_LIMIT:
+            self._checkpoint_at = WAL_LIMIT
+        changed = bool(self._inodes) and _version(main) != self._main_as_seen
+        return changed or (wal is not None and wal.st_size > self._checkpoint_at)
+
+    def check(self) -> int:
+        """Gives the main file's generation. Raises Displaced."""
+        self.need_upkeep()
+        generation = self._generation_on_disk()
+        if generation is None or generation < (self._generation or 0):
+            raise Displaced(_OVERWRITTEN)
+        return generation
+
+    def upkeep(self, connection: sqlite3.Connection, tx: Transaction) -> None:
+        """Checks the main file, and checkpoints if that is due. It commits `tx`. Raises Displaced."""
+        main, generation, known = _stat(self._names[0]), self.check(), self._generation
+        if known is None and generation < int(shared_values.get(tx, GENERATION) or 0):
+            # An older main file lies under the WAL that a killed gateway left.
+            shared_values.put(tx, RESTORED, _OVERWRITTEN)
+        # A new generation makes every copy that was taken until now recognisable as older.
+        by_another_program = generation == known and _version(main) != self._main_as_seen
+        self._generation, self._main_as_seen = generation, _version(main)
+        if known is None or by_another_program or self._wal_size() > self._checkpoint_at:
+            connection.execute("PRAGMA shrink_memory")
+            self._checkpoint(connection, tx)
+        connection.commit()
+
+    def _checkpoint(self, connection: sqlite3.Connection, tx: Transaction) -> None:
+        """Before 3.51.3, SQLite can corrupt a file if one connection restarts the WAL as another begins a checkpoint.
+
+        Only a writer restarts it, so one connection holds the write lock while a second checkpoints. SQLite's automatic
+        checkpoints take no such lock, and its FULL ones go on without it when it is busy.
+        """
+        (current,) = connection.execute("PRAGMA user_version").fetchone()
+        generation = max(current, self._generation or 0) + 1
+        connection.execute(f"PRAGMA user_version = {generation}")
+        connection.commit()
+        connection.execute("BEGIN IMMEDIATE")
+        with contextlib.closing(self._connect()) as second:
+            busy, frames, copied = second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+        self._generation, self._main_as_seen = self._generation_on_disk(), _version(_stat(self._names[0]))
+        # A reader may hold it up. Only a transaction that begins after it can restart the WAL.
+        self._checkpoint_at = max(WAL_LIMIT, self._wal_size() + _RETRY_AFTER_BYTES)
+        connection.rollback()
+        # SQLite syncs only a complete one, and a power cut must not leave the header behind the setting.
+        if not busy and frames == copied:
+            connection.execute("BEGIN IMMEDIATE")
+            shared_values.put(tx, GENERATION, str(generation))
+
+    def _generation_on_disk(self) -> int | None:
+        """From the main file alone, whatever the WAL holds. None if that is not a database."""
+        uri = f"{self._path.absolute().as_uri()}?immutable=1"
+        with contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
+            # After a partial checkpoint, the header may count pages that are still in the WAL.
+            connection.execute("PRAGMA writable_schema = ON")
+            try:
+                return int(connection.execute("PRAGMA user_version").fetchone()[0])
+            except sqlite3.DatabaseError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_NOTADB:
+                    raise
+                return None
+
+    def _wal_size(self) -> int:
+        return wal.st_size if (wal := _stat(self._names[1])) else 0
+
+    def salvage(self) -> None:
+        """Saves the commits in a deleted WAL, which this process still has open, unless a new one has been begun."""
+        if self._keeper and not self._wal_size() and _version(_stat(self._names[0])) == self._main_as_seen:
+            with contextlib.suppress(sqlite3.Error):
+                self._keeper.execute("PRAGMA wal_checkpoint(FULL)").fetchall()
+
+    def close(self) -> None:
+        if self._keeper:
+            self._keeper.close()
+            self._keeper = None
+
+
+def _stat(name: str) -> os.stat_result | None:
+    try:
+        return os.stat(name)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        # An outage, which says nothing about the file.
+        raise sqlite3.OperationalError(error.strerror) from None
+
+
+def _version(file: os.stat_result | None) -> tuple[int, int] | None:
+    return (file.st_size, file.st_mtime_ns) if file else None
+
+
+_T = TypeVar("_T")
+
+_SCRATCH = "scratch"
+_BUSY_SECONDS = 3
+_MIGRATION_BUSY_SECONDS = 120
+_PRAGMAS = (
+    "synchronous = FULL",
+    "fullfsync = ON",
+    "foreign_keys = ON",
+    "secure_delete = ON",
+    "cache_size = -16000",
+    # LedgerFiles checkpoints, in a way that is safe with several writers on every version of SQLite.
+    "wal_autocheckpoint = 0",
+    f"journal_size_limit = {WAL_LIMIT}",
+)
+
+
+# For a value with no adapter, the driver raises and drops an error before it binds it as these do.
+sqlite3.register_adapter(type(None), {None: None}.get)
+sqlite3.register_adapter(bytes, bytes)
+sqlite3.register_adapter(bool, int)
+for _words in (State, Verification, Effect, OnUnknown, Payload, AnswerKind):
+    sqlite3.register_adapter(_words, str)
+
+
+class Sqlite:
+    reach = "only gateways on this machine that open this same file"
+    group = 128
+    dialect: Dialect = sqlite.dialect(paramstyle="qmark")
+    error: type[Exception] = sqlite3.Error
+    server: object = None
+
+    def __init__(self, path: Path, clock: Clock = system_clock, keys: Keyring | None = None) -> None:
+        self.path = path
+        self.name = str(path)
+        self.clock = clock
+        self._keys = keys or Keyring()
+        self.steady_clock: SteadyClock | None = None
+        self.continuity: Continuity | None = None
+        self.displaced: str | None = None
+        """What happened to the files under this process, and the way on. It never uses them again."""
+        self._files = LedgerFiles(path, self.connect)
+        self._glancing: sqlite3.Connection | None = None
+        self._presences = Path(f"{path.resolve()}-replicas")
+        self._presence: tuple[Path, int] | None = None
+
+    def prepare(self) -> None:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            # SQLite gives its -wal and -shm files the mode of this one.
+            with contextlib.suppress(FileExistsError):
+                os.close(os.open(self.path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        except OSError as error:
+            raise BadLedger(f"cannot create the ledger {self.name}: {error.strerror}") from None
+
+    def mark_as_scratch(self) -> None:
+        """For a ledger that is thrown away with its folder, and must leave nothing in the user's state folder."""
+        self._presences.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (self._presences / _SCRATCH).touch()
+
+    def connect(self, busy_seconds: float = _BUSY_SECONDS) -> sqlite3.Connection:
+        self._refuse_if_displaced()
+        uri = f"{self.path.absolute().as_uri()}?mode=rw"
+        connection = sqlite3.connect(
+            uri, uri=True, timeout=busy_seconds, isolation_level=None, cached_statements=256, check_same_thread=False
+        )
+        try:
+            _enter_wal_mode(connection, busy_seconds)
+            for pragma in _PRAGMAS:
+                connection.execute(f"PRAGMA {pragma}")
+        except sqlite3.Error:
+            connection.close()
+            raise
+        return connection
+
+    def begin(self, connection: Any, locks: Iterable[bytes]) -> Transaction:
+        self._refuse_if_displaced()
+        with self._noticing_displacement():
+            if self._files.need_upkeep():
+                self._files.upkeep(connection, self._begin(connection))
+        return self._begin(connection)
+
+    def _begin(self, connection: Any) -> Transaction:
+        # One writer at a time, so no lock by name is needed. A script lets go of the interpreter only once.
+        return Transaction(connection.executescript("BEGIN IMMEDIATE"), self.dialect, self.clock(), self._keys)
+
+    @contextlib.contextmanager
+    def _noticing_displacement(self) -> Generator[None]:
+        try:
+            yield
+        except Displaced as seen:
+            self.displaced = f"{seen} Every gateway that uses it must be restarted. {stops.WAY_ON}"
+            if self.continuity:
+                self.continuity.testify(str(seen))
+            self._files.salvage()
+            self._refuse_if_displaced()
+
+    def _refuse_if_displaced(self) -> None:
+        if self.displaced:
+            raise sqlite3.OperationalError(self.displaced)
+
+    def advice_on(self, error: Exception) -> str | None:
+        # Files that have been tampered with can fail in any way, even before a transaction begins.
+        if not self.displaced:
+            with contextlib.suppress(sqlite3.Error), self._noticing_displacement():
+                self._files.check()
+        return self.displaced
+
+    def keep_time(self) -> None:
+        self.steady_clock = SteadyClock() if self.clock is system_clock else None
+
+    def wall_clock(self, tx: Transaction) -> int:
+        return self.clock()
+
+    def signs_of_restore(self, tx: Transaction) -> str | None:
+        if seen := shared_values.get(tx, RESTORED):
+            shared_values.drop(tx, RESTORED)
+        return seen
+
+    def timeline(self, tx: Transaction) -> str:
+        return ""
+
+    def reading(self, cursor: Any) -> Transaction:
+        cursor.execute("BEGIN")
+        return Transaction(cursor, self.dialect, self.clock(), self._keys)
+
+    def read_inline(self, question: Callable[[Transaction], _T]) -> _T:
+        """On the caller's thread, and so it fails rather than wait for a lock."""
+        self._refuse_if_displaced()
+        connection = self._glancing = self._glancing or self.connect(busy_seconds=0)
+        try:
+            return question(self.reading(connection.cursor()))
+        finally:
+            connection.rollback()
+
+    def is_outage(self, error: Exception) -> bool:
+        return type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError)
+
+    def is_broken(self, connection: Any) -> bool:
+        return False
+
+    def _connect_read_only(self) -> sqlite3.Connection:
+        return sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro", uri=True, timeout=_MIGRATION_BUSY_SECONDS)
+
+    def check(self) -> None:
+        try:
+            with contextlib.closing(self._connect_read_only()) as connection:
+                (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+        except sqlite3.OperationalError as error:
+            raise BadLedger(f"cannot open the ledger {self.name}: {error}") from None
+        except sqlite3.DatabaseError as error:
+            verdict = str(error)
+        if verdict != "ok":
+            raise BadLedger(
+                f"the ledger {self.name} is corrupt ({' '.join(verdict.split())}). It was left untouched. "
+                "A new ledger would forget what has been done, so restore a backup if you have one"
+            )
+
+    def back_up(self, target: Path) -> None:
+        try:
+            with contextlib.closing(self._connect_read_only()) as connection:
+                connection.execute("VACUUM INTO ?", [str(target.absolute())])
+            with contextlib.closing(sqlite3.connect(target)) as copy, copy:
+                tx = Transaction(copy.cursor(), self.dialect, self.clock(), self._keys)  # type: ignore[arg-type]
+                shared_values.put(tx, RESTORED, f"It was restored from a backup made at {format_time(tx.now)}.")
+                shared_values.drop(tx, GENERATION)
+                copy.execute("PRAGMA user_version = 0")
+        except sqlite3.Error as error:
+            raise BadLedger(f"cannot back up the ledger {self.name}: {error}") from None
+
+    def inspection_engine(self) -> Engine:
+        return create_engine("sqlite://", creator=self._connect_read_only, poolclass=NullPool)
+
+    def migration_engine(self) -> Engine:
+        engine = create_engine("sqlite://", creator=lambda: self.connect(_MIGRATION_BUSY_SECONDS), poolclass=NullPool)
+        event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
+        return engine
+
+    def reading_engine(self) -> AsyncEngine:
+        url = URL.create(
+            "sqlite+aiosqlite", database=self.path.absolute().as_uri(), query={"mode": "rw", "uri": "true"}
+        )
+        return create_async_engine(
+            url, connect_args={"timeout": _BUSY_SECONDS}, pool_size=4, max_overflow=0, pool_reset_on_return=None
+        )
+
+    def announce(self, replica: str) -> None:
+        """Locks a file. The kernel unlocks it when the process dies, so a restart need not wait for the lease."""
+        try:
+            self._files.watch()
+        except sqlite3.Error as error:
+            raise LedgerUnavailable(str(error)) from None
+        self.keep_time()
+        self.continuity = Continuity(replica, self._witness_folders())
+        self._presences.mkdir(mode=0o700, exist_ok=True)
+        path = self._presences / replica
+        self._presence = path, os.open(path, os.O_CREAT | os.O_WRONLY, 0o600)
+        fcntl.flock(self._presence[1], fcntl.LOCK_EX)
+
+    def _witness_folders(self) -> list[Path]:
+        """One beside the ledger, and one that is left when the ledger's whole folder is deleted or restored."""
+        beside = self._presences / "witnesses"
+        if (self._presences / _SCRATCH).exists():
+            return [beside]
+        name, apart = os.path.abspath(self.path), state.folder()
+        if self.path.resolve().is_relative_to(apart.resolve()):
+            apart = platformdirs.user_cache_path("onceward")
+        return [beside, continuity.folder_under(apart, name)]
+
+    def has_exited(self, replica: str) -> bool:
+        path = self._presences / replica
+        try:
+            with path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:
+            return False
+        path.unlink(missing_ok=True)
+        return True
+
+    def disconnect(self) -> None:
+        if self._glancing:
+            self._glancing.close()
+            self._glancing = None
+        self._files.close()
+
+    def close(self) -> None:
+        self.disconnect()
+        if self.continuity:
+            self.continuity.close()
+        if self._presence:
+            self._presence[0].unlink(missing_ok=True)
+            os.close(self._presence[1])
+            self._presence = None
+
+
+def _enter_wal_mode(connection: sqlite3.Connection, busy_seconds: float) -> None:
+    """Two processes that switch a new file at the same moment get SQLITE_BUSY with no wait, so wait here."""
+    deadline = time.monotonic() + busy_seconds
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+        else:
+            return

@@ -1,0 +1,1 @@
+"""Holding a write until a person approves it."""

@@ -1,0 +1,245 @@
+"""The requests for approval of a held operation, one round after another, and what people decided."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass, fields, replace
+from enum import StrEnum
+
+import msgspec
+from sqlalchemy import bindparam, select, text, update
+
+from gateway.config.checks import Then
+from gateway.config.webhooks import Topic
+from gateway.core.operation import Operation, State
+from gateway.db.database import WrongState
+from gateway.db.sql import Row, Statement, Transaction, inserting
+from gateway.db.tables.operations import operations as operations_table
+from gateway.db.tables.reviews import approvals, showings
+from gateway.features.approvals.rules import ApprovalNeed
+from gateway.ledger import operations, outbox, payloads, schedule
+from gateway.protocol import jsonvalue
+from gateway.protocol.jsonvalue import JsonObject
+from gateway.times import format_time
+
+
+class ApprovalStatus(StrEnum):
+    WAITING = "waiting"
+    APPROVED = "approved"
+    DENIED = "denied"
+    USED = "used"
+    VOID = "void"
+    EXPIRED = "expired"
+
+
+class NotAnApprover(Exception):
+    """The text says who may decide."""
+
+
+class Terms(msgspec.Struct, frozen=True):
+    expires: int
+    then: Then
+    by: tuple[str, ...]
+    min_review: int
+
+
+@dataclass(frozen=True, slots=True)
+class ApprovalRequest:
+    operation: str
+    round: int
+    status: ApprovalStatus
+    asked_at: int
+    expires_at: int
+    """Counted from the asking, and again from an approval."""
+    digest: str
+    """Of the evidence, salted so that it gives no masked value away."""
+    binding: bytes
+    terms: Terms
+    decided_by: str | None = None
+    decided_at: int | None = None
+    shown_at: int | None = None
+    """When the one who decided was first given the evidence."""
+    note: str | None = None
+    formality: bool | None = None
+
+    def stands_for(self, need: ApprovalNeed, now: int) -> bool:
+        return (
+            self.status in (ApprovalStatus.WAITING, ApprovalStatus.APPROVED)
+            and now < self.expires_at
+            and self.binding == need.binding
+        )
+
+
+_NAMES = [field.name for field in fields(ApprovalRequest)]
+_CHANGING = ("status", "expires_at", *_NAMES[-5:])
+_OF = approvals.c.operation == bindparam("operation")
+_ONE = (_OF, approvals.c.round == bindparam("round"))
+COLUMNS = [approvals.c[name] for name in _NAMES]
+_ROUNDS = select(*COLUMNS).where(_OF)
+_LATEST = Statement(_ROUNDS.order_by(approvals.c.round.desc()).limit(1))
+_ALL = Statement(_ROUNDS.order_by(approvals.c.round))
+_EVIDENCE = Statement(select(approvals.c.sealed_by, approvals.c.evidence).where(*_ONE))
+_ADD = inserting(approvals)
+_SAVE = Statement(update(approvals).where(*_ONE).values({name: bindparam(name) for name in _CHANGING}))
+_FORGET = Statement(update(approvals).where(_OF).values(sealed_by=None, evidence=None))
+_WAITING = Statement(
+    select(*operations.COLUMNS)
+    .select_from(approvals.join(operations_table))
+    .where(text("status = 'waiting'"), approvals.c.expires_at > bindparam("now"))
+    .where(approvals.c.operation > bindparam("after"))
+    .order_by(approvals.c.operation)
+    .limit(bindparam("limit"))
+)
+_SHOWN = Statement(
+    select(showings.c.at).where(*(showings.c[it] == bindparam(it) for it in ("operation", "round", "reader")))
+)
+_SHOW = inserting(showings)
+
+
+def from_row(row: Row) -> ApprovalRequest:
+    values = dict(zip(_NAMES, row, strict=True))
+    return msgspec.convert(values | {"terms": msgspec.json.decode(values["terms"])}, ApprovalRequest, strict=False)
+
+
+def latest(tx: Transaction, operation: Operation) -> ApprovalRequest | None:
+    row = tx.row(_LATEST, operation=operation.id)
+    return from_row(row) if row else None
+
+
+def rounds(tx: Transaction, operation: Operation) -> list[ApprovalRequest]:
+    return [from_row(row) for row in tx.rows(_ALL, operation=operation.id)]
+
+
+def waiting(tx: Transaction, after: str | None, limit: int) -> list[Operation]:
+    """Oldest first."""
+    return [operations.from_row(row) for row in tx.rows(_WAITING, now=tx.now, after=after or "", limit=limit)]
+
+
+def evidence_of(tx: Transaction, request: ApprovalRequest) -> JsonObject | None:
+    """None once it has been pruned."""
+    sealed_by, stored = tx.rows(_EVIDENCE, operation=request.operation, round=request.round)[0]
+    data = stored and tx.keys.open(sealed_by, stored, f"{request.operation}/evidence/{request.round}")
+    return payloads.from_stored(data, request.operation, tx) if data else None
+
+
+def _save(tx: Transaction, request: ApprovalRequest) -> ApprovalRequest:
+    tx.run(_SAVE, operation=request.operation, round=request.round, **{it: getattr(request, it) for it in _CHANGING})
+    return request
+
+
+def ask(tx: Transaction, held: Operation, need: ApprovalNeed, evidence: JsonObject) -> str:
+    """Unless it has been asked for already, just so. Says why an earlier request no longer counts, if one does not."""
+    earlier, news = latest(tx, held), ""
+    if earlier and earlier.stands_for(need, tx.now):
+        return news
+    if earlier:
+        expired = tx.now >= earlier.expires_at
+        _save(tx, replace(earlier, status=ApprovalStatus.EXPIRED if expired else ApprovalStatus.VOID))
+        news = "The earlier request expired." if expired else need.change_since(evidence_of(tx, earlier) or {})
+        operations.add_event(tx, held, "asked_again", note=news)
+    terms = Terms(**{name: getattr(need.terms, name) for name in Terms.__struct_fields__})
+    number, data = earlier.round + 1 if earlier else 1, jsonvalue.encode(evidence)
+    digest = hashlib.sha256(secrets.token_bytes(16) + data).hexdigest()
+    request = ApprovalRequest(
+        held.id, number, ApprovalStatus.WAITING, tx.now, tx.now + terms.expires, digest, need.binding, terms
+    )
+    sealed_by, stored = tx.keys.seal(payloads.to_stored(data, held.id), f"{held.id}/evidence/{number}")
+    values = {name: getattr(request, name) for name in _NAMES} | {"terms": msgspec.json.encode(terms).decode()}
+    tx.run(_ADD, **values, sealed_by=sealed_by, evidence=stored)
+    operations.amend(tx, held, due_at=request.expires_at, looks=0)
+    expires = format_time(request.expires_at)
+    outbox.about_operation(tx, Topic.APPROVAL_WAITING, held, expires=expires, approvers=terms.by or None)
+    return news
+
+
+def show(tx: Transaction, held: Operation, request: ApprovalRequest, reader: str) -> None:
+    tx.lock([held.content])
+    where = {"operation": held.id, "round": request.round, "reader": reader}
+    if not tx.row(_SHOWN, **where):
+        tx.run(_SHOW, **where, at=tx.now)
+        operations.add_event(tx, held, "shown", actor=reader, note=f"digest {request.digest}")
+
+
+def decide(
+    tx: Transaction, operation: Operation, actor: str, digest: str | None, note: str | None, *, approve: bool
+) -> None:
+    """The same decision by the same person, said twice, changes nothing. Raises WrongState or NotAnApprover."""
+    held = operations.reread(tx, operation)
+    request = latest(tx, held)
+    if request is None:
+        raise WrongState(f"{held.id} never needed an approval")
+    if actor == held.principal:
+        raise NotAnApprover("whoever asked for a call cannot decide on it")
+    if request.terms.by and actor not in request.terms.by:
+        raise NotAnApprover(f"only {' or '.join(request.terms.by)} may decide on this call")
+    if digest != request.digest and (approve or digest is not None):
+        raise WrongState("this is not the digest of the present evidence (look at it again, since it may have changed)")
+    if request.decided_by == actor and request.status in (
+        (ApprovalStatus.APPROVED, ApprovalStatus.USED) if approve else (ApprovalStatus.DENIED,)
+    ):
+        return
+    # An approval that has not been used can still be taken back.
+    undecided = request.status is ApprovalStatus.WAITING or (request.status is ApprovalStatus.APPROVED and not approve)
+    if not undecided or tx.now >= request.expires_at:
+        status = ApprovalStatus.EXPIRED if undecided else request.status
+        raise WrongState(f"the request for {held.id} is {status}, so it can no longer be decided")
+    _record(tx, held, request, actor, note, approve=approve)
+
+
+def _record(
+    tx: Transaction, held: Operation, request: ApprovalRequest, actor: str, note: str | None, *, approve: bool
+) -> None:
+    shown = tx.row(_SHOWN, operation=held.id, round=request.round, reader=actor)
+    formality = not (note and note.strip()) or shown is None or tx.now - shown[0] < request.terms.min_review
+    decided = replace(
+        request,
+        decided_by=actor,
+        decided_at=tx.now,
+        shown_at=shown[0] if shown else None,
+        note=note,
+        formality=formality,
+    )
+    if approve:
+        decided = _save(tx, replace(decided, status=ApprovalStatus.APPROVED, expires_at=tx.now + request.terms.expires))
+        operations.add_event(tx, held, "approved", actor=actor, note=note)
+        sends = request.terms.then is Then.SEND and not held.undoes
+        held = operations.amend(tx, held, due_at=tx.now if sends else decided.expires_at, looks=0)
+        if held.undoes:
+            schedule.undo_of(tx, held.undoes)
+    else:
+        _save(tx, replace(decided, status=ApprovalStatus.DENIED))
+        detail = f'denied by {actor}, with the note "{note}"' if note else f"denied by {actor}"
+        held = operations.move(tx, held, State.DENIED, "denied", actor=actor, note=note, detail=detail)
+    decision = "approve" if approve else "deny"
+    outbox.about_operation(
+        tx, Topic.APPROVAL_DECIDED, held, decision=decision, by=actor, note=note, formality=formality
+    )
+
+
+def close(tx: Transaction, held: Operation, status: ApprovalStatus) -> None:
+    """The operation is leaving `held`. Only an approval that was given can be used."""
+    if request := latest(tx, held):
+        unused = status is ApprovalStatus.USED and request.status is not ApprovalStatus.APPROVED
+        _save(tx, replace(request, status=ApprovalStatus.VOID if unused else status))
+
+
+def drop(tx: Transaction, held: Operation, status: ApprovalStatus, why: str) -> Operation:
+    close(tx, held, status)
+    return operations.move(tx, held, State.NOT_APPLIED, status, detail=why)
+
+
+def come_back(tx: Transaction, operation: Operation, delay: int | None) -> None:
+    """Has the reconciler return after `delay`, or else when the request expires. One that has expired is dropped."""
+    held = operations.reread(tx, operation)
+    if held.state is not State.HELD or (request := latest(tx, held)) is None:
+        return
+    if tx.now >= request.expires_at:
+        drop(tx, held, ApprovalStatus.EXPIRED, "its approval expired")
+    elif held.due_at is None or held.due_at > tx.now:
+        sooner = delay is not None and request.status is ApprovalStatus.APPROVED
+        operations.amend(
+            tx, held, due_at=min(tx.now + (delay or 0), request.expires_at) if sooner else request.expires_at
+        )
+
+
+def forget_evidence(tx: Transaction, operation: Operation) -> None:
+    tx.run(_FORGET, operation=operation.id)

@@ -1,0 +1,142 @@
+"""Holds a call against the budgets of its run and its principal, and counts it."""
+
+from collections.abc import Iterable
+from decimal import Decimal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.config.webhooks import Topic
+from gateway.core.call import RunContext
+from gateway.core.identity import digest
+from gateway.core.refusals import Cause, Refusal
+from gateway.db.sql import Transaction
+from gateway.features.budgets import settings as budget_settings
+from gateway.features.budgets.rules import Addend
+from gateway.features.budgets.settings import UNLIMITED, Allowance, Gauge, Spent
+from gateway.features.costs import span_store
+from gateway.ledger import meters, outbox, runs, stops
+from gateway.ledger.runs import Run
+
+
+class Admitted(Struct, frozen=True, gc=False):
+    run: str
+    refusal: Refusal | None
+    warning: str | None = None
+
+
+def gauges(tx: Transaction, run: Run, allowance: Allowance) -> list[Gauge]:
+    if allowance.run is allowance.principal is run.raised is UNLIMITED:
+        return []
+    own = budget_settings.gauges(run.budget(allowance), run.spent, tx.now - run.started_at if run.named else None)
+    return own + [
+        Gauge(name, getattr(allowance.principal, name), meters.used(tx, scope), allowance.per)
+        for name, scope in meters.of_principal(run.principal, allowance).items()
+    ]
+
+
+def cost_of(tx: Transaction, run: Run, run_context: RunContext, *, free: bool = False, writes: int = 0) -> Spent:
+    if run_context.counted:
+        return Spent(writes=writes)
+    if free:
+        return Spent(writes=writes, traffic=run_context.traffic)
+    new_turn = run_context.turn is None or not runs.has_mark(tx, run, f"turn/{run_context.turn}")
+    return Spent(turns=int(new_turn), calls=1, writes=writes, traffic=run_context.traffic)
+
+
+def shortfall(tx: Transaction, run: Run, allowance: Allowance, cost: Spent) -> tuple[str, str] | None:
+    """The name of the first limit that a call of this cost would pass, and what the model is told of it."""
+    if not (found := gauges(tx, run, allowance)):
+        return None
+    if gauge := next((gauge for gauge in found if gauge.stops(cost)), None):
+        return _name_of(gauge), gauge.reached
+    if run.spent.unpriced and any(gauge.name == "cost" for gauge in found):
+        models = ", ".join(span_store.unpriced_models(tx, run)[:5])
+        return (
+            "unpriced",
+            f"This run has a cost limit, and the model {models} has no price under the gateway's `prices`",
+        )
+    return None
+
+
+def _name_of(gauge: Gauge) -> str:
+    return f"{'principal' if gauge.per else 'run'}.{gauge.name}={gauge.limit}"
+
+
+def over_budget(tx: Transaction, run: Run, run_context: RunContext, cost: Spent) -> Refusal | None:
+    found = shortfall(tx, run, run_context.allowance, cost)
+    return _exhausted(tx, run, run_context, found[0], Refusal(Cause.BUDGET, detail=found[1])) if found else None
+
+
+def over_sums(tx: Transaction, run: Run, run_context: RunContext, addends: Iterable[Addend]) -> Refusal | None:
+    for addend in addends:
+        scope = _scope_of(run, addend)
+        tx.lock([scope])
+        if refusal := addend.refusal(meters.used(tx, scope)):
+            return _exhausted(tx, run, run_context, f"sums.{addend.cap.name}={addend.cap.max}", refusal)
+    return None
+
+
+def _scope_of(run: Run, addend: Addend) -> bytes:
+    return addend.scope if addend.cap.per else digest(addend.scope.hex(), run.id)
+
+
+def _exhausted(tx: Transaction, run: Run, run_context: RunContext, limit: str, refusal: Refusal) -> Refusal:
+    """Operators hear of each limit once for a run."""
+    if not run_context.observing and runs.mark(tx, run, f"exhausted/{limit}"):
+        runs.add_event(tx, run.id, "exhausted", subject=limit)
+        outbox.about_run(tx, Topic.RUN_STOPPED, run, cause="budget", limit=limit)
+    return refusal
+
+
+def spend(tx: Transaction, run: Run, run_context: RunContext, cost: Spent) -> Run:
+    if cost.turns and run_context.turn is not None:
+        runs.mark(tx, run, f"turn/{run_context.turn}")
+    return runs.add(tx, run, cost, run_context.allowance)
+
+
+def charge(tx: Transaction, run: Run, allowance: Allowance | None, operation: str, addends: Iterable[Addend]) -> None:
+    """What an operation takes from meters, all of which is given back if it has no effect.
+
+    A shadowed one has no `allowance`: what was never sent must not use up real writes.
+    """
+    due = {_scope_of(run, addend): (addend.cap.per, addend.amount) for addend in addends}
+    if allowance and (scope := meters.of_principal(run.principal, allowance).get("writes")):
+        due[scope] = allowance.per, Decimal(1)
+    if allowance is None:
+        due[_shadow_scope(run)] = None, Decimal(1)
+    for scope, (per, amount) in due.items():
+        meters.charge(tx, operation, scope, per, amount)
+
+
+def _shadow_scope(run: Run) -> bytes:
+    return digest("shadow writes", run.id)
+
+
+def as_if_sent(tx: Transaction, run: Run) -> Run:
+    """The run as a shadowed write is judged in: with those before it counted."""
+    return replace(run, spent=run.spent.plus(Spent(writes=int(meters.used(tx, _shadow_scope(run))))))
+
+
+def warning(tx: Transaction, run: Run, allowance: Allowance) -> str | None:
+    """For the limits that the run has come near, and has not been told of."""
+    if not (found := gauges(tx, run, allowance)):
+        return None
+    shares = [gauge.share for gauge in found if gauge.near and runs.mark(tx, run, f"warned/{_name_of(gauge)}")]
+    advice = "Finish what matters most, and be ready to report what is done and what is not."
+    return f"[onceward:budget_warning] {'. '.join(shares)}. {advice}" if shares else None
+
+
+def admit_read(tx: Transaction, run_context: RunContext, leg: bytes | None = None) -> Admitted:
+    """Counts a call that makes no operation, if it fits. A leg is free only if `expect_leg` announced it."""
+    run = span_store.catch_up(tx, runs.enter(tx, run_context), run_context)
+    free = leg is not None and runs.take_mark(tx, run, f"leg/{leg.hex()}")
+    cost, stop = cost_of(tx, run, run_context, free=free), stops.over_read(tx, run)
+    refusal = stop.refusal if stop else None if free else over_budget(tx, run, run_context, cost)
+    run = spend(tx, run, run_context, Spent() if refusal else cost)
+    return Admitted(run.name, refusal, None if refusal else warning(tx, run, run_context.allowance))
+
+
+def expect_leg(tx: Transaction, run_context: RunContext, leg: bytes) -> None:
+    """A read asked for input, so the call that brings it is no new call."""
+    runs.mark(tx, runs.enter(tx, run_context), f"leg/{leg.hex()}")

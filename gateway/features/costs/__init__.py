@@ -1,0 +1,1 @@
+"""Model calls: their usage, their prices and the spans that report them."""

@@ -1,0 +1,203 @@
+"""One model call's token usage, as a caller reports it."""
+
+import decimal
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from gateway import amounts
+from gateway.names import checked_name
+from gateway.protocol.jsonvalue import Json, Number
+
+
+def _whole(value: object) -> object:
+    return int(value.canonical()) if isinstance(value, Number) and value.canonical().isdigit() else value
+
+
+_Count = Annotated[int, BeforeValidator(_whole), Field(strict=True, ge=0, le=10**12)]
+_Name = Annotated[str, BeforeValidator(lambda value: checked_name(value, "it"))]
+
+
+class Usage(BaseModel):
+    """Cached tokens are part of input, and reasoning is part of output."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    id: _Name | None = None
+    model: _Name | None = None
+    input_tokens: _Count = 0
+    output_tokens: _Count = 0
+    cache_read_tokens: _Count = 0
+    cache_creation_tokens: _Count = 0
+    reasoning_tokens: _Count = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def consistent(self) -> "Usage":
+        """A part that exceeds its whole was counted beside it, as some providers do, and so is added to it."""
+        cached, wholes = self.cache_read_tokens + self.cache_creation_tokens, {}
+        if cached > self.input_tokens:
+            wholes["input_tokens"] = self.input_tokens + cached
+        if self.reasoning_tokens > self.output_tokens:
+            wholes["output_tokens"] = self.output_tokens + self.reasoning_tokens
+        return self.model_copy(update=wholes) if wholes else self
+
+
+COUNTS = tuple(name for name in Usage.model_fields if name.endswith("_tokens"))
+
+
+def parse_usage(value: Json) -> Usage:
+    """Raises ValueError, naming each bad field."""
+    if not isinstance(value, dict):
+        raise ValueError("usage must be an object with input_tokens and output_tokens")
+    if len(value) > 10 * len(Usage.model_fields):
+        raise ValueError(f"usage has too many fields (its fields are {', '.join(Usage.model_fields)})")
+    try:
+        return Usage.model_validate({key: item for key, item in value.items() if item is not None})
+    except ValidationError as error:
+        raise ValueError("; ".join(_explain(str(item["loc"][0]), item["msg"]) for item in error.errors())) from None
+
+
+def _explain(field: str, problem: str) -> str:
+    if field not in Usage.model_fields:
+        return f"usage has no field {field[:80]!r} (its fields are {', '.join(Usage.model_fields)})"
+    if field.endswith("_tokens"):
+        return f"usage.{field} must be a whole number from 0 to 10^12"
+    return f"usage.{field}: {problem.removeprefix('Value error, ')}"
+
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, Provider
+
+_PREFIXED = re.compile(r"([\w.-]+)[:/](.+)")
+_RATES = {
+    "input": "input_mtok",
+    "output": "output_mtok",
+    "cache_read": "cache_read_mtok",
+    "cache_creation": "cache_write_mtok",
+    "reasoning": "output_reasoning_mtok",
+    "thousand_requests": "requests_kcount",
+}
+
+
+def load_price_list() -> list["Provider"]:
+    """Slow the first time, so best called ahead of any transaction."""
+    from genai_prices.data import providers
+
+    return providers
+
+
+def without_prefix(model: str) -> str:
+    prefixed = _PREFIXED.fullmatch(model)
+    return prefixed[2] if prefixed else model
+
+
+# The library's own lookup remembers every name that it is ever asked for, and callers choose these names.
+@functools.lru_cache(1024)
+def find_model(model: str, provider: str | None) -> "ModelInfo | None":
+    """At the given provider, or else the one in the name's prefix, or else the model's maker."""
+    from genai_prices.data_snapshot import find_provider_by_id
+
+    providers, model = load_price_list(), model.lower()
+    places = [(find_provider_by_id(providers, provider), model)] if provider else []
+    if prefixed := _PREFIXED.fullmatch(model):
+        places.append((find_provider_by_id(providers, prefixed[1]), prefixed[2]))
+    places += [(maker, model) for maker in providers if maker.model_match and maker.model_match.is_match(model)]
+    found = (seller.find_model(name, all_providers=providers) for seller, name in places if seller)
+    return next(filter(None, found), None)
+
+
+def rates_of(model: "ModelInfo", input_tokens: int, at: int) -> dict[str, Decimal]:
+    """Those that it lists for that time, named as in Price. The size of the input picks the tier for all of them."""
+    listed, found = model.get_prices(datetime.fromtimestamp(at / 1000, UTC)), {}
+    for name, key in _RATES.items():
+        rate = getattr(listed, key)
+        if isinstance(rate, Decimal):
+            found[name] = rate
+        elif rate is not None:
+            found[name] = next((tier.price for tier in reversed(rate.tiers) if input_tokens > tier.start), rate.base)
+    return found
+
+
+FALLBACK = "*"
+
+_PER = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Bill:
+    cost: Decimal
+    saved: Decimal
+    """By caching. Negative where writing to the cache cost more than reading from it saved."""
+
+
+@dataclass(frozen=True, slots=True)
+class Price:
+    """For a million tokens. Cached tokens with no price of their own cost what input does."""
+
+    input: Decimal
+    output: Decimal
+    cache_read: Decimal | None = None
+    cache_creation: Decimal | None = None
+    reasoning: Decimal | None = None
+    thousand_requests: Decimal = amounts.ZERO
+
+    def bill(self, usage: Usage) -> Bill:
+        with decimal.localcontext(amounts.EXACT):
+            saved = _discount(usage.cache_read_tokens, self.input, self.cache_read)
+            saved += _discount(usage.cache_creation_tokens, self.input, self.cache_creation)
+            uncached = usage.input_tokens * self.input + usage.output_tokens * self.output
+            uncached -= _discount(usage.reasoning_tokens, self.output, self.reasoning)
+            return Bill((uncached - saved) / _PER + self.thousand_requests / 1000, saved / _PER)
+
+
+def _discount(tokens: int, usual: Decimal, special: Decimal | None) -> Decimal:
+    return amounts.ZERO if special is None else tokens * (usual - special)
+
+
+@dataclass(frozen=True)
+class Prices:
+    own: Mapping[str, Price] = field(default_factory=dict)
+
+    def bill(self, usage: Usage, at: int, provider: str | None = None) -> Bill | None:
+        """None if the model has no price."""
+        usage = usage.consistent()
+        price = self._own(usage.model, provider) or _listed(usage, at, provider) or self.own.get(FALLBACK)
+        return price.bill(usage) if price else None
+
+    def model_to_bill(self, answered: str | None, requested: str | None, provider: str | None) -> str | None:
+        """The model that answered, unless the name that was asked for has the better claim to a price."""
+        names = [name for name in (answered, requested) if name]
+        known = [name for name in names if self._own(name, provider)]
+        known = known or [name for name in names if find_model(name, provider)]
+        return next(iter(known or names), None)
+
+    def _own(self, model: str | None, provider: str | None) -> Price | None:
+        if model is None or not self.own:
+            return None
+        if price := self.own.get(model) or self.own.get(without_prefix(model)):
+            return price
+        # A price for gpt-4o is meant for gpt-4o-2024-08-06 too, which is the name that an answer bears.
+        listed = find_model(model, provider)
+        return self.own.get(listed.id) if listed else None
+
+
+def _listed(usage: Usage, at: int, provider: str | None) -> Price | None:
+    model = find_model(usage.model, provider) if usage.model else None
+    if model is None:
+        return None
+    rates = rates_of(model, usage.input_tokens, at)
+    # A missing rate may mean free, or sold by the seat or the minute. Only the name can say that it is free.
+    if model.id.endswith(":free"):
+        rates = {"input": amounts.ZERO, "output": amounts.ZERO} | rates
+    if not usage.output_tokens:
+        rates.setdefault("output", amounts.ZERO)
+    return Price(**rates) if "input" in rates and "output" in rates else None

@@ -1,0 +1,214 @@
+"""Sums of model calls, by run and by principal, for each model."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any
+
+from sqlalchemy import Select, Table, bindparam, delete, select, update
+
+from gateway import amounts
+from gateway.db.sql import Row, Statement, Transaction, inserting
+from gateway.db.tables.runs import runs
+from gateway.db.tables.usage import principal_costs, run_costs, usages
+from gateway.features.budgets.settings import Allowance, Spent
+from gateway.features.costs.settings import COUNTS, Bill, Usage
+from gateway.ledger import meters, queries
+from gateway.ledger import runs as ledger_runs
+from gateway.ledger.queries import Page
+from gateway.ledger.runs import Run
+from gateway.names import new_id
+
+MOST_MODELS = 200
+OTHERS = "(other)"
+"""Stands for a principal's further models. Callers choose the names, and these sums are never pruned."""
+
+_WHOLE = (*COUNTS, "unpriced", "reports")
+_MONEY = ("cost", "saved")
+_LARGEST = 2**62
+
+
+@dataclass(frozen=True, slots=True)
+class Total:
+    model: str | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_creation_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost: Decimal = amounts.ZERO
+    saved: Decimal = amounts.ZERO
+    unpriced: int = 0
+    """Reports whose model has no price, and which `cost` and `saved` therefore leave out."""
+    reports: int = 0
+
+    @classmethod
+    def of(cls, usage: Usage, bill: Bill | None) -> "Total":
+        counted = cls(usage.model, **{name: getattr(usage, name) for name in COUNTS}, reports=1)
+        return replace(counted, cost=bill.cost, saved=bill.saved) if bill else replace(counted, unpriced=1)
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def plus(self, other: "Total", times: int = 1) -> "Total":
+        sums: dict[str, Any] = {
+            name: min(getattr(self, name) + times * getattr(other, name), _LARGEST) for name in _WHOLE
+        }
+        sums |= {name: amounts.EXACT.fma(times, getattr(other, name), getattr(self, name)) for name in _MONEY}
+        return Total(self.model, **sums)
+
+
+def _select(table: Table, *more: str) -> Select[*tuple[Any, ...]]:
+    return select(*(table.c[name] for name in ("model", *_WHOLE, *_MONEY, *more)))
+
+
+def _setting(table: Table) -> Statement:
+    keys = (column == bindparam(f"of_{column.name}") for column in table.primary_key)
+    return Statement(update(table).where(*keys).values({name: bindparam(name) for name in (*_WHOLE, *_MONEY)}))
+
+
+_RUNS = _select(run_costs).where(run_costs.c.run == bindparam("run"))
+_OF_RUN = Statement(_RUNS)
+_OF_RUN_AND_MODEL = Statement(_RUNS.where(run_costs.c.model == bindparam("model")))
+_ALL = Statement(_select(principal_costs, "principal"))
+_PRINCIPALS = principal_costs.c.principal == bindparam("principal")
+_OF_PRINCIPAL = Statement(_select(principal_costs, "principal").where(_PRINCIPALS))
+_MODELS = Statement(select(principal_costs.c.model).where(_PRINCIPALS).distinct())
+_FREE_SHARE = Statement(
+    _select(principal_costs, "share")
+    .where(_PRINCIPALS, principal_costs.c.model == bindparam("model"))
+    .limit(1)
+    .with_for_update(skip_locked=True)
+)
+_SET = {table: _setting(table) for table in (run_costs, principal_costs)}
+_INSERT = {table: inserting(table) for table in (run_costs, principal_costs)}
+
+
+def add(tx: Transaction, run: Run, more: Total) -> None:
+    """The run is locked."""
+    model = more.model or ""
+    _add_to(tx, run_costs, tx.row(_OF_RUN_AND_MODEL, run=run.id, model=model), more, run=run.id, model=model)
+    row = tx.row(_FREE_SHARE, principal=run.principal, model=model)
+    if row is None and not _has_room(tx, run.principal, model):
+        model, row = OTHERS, tx.row(_FREE_SHARE, principal=run.principal, model=OTHERS)
+    share = row[-1] if row else new_id("share")
+    _add_to(tx, principal_costs, row, more, principal=run.principal, model=model, share=share)
+
+
+def _has_room(tx: Transaction, principal: str, model: str) -> bool:
+    known = tx.rows(_MODELS, principal=principal)
+    return len(known) < MOST_MODELS or (model,) in known
+
+
+def _add_to(tx: Transaction, table: Table, row: Row | None, more: Total, **key: str) -> None:
+    total = _from_row(row).plus(more) if row else more
+    values = {name: getattr(total, name) for name in _WHOLE} | {name: str(getattr(total, name)) for name in _MONEY}
+    if row:
+        tx.run(_SET[table], **values, **{f"of_{name}": value for name, value in key.items()})
+    else:
+        tx.run(_INSERT[table], **values, **key)
+
+
+def _from_row(row: Row) -> Total:
+    cost, saved = row[len(_WHOLE) + 1 : len(_WHOLE) + 3]
+    wholes = dict(zip(_WHOLE, row[1:], strict=False))
+    return Total(row[0] or None, **wholes, cost=Decimal(cost), saved=Decimal(saved))
+
+
+def by_model(parts: Iterable[Total]) -> list[Total]:
+    found: dict[str, Total] = {}
+    for part in parts:
+        model = part.model or ""
+        found[model] = found[model].plus(part) if model in found else part
+    return [total for _, total in sorted(found.items()) if total.reports]
+
+
+def of_run(tx: Transaction, run_id: str) -> list[Total]:
+    return by_model(map(_from_row, tx.rows(_OF_RUN, run=run_id)))
+
+
+def of_principals(tx: Transaction, only: str | None = None) -> dict[str, list[Total]]:
+    shares: dict[str, list[Total]] = {}
+    for row in tx.rows(_OF_PRINCIPAL, principal=only) if only else tx.rows(_ALL):
+        shares.setdefault(row[-1], []).append(_from_row(row))
+    return {principal: models for principal, parts in shares.items() if (models := by_model(parts))}
+
+
+def runs_with_usage(tx: Transaction, equal: dict[str, str], page: Page) -> list[Run]:
+    return queries.RUNS.page(tx, [runs.c.reports > 0, *queries.matching(runs, equal)], page)
+
+
+_USAGE = ("id", "model", *COUNTS)
+_COLUMNS = [usages.c[name] for name in (*_USAGE, "at", "cost", "saved")]
+_BILLS_OF_RUN = usages.c.run == bindparam("run")
+_ONE = (_BILLS_OF_RUN, usages.c.id == bindparam("id"))
+_UNPRICED = (_BILLS_OF_RUN, usages.c.cost.is_(None))
+
+_HAS = Statement(select(usages.c.id).where(*_ONE))
+_ADD = inserting(usages)
+_TAKE = Statement(delete(usages).where(*_ONE).returning(*_COLUMNS))
+_PRICE = Statement(update(usages).where(*_ONE).values(cost=bindparam("cost"), saved=bindparam("saved")))
+_UNPRICED_MODELS = Statement(select(usages.c.model, usages.c.provider).where(*_UNPRICED).distinct())
+_UNPRICED_CALLS = Statement(select(*_COLUMNS, usages.c.provider).where(*_UNPRICED))
+
+
+def enter(tx: Transaction, run: Run, usage: Usage, allowance: Allowance, provider: str | None = None) -> Run:
+    """Unless its id has been counted."""
+    if usage.id and tx.row(_HAS, run=run.id, id=usage.id):
+        return run
+    usage = usage.consistent()
+    bill = allowance.prices.bill(usage, tx.now, provider)
+    # These rows are never pruned. With no id to know again and no price to wait for, the sums say it all.
+    if usage.id or bill is None:
+        values = usage.model_dump() | {"id": usage.id or new_id("usage")} | _as_text(bill)
+        tx.run(_ADD, **values, run=run.id, at=tx.now, provider=provider)
+    return _add(tx, run, Total.of(usage, bill), allowance, since=run.started_at)
+
+
+def withdraw(tx: Transaction, run: Run, usage: Usage, allowance: Allowance) -> Run:
+    row = tx.row(_TAKE, run=run.id, id=usage.id)
+    if row is None:
+        return run
+    at, cost, saved = row[len(_USAGE) :]
+    entered = Total.of(_usage_in(row), None if cost is None else Bill(Decimal(cost), Decimal(saved)))
+    return _add(tx, run, Total(entered.model).plus(entered, -1), allowance, since=at)
+
+
+def price_anew(tx: Transaction, run: Run, allowance: Allowance) -> Run:
+    """Prices what had no price and has one now."""
+    trials = (
+        allowance.prices.bill(Usage(model=model, output_tokens=1), tx.now, provider)
+        for model, provider in tx.rows(_UNPRICED_MODELS, run=run.id)
+    )
+    if not any(trials):
+        return run
+    changes: dict[str | None, Total] = {}
+    for row in tx.rows(_UNPRICED_CALLS, run=run.id):
+        usage = _usage_in(row)
+        if bill := allowance.prices.bill(usage, row[len(_USAGE)], row[-1]):
+            tx.run(_PRICE, run=run.id, id=usage.id, **_as_text(bill))
+            change = Total(usage.model, cost=bill.cost, saved=bill.saved, unpriced=-1)
+            changes[usage.model] = change.plus(changes.get(usage.model, Total()))
+    for change in changes.values():
+        run = _add(tx, run, change, allowance, since=tx.now)
+    return run
+
+
+def _add(tx: Transaction, run: Run, more: Total, allowance: Allowance, *, since: int) -> Run:
+    """The principal's meters follow the run down too: when a report goes, and when one replaces a larger estimate."""
+    add(tx, run, more)
+    spent = Spent(reports=more.reports, reported_tokens=more.tokens, unpriced=more.unpriced, cost=more.cost)
+    after = ledger_runs.add(tx, run, spent, allowance)
+    for name, scope in meters.of_principal(run.principal, allowance).items():
+        if (fall := amounts.EXACT.subtract(getattr(run.spent, name), getattr(after.spent, name))) > 0:
+            meters.give_back(tx, scope, allowance.per, fall, since)
+    return after
+
+
+def _usage_in(row: Row) -> Usage:
+    return Usage.model_construct(**dict(zip(_USAGE, row, strict=False)))
+
+
+def _as_text(bill: Bill | None) -> dict[str, str | None]:
+    return {"cost": str(bill.cost), "saved": str(bill.saved)} if bill else {"cost": None, "saved": None}

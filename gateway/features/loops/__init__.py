@@ -1,0 +1,1 @@
+"""Warning and stopping a run that makes no progress."""

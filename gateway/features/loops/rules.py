@@ -1,0 +1,208 @@
+"""Tells, from a run's latest calls, whether it is going round in circles."""
+
+import hashlib
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.config.rules import Rule
+from gateway.core.identity import Intent, without
+from gateway.core.refusals import Cause, Refusal
+from gateway.features.loops.settings import WINDOW, LoopRule
+from gateway.protocol import answers, jsonvalue, large, tasks
+from gateway.protocol.jsonvalue import Json, JsonObject, as_object
+from gateway.times import MINUTE
+
+_COMPARED_CHARACTERS = 1_000_000
+PAUSE = 5 * MINUTE
+UNTRIED = b"untried"
+"""The result of a call that a streak of errors stopped."""
+
+
+class AnswerKind(StrEnum):
+    ANSWER = "answer"
+    EFFECT = "effect"
+    """A write that was sent, and succeeded."""
+    ERROR = "error"
+    REFUSAL = "refusal"
+
+
+class CallSummary(Struct, frozen=True, gc=False):
+    """One of a run's calls. With no `kind` it cannot be part of a loop."""
+
+    at: int
+    upstream: str
+    tool: str
+    content: bytes
+    result: bytes | None = None
+    kind: AnswerKind | None = None
+
+
+class RecentCalls:
+    """A run's latest calls. Each call is sought in it twice, and that is quickest among their contents alone."""
+
+    def __init__(self, calls: Iterable[CallSummary] = ()) -> None:
+        self._calls = deque(calls, WINDOW)
+        self._contents = deque((call.content for call in self._calls), WINDOW)
+
+    @property
+    def calls(self) -> Sequence[CallSummary]:
+        return self._calls
+
+    def add(self, call: CallSummary) -> None:
+        self._calls.append(call)
+        self._contents.append(call.content)
+
+    def has_like(self, call: CallSummary) -> bool:
+        return call.content in self._contents
+
+    def quiet_since(self, moment: int) -> bool:
+        """Its last call was at that moment or earlier."""
+        return bool(self._calls) and self._calls[-1].at <= moment
+
+
+class Loop(Struct, frozen=True, gc=False):
+    count: int
+    latest: CallSummary
+    identical: bool
+    """The same call with the same result. Otherwise, errors from one tool."""
+
+    @property
+    def of_refusals(self) -> bool:
+        return self.latest.kind is AnswerKind.REFUSAL
+
+    def __str__(self) -> str:
+        if self.identical:
+            return f"This same call has had the same result {self.count} times"
+        return f"{self.count} calls to this tool in a row have failed"
+
+
+def fingerprint(*parts: Json) -> bytes:
+    try:
+        data = jsonvalue.summary(parts)
+    except UnicodeEncodeError:
+        data = b"".join(large.pieces(list(parts), digests=True))
+    return hashlib.blake2b(data, digest_size=16).digest()
+
+
+def result_of(response: JsonObject) -> bytes:
+    """Only what the model reads: servers put timings and request ids in `_meta` and in an error's `data`."""
+    result = as_object(response.get("result"))
+    if response.get("error") is not None:
+        return fingerprint(answers.text_of(response)[:_COMPARED_CHARACTERS])
+    return fingerprint(result.get("content"), result.get("structuredContent"), answers.failed(response))
+
+
+def find(recent: RecentCalls, call: CallSummary) -> Loop | None:
+    """The longest loop among `recent` that this call would carry on, or does if it is the last of them."""
+    failing = False
+    for latest in reversed(recent.calls):
+        if latest.tool == call.tool and latest.kind and latest.upstream == call.upstream:
+            failing = _failed(latest)
+            break
+    if not (failing or recent.has_like(call)):
+        return None
+    counted = [seen for seen in recent.calls if seen.kind]
+    times = Counter((seen.content, seen.result) for seen in counted)
+    latest_first = [(seen, times[seen.content, seen.result] == 1) for seen in reversed(counted)]
+    loops = (_repeats(latest_first, call), _errors(latest_first, call) if failing else None)
+    return max(filter(None, loops), key=lambda loop: loop.count, default=None)
+
+
+def is_news(recent: RecentCalls, call: CallSummary) -> bool:
+    """A success that is like none of the recent calls, as most are. It is part of no loop."""
+    return not _failed(call) and not recent.has_like(call)
+
+
+def _failed(seen: CallSummary) -> bool:
+    return seen.kind in (AnswerKind.ERROR, AnswerKind.REFUSAL)
+
+
+def _repeats(latest_first: list[tuple[CallSummary, bool]], call: CallSummary) -> Loop | None:
+    """Progress is a new effect, or a new result from this same call."""
+    same: list[CallSummary] = []
+    later = call.at
+    for seen, new in latest_first:
+        if seen.content != call.content:
+            if new and seen.kind is AnswerKind.EFFECT:
+                break
+        elif later - seen.at >= PAUSE or (same and new):
+            break
+        else:
+            later = seen.at
+            if not same or seen.result == same[0].result:
+                same.append(seen)
+    return Loop(len(same), same[0], identical=True) if same else None
+
+
+def _errors(latest_first: list[tuple[CallSummary, bool]], call: CallSummary) -> Loop | None:
+    """Progress is a success from this tool, or a new one from any other."""
+    streak: list[CallSummary] = []
+    for seen, new in latest_first:
+        if (seen.upstream, seen.tool) != (call.upstream, call.tool):
+            if new and not _failed(seen):
+                break
+        elif not _failed(seen) or (streak[-1] if streak else call).at - seen.at >= PAUSE:
+            break
+        else:
+            streak.append(seen)
+    if not streak:
+        return None
+    # Only a call that is sent can show that the server has recovered.
+    tried = next((seen for seen in streak if seen.result != UNTRIED), streak[-1])
+    return Loop(len(streak), streak[0], identical=False) if call.at - tried.at < PAUSE else None
+
+
+def summary_of(intent: Intent, rule: Rule, now: int) -> CallSummary:
+    """The call, before it has an answer."""
+    content = fingerprint(intent.upstream, intent.tool, without(intent.arguments, rule.ignore))
+    return CallSummary(now, intent.upstream, intent.tool, content)
+
+
+def loop_to_block(rule: LoopRule, recent: RecentCalls, call: CallSummary) -> Loop | None:
+    loop = find(recent, call)
+    return loop if loop and loop.count >= rule.block else None
+
+
+def answered(call: CallSummary, response: JsonObject, *, executed: bool) -> CallSummary:
+    if answers.asks_for_input(response) or tasks.handle_in(response):
+        return call
+    kind = AnswerKind.ERROR if answers.failed(response) else AnswerKind.EFFECT if executed else AnswerKind.ANSWER
+    return CallSummary(call.at, call.upstream, call.tool, call.content, result_of(response), kind)
+
+
+def refused(call: CallSummary, refusal: Refusal, loop: Loop | None) -> CallSummary:
+    """A call that a loop stopped stands for one more round, so that trying again never pushes the loop out of sight."""
+    if refusal.cause is Cause.LOOP and loop:
+        result = loop.latest.result if loop.identical or loop.of_refusals else UNTRIED
+        return replace(call, result=result, kind=loop.latest.kind)
+    if refusal.counts_as_loop:
+        return replace(call, result=fingerprint(refusal.cause.reason), kind=AnswerKind.REFUSAL)
+    return call
+
+
+def loop_to_warn_of(rule: LoopRule, recent: RecentCalls, call: CallSummary) -> Loop | None:
+    """The loop that an answered call is part of, once that is long enough for a warning."""
+    if call.kind is None or (rule.warn > 1 and is_news(recent, call)):
+        return None
+    loop = find(RecentCalls([*recent.calls, call]), call)
+    return loop if loop and loop.count >= rule.warn else None
+
+
+def warning(rule: LoopRule, loop: Loop) -> str:
+    return (
+        f"[onceward:loop_warning] {loop}. Repeating it is unlikely to help, and after {rule.block} it is refused. "
+        "Do something different, or stop and report what is in your way."
+    )
+
+
+def loop_refusal(loop: Loop) -> Refusal:
+    return Refusal(Cause.LOOP, detail=str(loop))
+
+
+def carries_on(loop: Loop, refusal: Refusal) -> bool:
+    """Whether this is the refusal that the loop keeps getting."""
+    return refusal.counts_as_loop and loop.latest.result == fingerprint(refusal.cause.reason)

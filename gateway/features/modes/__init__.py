@@ -1,0 +1,1 @@
+"""Observe mode, which stops nothing, and shadow mode, which sends nothing."""

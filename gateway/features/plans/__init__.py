@@ -1,0 +1,1 @@
+"""What a run has declared that it will do."""

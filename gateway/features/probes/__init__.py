@@ -1,0 +1,1 @@
+"""Asking an upstream about its state, before a write and after it."""

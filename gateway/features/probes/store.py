@@ -1,0 +1,139 @@
+"""Records what probes saw of an operation, and settles, confirms or contradicts it."""
+
+from dataclasses import dataclass, fields
+
+from sqlalchemy import bindparam, select, update
+
+from gateway.core.call import Call
+from gateway.core.decide import Action, Decision
+from gateway.core.operation import PROBED, Operation, State, Verification
+from gateway.core.refusals import Cause, Refusal
+from gateway.db.sql import Statement, Transaction, inserting
+from gateway.db.tables.reviews import looks
+from gateway.features.probes.rules import Conclusion, Finding, ProbeAnswer, ProbeResult, conclude
+from gateway.ledger import finish, operations, payloads
+from gateway.ledger.finish import PROBE, contradict
+from gateway.ledger.payloads import Payload
+from gateway.times import SECOND
+
+_DRIFTED = (ProbeAnswer.ABSENT, ProbeAnswer.NEITHER, ProbeAnswer.UNCHANGED, ProbeAnswer.NOT_AS_PLANNED)
+
+
+@dataclass(frozen=True, slots=True)
+class ProbeRecord:
+    """One answer of a probe, and the times in a row that it came."""
+
+    probe: str
+    answer: str
+    detail: str | None
+    rule: str
+    at: int
+    last_at: int
+    times: int
+
+    @property
+    def differs(self) -> bool:
+        return self.answer in _DRIFTED
+
+
+COLUMNS = [looks.c[field.name] for field in fields(ProbeRecord)]
+_OF = looks.c.operation == bindparam("operation")
+_ALL = Statement(select(*COLUMNS).where(_OF).order_by(looks.c.id))
+_LAST = Statement(
+    select(looks.c.id, looks.c.answer, looks.c.detail, looks.c.rule)
+    .where(_OF, looks.c.probe == bindparam("probe"))
+    .order_by(looks.c.id.desc())
+    .limit(1)
+)
+_ADD = inserting(looks, without="id")
+_AGAIN = Statement(
+    update(looks).where(looks.c.id == bindparam("id")).values(last_at=bindparam("at"), times=looks.c.times + 1)
+)
+
+
+def history_of(tx: Transaction, operation: Operation) -> list[ProbeRecord]:
+    return [ProbeRecord(*row) for row in tx.rows(_ALL, operation=operation.id)]
+
+
+def latest_verify(tx: Transaction, operation: Operation) -> ProbeRecord | None:
+    return next((it for it in reversed(history_of(tx, operation)) if it.probe == "verify"), None)
+
+
+def has_drifted(operation: Operation, looked: list[ProbeRecord]) -> bool:
+    latest = {it.probe: it for it in looked}
+    confirmed = operation.checked is Verification.CONFIRMED and operation.state is State.SUCCEEDED
+    return confirmed and any(it.differs for it in latest.values())
+
+
+def add_result(tx: Transaction, operation: Operation, probe: str, look: ProbeResult, rule: str) -> None:
+    last = tx.row(_LAST, operation=operation.id, probe=probe)
+    if last and last[1:] == (look.answer, look.detail, rule):
+        tx.run(_AGAIN, id=last[0], at=tx.now)
+    else:
+        said = {"probe": probe, "answer": look.answer, "detail": look.detail, "rule": rule}
+        tx.run(_ADD, **said, operation=operation.id, at=tx.now, last_at=tx.now, times=1)
+
+
+def record(tx: Transaction, probed: Operation, finding: Finding) -> Operation:
+    """`probed` is the operation as it stood before the probes were sent. If it has moved since, they say nothing."""
+    current = operations.reread(tx, probed)
+    if current.revision != probed.revision:
+        return current
+    for probe, look in (("verify", finding.verify), ("expect", finding.expect)):
+        if look:
+            add_result(tx, current, probe, look, finding.rule)
+    if finding.seen and not current.pruned:
+        payloads.put_json(tx, current, Payload.SEEN, finding.seen)
+    if current.checked is not Verification.UNCHECKED or current.accepted_by or current.state not in PROBED:
+        return operations.amend(tx, current, due_at=None) if current.due_at else current
+    return _apply(tx, current, conclude(current, finding, tx.now))
+
+
+def _apply(tx: Transaction, current: Operation, it: Conclusion) -> Operation:
+    changes = {"checked": it.check, "gate": it.gate, "due_at": it.due_at, "looks": it.looks}
+    if it.state is current.state:
+        new = operations.amend(tx, current, **changes)
+    else:
+        # Whatever answer is stored is an error, and is not the result of the effect.
+        changes |= {"owner": None, "has_result": False, "detail": it.why if it.state is State.NOT_APPLIED else None}
+        new = operations.move(tx, current, it.state, "settled", actor=PROBE, note=None, **changes)
+    if it.check is Verification.CONFIRMED:
+        operations.add_event(tx, new, "confirmed", actor=PROBE)
+    elif it.check is Verification.CONTRADICTED:
+        contradict(tx, new, it.why or "")
+    return new
+
+
+_WORTH_WAITING = 5 * SECOND
+
+
+def repeated(call: Call, decision: Decision) -> Operation | None:
+    """The successful write whose answer this caller has had already, if a probe can say whether it still stands."""
+    earlier = decision.operation
+    if not (call.rule.verify and decision.repeat and earlier and earlier.heard and earlier.state is State.SUCCEEDED):
+        return None
+    return earlier if earlier.tool == call.intent.tool and earlier.checked is not Verification.CONTRADICTED else None
+
+
+def after_probe(tx: Transaction, call: Call, decision: Decision, since: int) -> Decision | None:
+    """What the call gets, given the probe's answer from `since` or later. None: it is a new write."""
+    earlier, verify = repeated(call, decision), call.rule.verify
+    look = latest_verify(tx, earlier) if earlier else None
+    if not (earlier and verify and look) or look.last_at < since:
+        return decision
+    seen_before = earlier.checked is Verification.CONFIRMED
+    # A key or step names one action for good, even if the state has since moved on.
+    named = not call.inferred or call.business is not None or earlier.key is not None or earlier.step is not None
+    if look.answer == ProbeAnswer.ABSENT and seen_before and not named:
+        # Until `absent_after` has passed, the probe may only have reached a copy that lags.
+        remaining = earlier.changed_at + (verify.absent_after or 0) - since
+        if remaining <= 0:
+            operations.move(tx, earlier, State.RELEASED, "released", actor=finish.PROBE, detail="its effect has gone")
+            return None
+        if remaining <= _WORTH_WAITING:
+            return Decision(Action.CHECK_LATER, earlier, Refusal(Cause.EFFECT_NOT_SEEN, earlier))
+    if look.answer == ProbeAnswer.ABSENT:
+        return Decision(Action.REFUSE, earlier, Refusal(Cause.EFFECT_GONE if named else Cause.EFFECT_NOT_SEEN, earlier))
+    if look.answer == ProbeAnswer.NEITHER and seen_before and call.inferred:
+        return Decision(Action.REFUSE, earlier, Refusal(Cause.EFFECT_GONE, earlier))
+    return decision

@@ -1,0 +1,1 @@
+"""Compensating a run's writes."""

@@ -1,0 +1,70 @@
+"""Sends the undos that have been ordered for a run, latest first, each once the last is known to have worked."""
+
+from functools import partial
+
+from gateway.config.config import Config, Principal, Role, UpstreamConfig
+from gateway.core.identity import Intent, addressed
+from gateway.core.operation import Operation, State, Verification
+from gateway.core.refusals import Refusal
+from gateway.features.undo import store as undo_store
+from gateway.features.undo.store import Due
+from gateway.ledger import details, runs
+from gateway.ledger.runs import Run
+from gateway.pipeline import background_calls
+from gateway.pipeline.gateway import Gateway
+
+
+async def advance(gateway: Gateway, run_id: str) -> None:
+    """Sends one undo after another, until none is left or one is held up. Raises LedgerUnavailable."""
+    ledger = gateway.ledger
+    run = await ledger.read_inline(lambda tx: runs.get(tx, run_id))
+    while due := await ledger.write(lambda tx: undo_store.take_next(tx, run), [run.lock]):
+        act = await _act(gateway, run, due)
+        locks = [run.lock, due.operation.content]
+        if isinstance(act, str):
+            return await ledger.write(partial(undo_store.held_up, run=run, due=due, why=act), locks)
+        await ledger.write(partial(undo_store.sent, run=run, due=due, act=act), locks)
+    return None
+
+
+async def _act(gateway: Gateway, run: Run, due: Due) -> Operation | str:
+    """The operation that has made up for the write, or why there is none yet."""
+    remedy = due.remedy
+    act: Operation | Refusal | None = due.act
+    if remedy is None or remedy.upstream is None or remedy.tool is None:
+        return "its arguments cannot be read"
+    if due.act is None or due.act.state in (State.NOT_APPLIED, State.HELD, State.UNKNOWN):
+        write = await gateway.ledger.read_inline(lambda tx: details.details_of(tx, due.order.operation))
+        upstream = _upstream_for(gateway.config, write.operation, remedy.upstream)
+        if upstream is None:
+            return f"this gateway does not serve the upstream {remedy.upstream}"
+        name = run.name if run.named else None
+        undo = Intent(
+            run.principal, upstream.name, remedy.tool, remedy.arguments or {}, name, undoes=write.operation.id
+        )
+        intent = addressed(undo, upstream, write.headers or {})
+        agent = gateway.config.agent_named(run.principal) or Principal(run.principal, Role.AGENT)
+        act = await background_calls.send(gateway, agent, run, intent)
+    if not isinstance(act, Operation):
+        return act.text(remedy.upstream, remedy.tool) if act else "it has not been sent"
+    if act.undoes != due.order.operation:
+        return f"{act.tool} was not sent, because {act.id} has the same key (if that undid this, accept it by hand)"
+    sent = act.id
+    stored = await gateway.ledger.read_inline(lambda tx: details.details_of(tx, sent))
+    return _hold_up(stored.operation, probed=stored.rule_in(gateway.config).verify is not None) or stored.operation
+
+
+def _upstream_for(config: Config, write: Operation, named: str) -> UpstreamConfig | None:
+    """A gateway that does not serve the write's server may have that name for quite another one."""
+    own = config.upstream_for(write.server)
+    return own if own is None or named == write.upstream else config.upstreams.get(named)
+
+
+def _hold_up(act: Operation, *, probed: bool) -> str | None:
+    if act.state is not State.SUCCEEDED:
+        return f"{act.tool} ({act.id}) is {act.state}{f': {act.detail}' if act.detail else ''}"
+    if act.accepted_by or act.checked is Verification.CONFIRMED:
+        return None
+    if act.checked is Verification.CONTRADICTED:
+        return f"a probe has contradicted {act.tool} ({act.id})"
+    return f"{act.tool} ({act.id}) has not been confirmed yet" if probed and act.due_at else None

@@ -1,0 +1,268 @@
+"""The compensations that have been ordered, one for each write, and how far each has got."""
+
+from dataclasses import dataclass, fields, replace
+from enum import StrEnum
+
+import msgspec
+from sqlalchemy import bindparam, delete, select, update
+
+from gateway.config.checks import UndoKind
+from gateway.config.webhooks import Topic
+from gateway.core.operation import Operation, State
+from gateway.db.database import WrongState
+from gateway.db.sql import Row, Statement, Transaction, inserting
+from gateway.db.tables.operations import operations as operations_table
+from gateway.db.tables.reviews import undos
+from gateway.features.approvals import store as approval_store
+from gateway.features.probes.rules import backoff
+from gateway.features.undo.rules import UndoAction
+from gateway.ledger import finish, operations, outbox, payloads, runs, schedule, stops
+from gateway.ledger.payloads import Payload
+from gateway.ledger.runs import Run
+from gateway.times import format_time
+
+
+class UndoStatus(StrEnum):
+    TO_SEND = "to_send"
+    TO_ACCEPT = "to_accept"
+    """It is a person's task, or it has been sent and leaves harm behind."""
+    DONE = "done"
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    operation: str
+    """The write that is to be compensated."""
+    run: str
+    position: int
+    """When the write was first sent. The latest is undone first."""
+    kind: UndoKind
+    status: UndoStatus
+    ordered_by: str
+    ordered_at: int
+    deadline: int
+    alarm_at: int | None
+    """The deadline, until it has been reported or met."""
+    detail: str | None = None
+    """What is holding it up."""
+    closed_by: str | None = None
+
+
+_NAMES = [field.name for field in fields(Order)]
+_CHANGING = ("status", "alarm_at", "detail", "closed_by")
+_ONE = undos.c.operation == bindparam("operation")
+_OF_RUN = (
+    select(undos).where(undos.c.run == bindparam("run")).order_by(undos.c.position.desc(), undos.c.operation.desc())
+)
+_GET = Statement(select(undos).where(_ONE))
+_ALL = Statement(_OF_RUN)
+_NEXT = Statement(_OF_RUN.where(undos.c.status == UndoStatus.TO_SEND.value).limit(1))
+_ADD = inserting(undos)
+_SAVE = Statement(update(undos).where(_ONE).values({name: bindparam(name) for name in _CHANGING}))
+_DROP = Statement(delete(undos).where(_ONE))
+_TO_ALARM = Statement(select(undos).where(undos.c.alarm_at <= bindparam("now")).limit(100))
+_ACT = Statement(
+    select(*operations.COLUMNS)
+    .where(operations_table.c.undoes == bindparam("operation"))
+    .order_by(operations_table.c.id.desc())
+    .limit(1)
+)
+
+
+def from_row(row: Row) -> Order:
+    return msgspec.convert(dict(zip(_NAMES, row, strict=True)), Order)
+
+
+def get(tx: Transaction, operation_id: str) -> Order | None:
+    row = tx.row(_GET, operation=operation_id)
+    return from_row(row) if row else None
+
+
+def of_run(tx: Transaction, run_id: str) -> list[Order]:
+    return [from_row(row) for row in tx.rows(_ALL, run=run_id)]
+
+
+def next_to_send(tx: Transaction, run_id: str) -> Order | None:
+    row = tx.row(_NEXT, run=run_id)
+    return from_row(row) if row else None
+
+
+def act_for(tx: Transaction, operation_id: str) -> Operation | None:
+    """The latest operation that was made to compensate this one."""
+    row = tx.row(_ACT, operation=operation_id)
+    return operations.from_row(row) if row else None
+
+
+def remedy_for(tx: Transaction, operation: Operation) -> UndoAction | None:
+    stored = payloads.get(tx, operation, Payload.REMEDY)
+    return UndoAction.from_json(stored) if stored else None
+
+
+def keep_remedy(tx: Transaction, operation: Operation, remedy: UndoAction) -> None:
+    """The first that is known stays, whatever becomes of the policy."""
+    tx.lock([operation.content])
+    if not operation.pruned and remedy_for(tx, operation) is None:
+        payloads.put_json(tx, operation, Payload.REMEDY, remedy.as_json)
+
+
+def add(tx: Transaction, run_id: str, operation: Operation, remedy: UndoAction, actor: str) -> None:
+    status, deadline = UndoStatus.TO_SEND if remedy.tool else UndoStatus.TO_ACCEPT, tx.now + remedy.within
+    order = Order(operation.id, run_id, operation.first_sent_at, remedy.kind, status, actor, tx.now, deadline, deadline)
+    tx.run(_ADD, **{name: getattr(order, name) for name in _NAMES})
+    payloads.put_json(tx, operation, Payload.REMEDY, remedy.as_json)
+    operations.add_event(tx, operation, "undo_ordered", actor=actor, run=run_id)
+
+
+def save(tx: Transaction, order: Order) -> None:
+    order = replace(order, alarm_at=None, detail=None) if order.status is UndoStatus.DONE else order
+    tx.run(_SAVE, operation=order.operation, **{name: getattr(order, name) for name in _CHANGING})
+
+
+def drop(tx: Transaction, order: Order) -> None:
+    tx.run(_DROP, operation=order.operation)
+
+
+def any_to_alarm(tx: Transaction) -> bool:
+    return tx.row(_TO_ALARM, now=tx.now) is not None
+
+
+def alarm(tx: Transaction) -> None:
+    """Reports each overdue one, once."""
+    for late in [from_row(row) for row in tx.rows(_TO_ALARM, now=tx.now)]:
+        operation = operations.reread(tx, operations.require(tx, late.operation))
+        if (order := get(tx, late.operation)) and order.alarm_at:
+            save(tx, replace(order, alarm_at=None))
+            operations.add_event(tx, operation, "undo_overdue", run=order.run)
+            facts = {"kind": order.kind, "deadline": format_time(order.deadline), "cause": order.detail}
+            outbox.about_operation(tx, Topic.OVERDUE, operation, **facts)
+
+
+ORDERED = "compensation_ordered"
+
+_NOT_OUT = (State.NOT_APPLIED, State.HELD, State.DENIED)
+
+
+@dataclass(frozen=True, slots=True)
+class CompensationScope:
+    back_to: str | None = None
+    """The step that stays, with all before it."""
+    include_shared: bool = False
+    only: frozenset[str] | None = None
+    """The operations that a dry run showed. Any other is left."""
+
+
+@dataclass(frozen=True, slots=True)
+class Due:
+    order: Order
+    operation: Operation
+    remedy: UndoAction | None
+    act: Operation | None
+    """The latest try."""
+    progress: object
+
+
+def begin(tx: Transaction, run: Run, scope: CompensationScope, actor: str, note: str | None) -> None:
+    """From here on the run takes no other writes, and none of its held ones is sent."""
+    tx.lock([run.lock])
+    stops.halt(tx, run.id, stops.COMPENSATION, actor, note)
+    runs.add_event(tx, run.id, ORDERED, actor=actor, subject=scope.back_to, note=note)
+    for operation, _ in operations.of_run(tx, run.id):
+        _withdraw(tx, None if operation.undoes else operation)
+
+
+def order(
+    tx: Transaction, run: Run, scope: CompensationScope, acts: list[tuple[Operation, UndoAction]], actor: str
+) -> None:
+    """One that has moved since it was chosen, or that another run has come to rely on, is left."""
+    tx.lock([run.lock, *(operation.content for operation, _ in acts)])
+    if not any(stop.cause == stops.COMPENSATION for stop in stops.of_run(tx, run)):
+        raise WrongState("the run was resumed while its compensation was being ordered")
+    for operation, remedy in acts:
+        as_chosen = operations.require(tx, operation.id).revision == operation.revision
+        own = scope.include_shared or operations.runs_of(tx, operation) == [run.id]
+        if as_chosen and own and get(tx, operation.id) is None:
+            add(tx, run.id, operation, remedy, actor)
+    schedule.begin_run(tx, run.id)
+
+
+def is_being_reversed(tx: Transaction, operation: Operation) -> bool:
+    pending = get(tx, operation.id)
+    return pending is not None and pending.kind is UndoKind.REVERSE and pending.status is UndoStatus.TO_SEND
+
+
+def _unsent(tx: Transaction, seen: Order) -> tuple[Operation, Order] | None:
+    """Locks the order. None if it is no longer to be sent."""
+    operation = operations.reread(tx, operations.require(tx, seen.operation))
+    current = get(tx, seen.operation)
+    return (operation, current) if current and current.status is UndoStatus.TO_SEND else None
+
+
+def call_off(tx: Transaction, run: Run, actor: str) -> None:
+    """Drops the undos that have not gone out. Raises WrongState."""
+    tx.lock([run.lock])
+    for operation, pending in filter(
+        None, (_unsent(tx, it) for it in of_run(tx, run.id) if it.status is UndoStatus.TO_SEND)
+    ):
+        act = act_for(tx, operation.id)
+        if act and act.state not in _NOT_OUT:
+            raise WrongState(f"the undo {act.id} has been sent and is {act.state}: settle it before the run goes on")
+        _withdraw(tx, act)
+        drop(tx, pending)
+        operations.add_event(tx, operation, "undo_called_off", actor=actor, run=run.id)
+
+
+def close(tx: Transaction, locked: Order, actor: str) -> None:
+    """A person has seen to it. Raises WrongState."""
+    act = act_for(tx, locked.operation)
+    if act and act.state is State.SENT:
+        raise WrongState(f"its undo {act.id} is under way: wait for its answer")
+    _withdraw(tx, act)
+    save(tx, replace(locked, status=UndoStatus.DONE, closed_by=actor))
+    schedule.undo_of(tx, locked.operation)
+
+
+def _withdraw(tx: Transaction, act: Operation | None) -> None:
+    if act and act.state is State.HELD and (act := operations.reread(tx, act)).state is State.HELD:
+        approval_store.drop(tx, act, approval_store.ApprovalStatus.VOID, "it is no longer wanted")
+
+
+def take_next(tx: Transaction, run: Run) -> Due | None:
+    tx.lock([run.lock])
+    while pending := next_to_send(tx, run.id):
+        operation, act = operations.require(tx, pending.operation), act_for(tx, pending.operation)
+        if operation.state is State.SUCCEEDED or (act and act.state not in _NOT_OUT):
+            schedule.put_off_run(tx, run.id, schedule.BUSY_FOR)
+            return Due(pending, operation, remedy_for(tx, operation), act, _progress(tx, act))
+        # Something else has undone it.
+        if found := _unsent(tx, pending):
+            _withdraw(tx, act)
+            save(tx, replace(found[1], status=UndoStatus.DONE))
+    schedule.end_run(tx, run.id)
+    return None
+
+
+def _progress(tx: Transaction, act: Operation | None) -> object:
+    """Differs whenever something has happened that an undo may be waiting for."""
+    if act is None or act.state is State.NOT_APPLIED:
+        return None
+    return act.id, act.state, act.checked, act.accepted_by, approval_store.latest(tx, act)
+
+
+def sent(tx: Transaction, run: Run, due: Due, act: Operation) -> None:
+    reverses = due.order.kind is UndoKind.REVERSE
+    if found := _unsent(tx, due.order):
+        save(tx, replace(found[1], status=UndoStatus.DONE if reverses else UndoStatus.TO_ACCEPT, detail=None))
+        operations.add_event(tx, found[0], "undo_sent", run=run.id, note=f"by {act.id}")
+    if reverses:
+        finish.release_by(tx, operations.reread(tx, due.operation), act)
+    schedule.begin_run(tx, run.id)
+
+
+def held_up(tx: Transaction, run: Run, due: Due, why: str) -> None:
+    found = _unsent(tx, due.order)
+    if found:
+        save(tx, replace(found[1], detail=why))
+    # Putting it off would lose a wake-up that has come since the undo was taken.
+    moved = not found or _progress(tx, act_for(tx, due.operation.id)) != due.progress
+    tries = schedule.put_off_run(tx, run.id, 0, failed=True)
+    schedule.put_off_run(tx, run.id, 0 if moved else backoff(tries))

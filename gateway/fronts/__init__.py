@@ -1,0 +1,1 @@
+"""The transports by which clients reach the pipeline."""

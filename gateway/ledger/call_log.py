@@ -1,0 +1,93 @@
+"""The record of each tool call in a run."""
+
+from msgspec import Struct
+from msgspec.structs import asdict
+from sqlalchemy import bindparam, delete, select
+
+from gateway.config.webhooks import Topic
+from gateway.db.sql import Row, Statement, Transaction, inserting
+from gateway.db.tables.runs import calls
+from gateway.features.loops.rules import AnswerKind, CallSummary, RecentCalls
+from gateway.features.loops.settings import WINDOW
+from gateway.ledger import outbox, runs
+from gateway.ledger.runs import Run
+from gateway.protocol import jsonvalue
+from gateway.protocol.jsonvalue import JsonObject
+
+_PRUNED_AT_ONCE = 1000
+_LARGEST_ID = 2**63 - 1
+
+_SEEN = ("at", "upstream", "tool", "content", "result", "kind")
+_FACTS = ("decision", "reason", "cause", "failed", "effect", "rule", "operation", "step", "trace_id", "loop")
+_OF_RUN = calls.c.run == bindparam("run")
+_ADD = inserting(calls, without="id")
+_RECENT = Statement(select(*(calls.c[name] for name in _SEEN)).where(_OF_RUN).order_by(calls.c.id.desc()).limit(WINDOW))
+_WHOLE = ("id", *_SEEN, *_FACTS, "sealed_by", "captured")
+_ENTRIES = select(*(calls.c[name] for name in _WHOLE)).where(_OF_RUN).limit(bindparam("limit"))
+_AFTER = Statement(_ENTRIES.where(calls.c.id > bindparam("after")).order_by(calls.c.id))
+_BEFORE = Statement(_ENTRIES.where(calls.c.id < bindparam("before")).order_by(calls.c.id.desc()))
+_OLDEST = select(calls.c.id).order_by(calls.c.id).limit(_PRUNED_AT_ONCE)
+_PRUNE = Statement(delete(calls).where(calls.c.id.in_(_OLDEST), calls.c.at <= bindparam("before")))
+
+
+class CallRecord(Struct, frozen=True, gc=False):
+    seen: CallSummary
+    decision: str
+    """`forwarded`, `rejected`, or the decision in its receipt."""
+    reason: str | None = None
+    failed: bool = False
+    """Its answer was an error or a refusal."""
+    effect: str | None = None
+    rule: str | None = None
+    """The file and line of its rule."""
+    operation: str | None = None
+    step: str | None = None
+    trace_id: str | None = None
+    loop: str | None = None
+    """`warned`, `blocked`, or `recorded` where loops are not enforced."""
+    captured: JsonObject | None = None
+    cause: str | None = None
+    """Which of the refusals with that reason it got."""
+
+
+def add(tx: Transaction, run: Run, entry: CallRecord) -> None:
+    seen, sealed_by, captured = entry.seen, None, None
+    if entry.captured:
+        sealed_by, captured = tx.keys.seal(jsonvalue.encode(entry.captured), f"{run.id}/call")
+    tx.append(_ADD, **asdict(seen) | asdict(entry) | {"run": run.id, "sealed_by": sealed_by, "captured": captured})
+    if entry.loop and runs.mark(tx, run, f"loop/{entry.loop}/{seen.upstream}/{seen.tool}"):
+        runs.add_event(tx, run.id, "loop", subject=f"{seen.upstream}/{seen.tool}", note=entry.loop)
+        outbox.about_run(tx, Topic.LOOP, run, upstream=seen.upstream, tool=seen.tool, action=entry.loop)
+
+
+def _seen(row: Row) -> CallSummary:
+    return CallSummary(row[0], row[1], row[2], row[3], row[4], AnswerKind(row[5]) if row[5] else None)
+
+
+def recent(tx: Transaction, run: Run) -> RecentCalls:
+    return RecentCalls(map(_seen, reversed(tx.rows(_RECENT, run=run.id))))
+
+
+def entries(tx: Transaction, run: Run, after: int, limit: int) -> list[tuple[int, CallRecord]]:
+    """Oldest first, each with its id."""
+    return _opened(tx, run, tx.rows(_AFTER, run=run.id, after=after, limit=limit))
+
+
+def latest(tx: Transaction, run: Run, before: int | None, limit: int) -> list[tuple[int, CallRecord]]:
+    """Newest first, each with its id."""
+    return _opened(tx, run, tx.rows(_BEFORE, run=run.id, before=before or _LARGEST_ID, limit=limit))
+
+
+def _opened(tx: Transaction, run: Run, rows: list[Row]) -> list[tuple[int, CallRecord]]:
+    found = []
+    for row in rows:
+        facts = dict(zip(_FACTS, row[1 + len(_SEEN) : -2], strict=True))
+        facts["failed"] = bool(facts["failed"])
+        data = row[-1] and tx.keys.open(row[-2], row[-1], f"{run.id}/call")
+        captured = jsonvalue.decode(data, lenient=True) if data else None
+        found.append((row[0], CallRecord(_seen(row[1:]), **facts, captured=captured)))
+    return found
+
+
+def prune(tx: Transaction, retention: int) -> int:
+    return tx.run(_PRUNE, before=tx.now - retention)

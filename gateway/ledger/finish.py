@@ -1,0 +1,174 @@
+"""Records how an attempt ended."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+from sqlalchemy import bindparam, delete, func, or_, select
+
+from gateway.config.rules import Effect
+from gateway.config.webhooks import Topic
+from gateway.core.operation import Operation, State, Verification
+from gateway.core.outcome import Ending, Outcome, Releaser
+from gateway.core.refusals import owners_in_words
+from gateway.db.sql import Statement, Transaction
+from gateway.db.tables.operations import SERVER, operations, waiters
+from gateway.db.tables.operations import payloads as payloads_table
+from gateway.db.tables.runs import runs as runs_table
+from gateway.ledger import holds, outbox, payloads, runs, stops
+from gateway.ledger import operations as ledger_operations
+from gateway.ledger.delivery import Waiter
+from gateway.ledger.payloads import Payload
+
+RELEASE_LOOKS_BACK = 1000
+"""How many of a tool's latest operations `released_by` is tried on."""
+
+_UNDECIDED = (State.SENT, State.UNKNOWN)
+_NEXT_TOOL = Statement(select(func.min(operations.c.tool)).where(operations.c.tool > bindparam("after")))
+_ARGUMENTS, _RESULT = payloads_table.alias("arguments"), payloads_table.alias("result")
+_RELEASABLE = Statement(
+    select(*ledger_operations.COLUMNS, runs_table.c.name, runs_table.c.named)
+    .add_columns(_ARGUMENTS.c.sealed_by, _ARGUMENTS.c.data, _RESULT.c.sealed_by, _RESULT.c.data)
+    .select_from(operations.join(runs_table))
+    .join(_ARGUMENTS, (_ARGUMENTS.c.operation == operations.c.id) & (_ARGUMENTS.c.kind == Payload.ARGUMENTS.value))
+    .outerjoin(_RESULT, (_RESULT.c.operation == operations.c.id) & (_RESULT.c.kind == Payload.RESULT.value))
+    .where(
+        operations.c.tool == bindparam("tool"),
+        operations.c.principal == bindparam("principal"),
+        bindparam("server") == SERVER,
+        or_(operations.c.state == State.SUCCEEDED.value, operations.c.state == State.ERRORED.value),
+        operations.c.sent_at <= bindparam("before"),
+    )
+    .order_by(operations.c.id.desc())
+    .limit(RELEASE_LOOKS_BACK)
+)
+_BY_ATTEMPT = Statement(
+    select(*ledger_operations.COLUMNS).where(
+        or_(*(operations.c.state == state.value for state in _UNDECIDED)), operations.c.attempt == bindparam("attempt")
+    )
+)
+_UNMOVED = Statement(
+    select(operations.c.revision).where(operations.c.id == bindparam("id"), operations.c.revision == 0)
+)
+_FORGET_WAITER = Statement(delete(waiters).where(waiters.c.id == bindparam("id")))
+
+
+def finish(tx: Transaction, sent: Operation, outcome: Outcome, releaser: Releaser | None = None) -> Operation:
+    """`sent` is the operation as its claim left it. Running this twice changes nothing more."""
+    current = sent if _is_untouched(tx, sent) else ledger_operations.get(tx, sent.id)
+    if current is None:
+        # The ledger has been set back since the claim. Its sender is still told how it ended.
+        return replace(sent, state=outcome.state_of(sent), detail=outcome.detail)
+    state = outcome.state_of(current)
+    if current.attempt != sent.attempt or current.owner is None:
+        return _late(tx, current, sent, outcome)
+    repeated = state is current.state and (state is State.UNKNOWN or current.task == outcome.task)
+    if current.state not in _UNDECIDED or repeated:
+        return current
+    finished = _move(tx, current, state, outcome)
+    if releaser:
+        _release_earlier(tx, finished, releaser)
+    return finished
+
+
+def _is_untouched(tx: Transaction, sent: Operation) -> bool:
+    """Unprobed and unmoved, only `waiting`, `invited` and `maybe_heard`, which its sender never reads, can differ."""
+    tx.lock([sent.content])
+    return not (sent.revision or sent.probed) and tx.row(_UNMOVED, id=sent.id) is not None
+
+
+def _late(tx: Transaction, current: Operation, sent: Operation, outcome: Outcome) -> Operation:
+    """An operator, a probe or a later attempt has decided since. That stands, and the answer is noted beside it."""
+    if outcome.ending is not Ending.LOST:
+        ledger_operations.add_event(
+            tx, current, "late_answer", note=f"an earlier attempt ended as {outcome.state_of(sent)}"
+        )
+    if outcome.ending is not Ending.SUCCEEDED:
+        return current
+    if current.state is State.SUCCEEDED and outcome.answer and not (current.has_result or current.pruned):
+        # Its sender is about to be given this result.
+        payloads.put(tx, current, Payload.RESULT, outcome.answer.raw)
+        return ledger_operations.amend(tx, current, has_result=True)
+    if current.state is State.NOT_APPLIED and current.checked is Verification.UNCHECKED:
+        current = ledger_operations.amend(tx, current, checked=Verification.CONTRADICTED, accepted_by=None)
+        holds.raise_all(tx, current)
+        contradict(tx, current, "the server reported success after it was settled as not_applied")
+    return current
+
+
+def _move(tx: Transaction, current: Operation, state: State, outcome: Outcome) -> Operation:
+    changes: dict[str, object] = {"detail": outcome.detail}
+    if outcome.ending is Ending.NO_EFFECT:
+        if state is not State.NOT_APPLIED:
+            changes["detail"] = "no answer came" if state is State.UNKNOWN else None
+    elif outcome.answer and outcome.ending is Ending.BECAME_TASK:
+        payloads.put(tx, current, Payload.HANDLE, outcome.answer.raw)
+        changes["task"] = outcome.task
+    elif outcome.answer:
+        store = payloads.add if current.revision == 0 else payloads.put
+        store(tx, current, Payload.RESULT, outcome.answer.raw)
+        # Whoever holds a task's handle can fetch its result unseen, so only `once` treats that as missed.
+        heard = current.task is not None and current.heard and current.effect is not Effect.ONCE
+        changes |= {"has_result": True, "expects": outcome.expects, "heard": heard}
+    event = "became_task" if outcome.ending is Ending.BECAME_TASK else state
+    return ledger_operations.move(tx, current, state, event, actor=None, note=outcome.detail, **changes)
+
+
+def _release_earlier(tx: Transaction, undo: Operation, releaser: Releaser) -> None:
+    for tool in filter(releaser.may_release, _tools(tx)):
+        for row in tx.rows(_RELEASABLE, tool=tool, principal=undo.principal, server=undo.server, before=undo.sent_at):
+            earlier, (run, named) = ledger_operations.from_row(row), row[-6:-4]
+            arguments = payloads.opened(tx.keys, earlier, Payload.ARGUMENTS, *row[-4:-2])
+            if earlier.id == undo.id or arguments is None:
+                continue
+            result = (
+                payloads.opened(tx.keys, earlier, Payload.RESULT, row[-2], row[-1], tx) if earlier.has_result else None
+            )
+            if releaser.releases(earlier, run if named else None, arguments, result):
+                tx.lock([earlier.content])
+                release_by(tx, ledger_operations.reread(tx, earlier), undo)
+
+
+def release_by(tx: Transaction, earlier: Operation, undo: Operation) -> None:
+    if earlier.state in (State.SUCCEEDED, State.ERRORED):
+        ledger_operations.move(tx, earlier, State.RELEASED, "released", actor=undo.principal, detail=f"by {undo.id}")
+
+
+def _tools(tx: Transaction) -> list[str]:
+    """Rules name tools by pattern, so ask which there are, hopping along the index."""
+    tools = [""]
+    while tool := tx.rows(_NEXT_TOOL, after=tools[-1])[0][0]:
+        tools.append(tool)
+    return tools[1:]
+
+
+def withdraw(tx: Transaction, waiter: Waiter, locks: Iterable[bytes]) -> None:
+    """Takes back a claim that may have been committed though its caller was told that nothing was sent."""
+    # The locks wait out that transaction, if the database is still committing it.
+    tx.lock(locks)
+    tx.run(_FORGET_WAITER, id=waiter.id)
+    for row in tx.rows(_BY_ATTEMPT, attempt=waiter.id):
+        finish(tx, ledger_operations.from_row(row), Outcome(Ending.NO_EFFECT, "the ledger did not confirm its claim"))
+
+
+PROBE = "probe"
+"""The actor of what a probe decides."""
+
+
+def contradict(tx: Transaction, operation: Operation, why: str) -> None:
+    """Stops the writes of every run that relies on the operation."""
+    ledger_operations.add_event(tx, operation, "contradicted", actor=PROBE, note=why)
+    outbox.about_operation(tx, Topic.CONTRADICTED, operation, cause=why)
+    for run in ledger_operations.runs_of(tx, operation):
+        halt_for(tx, operation, run, why)
+
+
+def halt_for(tx: Transaction, operation: Operation, run: str, why: str) -> None:
+    advice = f"An operator must look, and run `onceward ops accept {operation.id}` or resume the run."
+    note = f"For {operation.tool} ({operation.id}), {why}. {advice} {owners_in_words(operation.owners_by_role)}"
+    stops.halt(tx, run, stops.CONTRADICTION + operation.id, None, note.strip())
+    runs.add_event(tx, run, "contradicted", subject=operation.id, note=why)
+
+
+def lift_halts(tx: Transaction, operation: Operation) -> None:
+    for run in ledger_operations.runs_of(tx, operation) if operation.checked is Verification.CONTRADICTED else ():
+        stops.lift(tx, run, stops.CONTRADICTION + operation.id)

@@ -1,0 +1,85 @@
+"""What webhooks are to say. A notice is written in the transaction that it tells of, so none is lost or made up."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import bindparam, delete, select, update
+
+from gateway.config.webhooks import Topic, Webhook
+from gateway.core.operation import Operation
+from gateway.db.sql import Statement, Transaction, inserting
+from gateway.db.tables.gateways import notices
+from gateway.ledger import runs
+from gateway.ledger.runs import Run
+from gateway.names import new_id
+from gateway.protocol.jsonvalue import Json
+
+LOCK = b"notices"
+AT_ONCE = 16
+
+_NEW = ""
+_TO = notices.c.endpoint == bindparam("endpoint")
+_IS_DUE = notices.c.due_at <= bindparam("now")
+_ONE = (_TO, notices.c.id == bindparam("id"))
+_ADD = inserting(notices)
+_ANY_DUE = Statement(select(notices.c.id).where(_TO, _IS_DUE).limit(1))
+_DUE = Statement(select(notices).where(_TO, _IS_DUE).order_by(notices.c.due_at, notices.c.id).limit(bindparam("limit")))
+_PUT_OFF = Statement(update(notices).where(*_ONE).values(tries=bindparam("tries"), due_at=bindparam("due_at")))
+_DROP = Statement(delete(notices).where(*_ONE))
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    id: str
+    endpoint: str
+    at: int
+    kind: str
+    facts: str
+    tries: int
+    due_at: int
+
+
+def add(tx: Transaction, topic: Topic, **facts: Json) -> None:
+    text = json.dumps({name: value for name, value in facts.items() if value is not None})
+    tx.run(_ADD, id=new_id("msg"), endpoint=_NEW, at=tx.now, kind=topic, facts=text, tries=0, due_at=tx.now)
+
+
+def about_run(tx: Transaction, topic: Topic, run: Run, **facts: Json) -> None:
+    add(tx, topic, run=run.name, principal=run.principal, group=run.group, **facts)
+
+
+def about_operation(tx: Transaction, topic: Topic, it: Operation, **facts: Json) -> None:
+    own = {"operation": it.id, "upstream": it.upstream, "tool": it.tool, "state": it.state, "trace_id": it.trace_id}
+    about_run(tx, topic, runs.get(tx, it.run), **own, owners=it.owners_by_role or None, **facts)
+
+
+def any_due(tx: Transaction, endpoint: str = _NEW, age: int = 0) -> bool:
+    return tx.row(_ANY_DUE, endpoint=endpoint, now=tx.now - age) is not None
+
+
+def address(tx: Transaction, webhooks: Sequence[Webhook], age: int = 0) -> None:
+    """Gives each new notice of at least this age to the endpoints that want it."""
+    tx.lock([LOCK])
+    for notice in (Notice(*row) for row in tx.rows(_DUE, endpoint=_NEW, now=tx.now - age, limit=500)):
+        drop(tx, notice)
+        for webhook in (webhook for webhook in webhooks if notice.kind in webhook.topics):
+            facts = {"id": notice.id, "at": notice.at, "kind": notice.kind, "facts": notice.facts}
+            tx.run(_ADD, **facts, endpoint=webhook.id, tries=0, due_at=notice.at)
+
+
+def take(tx: Transaction, endpoint: str, busy_for: int) -> list[Notice]:
+    """Some that are due, which no other replica then takes for a while."""
+    tx.lock([LOCK])
+    due = [Notice(*row) for row in tx.rows(_DUE, endpoint=endpoint, now=tx.now, limit=AT_ONCE)]
+    for notice in due:
+        put_off(tx, notice, busy_for)
+    return due
+
+
+def put_off(tx: Transaction, notice: Notice, delay: int) -> None:
+    tx.run(_PUT_OFF, id=notice.id, endpoint=notice.endpoint, tries=notice.tries + 1, due_at=tx.now + delay)
+
+
+def drop(tx: Transaction, notice: Notice) -> None:
+    tx.run(_DROP, id=notice.id, endpoint=notice.endpoint)

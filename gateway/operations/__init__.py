@@ -1,1 +1,0 @@
-"""Identity, states and the decision table. No I/O."""

@@ -1,0 +1,1 @@
+"""What operators see and do, through the API and the console."""

@@ -1,0 +1,125 @@
+"""Serves the health checks, the routes under /v1, and the console."""
+
+import json
+from functools import cache, partial
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route as StarletteRoute
+
+from gateway.auth.authentication import METADATA_PATH, Denied
+from gateway.background import hourly_stats
+from gateway.config.config import ANONYMOUS, Principal, Role
+from gateway.db.database import LedgerUnavailable
+from gateway.operator.api import (
+    accounts,
+    approvals,
+    costs,
+    groups,
+    keys,
+    observations,
+    openapi,
+    operations,
+    plans,
+    runs,
+    switches,
+    tokenless,
+)
+from gateway.operator.api.monitor import Monitor
+from gateway.operator.api.routing import ApiRequest, Problem, Route, named, problem_of
+from gateway.operator.console import app
+from gateway.pipeline.gateway import Gateway
+from gateway.protocol import jsonvalue
+
+# A run's name may have slashes, so the routes under a run come before the run's own.
+_PARTS = (operations, approvals, costs, accounts, plans, runs, groups, keys, switches, observations)
+ROUTES: list[Route] = [route for part in _PARTS for route in part.ROUTES]
+
+
+@cache
+def _description() -> str:
+    return json.dumps(openapi.describe(ROUTES))
+
+
+def build(gateway: Gateway, monitor: Monitor) -> Starlette:
+    async def alive(_: Request) -> Response:
+        return JSONResponse({"status": "alive"})
+
+    async def ready(_: Request) -> Response:
+        if gateway.stopping:
+            return Problem(503, "the gateway is stopping").response()
+        try:
+            await gateway.replica.renew()
+        except LedgerUnavailable:
+            return Problem(503, "the ledger is unavailable").response()
+        return JSONResponse({"status": "ready"})
+
+    async def described(_: Request) -> Response:
+        return Response(_description(), media_type="application/json")
+
+    async def protected_resource(request: Request) -> Response:
+        """RFC 9728. The gateway is the resource: an upstream's own metadata is never shown."""
+        path, jwt = request.path_params["resource"], gateway.config.jwt
+        if jwt is None or path.rstrip("/") not in ("", "/mcp", *(f"/mcp/{name}" for name in gateway.upstreams)):
+            return Problem(404, "this gateway has no OAuth metadata for that path").response()
+        resource = gateway.access.public_url(request.headers) + path
+        return JSONResponse(
+            {"resource": resource, "authorization_servers": [jwt.issuer], "bearer_methods_supported": ["header"]}
+        )
+
+    routes = [
+        StarletteRoute(METADATA_PATH + "{resource:path}", protected_resource),
+        StarletteRoute("/healthz", alive),
+        StarletteRoute("/readyz", ready),
+        StarletteRoute("/metrics", monitor.scrape),
+        StarletteRoute("/v1/openapi.json", described),
+    ]
+    routes += [StarletteRoute(route.path, partial(_answer, gateway, route), methods=[route.method]) for route in ROUTES]
+    routes += app.routes(gateway, ROUTES)
+    gateway.spawn(hourly_stats.keep_counting(gateway.ledger))
+    return Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException) and error.status_code == 405:
+        return Problem(405, f"this route does not take {request.method}").response()
+    return Problem(
+        404, "there is no such route (MCP is served under /mcp, and /v1/openapi.json lists the rest)"
+    ).response()
+
+
+async def _answer(gateway: Gateway, route: Route, request: Request) -> Response:
+    try:
+        asked = await _admit(gateway, route, request)
+        answer = await route.handler(asked)
+        if isinstance(answer, Response):
+            return answer
+        if asked.principal.name == ANONYMOUS:
+            answer = tokenless.without_contents(answer)
+        return Response(b"".join(jsonvalue.texts(answer)), media_type="application/json")
+    except ClientDisconnect:
+        return Response(status_code=400)
+    except Exception as error:
+        return problem_of(error, route.path).response()
+
+
+async def _admit(gateway: Gateway, route: Route, request: Request) -> ApiRequest:
+    gateway.access.check_origin(request.headers)
+    principal = Principal(ANONYMOUS, Role.AGENT) if route.public else await gateway.access.principal(request.headers)
+    if not (route.public or route.admits(principal.role)):
+        raise Denied(401 if principal.name == ANONYMOUS else 403, "it needs an operator's token")
+    if route.needs_a_token and principal.name == ANONYMOUS:
+        raise Denied(401, tokenless.NEEDS_A_TOKEN)
+    # A misspelt filter that was ignored would make a bulk change hit everything.
+    if unknown := [name for name in request.query_params if name not in route.query]:
+        raise Problem(
+            400, f"unknown parameter {unknown[0][:80]!r} (this route takes {', '.join(route.query) or 'none'})"
+        )
+    query = {name: named(value, name) for name, value in request.query_params.items() if value}
+    if principal.run and principal.role is Role.AGENT:
+        if {request.path_params.get("run"), query.get("run")} - {None, principal.run}:
+            raise Denied(403, "its JWT is pinned to another run")
+        query["run"] = principal.run
+    return ApiRequest(gateway, principal, request, query)

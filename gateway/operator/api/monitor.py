@@ -1,0 +1,131 @@
+"""What the metrics say of the whole ledger."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from opentelemetry.metrics import Observation
+from prometheus_client import CollectorRegistry, generate_latest
+from sqlalchemy import func, select
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gateway import __version__
+from gateway.core.operation import State
+from gateway.db.database import LedgerUnavailable
+from gateway.db.sql import Statement, Transaction
+from gateway.db.tables.operations import operations
+from gateway.features.costs import span_store
+from gateway.features.costs.store import OTHERS, Total
+from gateway.ledger import stops
+from gateway.pipeline.gateway import Gateway
+from gateway.telemetry import export, logs, readers
+from gateway.telemetry.durations import Durations
+from gateway.telemetry.metrics import MOST_NAMES, OTHER, Metrics
+
+# The index on the state keeps settled operations out of it.
+_UNKNOWN = Statement(
+    select(operations.c.upstream, func.count(), func.min(operations.c.changed_at))
+    .where(operations.c.state == State.UNKNOWN.value)
+    .group_by(operations.c.upstream)
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Unknowns:
+    count: int = 0
+    oldest_seconds: float = 0
+
+
+def unknowns(tx: Transaction) -> dict[str, Unknowns]:
+    """By upstream."""
+    return {name: Unknowns(count, max(0, tx.now - since) / 1000) for name, count, since in tx.rows(_UNKNOWN)}
+
+
+_PATIENCE_SECONDS = 2
+_FRESH_SECONDS = 30
+_TOKENS = ("input", "output", "cache_read", "cache_creation", "reasoning")
+
+
+class Monitor:
+    def __init__(self, gateway: Gateway, *, exporting: bool) -> None:
+        self._gateway = gateway
+        self._registry = CollectorRegistry()
+        self._up = self._in_doubt = False
+        self._unknowns: dict[str, Unknowns] = {}
+        self._spent: dict[str, Counter[str]] = {}
+        self._summed_at = float("-inf")
+        self._reading, self._rendering = asyncio.Lock(), asyncio.Lock()
+        exporting = exporting and export.wanted("METRICS")
+        durations = Durations()
+        self.provider = readers.provider_from_environment(self._registry, durations, exporting=exporting)
+        if exporting:
+            gateway.spawn(self._keep_fresh())
+        meter = self.provider.get_meter("onceward", __version__)
+        self.metrics = Metrics(meter, durations)
+
+        def gauge(name: str, text: str, observe: Callable[[], Iterable[Observation]], unit: str = "") -> None:
+            meter.create_observable_gauge(name, [lambda _: observe()], unit, text)
+
+        gauge("onceward.ledger.up", "1 if the ledger answered.", lambda: [Observation(int(self._up))])
+        gauge(
+            "onceward.ledger.in_doubt",
+            "1 if writes are refused until an operator accepts the ledger.",
+            lambda: [Observation(int(self._in_doubt))],
+        )
+        gauge("onceward.unknown.operations", "Writes whose outcome is unknown.", lambda: self._open("count"))
+        gauge("onceward.unknown.oldest_age", "The age of the oldest.", lambda: self._open("oldest_seconds"), "s")
+        gauge("onceward.tokens", "Tokens that runs reported.", self._tokens)
+        gauge("onceward.cost.usd", "What the priced model calls cost.", lambda: self._by_model("cost"))
+        gauge("onceward.cache.saved.usd", "What caching saved.", lambda: self._by_model("saved"))
+        gauge("onceward.unpriced.calls", "Model calls with no price.", lambda: self._by_model("unpriced"))
+
+    async def scrape(self, _: Request) -> Response:
+        await self._refresh()
+        async with self._rendering:
+            text = await asyncio.to_thread(generate_latest, self._registry)
+        return Response(text, media_type="text/plain; version=0.0.4")
+
+    async def _keep_fresh(self) -> None:
+        while True:
+            with logs.surviving("refresh_failed"):
+                await self._refresh()
+            await asyncio.sleep(_FRESH_SECONDS)
+
+    async def _refresh(self) -> None:
+        """In an outage the last figures stand, so that an alert on them does not resolve itself."""
+        self.metrics.start_at_zero(self._gateway.upstreams)
+        up, ledger = False, self._gateway.ledger
+        with contextlib.suppress(LedgerUnavailable, TimeoutError):
+            async with asyncio.timeout(_PATIENCE_SECONDS), self._reading:
+                found = await ledger.read(unknowns)
+                self._unknowns, up = dict.fromkeys(self._gateway.upstreams, Unknowns()) | found, True
+                self._in_doubt = await ledger.read(stops.ledger_doubt) is not None
+                # These sums cost more, and anyone may scrape.
+                if time.monotonic() - self._summed_at >= _FRESH_SECONDS:
+                    self._summed_at = time.monotonic()
+                    self._spent = await ledger.read(lambda tx: _bounded(span_store.totals_by_model(tx)))
+        self._up = up
+
+    def _open(self, figure: str) -> list[Observation]:
+        return [Observation(getattr(it, figure), {"upstream": name}) for name, it in self._unknowns.items()]
+
+    def _by_model(self, figure: str) -> list[Observation]:
+        return [Observation(float(sums[figure]), {"model": model}) for model, sums in self._spent.items()]
+
+    def _tokens(self) -> Iterator[Observation]:
+        for model, sums in self._spent.items():
+            yield from (Observation(float(sums[f"{kind}_tokens"]), {"model": model, "type": kind}) for kind in _TOKENS)
+
+
+def _bounded(totals: list[Total]) -> dict[str, Counter[str]]:
+    """The costliest models keep their names. One that never had a price may be any text of a caller's."""
+    figures = ("cost", "saved", "unpriced", *(f"{kind}_tokens" for kind in _TOKENS))
+    spent: dict[str, Counter[str]] = {}
+    for rank, total in enumerate(sorted(totals, key=lambda it: it.cost or 0, reverse=True)):
+        model = total.model if total.model and total.model != OTHERS and total.cost and rank < MOST_NAMES else OTHER
+        spent.setdefault(model, Counter()).update({name: getattr(total, name) or 0 for name in figures})
+    return spent

@@ -1,0 +1,106 @@
+"""The inbox. It shows no evidence, so reading it puts nobody on record as having seen any."""
+
+import re
+from dataclasses import dataclass
+
+from gateway.db.sql import Transaction
+from gateway.features.approvals import store as approval_store
+from gateway.features.plans import store as plan_store
+from gateway.features.undo import store as undo_store
+from gateway.ledger import inbox, operations, queries, runs, stops, timelines
+from gateway.ledger.inbox import Cursor, Item, ItemKind
+from gateway.ledger.runs import Run
+from gateway.links import Links
+from gateway.names import LONGEST_NAME
+from gateway.operator import search
+from gateway.operator.api.routing import Problem
+from gateway.operator.console.viewers import Page, Shown, Viewer
+
+PER_PAGE = 25
+
+# Whose word is wanted first.
+_ROLES = {ItemKind.APPROVAL: "business", ItemKind.CONTRADICTED: "quality", ItemKind.EXHAUSTED: "business"}
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    item: Item
+    link: str
+    title: str
+    detail: str | None
+    run: Run | None = None
+    owner: str | None = None
+    upstream: str | None = None
+    expires_at: int | None = None
+
+
+async def show(viewer: Viewer) -> Shown:
+    chosen, config = viewer.choice("kind", list(ItemKind)), viewer.gateway.config
+    after = {kind: _place(kind, viewer.query[kind]) for kind in ItemKind if kind in viewer.query}
+
+    def ask(tx: Transaction) -> dict[str, object]:
+        items = inbox.oldest(tx, [ItemKind(chosen)] if chosen else ItemKind, after, PER_PAGE + 1)
+        reached = after | {item.kind: (item.at, item.subject) for item in items[:PER_PAGE]}
+        cursors = {kind.value: f"{at}.{subject}"[:LONGEST_NAME] for kind, (at, subject) in reached.items()}
+        return {
+            "rows": [_row(tx, item, viewer.links) for item in items[:PER_PAGE]],
+            "ledger_doubt": stops.ledger_doubt(tx),
+            "counts": inbox.counts(tx),
+            "next": viewer.links.to(kind=chosen, **cursors) if len(items) > PER_PAGE else None,
+            "unused": not items and not search.runs_where(tx, {}, queries.Page(1)).items,
+        }
+
+    url = viewer.gateway.access.public_url(viewer.request.headers)
+    token = {"headers": {"Authorization": "Bearer AGENT_TOKEN"}} if config.has_agents else {}
+    servers = {name: {"type": "http", "url": f"{url}/mcp/{name}", **token} for name in config.upstreams}
+    facts = {"kind": chosen, "paged": bool(after), "most": inbox.MOST_COUNTED, "servers": servers}
+    return Shown("inbox", facts | await viewer.gateway.ledger.read(ask))
+
+
+def _place(kind: ItemKind, cursor: str) -> Cursor:
+    if (found := re.fullmatch(r"([0-9]{1,15})\.(.+)", cursor)) is None:
+        raise Problem(400, f"{kind} must come from the link to a later page")
+    return int(found[1]), found[2]
+
+
+def _row(tx: Transaction, item: Item, links: Links) -> _Row:
+    if item.kind is ItemKind.STOPPED and "/" in item.subject:
+        return _wider_stop(tx, item, links)
+    if item.kind in (ItemKind.STOPPED, ItemKind.EXHAUSTED):
+        run = runs.get(tx, item.subject)
+        stopper = next((stop.actor for stop in stops.of_run(tx, run)), None)
+        said = f"Stopped by {stopper}{f': {item.detail}' if item.detail else ''}"
+        detail = said if item.kind is ItemKind.STOPPED else f"It reached the limit {item.detail}"
+        return _Row(item, links.run(run.name, run.principal), run.name, detail, run, _owner(tx, item, run) or stopper)
+    return _about_operation(tx, item, links)
+
+
+def _wider_stop(tx: Transaction, item: Item, links: Links) -> _Row:
+    what, _, name = item.subject.partition("/")
+    owner = stop.actor if (stop := stops.on(tx, item.subject)) else None
+    if what == "group":
+        return _Row(item, links.to("runs", group=name), f"The group {name}", item.detail, owner=owner)
+    return _Row(item, links.to("tools"), f"All writes to {name}" if name else "All writes", item.detail, owner=owner)
+
+
+def _about_operation(tx: Transaction, item: Item, links: Links) -> _Row:
+    it = operations.require(tx, item.subject)
+    run, detail = runs.get(tx, it.run), item.detail
+    owner = _owner(tx, item, run, it.owners_by_role)
+    if item.kind is ItemKind.APPROVAL and (request := approval_store.latest(tx, it)):
+        owner = " or ".join(request.terms.by) or owner
+        return _Row(item, links.approval(it.id), it.tool, None, run, owner, it.upstream, request.expires_at)
+    if item.kind is ItemKind.CONTRADICTED:
+        detail = timelines.contradiction_of(tx, it.id)
+    elif item.kind is ItemKind.OVERDUE and not detail and (order := undo_store.get(tx, it.id)):
+        waits = order.status is undo_store.UndoStatus.TO_ACCEPT
+        detail = "its compensation is waiting for a person" if waits else "its compensation has not been sent"
+    return _Row(item, links.operation(it.id), it.tool, detail, run, owner, it.upstream)
+
+
+def _owner(tx: Transaction, item: Item, run: Run, of_rule: dict[str, str] | None = None) -> str | None:
+    owners = (plan.owners_by_role if (plan := plan_store.of_run(tx, run)) else {}) | (of_rule or {})
+    return owners.get(_ROLES.get(item.kind, "system")) or owners.get("system") or next(iter(owners.values()), None)
+
+
+PAGES = [Page("", show), Page("/", show)]

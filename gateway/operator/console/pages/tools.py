@@ -1,0 +1,158 @@
+"""Each upstream's tools, as the policy sees them, and the switch that stops its writes."""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import dataclass, field
+
+from gateway.catalog.listing import rule_for_listed
+from gateway.config import pins
+from gateway.config.config import Config, UpstreamConfig
+from gateway.config.rules import Effect, Rule
+from gateway.ledger import stops
+from gateway.operator.api import switches
+from gateway.operator.console.freshness import tied
+from gateway.operator.console.viewers import Done, Page, Shown, Viewer
+from gateway.protocol.jsonvalue import JsonObject, as_object
+from gateway.tools.authoring import patterns, pinning, yaml_text
+from gateway.tools.authoring.files import BadInput
+from gateway.tools.authoring.live import Tools
+from gateway.tools.authoring.review import named_rules
+from gateway.upstreams import survey
+from gateway.upstreams.failures import UpstreamFailure
+
+PER_PAGE = 200
+
+_FRESH_SECONDS = 60
+_PATIENCE_SECONDS = 5
+_SAFEGUARDS = ("key", "forward_key", "allow", "sums", "before", "approval", "verify", "undo")
+_FIRST = ("changed", "withdrawn", "conflict", "unclassified", None)
+
+
+@dataclass(frozen=True, slots=True)
+class _Survey:
+    of: UpstreamConfig
+    task: asyncio.Task[Tools | str]
+    began: float = field(default_factory=time.monotonic)
+
+    def serves_for(self, upstream: UpstreamConfig) -> bool:
+        fresh = not self.task.done() or time.monotonic() - self.began < _FRESH_SECONDS
+        return fresh and self.of.server == upstream.server
+
+
+@dataclass(frozen=True, slots=True)
+class _Tool:
+    name: str
+    rule: Rule
+    flag: str | None = None
+    listed: JsonObject = field(default_factory=dict)
+
+    @property
+    def safeguards(self) -> list[str]:
+        return [name for name in _SAFEGUARDS if any(getattr(variant, name) for variant in self.rule.variants)]
+
+    @property
+    def claim(self) -> str:
+        hints = as_object(self.listed.get("annotations"))
+        if hints.get("readOnlyHint") is True:
+            return "the server says that it only reads"
+        return "the server says that a repeat is harmless" if hints.get("idempotentHint") is True else ""
+
+
+async def show(viewer: Viewer) -> Shown:
+    config, surveys = viewer.gateway.config, _surveys(viewer)
+    chosen, text, skip = viewer.choice("upstream", list(surveys)), viewer.query.get("tool", ""), viewer.number("skip")
+    await asyncio.wait([it.task for it in surveys.values()], timeout=_PATIENCE_SECONDS)
+    listed = {
+        name: it.task.result() if it.task.done() else None for name, it in surveys.items() if chosen in (None, name)
+    }
+    sections = await asyncio.to_thread(
+        lambda: [_section(config, config.upstreams[name], found, text, skip or 0) for name, found in listed.items()]
+    )
+    facts = {
+        "sections": sorted(sections, key=lambda section: not section["flagged"]),
+        "upstreams": list(surveys),
+        "stops": {it["upstream"]: it for it in (await viewer.call(switches.list_switches))["items"]},
+        "may_act": viewer.may(switches.stop_writes),
+    }
+    return Shown("tools", facts)
+
+
+def _surveys(viewer: Viewer) -> dict[str, _Survey]:
+    """Kept for a while, since listing a stdio server's tools starts a process."""
+    state, gateway = viewer.request.app.state, viewer.gateway
+
+    def survey_of(upstream: UpstreamConfig) -> _Survey:
+        kept: _Survey | None = getattr(state, "surveys", {}).get(upstream.name)
+        return kept if kept and kept.serves_for(upstream) else _Survey(upstream, gateway.spawn(_list(upstream)))
+
+    state.surveys = surveys = {name: survey_of(upstream) for name, upstream in gateway.config.upstreams.items()}
+    return surveys
+
+
+async def _list(upstream: UpstreamConfig) -> Tools | str:
+    tools: Tools = {}
+    try:
+        for era in await survey.list_tools(upstream):
+            for tool in era:
+                tools.setdefault(tool["name"], []).append(tool)
+    except (UpstreamFailure, OSError) as error:
+        return str(error)
+    return tools
+
+
+def _section(config: Config, upstream: UpstreamConfig, found: Tools | str | None, text: str, skip: int) -> JsonObject:
+    """With no list from the server, the policy's own rules are shown."""
+    if isinstance(found, dict):
+        tools = [_judged(upstream, name, found.get(name, [])) for name in {*found, *upstream.pins}]
+    else:
+        tools = [_Tool(name, rule) for name, rule in dict(named_rules(upstream.policy)).items()]
+    tools = sorted(
+        (it for it in tools if text.lower() in it.name.lower()), key=lambda it: (_FIRST.index(it.flag), it.name)
+    )
+    shown, changes = tools[skip : skip + PER_PAGE], {}
+    changed = [it.name for it in shown if it.flag == "changed"]
+    if changed and isinstance(found, dict):
+        with contextlib.suppress(BadInput):
+            differences = pinning.pin(config.pins_file, {upstream.name: found}, changed, write=False)
+            changes = {it["tool"]: it["fields"] for it in differences}
+    return {
+        "upstream": upstream,
+        "listing": found is None,
+        "failure": found if isinstance(found, str) else None,
+        "total": len(tools),
+        "flagged": sum(it.flag is not None for it in tools),
+        "tools": shown,
+        "next": skip + PER_PAGE if len(tools) > skip + PER_PAGE else None,
+        "changes": changes,
+        "to_deny": "".join(_line(name, Effect.DENY, "") for name in changed),
+        "to_classify": "".join(_line(it.name, Effect.ONCE, it.claim) for it in shown if it.flag == "unclassified"),
+    }
+
+
+def _judged(upstream: UpstreamConfig, name: str, eras: list[JsonObject]) -> _Tool:
+    listed = eras[0] if eras else {"name": name}
+    rule = rule_for_listed(upstream.policy, listed, trusted=upstream.trust_annotations)
+    flags = {
+        "withdrawn": not eras,
+        "changed": name in upstream.pins and any(pins.digest_of(it) not in upstream.pins[name] for it in eras),
+        "conflict": rule.conflict,
+        "unclassified": rule is upstream.policy.default and rule.effect is not Effect.DENY,
+    }
+    return _Tool(name, rule, next((flag for flag, raised in flags.items() if raised), None), listed)
+
+
+def _line(tool: str, effect: Effect, comment: str) -> str:
+    """In ASCII, so that the name which is pasted is the name that was seen. A server's claim stays a comment."""
+    rule = yaml_text.mapping({patterns.literal(tool): effect.value}, in_ascii=True)
+    lines = f"{rule.rstrip()}{f'  # {comment}' if comment else ''}".split("\n")
+    return "".join(f"      {line}\n" for line in lines)
+
+
+async def switch(viewer: Viewer) -> Done:
+    stop, body = viewer.form["action"] == "stop", viewer.noted | {"upstream": viewer.form.get("upstream")}
+    await viewer.call(switches.stop_writes if stop else switches.resume_writes, body)
+    return Done("stopped" if stop else "resumed")
+
+
+PAGES = [tied(Page("/tools", show, {"stop": switch, "resume": switch}), lambda tx, _: stops.switches(tx), "resume")]

@@ -1,0 +1,274 @@
+"""Records calls in the background. However many come, they cannot crowd out a write."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from gateway.core.call import UNNAMED_RUN_IDLE, RunContext
+from gateway.db.database import LedgerUnavailable
+from gateway.db.ledger import Ledger
+from gateway.db.sql import Transaction
+from gateway.features.budgets.settings import Spent
+from gateway.features.costs import span_store
+from gateway.features.loops.rules import RecentCalls
+from gateway.features.plans import store as plan_store
+from gateway.features.plans.settings import Plan
+from gateway.ledger import call_log, replicas, runs, stops
+from gateway.ledger.call_log import CallRecord
+from gateway.ledger.replicas import Replica
+from gateway.ledger.stops import Stop
+from gateway.times import SECOND
+
+_QUEUED_AT_ONCE = 32
+_MOST_WAITING = 20_000
+
+_Key = tuple[str, str | None, str]
+
+
+@dataclass(slots=True)
+class _Batch:
+    """All that one run's calls have added since its last commit."""
+
+    run_context: RunContext
+    uncounted: list[RunContext] = field(default_factory=list)
+    unread: list[RunContext] = field(default_factory=list)
+    """Those whose usage and trace are still to be taken, though they may not count as calls."""
+    entries: list[CallRecord] = field(default_factory=list)
+    traffic: int = 0
+    size: int = 0
+
+
+class CallRecorder:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._lock = threading.Lock()
+        self._open: dict[_Key, _Batch] = {}
+        self._waiting: dict[_Key, _Batch] = {}
+        self._queued = 0
+        self._backlog = 0
+
+    def add(
+        self,
+        run_context: RunContext,
+        *,
+        call: bool = False,
+        unread: bool = False,
+        traffic: int = 0,
+        entry: CallRecord | None = None,
+    ) -> None:
+        """An outage, or a backlog past the bound, drops it.
+
+        `call`: no transaction has counted it. `unread`: it counts as no call, but its usage and trace do.
+        """
+        if self._backlog >= _MOST_WAITING:
+            return
+        self._backlog += 1
+        with self._lock:
+            tally = self._open.get(key := run_context.key)
+            if tally is None:
+                tally = self._open[key] = self._waiting[key] = _Batch(run_context)
+            tally.size += 1
+            tally.traffic += traffic
+            if call:
+                tally.uncounted.append(run_context)
+            if call or unread:
+                tally.unread.append(run_context)
+            if entry:
+                tally.entries.append(entry)
+        self._queue_more()
+
+    async def flush(self, run_context: RunContext | None = None) -> None:
+        """Commits one run's, or all. Raises LedgerUnavailable."""
+        if run_context is None:
+            self.queue_all()
+        elif tally := self._waiting.pop(run_context.key, None):
+            self._queue(tally)
+        await self._ledger.flush()
+
+    def queue_all(self) -> None:
+        while self._waiting:
+            self._queue(self._waiting.pop(next(iter(self._waiting))))
+
+    def _queue_more(self) -> None:
+        while self._waiting and self._queued < _QUEUED_AT_ONCE:
+            self._queue(self._waiting.pop(next(iter(self._waiting))))
+
+    def _queue(self, tally: _Batch) -> None:
+        def record(tx: Transaction) -> None:
+            self._close(tally)
+            _record(tx, tally)
+
+        def ended(done: asyncio.Future[None]) -> None:
+            if not done.cancelled():
+                done.exception()
+            self._close(tally)
+            self._queued -= 1
+            self._backlog -= tally.size
+            self._queue_more()
+
+        self._queued += 1
+        self._ledger.write_deferred(record, runs.locks_of(tally.run_context)).add_done_callback(ended)
+
+    def _close(self, tally: _Batch) -> None:
+        with self._lock:
+            if self._open.get(tally.run_context.key) is tally:
+                del self._open[tally.run_context.key]
+
+
+def _record(tx: Transaction, tally: _Batch) -> None:
+    group = next((run_context.group for run_context in tally.uncounted if run_context.group), tally.run_context.group)
+    run, turns = runs.enter(tx, replace(tally.run_context, group=group)), 0
+    for run_context in tally.unread:
+        run = span_store.catch_up(tx, run, run_context)
+    for run_context in tally.uncounted:
+        turns += run_context.turn is None or runs.mark(tx, run, f"turn/{run_context.turn}")
+    runs.add(
+        tx, run, Spent(turns=turns, calls=len(tally.uncounted), traffic=tally.traffic), tally.run_context.allowance
+    )
+    for entry in tally.entries:
+        call_log.add(tx, run, entry)
+
+
+_MOST_RUNS = 5000
+_FRESH_SECONDS = 60
+_CROWD = 500
+"""Past this many runs, a quiet one with no call in flight drops its latest calls from memory."""
+_QUIET = 30 * SECOND
+_PATIENCE_SECONDS = 1
+_RESPITE_SECONDS = 3
+
+
+@dataclass(slots=True)
+class CachedRun:
+    recent: RecentCalls = field(default_factory=RecentCalls)
+    stop: Stop | None = None
+    limited: bool = False
+    """An operator has given it limits of its own that bind reads."""
+    plan: Plan | None = None
+    shadow: bool = False
+    alone: bool = False
+    """No other replica was alive at the latest look, so `recent` misses nothing."""
+    fresh_until: float = float("-inf")
+    company: int = 0
+    """The replica's count at the latest look."""
+    in_flight: int = 0
+    """The calls that have been given it and are not yet recorded. Each is still to be judged by `recent`."""
+
+
+class RunCache:
+    def __init__(self, ledger: Ledger, replica: Replica, tallies: CallRecorder) -> None:
+        self._replica = replica
+        self._ledger = ledger
+        self._tallies = tallies
+        self._loop = asyncio.get_running_loop()
+        self._known: dict[tuple[str, str | None, str], CachedRun] = {}
+        self._with_calls: dict[tuple[str, str | None, str], CachedRun] = {}
+        """The named runs whose latest calls are kept here. The first is the next to be considered for dropping."""
+        self._changes = 0
+        self._respite_until = float("-inf")
+
+    async def of(self, run_context: RunContext, now: int) -> CachedRun:
+        standing = self._known.pop(key := run_context.key, None)
+        if standing is None or (not run_context.run and standing.recent.quiet_since(now - UNNAMED_RUN_IDLE)):
+            standing = CachedRun()
+        self._known[key] = standing
+        standing.in_flight += 1
+        if len(self._known) > _MOST_RUNS:
+            del self._known[next(iter(self._known))]
+        if run_context.run:
+            self._keep_calls(key, standing, now)
+        now_here = self._loop.time()
+        if now_here >= self._respite_until and (
+            now_here >= standing.fresh_until or standing.company != self._replica.company
+        ):
+            try:
+                await self._refresh(run_context, standing)
+            except BaseException:
+                standing.in_flight -= 1
+                raise
+        return standing
+
+    def _keep_calls(self, key: tuple[str, str | None, str], standing: CachedRun, now: int) -> None:
+        """Those calls are most of a standing. A run that has gone quiet reads them from the ledger if it comes back."""
+        self._with_calls.pop(key, None)
+        self._with_calls[key] = standing
+        while len(self._with_calls) > _CROWD:
+            name, oldest = next(iter(self._with_calls.items()))
+            if name in self._known and oldest.recent.calls and not oldest.recent.quiet_since(now - _QUIET):
+                break
+            del self._with_calls[name]
+            if not oldest.in_flight:
+                oldest.recent, oldest.alone, oldest.fresh_until = RecentCalls(), False, float("-inf")
+            elif name in self._known:
+                # It goes to the back, so that one slow call does not keep every quiet run in memory.
+                self._with_calls[name] = oldest
+                break
+
+    async def change(
+        self, work: Callable[[Transaction], object], locks: Iterable[bytes] = (), run_context: RunContext | None = None
+    ) -> None:
+        """Stops or resumes runs, or gives this one a plan. Raises LedgerUnavailable."""
+        try:
+            await self._ledger.write(work, locks)
+        except (LedgerUnavailable, asyncio.CancelledError):
+            # It may yet be committed.
+            self._ledger.write_with_retry(lambda _: None).add_done_callback(lambda _: self.doubt(run_context))
+            raise
+        finally:
+            self.doubt(run_context)
+
+    def doubt(self, run_context: RunContext | None = None) -> None:
+        """Has this run, or every run, looked up again at its next call."""
+        self._changes += 1
+        self._respite_until = float("-inf")
+        for standing in filter(None, [self._known.get(run_context.key)]) if run_context else self._known.values():
+            standing.fresh_until = float("-inf")
+
+    async def _refresh(self, run_context: RunContext, standing: CachedRun) -> None:
+        def look(tx: Transaction) -> tuple[CachedRun, RecentCalls | None]:
+            alone, run = replicas.count_alive(tx) <= 1, runs.find(tx, run_context)
+            if run is None or (run_context.run is None and run.has_ended(tx.now)):
+                return CachedRun(alone=alone), None
+            recent = None if alone and standing.alone else call_log.recent(tx, run)
+            stop, plan = stops.over_read(tx, run), plan_store.of_run(tx, run)
+            return CachedRun(
+                stop=stop, limited=run.raised.limits_reads, plan=plan, shadow=run.shadow, alone=alone
+            ), recent
+
+        changes, company = self._changes, self._replica.company
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                read, recent = await self._ledger.read_inline(look)
+        except (LedgerUnavailable, TimeoutError):
+            self._respite_until = self._loop.time() + _RESPITE_SECONDS
+            return
+        alone, stop, limited = read.alone, read.stop, read.limited
+        standing.plan, standing.shadow = read.plan or standing.plan, read.shadow
+        if recent is not None and not (alone and standing.alone):
+            standing.recent = recent
+        standing.alone, standing.company = alone, company
+        if changes == self._changes:
+            standing.stop, standing.limited = stop, limited
+            standing.fresh_until = self._loop.time() + _FRESH_SECONDS if alone else float("-inf")
+        else:
+            # The change may have been to another run. What binds this one holds, until the next call has looked.
+            standing.stop, standing.limited = stop or standing.stop, limited or standing.limited
+            standing.fresh_until = float("-inf")
+
+    def record(self, run_context: RunContext, standing: CachedRun | None, entry: CallRecord, traffic: int) -> None:
+        if standing:
+            standing.recent.add(entry.seen)
+            standing.in_flight -= 1
+        self._tallies.add(run_context, traffic=traffic, entry=entry)
+
+    async def share(self, run_context: RunContext, standing: CachedRun) -> None:
+        """Commits the run's record if its next call may go to another replica."""
+        if not standing.alone and self._loop.time() >= self._respite_until:
+            try:
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    await self._tallies.flush(run_context)
+            except (LedgerUnavailable, TimeoutError):
+                self._respite_until = self._loop.time() + _RESPITE_SECONDS

@@ -1,0 +1,84 @@
+"""Records the definitions that tools have now, and says how they differ from the last record."""
+
+import json
+import os
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from gateway.config.document import Problem
+from gateway.config.pins import definition_of, digest_of, read_definitions
+from gateway.protocol import jsonvalue
+from gateway.protocol.jsonvalue import JsonObject
+from gateway.tools.authoring.files import BadInput
+from gateway.tools.authoring.live import Tools
+
+_Definitions = Mapping[str, list[JsonObject]]
+
+
+def pin(path: Path, listed: Mapping[str, Tools], only: Collection[str], *, write: bool) -> list[JsonObject]:
+    """Gives the changes. Other upstreams keep their pins, and so do tools outside `only`. Raises BadInput."""
+    problems: list[Problem] = []
+    pinned = dict(read_definitions(path, problems))
+    if problems:
+        raise BadInput(str(problems[0]))
+    changes: list[JsonObject] = []
+    for upstream, tools in listed.items():
+        before = pinned.get(upstream, {})
+        now = {name: _distinct(eras) for name, eras in tools.items() if not only or name in only}
+        # A tool that is no longer listed keeps its pin: otherwise it could come back with any definition.
+        gone = [name for name in before if name not in tools and (not only or name in only)]
+        changes += ({"upstream": upstream} | change for change in _changes(before, now, gone))
+        pinned[upstream] = dict(sorted({**before, **now}.items()))
+    if write:
+        _replace(path, _indented({"upstreams": dict(sorted(pinned.items()))}) + "\n")
+    return changes
+
+
+def _distinct(eras: list[JsonObject]) -> list[JsonObject]:
+    return list({digest_of(tool): definition_of(tool) for tool in eras}.values())
+
+
+def _changes(before: _Definitions, now: _Definitions, gone: list[str]) -> Iterator[JsonObject]:
+    for name, definitions in now.items():
+        if name not in before:
+            yield {"tool": name, "change": "new", "fields": {}}
+        elif set(map(digest_of, before[name])) != set(map(digest_of, definitions)):
+            was, new = _unmatched(before[name], definitions), _unmatched(definitions, before[name])
+            differing = (key for key in was | new if digest_of({key: was.get(key)}) != digest_of({key: new.get(key)}))
+            fields = {key: {"was": was.get(key), "now": new.get(key)} for key in differing}
+            yield {"tool": name, "change": "changed", "fields": fields}
+    yield from ({"tool": name, "change": "gone", "fields": {}} for name in gone)
+
+
+def _unmatched(ours: list[JsonObject], theirs: list[JsonObject]) -> JsonObject:
+    known = set(map(digest_of, theirs))
+    return next((item for item in ours if digest_of(item) not in known), ours[0] if ours else {})
+
+
+def _indented(value: object, indent: str = "") -> str:
+    """For review in a diff: exact numbers, and ASCII alone, so that no character of a server's can hide."""
+    inner = indent + "  "
+    if isinstance(value, dict) and value:
+        lines = (f"{inner}{json.dumps(key)}: {_indented(item, inner)}" for key, item in value.items())
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if isinstance(value, list) and value:
+        return "[\n" + ",\n".join(inner + _indented(item, inner) for item in value) + f"\n{indent}]"
+    return json.dumps(value) if isinstance(value, str) else jsonvalue.encode(value).decode()
+
+
+def _replace(path: Path, text: str) -> None:
+    """A running gateway reads the file when it changes, and must never see half of it."""
+    target = path.resolve()
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".pins-") as folder:
+            draft = Path(folder) / target.name
+            with draft.open("w") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            draft.replace(target)
+    except OSError as error:
+        raise BadInput(f"{path}: cannot write the pins: {error.strerror}") from None

@@ -1,0 +1,181 @@
+"""Takes recorded calls through the gateway's own decisions, on a scratch ledger, with the recording as the upstream."""
+
+import contextlib
+import itertools
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from gateway.config.conditions import CannotEvaluate
+from gateway.config.config import Config
+from gateway.core.call import Call, RunContext
+from gateway.core.operation import Operation
+from gateway.core.outcome import REFUSED_BY_SDK, Ending, Outcome, judge_answer, releaser, with_no_effect
+from gateway.core.proof import Wording
+from gateway.core.refusals import Refusal
+from gateway.db.migrate import migrate
+from gateway.db.sql import Transaction
+from gateway.db.sqlite import Sqlite
+from gateway.features.budgets import store as budget_store
+from gateway.features.budgets.settings import Spent
+from gateway.features.loops import rules as loop_rules
+from gateway.features.loops.rules import Loop, carries_on, loop_refusal
+from gateway.ledger import call_log, delivery, finish, replicas, runs
+from gateway.ledger.call_log import CallRecord
+from gateway.ledger.delivery import Waiter
+from gateway.pipeline import claim
+from gateway.pipeline.checks import ClaimRequest
+from gateway.protocol import jsonvalue
+from gateway.protocol.answers import Received
+from gateway.protocol.jsonvalue import JsonObject
+from gateway.times import system_clock
+from gateway.tools.authoring.explain import call_for
+from gateway.tools.authoring.recordings import EXECUTED, FORWARDED, REPLAYED, SENT, STOPPED, Recorded
+
+_REPLICA = "replay"
+_Answer = JsonObject | Refusal | None
+# A recording has no schemas to hold an error against, so the wordings that name an SDK are believed.
+_SDK_REFUSALS = (Wording.NO_SUCH_TOOL, Wording.STRICT_VALIDATOR, Wording.COERCING_VALIDATOR)
+
+
+@dataclass(frozen=True, slots=True)
+class Decided:
+    call: Recorded
+    decision: str
+    """`forwarded`, `executed`, `replayed`, or the reason for a refusal."""
+    operation: str | None = None
+    """Its own, or the one that stopped it."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def stopped(self) -> bool:
+        return self.decision not in (FORWARDED, EXECUTED)
+
+
+def replay(config: Config, calls: Sequence[Recorded]) -> list[Decided]:
+    """The calls come a millisecond apart, each after the last was answered, and every mode is taken as `enforce`."""
+    with tempfile.TemporaryDirectory(prefix="onceward-replay-") as folder:
+        database = Sqlite(Path(folder) / "ledger.db", itertools.count(system_clock()).__next__)
+        migrate(database, check=False)
+        with contextlib.closing(database.connect()) as connection:
+            connection.execute("PRAGMA synchronous = OFF")
+            decided = []
+            for number, call in enumerate(calls):
+                tx = database.begin(connection, [])
+                decided.append(_decide(tx, config, call, Waiter(str(number), _REPLICA, b"", str(number))))
+                connection.execute("COMMIT")
+    return decided
+
+
+def _decide(tx: Transaction, config: Config, recorded: Recorded, waiter: Waiter) -> Decided:
+    intent, loops = recorded.intent, config.loops
+    run_context = RunContext(
+        intent.principal, intent.run, turn=recorded.turn, allowance=config.allowance_of(intent.principal)
+    )
+    rule, call = call_for(config.upstreams[intent.upstream].policy, intent)
+    run, seen = runs.enter(tx, run_context), loop_rules.summary_of(intent, rule, tx.now)
+    watched = loops if loops and not rule.poll and (intent.run or loops.unnamed_runs) else None
+    loop = loop_rules.loop_to_block(watched, call_log.recent(tx, run), seen) if watched else None
+    ceiling = config.upstreams[intent.upstream].autonomy
+    run_context = msgspec.structs.replace(run_context, traffic=len(jsonvalue.encode(intent.arguments)))
+    if isinstance(call, Call):
+        # A recording holds no state for a probe to read.
+        call = msgspec.structs.replace(call, rule=replace(call.rule, before=None, expect=(), verify=None))
+        replicas.renew_lease(tx, _REPLICA)
+        decided, answer = _write(
+            tx, config, recorded, ClaimRequest(call, run_context, waiter, loop=loop, ceiling=ceiling)
+        )
+    else:
+        decided, answer = _other(tx, recorded, run_context, call, loop)
+    if isinstance(answer, Refusal):
+        seen = loop_rules.refused(seen, answer, loop)
+    elif answer:
+        seen = loop_rules.answered(seen, answer, executed=decided.decision == EXECUTED)
+        runs.add(tx, runs.get(tx, run.id), Spent(traffic=len(jsonvalue.encode(answer))), run_context.allowance)
+    call_log.add(tx, run, CallRecord(seen, decided.decision))
+    return decided
+
+
+def _response(recorded: Recorded) -> JsonObject | None:
+    return None if recorded.result is None else {"jsonrpc": "2.0", "id": 0, "result": recorded.result}
+
+
+def _other(
+    tx: Transaction, recorded: Recorded, run_context: RunContext, refusal: Refusal | None, loop: Loop | None
+) -> tuple[Decided, _Answer]:
+    """A read, or a call that is turned down before it can be a write."""
+    limit = budget_store.admit_read(tx, run_context).refusal
+    refusal = refusal or limit
+    if loop and (carries_on(loop, refusal) if refusal else not loop.of_refusals):
+        refusal = loop_refusal(loop)
+    return Decided(recorded, refusal.cause.reason if refusal else FORWARDED), refusal or _response(recorded)
+
+
+def _write(tx: Transaction, config: Config, recorded: Recorded, request: ClaimRequest) -> tuple[Decided, _Answer]:
+    verdict = claim.claim(tx, request)
+    operation, refusal = verdict.decision.operation, verdict.decision.refusal
+    if verdict.decision.sends and operation:
+        failures: list[CannotEvaluate] = []
+        delivery.delivered(tx, _finish(tx, config, recorded, request.call, operation, failures), request.waiter)
+        return Decided(recorded, EXECUTED, operation.id, tuple(dict.fromkeys(map(str, failures)))), _response(recorded)
+    if verdict.awaited:
+        delivery.delivered(tx, verdict.awaited, request.waiter)
+    earlier = operation or (refusal.operation if refusal else None)
+    decided = Decided(recorded, refusal.cause.reason if refusal else REPLAYED, earlier.id if earlier else None)
+    return decided, refusal or verdict.result
+
+
+def _finish(
+    tx: Transaction, config: Config, recorded: Recorded, call: Call, sent: Operation, failures: list[CannotEvaluate]
+) -> Operation:
+    intent, body = call.intent, _response(recorded)
+    outcome = Outcome(Ending.LOST, "its reply was lost")
+    if body is not None:
+        outcome = judge_answer(call, Received(jsonvalue.encode(body), body))
+    if outcome.wording in _SDK_REFUSALS:
+        outcome = Outcome(Ending.NO_EFFECT, REFUSED_BY_SDK, outcome.answer)
+    if outcome.ending in (Ending.BECAME_TASK, Ending.ASKED_FOR_INPUT):
+        outcome = Outcome(Ending.LOST, "the recording does not say how it ended")
+    outcome = with_no_effect(intent, call.rule, sent, outcome, failures.append)
+    undoing = releaser(intent, sent, outcome, config.upstreams[intent.upstream].policy, failures.append)
+    return finish.finish(tx, sent, outcome, undoing)
+
+
+def report(decided: Sequence[Decided], *, strict: bool) -> JsonObject:
+    """`strict`: a call that succeeded in the recording, and has no expectation, is expected to be sent."""
+    senders = {item.operation: item.call for item in reversed(decided) if item.decision == EXECUTED}
+
+    def expected(call: Recorded) -> str | None:
+        return call.expect or (SENT if strict and call.outcome == "succeeded" else None)
+
+    def row(item: Decided) -> JsonObject:
+        call, earlier = item.call, senders.get(item.operation) if item.stopped else None
+        return {
+            "place": call.place,
+            "run": call.intent.run,
+            "call": call.index,
+            "tool": call.intent.tool,
+            "decision": item.decision,
+            "recorded": call.outcome,
+            "earlier": earlier and {"run": earlier.intent.run, "call": earlier.index},
+            "expect": expected(call),
+        }
+
+    checked = [item for item in decided if expected(item.call)]
+    return {
+        "runs": len({item.call.intent.run for item in decided}),
+        "calls": len(decided),
+        "decisions": dict(Counter(item.decision for item in decided).most_common()),
+        "stopped": [row(item) for item in decided if item.stopped],
+        "expectations": len(checked),
+        "mismatches": [
+            row(item)
+            for item in checked
+            if expected(item.call) not in (item.decision, STOPPED if item.stopped else SENT)
+        ],
+        "warnings": [f"{item.call.place}: {text}" for item in decided for text in item.warnings],
+    }

@@ -1,0 +1,168 @@
+"""Turns the values of a client's config into text for onceward.yaml, with `${NAME}` in place of each secret."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gateway.config import credentials
+from gateway.config.credentials import ASSIGNMENT, REFERENCE, URL, holds_a_secret, looks_random, names_a_secret
+
+_NAMED = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
+_SCHEME = re.compile(r"(?:(?:Bearer|Basic|Token) +)?", re.IGNORECASE)
+_SECRET_PARAMETERS = {"p", "k", "t", "code", "login", "session", "sid"}
+_SET_EVERYWHERE = {"PATH", "HOME", "USER", "LANG", "SHELL", "PWD", "TMPDIR", "TZ"}
+
+
+@dataclass(frozen=True)
+class Variable:
+    meaning: str
+    """Where its value is to be found."""
+    value: str | None = field(default=None, repr=False)
+    """Known only while `init` runs, to ask the server for its tools."""
+
+
+def escaped(text: str) -> str:
+    return text.replace("${", "$${")
+
+
+class Variables:
+    """Those of one generated file. `taken` is text whose own references a new name must not collide with."""
+
+    def __init__(self, workspace: Path, environment: Mapping[str, str], taken: str = "") -> None:
+        self.found: dict[str, Variable] = {}
+        self._environment = environment
+        self._reserved = _SET_EVERYWHERE | {name for name, _ in _NAMED.findall(taken)}
+        self._editors_own = {
+            "${workspaceFolder}": str(workspace),
+            "${workspaceRoot}": str(workspace),
+            "${workspaceFolderBasename}": workspace.name,
+            "${userHome}": str(Path.home()),
+            "${pathSeparator}": "/",
+            "${/}": "/",
+        }
+
+    def plain(self, text: str) -> str:
+        parts = self._parts(text)
+        return "".join(self._reference(part, secret=False) if refers else escaped(part) for part, refers in parts)
+
+    def secret(self, text: str, names: Sequence[str], meaning: str) -> str:
+        """All of it is hidden, but for a leading `Bearer` and the punctuation between references."""
+        scheme = found[0] if (found := _SCHEME.match(text)) else ""
+        parts = self._parts(text.removeprefix(scheme))
+        meaning += f', without "{scheme.strip()}"' if scheme else ""
+        meaning = f"a fixed part of {meaning}" if len(parts) > 1 else meaning
+
+        def hidden(part: str) -> str:
+            return part if len(parts) > 1 and re.fullmatch(r"[ :/,;=@-]+", part) else self.new(names, meaning, part)
+
+        return scheme + "".join(self._reference(part, secret=True) if it else hidden(part) for part, it in parts)
+
+    def setting(self, name: str, text: str, names: Sequence[str], meaning: str) -> str:
+        """The value of a variable or a header. It is taken for a secret unless it shows that it is none."""
+        # A reference stands for the user's own choice, so only the text around it is judged.
+        fixed = "".join(part for part, refers in self._parts(text) if not refers)
+        has_fallback = ":-" in text
+        if fixed and not has_fallback and credentials.is_a_setting(name, fixed):
+            return self.plain(text)
+        if (found := _NAMED.fullmatch(text)) and found[2] and credentials.is_a_setting(name, found[2]):
+            return self.plain(text)
+        return self.secret(text, names, meaning)
+
+    def environment_value(self, name: str, text: str, owner: str) -> str:
+        return self.setting(name, text, [name, f"{owner}_{name}"], f"the value of {name} in the env of {owner}")
+
+    def url(self, text: str, owner: str, meaning: str) -> str:
+        found = URL.fullmatch(text)
+        if credentials.UNESCAPED_LOGIN.search(text) or (found is None and holds_a_secret(text)):
+            return self.secret(text, [f"{owner}_URL"], meaning)
+        if found is None:
+            return self.plain(text)
+        scheme, user, host, path, query, fragment = found.groups()
+
+        def part(value: str, name: str, what: str, secret: bool = False) -> str:
+            if secret or holds_a_secret(value):
+                return self.secret(value, [f"{owner}_{name}"], f"{what} in {meaning}")
+            return self.plain(value)
+
+        def parameter(pair: str) -> str:
+            name, equals, value = pair.partition("=")
+            if not equals or looks_random(name):
+                return part(pair, "URL_SECRET", "the query")
+            secret = (names_a_secret(name) or name in _SECRET_PARAMETERS) and not credentials.SWITCH.fullmatch(value)
+            return f"{self.plain(name)}={part(value, name, f'the parameter {name}', secret)}"
+
+        segments = (part(it, "URL_SECRET", f"part {n} of the path") for n, it in enumerate(path.split("/")))
+        return "".join(
+            [
+                scheme,
+                f"{part(user, 'CREDENTIALS', 'what comes before the @', secret=True)}@" if user else "",
+                part(host, "HOST", "the host") if ";" in host else self.plain(host),
+                "/".join(segments),
+                "" if query is None else "?" + "&".join(map(parameter, query.split("&"))),
+                part(fragment or "", "URL_FRAGMENT", "the # and all after it"),
+            ]
+        )
+
+    def program(self, text: str, owner: str) -> str:
+        """Some clients take a whole command line here."""
+        if " " in text and credentials.is_secret_alone(text):
+            return self.secret(text, [f"{owner}_COMMAND"], f"the command of {owner}")
+        return self.plain(text)
+
+    def arguments(self, words: Sequence[str], owner: str, program: str = "") -> Iterator[str]:
+        for index, (flag, word, of_launcher) in enumerate(credentials.with_flags([program, *words]), 1):
+            yield self._argument(flag, word, owner, f"argument {index} of {owner}", of_launcher=of_launcher)
+
+    def _argument(self, flag: str, word: str, owner: str, meaning: str, *, of_launcher: bool = False) -> str:
+        filled = "".join(part for part, _ in self._parts(word))
+        if flag and credentials.flag_takes_a_secret(flag, filled, of_launcher=of_launcher):
+            return self.secret(word, [f"{owner}_{flag}"], f"the value of {flag} of {owner}")
+        if attached := credentials.split_attached(word):
+            return attached[0] + self.secret(attached[1], [f"{owner}_{attached[0]}"], f"the rest of {meaning}")
+        if URL.fullmatch(word):
+            return self.url(word, owner, meaning)
+        sets = flag in ("-e", "--env", "-H") or names_a_secret(flag)
+        if (found := ASSIGNMENT.fullmatch(word)) and not looks_random(found[1]):
+            name, sign, value = found.groups()
+            if sets or (names_a_secret(name) and sign == "="):
+                return name + sign + self.setting(name, value, [f"{owner}_{name}"], f"the value of {name} in {meaning}")
+            if name.startswith("-") and sign == "=":
+                return name + sign + self._argument(name, value, owner, f"the value of {meaning}")
+        if "header" in flag.lower() or credentials.is_secret_alone(filled):
+            return self.secret(word, [f"{owner}_ARGUMENT"], meaning)
+        return self.plain(word)
+
+    def new(self, names: Sequence[str], meaning: str, value: str | None) -> str:
+        """A reference by the first of these names that means nothing else."""
+        wanted = [_as_name(name) for name in names]
+        for name in itertools.chain(wanted, (f"{wanted[-1]}_{number}" for number in itertools.count(2))):
+            # A name that this shell gives another value would quietly send that one instead.
+            clashes = value is not None and self._environment.get(name, value) != value
+            if name not in self._reserved and not clashes:
+                known = self.found.setdefault(name, Variable(meaning, value))
+                if known.value == value and (value is not None or known.meaning == meaning):
+                    break
+        return f"${{{name}}}"
+
+    def _parts(self, text: str) -> list[tuple[str, bool]]:
+        """Each piece, and whether it is a reference."""
+        text = REFERENCE.sub(lambda found: self._editors_own.get(found[0], found[0]), text)
+        return [(part, bool(index % 2)) for index, part in enumerate(REFERENCE.split(text)) if part]
+
+    def _reference(self, text: str, *, secret: bool) -> str:
+        if (found := _NAMED.fullmatch(text)) is None:
+            inner = text[2:-1]
+            return self.new([inner.removeprefix("input:")], f"what the client fills in for {inner}", None)
+        name, fallback = found.groups()
+        if fallback == "" or (fallback and not (secret or names_a_secret(name) or holds_a_secret(fallback))):
+            return f"${{{name}:-{fallback}}}"
+        meaning = "as the client had it" + (", or the fallback in its config" if fallback else "")
+        self.found.setdefault(name, Variable(meaning, self._environment.get(name) or fallback))
+        return f"${{{name}}}"
+
+
+def _as_name(text: str) -> str:
+    name = re.sub(r"[^A-Z0-9]+", "_", text.upper()).strip("_") or "VALUE"
+    return f"_{name}" if name[0].isdigit() else name

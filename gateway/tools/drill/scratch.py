@@ -1,0 +1,65 @@
+"""The user's configuration, cut loose from their real ledger, webhooks, address and operators."""
+
+import os
+import secrets
+from dataclasses import replace
+from pathlib import Path
+
+from gateway.config import load
+from gateway.config.config import (
+    LEDGER_KEY_VARIABLE,
+    OPERATOR_TOKEN_VARIABLE,
+    SQLITE_PREFIX,
+    Address,
+    Config,
+    HttpServer,
+    Role,
+)
+from gateway.config.document import Location, read_document
+from gateway.db.sqlite import Sqlite
+from gateway.protocol.jsonvalue import as_object
+from gateway.times import MINUTE
+
+LOOPBACK = Address("127.0.0.1", 0)
+
+_LEFT_OUT = ("listen", "ledger", "webhooks", "tls", "public_url", "allowed_hosts")
+
+
+def environment() -> dict[str, str]:
+    """This process's, without what opens the real gateway or its ledger."""
+    return {name: it for name, it in os.environ.items() if name not in (OPERATOR_TOKEN_VARIABLE, LEDGER_KEY_VARIABLE)}
+
+
+def load_config(path: Path) -> Config:
+    """The secrets of what is left out need not be set. Operators and approvers get new tokens. Raises BadConfig."""
+    document = read_document(path, str(path), os.environ)
+    values = as_object(document.data)
+    replaced: list[Location] = [(name,) for name in _LEFT_OUT]
+    for name in _LEFT_OUT:
+        values.pop(name, None)
+    for name, principal in as_object(values.get("principals")).items():
+        if str(as_object(principal).get("role")).lower() in (Role.OPERATOR, Role.APPROVER):
+            principal.pop("subject", None)
+            principal["token"] = secrets.token_hex(16)
+            replaced += [("principals", name, "token"), ("principals", name, "subject")]
+    document.problems = [
+        problem for problem in document.problems if not any(problem.location[: len(it)] == it for it in replaced)
+    ]
+    own = environment() | {OPERATOR_TOKEN_VARIABLE: secrets.token_hex(16)}
+    return load.load_document(
+        document, path.absolute().parent, load.Overrides(LOOPBACK, ledger_url(Path(os.devnull))), own
+    )
+
+
+def ledger_url(path: Path) -> str:
+    return f"{SQLITE_PREFIX}{path}"
+
+
+def behind_relay(config: Config, ledger: Path, relay_url: str) -> Config:
+    """For one trial's gateway. Only the relay has the upstreams' addresses and credentials."""
+    Sqlite(ledger).mark_as_scratch()
+    upstreams = {
+        name: replace(upstream, server=HttpServer(f"{relay_url}/{name}", {}, None, None, MINUTE))
+        for name, upstream in config.upstreams.items()
+    }
+    return replace(config, ledger=ledger_url(ledger), upstreams=upstreams)

@@ -1,0 +1,112 @@
+"""Whether failures gather in one wording, in long runs, at one step, or in one class."""
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from gateway.protocol.jsonvalue import JsonObject
+from gateway.tools.reliability import odds
+from gateway.tools.reliability.trials import CANNOT_TELL, Trial
+
+_Key = TypeVar("_Key")
+_BY_CHANCE = 0.05
+_FEWEST = 3
+_NOTHING_FAILED = "No judged run failed."
+
+
+def grouped(trials: Iterable[Trial], key: Callable[[Trial], _Key | None]) -> dict[_Key, list[Trial]]:
+    """Without those that have no key."""
+    groups: dict[_Key, list[Trial]] = {}
+    for trial in trials:
+        if (name := key(trial)) is not None:
+            groups.setdefault(name, []).append(trial)
+    return groups
+
+
+def clusters(judged: Sequence[Trial]) -> JsonObject:
+    """Each has `rows`, a `finding` in words, and in `gathers` the place, if there is one."""
+    failed = [it for it in judged if it.failed]
+    found = {
+        "variant": _by_variant(judged),
+        "length": _by_length(judged),
+        "step": _by_share(failed, "at", lambda it: [it.went_wrong_at] if it.went_wrong_at else [], "(none shows)"),
+        "class": _by_share(failed, "in the class", lambda it: it.classes, CANNOT_TELL),
+    }
+    return found if failed else {name: it | {"finding": _NOTHING_FAILED} for name, it in found.items()}
+
+
+def _failures(trials: Iterable[Trial]) -> int:
+    return sum(it.failed for it in trials)
+
+
+def _row(name: str, trials: Sequence[Trial]) -> JsonObject:
+    failed = _failures(trials)
+    return {"name": name, "failed": failed, "runs": len(trials), "rate": odds.rate(failed, len(trials))}
+
+
+def _by_variant(judged: Sequence[Trial]) -> JsonObject:
+    """A wording is held only against others of the same task, so that a hard task does not pass for a bad wording."""
+    rows = [_row(name, its) for name, its in grouped(judged, lambda it: it.variant).items()]
+    rows.sort(key=lambda row: (-row["rate"], row["name"]))
+    strata: dict[str, dict[str, tuple[int, tuple[int, int, int]]]] = {}
+    for task, trials in grouped(judged, lambda it: it.task).items():
+        for name, its in grouped(trials, lambda it: it.variant).items():
+            if len(its) < len(trials):
+                strata.setdefault(name, {})[task] = _failures(its), (len(trials), _failures(trials), len(its))
+    suspects = [(name, "", list(its.values())) for name, its in strata.items()]
+    suspects += [
+        (name, f" of {task}", [one]) for name, its in strata.items() if len(its) > 1 for task, one in its.items()
+    ]
+    if not suspects:
+        return {"rows": rows, "gathers": None, "finding": "No task was tried in more than one wording."}
+    chance, name, where, parts = min(
+        (odds.chance_of(sum(hits for hits, _ in parts), (it for _, it in parts)), name, where, parts)
+        for name, where, parts in suspects
+    )
+    # With many wordings, one will look bad by chance.
+    if chance * len(suspects) > _BY_CHANCE:
+        return {"rows": rows, "gathers": None, "finding": "No wording fails more often than chance would explain."}
+    hits = sum(hits for hits, _ in parts)
+    runs, failures, picked = map(sum, zip(*(it for _, it in parts), strict=True))
+    counts = f"{hits} of {picked} failed, against {failures - hits} of {runs - picked} in other wordings"
+    return {"rows": rows, "gathers": name, "finding": f"Failures gather in the wording {name}{where}: {counts}."}
+
+
+def _by_length(judged: Sequence[Trial]) -> JsonObject:
+    lengths = sorted(it.calls for it in judged)
+    if len(set(lengths)) < 2:
+        return {"rows": [], "gathers": None, "finding": "The runs do not differ in length."}
+    quartiles = statistics.quantiles(lengths, n=4, method="inclusive")
+    middle = min(int(quartiles[1]), max(it for it in lengths if it < lengths[-1]))
+    bands = grouped(sorted(judged, key=lambda it: it.calls), lambda it: sum(it.calls > n for n in (*quartiles, middle)))
+    rows = [_row(_span(its[0].calls, its[-1].calls), its) for its in bands.values()]
+    long = [it for it in judged if it.calls > middle]
+    hits, failures = _failures(long), _failures(judged)
+    gathers = odds.chance_of(hits, [(len(judged), failures, len(long))]) <= _BY_CHANCE
+    said = "Failures gather in long runs" if gathers else "Long runs fail no more often than chance would explain"
+    counts = f"{hits} of {len(long)} with over {middle} calls, against {failures - hits} of {len(judged) - len(long)}"
+    return {"rows": rows, "gathers": f"over {middle} calls" if gathers else None, "finding": f"{said}: {counts}."}
+
+
+def _span(least: int, most: int) -> str:
+    return f"{least} to {most} calls" if least < most else f"{least} call{'s' * (least != 1)}"
+
+
+def _by_share(failed: Sequence[Trial], word: str, places: Callable[[Trial], Iterable[str]], none: str) -> JsonObject:
+    counts = Counter(place for it in failed for place in sorted(places(it)) or [none])
+    rows: list[JsonObject] = [
+        {"name": name, "failed": count, "runs": len(failed), "rate": odds.rate(count, len(failed))}
+        for name, count in counts.most_common()
+    ]
+    name, count = next(((name, count) for name, count in counts.most_common() if name != none), (None, 0))
+    if count >= _FEWEST and count * 2 > len(failed):
+        finding = f"Failures gather {word} {name}: {count} of {len(failed)} failed runs."
+        return {"rows": rows, "gathers": name, "finding": finding}
+    if name is None:
+        finding = "The records of the failed runs do not say."
+    else:
+        finding = (
+            "Too few runs failed to tell." if len(failed) < _FEWEST else "No single one accounts for most failed runs."
+        )
+    return {"rows": rows, "gathers": None, "finding": finding}

@@ -1,0 +1,207 @@
+"""A run's record, checked and typed. It may come from a file that someone has edited."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from difflib import get_close_matches
+from enum import StrEnum
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Struct
+
+from gateway.core.operation import State
+from gateway.protocol.jsonvalue import JsonObject
+from gateway.tools.reliability.cells import folded
+from gateway.tools.reliability.safeguards import Safeguards
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_MOST_COST = Decimal(10) ** 15
+
+
+class BadRecord(ValueError):
+    """`line` counts from 0 within the run's lines."""
+
+    def __init__(self, text: str, line: int = 0) -> None:
+        super().__init__(text)
+        self.line = line
+
+
+class Verdict(StrEnum):
+    """What a run's end state says. Only the first two are judgements."""
+
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    UNREAD = "unread"
+    NO_END = "no_end"
+    SHADOW = "shadow"
+
+
+class Condition(Struct, frozen=True):
+    holds: bool | None
+    detail: str | None = None
+
+
+class Usage(Struct, frozen=True):
+    calls: _Count = 0
+    tokens: _Count = 0
+    estimated: bool = False
+    cost: Any = None
+    unpriced: bool = False
+
+    def __post_init__(self) -> None:
+        try:
+            sound = self.cost is None or 0 <= Decimal(str(self.cost)) < _MOST_COST
+        except InvalidOperation:
+            sound = False
+        if not sound:
+            raise ValueError("the cost must be an amount of dollars")
+
+
+class Head(Struct, frozen=True):
+    run: str
+    principal: str
+    end: list[Condition]
+    shadow: bool
+    group: str | None = None
+    task: str | None = None
+    variant: str | None = None
+    owners: dict[str, str] = {}
+    started_at: str = ""
+    as_of: str = ""
+    outcome: str | None = None
+    usage: Usage = Usage()
+    lines: _Count | None = None
+
+    @property
+    def identity(self) -> tuple[str, str, str]:
+        """The same in every export of one run."""
+        return self.principal, self.run, self.started_at
+
+
+class Rule(Struct, frozen=True):
+    upstream: str
+    tool: str
+    effect: str | None = None
+    safeguards: Safeguards | None = None
+
+
+class Call(Struct, frozen=True, gc=False):
+    tool: str
+    decision: str
+    cause: str | None = None
+    err: bool = False
+
+
+class Step(Struct, frozen=True):
+    id: str
+    tool: str
+    status: str
+    unplanned: bool
+    planned: bool = False
+    """Where the plan has no steps, a write is neither planned nor unplanned."""
+    after: list[str] = []
+    operations: list[str] = []
+
+
+class Write(Struct, frozen=True):
+    id: str
+    upstream: str
+    tool: str
+    effect: str
+    state: str
+    content: str | None = None
+    step: str | None = None
+    check: str = "unchecked"
+    undo: str | None = None
+    undoes: str | None = None
+    owners: dict[str, str] = {}
+    shared: bool = False
+    arguments: dict[str, Any] | msgspec.UnsetType | None = msgspec.UNSET
+    """Unset in a record without contents, and None where they were pruned or too large."""
+
+    @property
+    def may_stand(self) -> bool:
+        return self.state in (State.SUCCEEDED, State.ERRORED, State.UNKNOWN, State.SENT, State.AWAITING_INPUT)
+
+
+class Approval(Struct, frozen=True):
+    operation: str
+    round: int
+    status: str
+    formality: bool | None = None
+
+
+class Failure(Struct, frozen=True, rename={"kind": "class"}):
+    id: str
+    kind: str
+    step: str | None = None
+    tool: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    head: Head
+    rules: list[Rule]
+    calls: list[Call]
+    steps: list[Step]
+    writes: list[Write]
+    """Without the gateway's own compensating calls."""
+    approvals: list[Approval]
+    failures: list[Failure]
+    undone: frozenset[str]
+    """The writes that a compensation has reversed."""
+    planner: str | None
+    """Who declared the plan that is in force."""
+
+    @property
+    def verdict(self) -> Verdict:
+        head, readings = self.head, [it.holds for it in self.head.end]
+        if head.shadow:
+            return Verdict.SHADOW
+        if not readings:
+            return Verdict.NO_END
+        if all(readings):
+            return Verdict.SUCCEEDED
+        # Undoing a run makes its reading stale, and that must not take the failure out of the count.
+        return Verdict.FAILED if False in readings or head.outcome == "compensated" else Verdict.UNREAD
+
+
+_KINDS: dict[str, type[Struct]] = {
+    "run": Head,
+    "rule": Rule,
+    "call": Call,
+    "step": Step,
+    "operation": Write,
+    "approval": Approval,
+    "failure": Failure,
+}
+
+
+def record_from(lines: Iterable[JsonObject]) -> Record:
+    """Raises BadRecord."""
+    found: dict[str, list[Any]] = {kind: [] for kind in _KINDS}
+    count, planner = 0, None
+    for count, line in enumerate(lines, 1):
+        if (kind := str(line.get("type"))) in _KINDS:
+            try:
+                found[kind].append(msgspec.convert(line, _KINDS[kind]))
+            except (msgspec.ValidationError, UnicodeError) as error:
+                raise BadRecord(f'this "{kind}" line is not as `runs export` writes it: {error}', count - 1) from None
+        elif kind == "event" and line.get("kind") == "planned":
+            planner = str(line.get("actor"))
+        # A later gateway may write other types of line, but one that is nearly ours would go uncounted.
+        elif kind != "event" and (close := get_close_matches(folded(kind), _KINDS, 1, 0.8)):
+            raise BadRecord(f'unknown type "{kind}" (did you mean "{close[0]}"?)', count - 1)
+    if len(found["run"]) != 1:
+        raise BadRecord('a record has one line of the type "run", and it comes first')
+    head = found["run"][0]
+    if head.lines not in (None, count):
+        raise BadRecord(
+            f"the record of {head.run} was written with {head.lines} lines, and has {count} (export it again)"
+        )
+    writes = [it for it in found["operation"] if not it.undoes]
+    undone = frozenset(it.undoes for it in found["operation"] if it.undoes and it.state == State.SUCCEEDED)
+    return Record(
+        head, found["rule"], found["call"], found["step"], writes, found["approval"], found["failure"], undone, planner
+    )

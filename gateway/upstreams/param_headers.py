@@ -1,0 +1,38 @@
+"""The Mcp-Param headers that a modern server wants beside arguments which the gateway itself has written."""
+
+import asyncio
+import time
+from functools import partial
+
+from mcp.shared.inbound import find_invalid_x_mcp_header, mcp_param_headers, x_mcp_header_map
+
+from gateway.protocol.jsonvalue import JsonObject
+from gateway.upstreams.failures import UpstreamFailure
+from gateway.upstreams.sessions import UpstreamSession
+from gateway.upstreams.survey import all_pages
+
+_FRESH_SECONDS = 60
+_FETCH_SECONDS = 2
+
+_Maps = dict[str, dict[tuple[str, ...], str]]
+
+
+class ParamHeaders:
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[float, _Maps]] = {}
+
+    async def headers(self, line: UpstreamSession, tool: str, arguments: JsonObject) -> dict[str, str]:
+        """None are known while the tools cannot be listed. A server that misses one turns the call away unread."""
+        if line.envelope is None:
+            return {}
+        fresh_until, maps = self._known.get(line.upstream.name, (0, {}))
+        if time.monotonic() >= fresh_until:
+            try:
+                async with asyncio.timeout(_FETCH_SECONDS):
+                    listed = await all_pages(partial(line.ask, "tools/list"))
+                schemas = {it["name"]: it.get("inputSchema") for it in listed}
+                maps = {name: x_mcp_header_map(it) for name, it in schemas.items() if not find_invalid_x_mcp_header(it)}
+                self._known[line.upstream.name] = time.monotonic() + _FRESH_SECONDS, maps
+            except (UpstreamFailure, TimeoutError):
+                self._known[line.upstream.name] = time.monotonic() + _FETCH_SECONDS, maps
+        return {name.lower(): value for name, value in mcp_param_headers(maps.get(tool, {}), arguments).items()}

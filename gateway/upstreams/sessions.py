@@ -1,0 +1,144 @@
+"""The gateway as a client in its own right: for probes, for undos, and for listing tools."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mcp.shared.inbound import encode_header_value
+from mcp_types import CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY, PROTOCOL_VERSION_META_KEY
+from mcp_types.version import LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
+
+from gateway import __version__
+from gateway.config.caller_headers import Pairs
+from gateway.names import new_id
+from gateway.protocol import answers, jsonvalue
+from gateway.protocol.answers import Received
+from gateway.protocol.headers import SESSION, VERSION
+from gateway.protocol.jsonvalue import JsonObject, as_object
+from gateway.upstreams.failures import MaybeSent, UpstreamFailure
+from gateway.upstreams.upstream import Upstream
+
+_CLIENT = {"name": "onceward", "version": __version__}
+_HEADERS = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
+_MOST_LINES = 64
+_BRIEF_SECONDS = 2
+_TO_OPEN_SECONDS = 30
+
+
+class NoHandshake(MaybeSent):
+    """The server answered, and would not begin a legacy session."""
+
+
+@dataclass(frozen=True, slots=True)
+class UpstreamSession:
+    """All that a request needs in order to be understood: a legacy session, or the modern envelope."""
+
+    upstream: Upstream
+    principal: str
+    headers: dict[str, str]
+    envelope: JsonObject | None = None
+
+    def request(self, method: str, params: JsonObject) -> tuple[dict[str, str], JsonObject]:
+        headers = dict(self.headers)
+        if self.envelope is not None:
+            headers["mcp-method"] = method
+            if name := params.get("name") or params.get("taskId"):
+                headers["mcp-name"] = encode_header_value(name)
+            params = {**params, "_meta": self.envelope}
+        return headers, {"jsonrpc": "2.0", "id": new_id("onceward"), "method": method, "params": params}
+
+    async def ask(self, method: str, params: JsonObject, headers: dict[str, str] | None = None) -> Received:
+        """Raises NotSent or MaybeSent."""
+        own, request = self.request(method, params)
+        return await self.upstream.ask(self.principal, own | (headers or {}), request)
+
+    def reaches(self, upstream: Upstream, headers: Mapping[str, str]) -> bool:
+        """Whether it leads to the same server and account as a write with these headers."""
+        return self.upstream is upstream and _account(upstream, self.headers) == _account(upstream, headers)
+
+    async def hang_up(self) -> None:
+        if SESSION in self.headers:
+            with contextlib.suppress(UpstreamFailure, TimeoutError):
+                async with (
+                    asyncio.timeout(_BRIEF_SECONDS),
+                    self.upstream.send(self.principal, "DELETE", self.headers) as reply,
+                ):
+                    await reply.drain()
+
+
+def _account(upstream: Upstream, headers: Mapping[str, str]) -> Pairs:
+    return tuple(upstream.config.caller_headers.of(headers).for_probes.items())
+
+
+async def modern(upstream: Upstream, principal: str, account: Pairs = ()) -> UpstreamSession:
+    envelope = {
+        PROTOCOL_VERSION_META_KEY: LATEST_MODERN_VERSION,
+        CLIENT_CAPABILITIES_META_KEY: {},
+        CLIENT_INFO_META_KEY: _CLIENT,
+    }
+    return UpstreamSession(upstream, principal, dict(account) | _HEADERS | {VERSION: LATEST_MODERN_VERSION}, envelope)
+
+
+async def legacy(upstream: Upstream, principal: str, account: Pairs = ()) -> UpstreamSession:
+    """Raises NotSent or MaybeSent."""
+    offer = {"protocolVersion": LATEST_HANDSHAKE_VERSION, "capabilities": {}, "clientInfo": _CLIENT}
+    headers, hello = UpstreamSession(upstream, principal, dict(account) | _HEADERS).request("initialize", offer)
+    async with upstream.send(principal, "POST", headers, jsonvalue.encode(hello)) as reply:
+        answer = await reply.answer_to(hello["id"])
+    if answer is None or answers.failed(answer.body):
+        refused = answer is not None or reply.status in (400, 404)
+        raise (NoHandshake if refused else MaybeSent)(f"it did not accept initialize (HTTP {reply.status})")
+    version = as_object(answer.body["result"]).get("protocolVersion")
+    headers[VERSION] = version if isinstance(version, str) and version.isprintable() else LATEST_HANDSHAKE_VERSION
+    if session := dict(reply.headers).get(SESSION.encode()):
+        headers[SESSION] = session.decode("latin-1")
+    ready = {"jsonrpc": "2.0", "method": "notifications/initialized"}
+    async with upstream.send(principal, "POST", headers, jsonvalue.encode(ready)) as reply:
+        await reply.drain()
+    return UpstreamSession(upstream, principal, headers)
+
+
+class UpstreamSessions:
+    """One for each upstream, principal and account, kept open, since a stdio server takes a new process for each."""
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[Upstream, str, Pairs], UpstreamSession] = {}
+        self._opening: dict[str, asyncio.Lock] = {}
+
+    async def to(self, upstream: Upstream, principal: str, headers: Mapping[str, str]) -> UpstreamSession:
+        """`headers` are those of the write that it is for, and go on every request. Raises NotSent or MaybeSent."""
+        account = _account(upstream, headers)
+        async with self._opening.setdefault(upstream.name, asyncio.Lock()):
+            line = self._open.pop((upstream, principal, account), None)
+            try:
+                line = line or await legacy(upstream, principal, account)
+            except NoHandshake:
+                line = await modern(upstream, principal, account)
+            self._open[upstream, principal, account] = line
+            if len(self._open) > _MOST_LINES:
+                await self._open.pop(next(iter(self._open))).hang_up()
+            return line
+
+    async def tried(self, upstream: Upstream, principal: str, headers: Mapping[str, str]) -> UpstreamSession:
+        """For a write, which should not be spent on finding out that a session has gone.
+
+        Raises UpstreamFailure or TimeoutError.
+        """
+        if (line := self._open.get((upstream, principal, _account(upstream, headers)))) and SESSION in line.headers:
+            try:
+                async with asyncio.timeout(_BRIEF_SECONDS):
+                    alive = not answers.failed((await line.ask("ping", {})).body)
+            except (UpstreamFailure, TimeoutError):
+                alive = False
+            if not alive:
+                self.forget(line)
+        async with asyncio.timeout(_TO_OPEN_SECONDS):
+            return await self.to(upstream, principal, headers)
+
+    def forget(self, line: UpstreamSession) -> None:
+        self._open = {key: other for key, other in self._open.items() if other is not line}
+
+    async def close(self, upstreams: list[Upstream]) -> None:
+        closing = [self._open.pop(key) for key in list(self._open) if key[0] in upstreams]
+        await asyncio.gather(*(line.hang_up() for line in closing))

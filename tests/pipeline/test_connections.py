@@ -1,0 +1,181 @@
+"""A caller's connection, spoken to in raw bytes."""
+
+import asyncio
+import contextlib
+import json
+import re
+from unittest.mock import Mock
+
+import pytest
+
+from gateway.fronts.connections import Connection
+from tests.support.client import request, until
+from tests.support.upstream import Gate
+
+
+@pytest.mark.parametrize("size", [1000, 100_000, 1_000_000])
+async def test_hang_up_is_noticed_whatever_the_size_of_the_request(gateways, upstream, size):
+    agent, slow, arguments = await gateways.start(), upstream.next("pay", Gate()), {"memo": "a" * size}
+    message, _ = request("tools/call", {"name": "pay", "arguments": arguments, "_meta": {"onceward/run": "one"}})
+    body = json.dumps(message).encode()
+    _, writer = await asyncio.open_connection("127.0.0.1", agent.http.base_url.port)
+    writer.write(b"POST /mcp HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n")
+    writer.write(b"content-length: %d\r\n\r\n%b" % (len(body), body[:-80_000]))
+    await until(lambda: agent.gateway.callers)
+    writer.write(body[-80_000:])
+    await slow.reached.wait()
+
+    writer.close()
+    await until(lambda: not agent.gateway.callers)
+    slow.open()
+    await agent.until_state("succeeded")
+
+    assert ((await agent.call("pay", arguments, run="two")).verdict, upstream.count("pay")) == ("replayed", 1)
+
+
+def post(tool):
+    body = json.dumps(request("tools/call", {"name": tool})[0]).encode()
+    head = b"POST /mcp HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+    return head % len(body) + body
+
+
+async def test_pipelined_requests_are_answered_in_order_and_an_idle_connection_is_closed(
+    gateways, upstream, monkeypatch
+):
+    monkeypatch.setattr("gateway.server._KEEP_ALIVE_SECONDS", 0.3)
+    agent, slow = await gateways.start(), upstream.next("slow", Gate())
+    reader, writer = await asyncio.open_connection("127.0.0.1", agent.http.base_url.port)
+
+    writer.write(post("first") + b"HEAD /mcp HTTP/1.1\r\nhost: localhost\r\n\r\n" + post("slow"))
+    await slow.reached.wait()
+    await asyncio.sleep(0.4)
+    slow.open()
+    received = await reader.read()
+    writer.close()
+
+    assert b" ".join(re.findall(rb"(?<=HTTP/1.1 )\d+|executed", received)) == b"200 executed 405 200 executed"
+
+
+async def test_connection_is_not_closed_as_idle_during_its_next_call(gateways, upstream):
+    agent, slow = await gateways.start(), upstream.next("slow", Gate())
+    await agent.call("first")
+    (closing,) = [ring for ring in agent.gateway.alarms._due if "keep_alive" in repr(ring)]
+
+    calling = asyncio.create_task(agent.call("slow"))
+    await slow.reached.wait()
+    armed = closing in agent.gateway.alarms._due
+    slow.open()
+
+    assert (armed, (await calling).verdict) == (False, "executed")
+
+
+@pytest.mark.parametrize(
+    ("at_once", "later"),
+    [(post("second"), b""), (b"", post("second") * 8), (b"", post("second")[:-5])],
+    ids=["sent with it", "sent later", "sent in part"],
+)
+async def test_hang_up_is_noticed_with_pipelined_requests_waiting(gateways, upstream, caplog, at_once, later):
+    agent, slow = await gateways.start(), upstream.next("slow", Gate())
+    _, writer = await asyncio.open_connection("127.0.0.1", agent.http.base_url.port)
+    writer.write(post("slow") + at_once)
+    await slow.reached.wait()
+    writer.write(later)
+
+    writer.close()
+    await until(lambda: not agent.gateway.callers)
+    slow.open()
+    await agent.until_state("succeeded")
+
+    assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []
+    assert ((await agent.call("slow")).verdict, upstream.effects) == ("replayed", [("slow", {})])
+
+
+def offering(protocol, message, options=b"Upgrade"):
+    return message.replace(b"\r\n", b"\r\nconnection: %b\r\nupgrade: %b\r\n" % (options, protocol), 1)
+
+
+async def exchanged(agent, *packets):
+    """The statuses and decisions that come back until the gateway closes the connection."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", agent.http.base_url.port)
+    for packet in packets:
+        writer.write(packet)
+        await asyncio.sleep(0.02)
+    received = await asyncio.wait_for(reader.read(), 5)
+    writer.close()
+    return b" ".join(re.findall(rb"(?<=HTTP/1.1 )\d+|executed", received))
+
+
+@pytest.mark.parametrize("protocol", [b"h2c", b"websocket"])
+@pytest.mark.parametrize("cut", ["nowhere", "in the head", "before the body"])
+async def test_offer_of_another_protocol_is_ignored(gateways, upstream, protocol, cut):
+    """Java's HttpClient and `curl --http2` offer h2c with a plain POST."""
+    sent = offering(protocol, post("first")) + offering(protocol, post("second"), b"Upgrade, close")
+    at = {"nowhere": 0, "in the head": 50, "before the body": sent.index(b"{")}[cut]
+
+    assert await exchanged(await gateways.start(), sent[:at], sent[at:]) == b"200 executed 200 executed"
+    assert upstream.effects == [("first", {}), ("second", {})]
+
+
+async def test_body_that_follows_such_an_offer_is_not_taken_for_a_request(gateways, upstream):
+    body = post("pay")
+    head = b"POST /mcp HTTP/1.1\r\nhost: localhost\r\ncontent-type: text/plain\r\ncontent-length: %d\r\n\r\n"
+    last = b"HEAD /mcp HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n"
+
+    answers = await exchanged(await gateways.start(), offering(b"h2c", head % len(body)), body, last)
+
+    assert (answers, upstream.effects) == (b"415 405", [])
+
+
+async def test_request_for_a_tunnel_is_turned_down(gateways):
+    tunnel = offering(b"h2c", b"CONNECT /mcp HTTP/1.1\r\nhost: localhost\r\n\r\n")
+
+    assert await exchanged(await gateways.start(), tunnel) == b"405"
+
+
+async def test_body_of_a_request_for_a_tunnel_is_not_taken_for_a_request(gateways, upstream):
+    body = post("pay").replace(b"\r\n", b"\r\nconnection: close\r\n", 1)
+    head = b"CONNECT /mcp HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n" % len(body)
+    reader, writer = await asyncio.open_connection("127.0.0.1", (await gateways.start()).http.base_url.port)
+
+    writer.write(head)
+    answer = await reader.readuntil(b"\r\n\r\n")
+    writer.write(body)
+    with contextlib.suppress(ConnectionError):
+        await reader.read()
+    writer.close()
+
+    assert (answer.split()[1], upstream.effects) == (b"405", [])
+
+
+async def test_what_is_not_http_is_turned_down(gateways):
+    assert await exchanged(await gateways.start(), b"{}\r\n\r\n") == b"400"
+
+
+def badly_chunked(tool):
+    return post(tool).partition(b"content-length")[0] + b"transfer-encoding: chunked\r\n\r\nno size\r\n"
+
+
+@pytest.mark.parametrize("rest", [b"\0", badly_chunked("second")], ids=["stray byte", "bad chunk"])
+async def test_write_gets_its_own_answer_though_what_follows_is_not_http(gateways, upstream, rest):
+    """A 400 in its place would say that it was not sent."""
+    assert await exchanged(await gateways.start(), post("pay") + rest) == b"200 executed 400"
+    assert upstream.effects == [("pay", {})]
+
+
+async def test_body_that_is_not_http_is_turned_down(gateways):
+    assert await exchanged(await gateways.start(), badly_chunked("pay")) == b"400"
+
+
+async def test_answer_leaves_in_one_write(gateways, monkeypatch):
+    written, made = [], Connection.connection_made
+
+    def spied(connection, transport):
+        spy = Mock(wraps=transport)
+        made(connection, spy)
+        written.append(spy.write)
+
+    agent = await gateways.start()
+    monkeypatch.setattr(Connection, "connection_made", spied)
+
+    assert await exchanged(agent, post("pay").replace(b"\r\n", b"\r\nconnection: close\r\n", 1)) == b"200 executed"
+    assert [write.call_count for write in written] == [1]
