@@ -3,14 +3,12 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterable
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from sqlalchemy.engine import Connection
 from sqlalchemy.exc import SQLAlchemyError
 
-from gateway.alarms import Alarms
 from gateway.config.config import SQLITE_PREFIX
 from gateway.db.database import BadLedger, Database, LedgerUnavailable
 from gateway.db.sql import Keyring, Transaction
@@ -41,7 +39,6 @@ class Ledger:
         self._writer = Writer(database)
         self._reader = database.reading_engine()
         self._closed = False
-        self._alarms = Alarms()
         self._readings: set[asyncio.Future[Any]] = set()
 
     def now(self) -> int:
@@ -64,7 +61,7 @@ class Ledger:
         job = Job(work, locks, done, first=first, brief=brief)
         if not self._writer.submit(job):
             raise LedgerUnavailable("too many changes are waiting")
-        alarm = self._alarms.set(PATIENCE_SECONDS, partial(self._give_up, job))
+        timer = self._loop.call_later(PATIENCE_SECONDS, self._give_up, job)
         try:
             return await done
         except LedgerUnavailable as error:
@@ -74,7 +71,7 @@ class Ledger:
                 self.database.disconnect()
             raise
         finally:
-            self._alarms.clear(alarm)
+            timer.cancel()
 
     def _give_up(self, job: Job) -> None:
         if job.done and not job.done.done():

@@ -6,7 +6,6 @@ import sqlite3
 import tempfile
 from pathlib import Path
 
-from gateway.alarms import Alarms
 from gateway.db.database import LedgerUnavailable
 from gateway.db.ledger import Ledger
 from gateway.db.migrate import migrate
@@ -66,7 +65,6 @@ class SimulatedLedger(Ledger):
         self.database = world.storage
         self._loop = host.process
         self._writer = _Writer(world, host)
-        self._alarms = Alarms(host.process)
 
     async def read(self, question):
         if self._loop.time() < self.database.down_until:
