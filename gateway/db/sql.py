@@ -166,13 +166,8 @@ class Transaction:
         self._embedded = dialect.name == "sqlite"
         self._lock = lock
         self._held = set(held)
-        self._memos: dict[str | None, dict[Any, Any]] = {}
         self._gathered: dict[str | None, tuple[Statement, list[dict[str, Any]]]] = {}
         self._gathering = False
-
-    def memo(self, table: Table) -> dict[Any, Any]:
-        """For what was found in a table, until the table changes. On PostgreSQL others change it, so nothing stays."""
-        return self._memos.setdefault(table.name, {}) if self._embedded else {}
 
     def lock(self, names: Iterable[bytes]) -> None:
         """Keeps every other transaction that asks for one of these names waiting until this one ends."""
@@ -196,7 +191,7 @@ class Transaction:
         first, rows = self._gathered.get(statement.changes, (None, []))
         if first is statement:
             rows.append(parameters)
-        elif first or not self._gathering or statement.changes in self._memos:
+        elif first or not self._gathering:
             self.execute(statement, parameters)
         else:
             self._gathered[statement.changes] = statement, [parameters]
@@ -211,8 +206,6 @@ class Transaction:
         sql, arranged, words = statement.compiled[self._dialect]
         if not words.isdisjoint(self._gathered):
             self._put_in(words.intersection(self._gathered))
-        if statement.changes in self._memos:
-            del self._memos[statement.changes]
         self._cursor.execute(sql, arranged(parameters))
         return self._cursor
 

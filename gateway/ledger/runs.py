@@ -108,12 +108,9 @@ def find(tx: Transaction, run_context: RunContext) -> Run | None:
     """An unnamed one may have ended."""
     if run_context.run is None:
         row = tx.row(_UNNAMED, principal=run_context.principal, lane=run_context.lane)
-        return from_row(row) if row else None
-    known: dict[tuple[str, str], Run] = tx.memo(runs)
-    key = run_context.principal, run_context.run
-    if key not in known and (row := tx.row(_NAMED, principal=run_context.principal, name=run_context.run)):
-        known[key] = from_row(row)
-    return known.get(key)
+    else:
+        row = tx.row(_NAMED, principal=run_context.principal, name=run_context.run)
+    return from_row(row) if row else None
 
 
 def enter(tx: Transaction, run_context: RunContext) -> Run:
@@ -144,16 +141,13 @@ def _begin(tx: Transaction, run_context: RunContext) -> Run:
 
 def add(tx: Transaction, run: Run, more: Spent, allowance: Allowance) -> Run:
     """Adds to a run that is locked, and to its principal's meters. `meters.charge` does that for a write."""
-    before, after, key = run.spent, run.spent.plus(more), (run.principal, run.name)
-    added, current = replace(run, spent=after, seen_at=tx.now), tx.memo(runs).get(key) is run
+    before, after = run.spent, run.spent.plus(more)
     capped = after.reported_tokens - before.reported_tokens
     tx.execute(_ADD, asdict(more) | {"reported_tokens": capped, "cost": str(after.cost), "run": run.id, "now": tx.now})
-    if current:
-        tx.memo(runs)[key] = added
     for name, scope in meters.of_principal(run.principal, allowance).items():
         if name != "writes" and (amount := getattr(after, name) - getattr(before, name)) > 0:
             meters.add(tx, scope, allowance.per, Decimal(amount))
-    return added
+    return replace(run, spent=after, seen_at=tx.now)
 
 
 def _flags_of(run: Run) -> dict[str, object]:

@@ -71,16 +71,13 @@ class Stop:
 
 
 def _over(tx: Transaction, run: Run | None, upstream: str | None) -> list[Stop]:
-    known: dict[object, list[Stop]] = tx.memo(stops)
     scopes = (
         run and run.id,
         run and run.group and _GROUP + run.group,
         upstream and _SWITCH + upstream,
         upstream and _SWITCH,
     )
-    if scopes not in known:
-        known[scopes] = sorted(starmap(Stop, tx.rows(_IN, **dict(zip(_SCOPES, scopes, strict=True)))), key=_precedence)
-    return known[scopes].copy()
+    return sorted(starmap(Stop, tx.rows(_IN, **dict(zip(_SCOPES, scopes, strict=True)))), key=_precedence)
 
 
 def _precedence(stop: Stop) -> tuple[bool, bool, bool, str, str]:
