@@ -112,8 +112,8 @@ def plan(url: str, filters: dict[str, str], limit: int) -> list[str]:
 
         class Explaining(Transaction):
             def rows(self, statement: Statement, /, **parameters: Any) -> list[Row]:
-                sql, arranged, _ = statement.compiled[dialect]
-                lines.extend(row[-1] for row in connection.execute(f"{explain} {sql}", arranged(parameters)))
+                sql, values = statement.bind(dialect, parameters)
+                lines.extend(row[-1] for row in connection.execute(f"{explain} {sql}", values))
                 return []
 
         equal = {name: value for name, value in filters.items() if name != "run"}

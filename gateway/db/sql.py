@@ -1,11 +1,10 @@
 """Encrypts stored arguments and results with AES-256-GCM, under keys from the environment."""
 
-import contextlib
 import hmac
 import operator
 import os
 import re
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, cast
 
 from cryptography.exceptions import InvalidTag
@@ -14,12 +13,9 @@ from msgspec import Struct
 from sqlalchemy import (
     ColumnElement,
     CompoundSelect,
-    Delete,
-    Insert,
     Integer,
     Select,
     Table,
-    Update,
     bindparam,
     delete,
     exists,
@@ -79,8 +75,12 @@ class Raced(Exception):
 
 class Statement:
     def __init__(self, clause: ClauseElement) -> None:
-        self.changes = cast(Table, clause.table).name if isinstance(clause, Insert | Update | Delete) else None
         self.compiled = _ByDialect(clause)
+
+    def bind(self, dialect: Dialect, parameters: dict[str, Any]) -> tuple[str, Any]:
+        """Returns the SQL text, and the parameters in the form that the driver takes."""
+        sql, arranged, _ = self.compiled[dialect]
+        return sql, arranged(parameters)
 
 
 class Compiled(NamedTuple):
@@ -166,8 +166,6 @@ class Transaction:
         self._embedded = dialect.name == "sqlite"
         self._lock = lock
         self._held = set(held)
-        self._gathered: dict[str | None, tuple[Statement, list[dict[str, Any]]]] = {}
-        self._gathering = False
 
     def lock(self, names: Iterable[bytes]) -> None:
         """Keeps every other transaction that asks for one of these names waiting until this one ends."""
@@ -175,38 +173,11 @@ class Transaction:
             self._lock(wanted)
             self._held.update(wanted)
 
-    @contextlib.contextmanager
-    def gathering(self) -> Generator[None]:
-        """Within it, appended rows wait to go in together, which costs half as much. No statement can tell.
-
-        A row that the database refuses may so raise later than its `append`.
-        """
-        self._gathering = True
-        yield
-        self._gathering = False
-        self._put_in(list(self._gathered))
-
     def append(self, statement: Statement, /, **parameters: Any) -> None:
-        """Inserts into a table that no foreign key points at."""
-        first, rows = self._gathered.get(statement.changes, (None, []))
-        if first is statement:
-            rows.append(parameters)
-        elif first or not self._gathering:
-            self.execute(statement, parameters)
-        else:
-            self._gathered[statement.changes] = statement, [parameters]
-
-    def _put_in(self, tables: Iterable[str | None]) -> None:
-        for table in tables:
-            statement, rows = self._gathered.pop(table)
-            sql, arranged, _ = statement.compiled[self._dialect]
-            self._cursor.executemany(sql, list(map(arranged, rows)))
+        self.execute(statement, parameters)
 
     def execute(self, statement: Statement, parameters: dict[str, Any]) -> DBAPICursor:
-        sql, arranged, words = statement.compiled[self._dialect]
-        if not words.isdisjoint(self._gathered):
-            self._put_in(words.intersection(self._gathered))
-        self._cursor.execute(sql, arranged(parameters))
+        self._cursor.execute(*statement.bind(self._dialect, parameters))
         return self._cursor
 
     def run(self, statement: Statement, /, **parameters: Any) -> int:

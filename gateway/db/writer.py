@@ -51,10 +51,6 @@ class _JobFailed(Exception):
         self.job, self.error = job, error
 
 
-class _GroupFailed(Exception):
-    """Which job did it shows when the group is run again, with no rows gathered."""
-
-
 class Writer:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -118,17 +114,14 @@ class Writer:
         return taken
 
     def _commit(self, group: list[Job]) -> None:
-        reconnected = careful = False
+        reconnected = False
         while group:
             was_connected, committing = self._connection is not None, False
             try:
                 tx = self._begin(group)
-                results = self._run(tx, group, careful=careful)
+                results = self._run(tx, group)
                 committing = True
                 self._connection.commit()
-            except _GroupFailed:
-                self._roll_back()
-                careful = True
             except _JobFailed as failure:
                 self._roll_back()
                 group = self._without_culprit(group, failure)
@@ -169,23 +162,17 @@ class Writer:
                 for action in on_commit:
                     action()
 
-    def _run(self, tx: Transaction, group: list[Job], *, careful: bool) -> list[Any]:
+    def _run(self, tx: Transaction, group: list[Job]) -> list[Any]:
         database = self._database
         if not (isinstance(database, Sqlite) and all(job.brief for job in group)):
             return self._work(tx, group)
 
         def on_the_loop() -> list[Any]:
-            if careful:
-                return self._work(tx, group)
             # What came while the transaction began shares its commit, since SQLite has no locks to take first.
             with self._lock:
                 group.extend(self._take(database.group - len(group), only_brief=True))
             tx.now = time_now(database)
-            try:
-                with tx.gathering():
-                    return [job.work(tx) for job in group]
-            except Exception as error:
-                raise error if database.is_outage(error) else _GroupFailed from None
+            return self._work(tx, group)
 
         return self._on_the_loop(on_the_loop)
 

@@ -54,7 +54,7 @@ def add(tx: Transaction, run: Run, entry: CallRecord) -> None:
     seen, sealed_by, captured = entry.seen, None, None
     if entry.captured:
         sealed_by, captured = tx.keys.seal(jsonvalue.encode(entry.captured), f"{run.id}/call")
-    tx.append(_ADD, **asdict(seen) | asdict(entry) | {"run": run.id, "sealed_by": sealed_by, "captured": captured})
+    tx.run(_ADD, **asdict(seen) | asdict(entry) | {"run": run.id, "sealed_by": sealed_by, "captured": captured})
     if entry.loop and runs.mark(tx, run, f"loop/{entry.loop}/{seen.upstream}/{seen.tool}"):
         runs.add_event(tx, run.id, "loop", subject=f"{seen.upstream}/{seen.tool}", note=entry.loop)
         outbox.about_run(tx, Topic.LOOP, run, upstream=seen.upstream, tool=seen.tool, action=entry.loop)

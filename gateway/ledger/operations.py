@@ -154,9 +154,7 @@ def add_event(
     run: str | None = None,
     note: str | None = None,
 ) -> None:
-    tx.append(
-        _EVENT, operation=operation.id, at=tx.now, kind=kind, state=operation.state, actor=actor, run=run, note=note
-    )
+    tx.run(_EVENT, operation=operation.id, at=tx.now, kind=kind, state=operation.state, actor=actor, run=run, note=note)
 
 
 _IN_RUN = memberships.c.run == bindparam("run")
@@ -192,7 +190,7 @@ def enrol(tx: Transaction, operation: Operation, run: str, step: str | None, *, 
     """False if it was part of the run already."""
     if not new and is_in_run(tx, run, operation):
         return False
-    tx.append(_ENROL, run=run, operation=operation.id, step=step, fence=None)
+    tx.run(_ENROL, run=run, operation=operation.id, step=step, fence=None)
     if operation.state is State.UNKNOWN:
         holds.raise_all(tx, operation)
     return True

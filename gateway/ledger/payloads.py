@@ -144,7 +144,7 @@ def from_stored(data: bytes, operation: str, tx: Transaction | None) -> JsonObje
 
 def add(tx: Transaction, operation: Operation, kind: Payload, data: bytes) -> None:
     sealed_by, stored = tx.keys.seal(to_stored(data, operation.id), f"{operation.id}/{kind}")
-    tx.append(_INSERT, operation=operation.id, kind=kind, sealed_by=sealed_by, data=stored)
+    tx.run(_INSERT, operation=operation.id, kind=kind, sealed_by=sealed_by, data=stored)
 
 
 def put(tx: Transaction, operation: Operation, kind: Payload, data: bytes) -> None:

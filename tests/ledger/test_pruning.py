@@ -25,7 +25,7 @@ async def test_no_transaction_drops_more_than_its_share_and_all_goes_in_the_end(
     def watched(tx, statement, /, **parameters):
         rows, words = (
             run(tx, statement, **parameters),
-            statement.compiled[agent.gateway.ledger.database.dialect][0],
+            statement.bind(agent.gateway.ledger.database.dialect, parameters)[0],
         )
         if words.startswith("DELETE") and (table := words.split()[2]) in tables:
             dropped[tx, table] = dropped.get((tx, table), 0) + rows

@@ -76,16 +76,16 @@ async def test_change_that_joins_a_transaction_late_is_dated_no_earlier_than_it_
     assert await late == (await first, 2)
 
 
-async def test_appended_row_is_seen_at_once_and_one_that_is_refused_fails_only_its_own_change(ledger, ledger_url):
+async def test_inserted_row_is_seen_at_once_and_one_that_is_refused_fails_only_its_own_change(ledger, ledger_url):
     add, names = inserting(gateways.settings), Statement(select(gateways.settings.c.name).order_by("name"))
 
-    def appending(name):
-        return ledger.write_with_retry(lambda tx: tx.append(add, name=name, value=""))
+    def inserted(name):
+        return ledger.write_with_retry(lambda tx: tx.run(add, name=name, value=""))
 
-    changes = [appending("a"), ledger.write_with_retry(lambda tx: tx.rows(names)), appending("a"), appending("b")]
+    changes = [inserted("a"), ledger.write_with_retry(lambda tx: tx.rows(names)), inserted("a"), inserted("b")]
     first, seen, twice, last = await asyncio.gather(*changes, return_exceptions=True)
 
-    assert (first, seen, type(twice), last) == (None, [("a",)], LedgerUnavailable, None)
+    assert (first, seen, type(twice), last) == (1, [("a",)], LedgerUnavailable, 1)
     assert query(ledger_url, "SELECT name FROM settings ORDER BY name") == [("a",), ("b",)]
 
 

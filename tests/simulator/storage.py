@@ -9,7 +9,7 @@ from pathlib import Path
 from gateway.db.database import LedgerUnavailable
 from gateway.db.ledger import Ledger
 from gateway.db.migrate import migrate
-from gateway.db.sql import Keyring, Transaction
+from gateway.db.sql import Keyring
 from gateway.db.sqlite import Sqlite
 from gateway.db.tables import metadata
 
@@ -75,14 +75,6 @@ class SimulatedLedger(Ledger):
     read_inline = read
 
 
-def _append(tx, statement, **parameters):
-    """The history's trigger notes who is waiting at each event, so an event cannot be gathered for later."""
-    if statement.changes != "events":
-        return Transaction.append(tx, statement, **parameters)
-    tx._put_in({"waiters"}.intersection(tx._gathered))
-    return tx.execute(statement, parameters)
-
-
 class _Writer:
     """Keeps the real writer's contract: jobs commit in order and in groups, and persistent ones outlast a failure."""
 
@@ -126,9 +118,7 @@ class _Writer:
         if host.process.time() < world.storage.down_until:
             return self._fail(group, in_doubt=False)
         with world.storage.transaction() as tx:
-            tx.append = functools.partial(_append, tx)
-            with tx.gathering():
-                results = [job.work(tx) for job in group]
+            results = [job.work(tx) for job in group]
             steps = world.history.steps_under_way()
             if not all(host.passes(f"before {step}") for step in steps):
                 # A paused process that held the write lock would be an outage, which is a fault of its own.
