@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from gateway.db.clock import SteadyClock
     from gateway.ledger.continuity import Continuity
 
+HOW_TO_ACCEPT = (
+    "An operator must check the upstreams for writes that it lacks, since a retry of one would be sent again, "
+    "and then run `onceward ledger accept`."
+)
+
 
 class BadLedger(Exception):
     """The ledger cannot be opened. The text names it, the cause and the next step."""

@@ -41,6 +41,9 @@ class Ledger:
         self._closed = False
         self._readings: set[asyncio.Future[Any]] = set()
 
+    def keep_time(self) -> None:
+        self.database.keep_time()
+
     def now(self) -> int:
         return time_now(self.database)
 

@@ -7,6 +7,7 @@ from sqlalchemy import bindparam, delete, select, union_all
 
 from gateway.config.webhooks import Topic
 from gateway.core.refusals import Cause, Refusal
+from gateway.db.database import HOW_TO_ACCEPT
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.runs import stops
 from gateway.ledger import outbox, runs
@@ -18,10 +19,7 @@ CONTRADICTION = "contradiction/"
 LEDGER_IN_DOUBT = "ledger_in_doubt"
 FAILOVER = "failover"
 
-WAY_ON = (
-    "An operator must check the upstreams for writes that it lacks, since a retry of one would be sent again, "
-    "and then run `onceward ledger accept`."
-)
+WAY_ON = HOW_TO_ACCEPT
 
 ALL_WRITES = _SWITCH = "writes/"
 _GATEWAY = "onceward"
@@ -175,7 +173,7 @@ def ledger_doubt(tx: Transaction) -> Stop | None:
 
 def doubt_ledger(tx: Transaction, seen: str) -> None:
     """Stops all writes, because the ledger may have forgotten some."""
-    if _put(tx, ALL_WRITES, LEDGER_IN_DOUBT, _GATEWAY, note := f"{seen} {WAY_ON}"):
+    if _put(tx, ALL_WRITES, LEDGER_IN_DOUBT, _GATEWAY, note := f"{seen} {HOW_TO_ACCEPT}"):
         runs.add_event(tx, None, "writes_stopped", actor=_GATEWAY, note=seen)
         outbox.add(tx, Topic.WRITES_STOPPED, upstream=None, by=_GATEWAY, note=note)
 
