@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import socket
 import ssl
+import tracemalloc
 import zlib
 from unittest import mock
 
@@ -78,6 +79,7 @@ WHOLE = {
     "no content": ([b"HTTP/1.1 204 No Content\r\n\r\n"], b"", 1),
     "more than is buffered": ([sized(LARGE)], LARGE, 1),
     "gzip in two members": ([sized(gzip.compress(LARGE) * 2, b"Content-Encoding: GZIP")], LARGE * 2, 1),
+    "gzip, then closed": ([sized(gzip.compress(LARGE), b"Content-Encoding: gzip"), CLOSE], LARGE, 2),
     "deflate": ([sized(zlib.compress(b"body"), b"Content-Encoding: deflate")], b"body", 1),
     "bare deflate": ([sized(zlib.compress(b"body", wbits=-15), b"Content-Encoding: deflate")], b"body", 1),
     "ended by closing": ([b"HTTP/1.0 200 OK\n\nbo", b"dy", CLOSE], b"body", 2),
@@ -107,6 +109,7 @@ BROKEN = {
     "an endless header": [OK + b"x: ", b"y" * 2**21],
     "an endless trailer": [CHUNKED + b"0\r\nx: ", b"y" * 2**21],
     "endless interim responses": [b"HTTP/1.1 100 Continue\r\n\r\n" * 2**16],
+    "a bad chunk after a good one": [CHUNKED, b"2\r\nbo\r\n", b"", b"", b"", b"zz\r\n"],
     "bad gzip": [sized(b"\x1f not gzip at all", b"Content-Encoding: gzip")],
 }
 
@@ -119,6 +122,46 @@ async def test_broken_response_on_a_used_connection_is_maybe_sent_and_is_not_ask
         await server.post()
     assert len(server.requests) == 2
     assert await server.post() == b"fine"
+
+
+@pytest.mark.parametrize("method", ["GET", "DELETE"])
+async def test_request_that_http_calls_safe_to_repeat_is_not_sent_again_either(server, method):
+    server.script += [[FINE], [CLOSE]]
+    await server.post()
+    with pytest.raises(MaybeSent):
+        await server.transport.send("ann", method, {}, b"{}")
+    assert len(server.requests) == 2
+
+
+async def test_redirect_is_not_followed_and_no_cookie_or_proxy_is_used(server, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://{server.host}")
+    server.script.append([b"HTTP/1.1 307 Moved\r\nLocation: /b\r\nSet-Cookie: a=b\r\nContent-Length: 0\r\n\r\n"])
+    assert [await server.post(), await server.post()] == [b"", b"fine"]
+    assert server.requests == [server.requests[0]] * 2
+    assert server.requests[0].startswith(b"POST /caf")
+
+
+async def test_what_arrived_before_a_break_is_still_read(server):
+    server.script.append([CHUNKED + b"6\r\nanswer\r\n"])
+    response = await server.send()
+    server.writers[0].write_eof()
+    await until(lambda: server.ended)
+    assert await response.chunk() == b"answer"
+    with pytest.raises(MaybeSent):
+        await response.chunk()
+
+
+async def test_compressed_body_is_inflated_only_as_it_is_read(server):
+    server.script.append([sized(gzip.compress(bytes(2**20)) * 100, b"Content-Encoding: gzip")])
+    tracemalloc.start()
+    try:
+        response, size = await server.send(), 0
+        while chunk := await response.chunk():
+            size += len(chunk)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (size, peak < 2**23) == (100 * 2**20, True)
 
 
 @pytest.mark.parametrize("packets", [[], [FINE[:-2]]], ids=["before its head", "in its body"])
@@ -153,13 +196,15 @@ async def test_headers_can_neither_split_a_request_nor_move_its_end(server):
         with pytest.raises(NotSent, match="line break"):
             await server.post({"x": value})
     await server.post({"content-length": "0", "transfer-encoding": "chunked", "x": "é"})
-    expected = f"POST /caf%C3%A9?a=1 HTTP/1.1\r\nx: é\r\nhost: {server.host}\r\ncontent-length: 2\r\n\r\n{{}}"
+    expected = f"POST /caf%C3%A9?a=1 HTTP/1.1\r\nHost: {server.host}\r\nx: é\r\nContent-Length: 2\r\n\r\n{{}}"
     assert server.requests == [expected.encode()]
 
 
 async def test_burst_of_connections_looks_the_host_up_once_and_a_failure_is_not_kept(server, monkeypatch):
     loop = asyncio.get_running_loop()
     found = await loop.getaddrinfo(*server.host.split(":"), type=socket.SOCK_STREAM)
+    by_name = HttpServer(f"http://{server.host}".replace("127.0.0.1", "localhost"), {}, None, None, 60_000)
+    server.transport = HttpTransport(by_name, 60_000)
     monkeypatch.setattr(loop, "getaddrinfo", lookup := mock.AsyncMock(side_effect=[socket.gaierror(), found]))
 
     with pytest.raises(NotSent, match="no connection"):
@@ -169,9 +214,10 @@ async def test_burst_of_connections_looks_the_host_up_once_and_a_failure_is_not_
     assert (lookup.call_count, len(server.writers) > 1) == (2, True)
 
 
-def test_large_answer_over_tls_is_whole_though_the_server_closed_before_it_was_read(tmp_path):
+@pytest.mark.parametrize("size", [600_000, 900_000, 2_000_000])
+def test_large_answer_over_tls_is_whole_though_the_server_closed_before_it_was_read(tmp_path, size):
     ca, *pair = issue(tmp_path)
-    context, body = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), LARGE[:600_000]
+    context, body = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), LARGE[:size]
     context.load_cert_chain(*pair)
 
     def serve(listener):
