@@ -8,7 +8,7 @@ import json
 import ssl
 import time
 
-import aiohttp
+import httpx
 
 from gateway import __version__
 from gateway.config.config import Config
@@ -22,11 +22,12 @@ from gateway.links import Links
 from gateway.pipeline.gateway import Gateway
 from gateway.telemetry import logs
 from gateway.times import HOUR, MINUTE, SECOND, format_time
+from gateway.upstreams.http import system_trust
 
 POLL_SECONDS = 0.5
-_PATIENCE_SECONDS = 10
-_BUSY_FOR = 3 * _PATIENCE_SECONDS * SECOND
-_DELAYS = (SECOND, 5 * SECOND, 30 * SECOND, 2 * MINUTE, 10 * MINUTE, 30 * MINUTE, *[HOUR] * 24)
+_TIMEOUT_SECONDS = 10
+_LEASE = 3 * _TIMEOUT_SECONDS * SECOND
+_RETRY_DELAYS = (SECOND, 5 * SECOND, 30 * SECOND, 2 * MINUTE, 10 * MINUTE, 30 * MINUTE, *[HOUR] * 24)
 
 
 async def keep_delivering(gateway: Gateway) -> None:
@@ -37,12 +38,12 @@ async def keep_delivering(gateway: Gateway) -> None:
             await asyncio.sleep(POLL_SECONDS)
             busy = {name: task for name, task in busy.items() if not task.done()}
             with logs.surviving("webhooks_failed"), contextlib.suppress(LedgerUnavailable):
-                for webhook in await _with_work(gateway.ledger, gateway.config):
+                for webhook in await _webhooks_due(gateway.ledger, gateway.config):
                     if webhook.id not in busy:
                         busy[webhook.id] = tasks.create_task(_deliver_all(gateway, webhook))
 
 
-async def _with_work(ledger: Ledger, config: Config) -> list[Webhook]:
+async def _webhooks_due(ledger: Ledger, config: Config) -> list[Webhook]:
     webhooks = config.webhooks
     # Another gateway on the user's ledger may have webhooks, so one with none leaves new notices for a while.
     age = MINUTE if config.ledger_is_default and not webhooks else 0
@@ -56,33 +57,29 @@ async def _with_work(ledger: Ledger, config: Config) -> list[Webhook]:
 async def _deliver_all(gateway: Gateway, webhook: Webhook) -> None:
     ledger = gateway.ledger
     with logs.surviving("webhooks_failed"), contextlib.suppress(LedgerUnavailable):
-        trust = ssl.create_default_context(cafile=webhook.ca) if webhook.ca else True
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=trust),
-            timeout=aiohttp.ClientTimeout(total=_PATIENCE_SECONDS),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        ) as http:
-            while due := await ledger.write(lambda tx: outbox.take(tx, webhook.id, _BUSY_FOR), [outbox.LOCK]):
+        trust = ssl.create_default_context(cafile=webhook.ca) if webhook.ca else system_trust()
+        async with httpx.AsyncClient(verify=trust, trust_env=False, timeout=None) as http:
+            while due := await ledger.write(lambda tx: outbox.take(tx, webhook.id, _LEASE), [outbox.LOCK]):
                 await asyncio.gather(*(_deliver(gateway, http, webhook, notice) for notice in due))
 
 
-async def _deliver(gateway: Gateway, http: aiohttp.ClientSession, webhook: Webhook, notice: Notice) -> None:
+async def _deliver(gateway: Gateway, http: httpx.AsyncClient, webhook: Webhook, notice: Notice) -> None:
     failure = await _post(http, webhook, notice, gateway.url)
-    again = failure is not None and notice.tries < len(_DELAYS)
+    again = failure is not None and notice.tries < len(_RETRY_DELAYS)
     if failure:
         logs.warning("webhook_not_delivered", endpoint=webhook.id, notice=notice.id, cause=failure, will_retry=again)
 
     def record(tx: Transaction) -> None:
         if again:
-            outbox.put_off(tx, notice, _DELAYS[notice.tries])
+            outbox.put_off(tx, notice, _RETRY_DELAYS[notice.tries])
         else:
             outbox.drop(tx, notice)
 
     gateway.ledger.write_later(record, retry=True)
 
 
-async def _post(http: aiohttp.ClientSession, webhook: Webhook, notice: Notice, origin: str) -> str | None:
-    """Why it failed, in words that cannot hold the URL."""
+async def _post(http: httpx.AsyncClient, webhook: Webhook, notice: Notice, origin: str) -> str | None:
+    """Returns None on success, or else the cause, in words that cannot hold the URL."""
     facts = json.loads(notice.facts)
     facts["url"] = Links(origin).about(facts, approval=notice.kind.startswith("approval."))
     body = json.dumps({"type": notice.kind, "timestamp": format_time(notice.at), "data": facts})
@@ -96,7 +93,11 @@ async def _post(http: aiohttp.ClientSession, webhook: Webhook, notice: Notice, o
         "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
     }
     try:
-        async with http.post(webhook.url, data=body.encode(), headers=headers, allow_redirects=False) as response:
-            return None if 200 <= response.status < 300 else f"HTTP {response.status}"
-    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        # A request that is built apart from the client carries none of the cookies that the client has been given.
+        request = httpx.Request("POST", webhook.url, content=body.encode(), headers=headers)
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
+            response = await http.send(request, stream=True)
+            await response.aclose()
+    except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
         return type(error).__name__
+    return None if response.is_success else f"HTTP {response.status_code}"

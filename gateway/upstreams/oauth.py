@@ -1,4 +1,4 @@
-"""Gets and keeps an upstream's access token, by OAuth's client credentials grant."""
+"""Gets and caches an upstream's access token, by OAuth's client credentials grant."""
 
 import asyncio
 import base64
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from urllib.parse import quote_plus
 
-import aiohttp
+import httpx
 
 from gateway.config.config import ClientCredentials
 from gateway.protocol import jsonvalue
@@ -18,10 +18,10 @@ from gateway.protocol.jsonvalue import BadJson, JsonObject, as_object
 from gateway.upstreams.failures import NotSent
 
 _LARGEST_ANSWER = 256 * 1024
-_UNSTATED_LIFE_SECONDS = 300
-_MARGIN_SECONDS = 30
+_DEFAULT_LIFETIME_SECONDS = 300
+_RENEW_EARLY_SECONDS = 30
 _FITS_A_HEADER = re.compile(r"[!-~]+")
-# Only these are repeated. Any other text of the endpoint's could be an echo of the secret.
+# Only these error codes are shown. Any other text from the endpoint could quote the secret.
 _STANDARD_ERRORS = tuple(
     "invalid_request invalid_client invalid_grant unauthorized_client unsupported_grant_type invalid_scope "
     "invalid_target".split()
@@ -45,7 +45,7 @@ class Tokens:
         self._fetch: asyncio.Task[Token | NotSent] | None = None
         self._secret_in_form = False
 
-    async def get(self, trust: ssl.SSLContext | bool) -> Token:
+    async def get(self, trust: ssl.SSLContext) -> Token:
         """Raises NotSent. Calls that need a token at the same time share one fetch, and its failure."""
         if self._token and self._clock() < self._token.fresh_until:
             return self._token
@@ -69,23 +69,23 @@ class Tokens:
             self._fetch.cancel()
             await asyncio.wait([self._fetch])
 
-    async def _renew(self, trust: ssl.SSLContext | bool) -> Token | NotSent:
-        """A failure is returned, since every caller may have left, and without the library's error and its URL."""
-        asked_at = self._clock()
+    async def _renew(self, trust: ssl.SSLContext) -> Token | NotSent:
+        """Returns a failure instead of raising it, since no caller may be left. It omits httpx's error, and the URL."""
+        requested_at = self._clock()
         try:
             async with asyncio.timeout(self._seconds):
-                self._token = _token_in(await self._grant(trust), asked_at)
+                self._token = _parse_token(await self._request_grant(trust), requested_at)
         except NotSent as error:
             return error
         except TimeoutError:
             return NotSent("the token endpoint did not answer in time")
-        except aiohttp.ClientSSLError:
-            return NotSent("no TLS connection could be made to the token endpoint")
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
+        except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+            if isinstance(error, httpx.ConnectError) and _caused_by_tls(error):
+                return NotSent("no TLS connection could be made to the token endpoint")
             return NotSent("the connection to the token endpoint failed")
         return self._token
 
-    async def _grant(self, trust: ssl.SSLContext | bool) -> JsonObject:
+    async def _request_grant(self, trust: ssl.SSLContext) -> JsonObject:
         """RFC 6749 has every server take the secret as HTTP Basic, yet some take it only in the form."""
         status, answer = await self._post(trust, self._secret_in_form)
         if status == 401 or (status == 400 and answer.get("error") in ("invalid_client", "invalid_request")):
@@ -98,7 +98,7 @@ class Tokens:
             raise NotSent(f"the token endpoint answered HTTP {status}{code}")
         return answer
 
-    async def _post(self, trust: ssl.SSLContext | bool, secret_in_form: bool) -> tuple[int, JsonObject]:
+    async def _post(self, trust: ssl.SSLContext, secret_in_form: bool) -> tuple[int, JsonObject]:
         client = self._credentials
         form = {"grant_type": "client_credentials", "scope": client.scope, "resource": client.resource}
         headers = {"accept": "application/json", "content-type": "application/x-www-form-urlencoded"}
@@ -107,22 +107,24 @@ class Tokens:
         else:
             pair = f"{quote_plus(client.client_id)}:{quote_plus(client.client_secret)}"
             headers["authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
+        form = {name: value for name, value in form.items() if value}
         async with (
-            aiohttp.ClientSession() as session,
-            session.post(
-                client.token_url,
-                data={name: value for name, value in form.items() if value},
-                headers=headers,
-                allow_redirects=False,
-                ssl=trust,
-            ) as response,
+            httpx.AsyncClient(verify=trust, trust_env=False, timeout=None) as http,
+            http.stream("POST", client.token_url, data=form, headers=headers) as response,
         ):
-            return response.status, await _object_in(response)
+            return response.status_code, await _read_json_object(response)
 
 
-async def _object_in(response: aiohttp.ClientResponse) -> JsonObject:
+def _caused_by_tls(error: BaseException | None) -> bool:
+    return error is not None and (
+        isinstance(error, ssl.SSLError) or _caused_by_tls(error.__cause__ or error.__context__)
+    )
+
+
+async def _read_json_object(response: httpx.Response) -> JsonObject:
+    """Empty if the body is too large, or is not a JSON object."""
     body = b""
-    async for chunk in response.content.iter_any():
+    async for chunk in response.aiter_bytes():
         if len(body := body + chunk) > _LARGEST_ANSWER:
             return {}
     with contextlib.suppress(BadJson):
@@ -130,7 +132,7 @@ async def _object_in(response: aiohttp.ClientResponse) -> JsonObject:
     return {}
 
 
-def _token_in(answer: JsonObject, asked_at: float) -> Token:
+def _parse_token(answer: JsonObject, requested_at: float) -> Token:
     token, kind = answer.get("access_token"), answer.get("token_type") or "bearer"
     if not (isinstance(token, str) and _FITS_A_HEADER.fullmatch(token) and str(kind).lower() == "bearer"):
         raise NotSent("the token endpoint's answer held no bearer token")
@@ -138,5 +140,5 @@ def _token_in(answer: JsonObject, asked_at: float) -> Token:
         # Some servers give the number as a string.
         life = float(str(answer.get("expires_in")))
     except ValueError:
-        life = _UNSTATED_LIFE_SECONDS
-    return Token(f"Bearer {token}", asked_at + life - min(_MARGIN_SECONDS, life / 2))
+        life = _DEFAULT_LIFETIME_SECONDS
+    return Token(f"Bearer {token}", requested_at + life - min(_RENEW_EARLY_SECONDS, life / 2))

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from gateway.config.config import ClientCredentials, HttpServer
 from gateway.upstreams.failures import NotSent
-from gateway.upstreams.http import HttpTransport
+from gateway.upstreams.http import HttpTransport, system_trust
 from gateway.upstreams.oauth import Tokens
 from tests.support.certificates import issue
 from tests.support.upstream import Gate
@@ -175,11 +175,11 @@ async def test_secret_goes_in_the_form_once_the_endpoint_has_refused_basic(site,
 async def test_token_is_renewed_shortly_before_it_expires(site, expires_in, kept):
     site.token_fields["expires_in"], now = expires_in, 0
     tokens = Tokens(site.credentials(), 30, lambda: now)
-    first = await tokens.get(True)
+    first = await tokens.get(system_trust())
     now = kept - 1
-    assert await tokens.get(True) is first
+    assert await tokens.get(system_trust()) is first
     now = kept
-    assert (await tokens.get(True)).authorization == "Bearer token-2"
+    assert (await tokens.get(system_trust())).authorization == "Bearer token-2"
 
 
 async def test_late_401_does_not_drop_a_newer_token(site, connect):
