@@ -182,10 +182,10 @@ def decide(
     if not undecided or tx.now >= request.expires_at:
         status = ApprovalStatus.EXPIRED if undecided else request.status
         raise WrongState(f"the request for {held.id} is {status}, so it can no longer be decided")
-    _record(tx, held, request, actor, note, approve=approve)
+    record_decision(tx, held, request, actor, note, approve=approve)
 
 
-def _record(
+def record_decision(
     tx: Transaction, held: Operation, request: ApprovalRequest, actor: str, note: str | None, *, approve: bool
 ) -> None:
     shown = tx.row(_SHOWN, operation=held.id, round=request.round, reader=actor)
