@@ -11,7 +11,7 @@ from gateway.telemetry.masking import Mask
 def captured(
     rule: Capture, sensitive: tuple[ArgumentPath, ...], arguments: JsonObject, response: JsonObject | None
 ) -> JsonObject | None:
-    """`arguments` and `result`, masked. One that is still too large becomes the start of its JSON, as text."""
+    """The masked `arguments` and `result`, or None if the call is not sampled. A value over `max_size` is cut."""
     if random.random() >= rule.rate:
         return None
     kept: JsonObject = {"arguments": arguments} if rule.arguments else {}
@@ -19,9 +19,9 @@ def captured(
         answer = response.get("error") or response.get("result") or {}
         kept["result"] = jsonvalue.without(answer, ("_meta",))
     mask = Mask((*sensitive, *rule.mask), arguments, response, patterns=rule.mask_patterns)
-    return {name: _capped(mask(value), rule.max_size) for name, value in kept.items()}
+    return {name: _truncated(mask(value), rule.max_size) for name, value in kept.items()}
 
 
-def _capped(value: Json, size: int) -> Json:
+def _truncated(value: Json, size: int) -> Json:
     data = jsonvalue.start_of(value, size + 1)
     return value if len(data) <= size else f"{data[:size].decode(errors='ignore')}…"

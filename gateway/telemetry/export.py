@@ -1,4 +1,4 @@
-"""What the standard OTEL_* variables ask for, and keeping a collector's troubles from the gateway."""
+"""Sets up the export of spans and metrics from the standard OTEL_* variables, and shuts it down."""
 
 import asyncio
 import logging
@@ -7,19 +7,21 @@ import threading
 import time
 from collections.abc import Callable
 
+from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
+from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
+from prometheus_client import CollectorRegistry
 
 _CLOSING_SECONDS = 2
 
 
-def disabled() -> bool:
-    return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
-
-
 def wanted(signal: str) -> bool:
-    """`signal` is TRACES or METRICS."""
+    """Whether the environment names a collector for the signal, which is TRACES or METRICS."""
     endpoint = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")
-    return bool(endpoint) and not disabled() and "otlp" in (os.environ.get(f"OTEL_{signal}_EXPORTER") or "otlp").lower()
+    disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+    return bool(endpoint) and not disabled and "otlp" in (os.environ.get(f"OTEL_{signal}_EXPORTER") or "otlp").lower()
 
 
 def resource() -> Resource:
@@ -28,23 +30,38 @@ def resource() -> Resource:
     return found.merge(Resource({"service.name": "onceward"})) if unnamed else found
 
 
-class _WithoutValues(logging.Handler):
+def meter_provider(registry: CollectorRegistry, *, exporting: bool) -> MeterProvider:
+    """Gives metrics to the Prometheus registry and, if `exporting`, to the collector."""
+    # Workers answer on one port in turn. Without the pid, their counters would look like one that keeps resetting.
+    prometheus = PrometheusMetricReader(
+        disable_target_info=True,
+        scope_info_enabled=False,
+        resource_attribute_filter=lambda key: key == "process.pid",
+        registry=registry,
+    )
+    readers: list[MetricReader] = [prometheus]
+    if exporting:
+        readers.append(PeriodicExportingMetricReader(OTLPMetricExporter()))
+    return MeterProvider(readers, resource(), AlwaysOffExemplarFilter(), shutdown_on_exit=False)
+
+
+class _RedactingHandler(logging.Handler):
     """The exporters quote URLs, malformed headers and the collector's words. Only numbers and types are kept."""
 
     def emit(self, record: logging.LogRecord) -> None:
         values = record.args if isinstance(record.args, tuple) else ()
-        record.args = tuple(it if isinstance(it, int | float) else f"<{type(it).__name__}>" for it in values)
+        record.args = tuple(arg if isinstance(arg, int | float) else f"<{type(arg).__name__}>" for arg in values)
         logging.getLogger().handle(record)
 
 
 def hide_credentials() -> None:
     for name in ("opentelemetry", "urllib3"):
         logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [_WithoutValues()], False
+        logger.handlers, logger.propagate = [_RedactingHandler()], False
 
 
 async def close(*shutdowns: Callable[[], object]) -> None:
-    """Gives the last export a moment. The threads are daemons, since the loop's own are waited for at exit."""
+    """Waits briefly for the last export. Daemon threads are used so that a hanging collector cannot block the exit."""
     threads = [threading.Thread(target=shutdown, daemon=True) for shutdown in shutdowns]
     deadline = time.monotonic() + _CLOSING_SECONDS
     for thread in threads:

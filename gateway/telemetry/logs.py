@@ -18,23 +18,24 @@ from gateway.times import format_time, system_clock
 
 _LOGGER = logging.getLogger("onceward")
 
-_QUICK = msgspec.json.Encoder(enc_hook=str)
-_WRITING = threading.Lock()
-_ESCAPING = json.JSONEncoder(default=str, separators=(",", ":"))
+_FAST_ENCODER = msgspec.json.Encoder(enc_hook=str)
+_WRITE_LOCK = threading.Lock()
+_ASCII_ENCODER = json.JSONEncoder(default=str, separators=(",", ":"))
 
 
-class _Own:
+class _DirectOutput:
+    """Lets a gateway that has its process to itself write lines without the cost of `logging`."""
+
     stream: TextIO | None = None
-    """Set in a process that is the gateway's alone."""
     waiting: ClassVar[deque[tuple[int, int, str, dict[str, object]]]] = deque()
 
 
 def routine(event: str, fields: dict[str, object]) -> None:
-    """`info`, for the line that every call writes. Those of one round of the event loop go out together."""
-    if _Own.stream is None or not _LOGGER.isEnabledFor(logging.INFO):
+    """Like `info`, for the line that every call logs. The lines of one event loop round are written together."""
+    if _DirectOutput.stream is None or not _LOGGER.isEnabledFor(logging.INFO):
         return _write(logging.INFO, event, fields)
-    _Own.waiting.append((system_clock(), logging.INFO, event, fields))
-    if len(_Own.waiting) == 1:
+    _DirectOutput.waiting.append((system_clock(), logging.INFO, event, fields))
+    if len(_DirectOutput.waiting) == 1:
         asyncio.get_running_loop().call_soon(_flush)
     return None
 
@@ -48,20 +49,20 @@ def warning(event: str, **fields: object) -> None:
 
 
 def fault(event: str, error: BaseException, **fields: object) -> None:
-    """A bug in the gateway."""
-    _write(logging.ERROR, event, fields | _describe(error))
+    """Logs an exception that is a bug in the gateway."""
+    _write(logging.ERROR, event, fields | _error_fields(error))
 
 
 @contextlib.contextmanager
 def surviving(event: str) -> Generator[None]:
-    """For one round of a loop that must go on for as long as the gateway does."""
+    """Logs and swallows an exception, so that a background loop goes on to its next round."""
     try:
         yield
     except Exception as error:
         fault(event, error)
 
 
-def _describe(error: BaseException) -> dict[str, object]:
+def _error_fields(error: BaseException) -> dict[str, object]:
     # The error's text may quote arguments or credentials. Its type and place do not.
     frames = traceback.extract_tb(error.__traceback__)[-6:]
     places = [f"{frame.filename.rpartition('/')[2]}:{frame.lineno} {frame.name}" for frame in frames]
@@ -71,41 +72,41 @@ def _describe(error: BaseException) -> dict[str, object]:
 def _write(level: int, event: str, fields: dict[str, object]) -> None:
     if not _LOGGER.isEnabledFor(level):
         return
-    if _Own.stream:
-        _Own.waiting.append((system_clock(), level, event, fields))
+    if _DirectOutput.stream:
+        _DirectOutput.waiting.append((system_clock(), level, event, fields))
         _flush()
     else:
         _LOGGER.handle(_LOGGER.makeRecord(_LOGGER.name, level, "", 0, event, (), None, extra={"fields": fields}))
 
 
 def _flush() -> None:
-    # Workers share the stream, and a pipe keeps only so much of one write together.
+    # Workers share the stream, and a write to a pipe is atomic only up to PIPE_BUF bytes.
     parts = [""]
-    with _WRITING:
-        while _Own.waiting:
-            line = _line(*_Own.waiting.popleft())
+    with _WRITE_LOCK:
+        while _DirectOutput.waiting:
+            line = _format_line(*_DirectOutput.waiting.popleft())
             if len(parts[-1]) + len(line) >= select.PIPE_BUF:
                 parts.append("")
             parts[-1] += f"{line}\n"
         with contextlib.suppress(OSError, ValueError):
             for part in parts:
-                print(part, end="", file=_Own.stream, flush=True)
+                print(part, end="", file=_DirectOutput.stream, flush=True)
 
 
-def _line(moment: int, level: int, event: str, fields: dict[str, object]) -> str:
+def _format_line(moment: int, level: int, event: str, fields: dict[str, object]) -> str:
     head = {"time": format_time(moment), "level": logging.getLevelName(level).lower(), "event": event}
     entry = head | {name: value for name, value in fields.items() if value is not None}
     try:
-        line = _QUICK.encode(entry).decode("ascii")
+        line = _FAST_ENCODER.encode(entry).decode("ascii")
     except (UnicodeError, TypeError):
-        return _ESCAPING.encode(entry)
+        return _ASCII_ENCODER.encode(entry)
     return line.replace("\x7f", "\\u007f")
 
 
 class JsonLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        error = _describe(record.exc_info[1]) if record.exc_info and record.exc_info[1] else {}
-        return _line(
+        error = _error_fields(record.exc_info[1]) if record.exc_info and record.exc_info[1] else {}
+        return _format_line(
             int(record.created * 1000), record.levelno, record.getMessage(), getattr(record, "fields", {}) | error
         )
 
@@ -116,4 +117,4 @@ def to_stderr() -> None:
     handler.setFormatter(JsonLines())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     _LOGGER.setLevel(logging.INFO)
-    _Own.stream = sys.stderr
+    _DirectOutput.stream = sys.stderr

@@ -1,52 +1,48 @@
-"""A span as plain values. The SDK's own would cost as much as the rest of a read."""
+"""One timed span of a request."""
 
 import random
 import time
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import ClassVar, NamedTuple
 
-from msgspec import Struct, field
-from opentelemetry.trace import SpanKind
-
-SAMPLED = 1
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, StatusCode, TraceFlags, Tracer
 
 
-class Link(NamedTuple):
-    trace_id: str
-    span_id: str
-    relation: str | None = None
+class Span:
+    """Wraps an SDK span. Without a tracer nothing is recorded, but the span still has ids and is timed."""
 
-
-class Span(Struct, eq=False):
-    """Its ids are in hex."""
-
-    name: str
-    kind: SpanKind
-    trace_id: str
-    parent_id: str | None
-    flags: int
-    attributes: dict[str, str]
-    on_end: Callable[["Span"], None]
-    id: str = field(default_factory=lambda: f"{random.getrandbits(64) or 1:016x}")
-    links: tuple[Link, ...] = ()
-    error: str | None = None
-    """Its `error.type`."""
-    started_at: int = field(default_factory=time.time_ns)
-    began: int = field(default_factory=time.perf_counter_ns)
-    nanoseconds: int = 0
-
-    context: ClassVar[object] = SimpleNamespace(trace_flags=SimpleNamespace(sampled=True))
-    """All that the SDK's queue looks at. Only sampled spans are put in it."""
-
-    @property
-    def traceparent(self) -> str:
-        return f"00-{self.trace_id}-{self.id}-{self.flags:02x}"
+    def __init__(
+        self,
+        tracer: Tracer | None,
+        name: str,
+        kind: SpanKind,
+        parent: SpanContext | None,
+        attributes: dict[str, str],
+        on_end: Callable[["Span"], None],
+    ) -> None:
+        self.name, self.kind, self.attributes = name, kind, attributes
+        self.error: str | None = None
+        """The `error.type` attribute."""
+        self.seconds = 0.0
+        self._on_end, self._started = on_end, time.perf_counter()
+        if tracer:
+            context = trace.set_span_in_context(NonRecordingSpan(parent), Context()) if parent else Context()
+            self.sdk_span = tracer.start_span(name, context, kind)
+        else:
+            # The API's no-op tracer makes no ids, and receipts, logs and upstreams need them.
+            trace_id = parent.trace_id if parent else random.getrandbits(128) or 1
+            flags = parent.trace_flags if parent else TraceFlags(TraceFlags.SAMPLED)
+            self.sdk_span = NonRecordingSpan(SpanContext(trace_id, random.getrandbits(64) or 1, False, flags))
+        self.context = self.sdk_span.get_span_context()
+        self.id = trace.format_span_id(self.context.span_id)
 
     def end(self) -> None:
-        self.nanoseconds = time.perf_counter_ns() - self.began
-        self.on_end(self)
-
-
-def new_trace_id() -> str:
-    return f"{random.getrandbits(128) or 1:032x}"
+        self.seconds = time.perf_counter() - self._started
+        self._on_end(self)
+        if self.sdk_span.is_recording():
+            self.sdk_span.set_attributes(self.attributes)
+            if self.error:
+                self.sdk_span.set_attribute("error.type", self.error)
+                self.sdk_span.set_status(StatusCode.ERROR)
+            self.sdk_span.end()

@@ -47,7 +47,7 @@ async def test_last_figures_stand_while_the_ledger_fails(gateways, upstream):
 async def test_scrape_does_not_wait_for_a_ledger_that_hangs(gateways, monkeypatch):
     agent, gate = await gateways.start(), Gate()
     read = agent.gateway.ledger.read
-    monkeypatch.setattr("gateway.operator.api.monitor._PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr("gateway.operator.api.monitor._READ_TIMEOUT_SECONDS", 0.01)
     monkeypatch.setattr(agent.gateway.ledger, "read", lambda it: gate(it) if it is monitor.unknowns else read(it))
 
     assert (values(await scrape(agent), "ledger_up"), gate.reached.is_set()) == ([0], True)
@@ -75,3 +75,17 @@ async def test_no_peer_can_multiply_labels(gateways, upstream, monkeypatch):
     assert len(seen_as(samples, "mcp_method_name") - {"tools/call", OTHER}) == 30
     assert len(seen_as(samples, "error_type") - {"tool_error", OTHER}) == 20
     assert "secret" not in str(samples)
+
+
+async def test_callers_and_upstreams_are_timed_in_the_documented_buckets(gateways):
+    agent = await gateways.start()
+    for _ in range(2):
+        await agent.call("pay", key="k")
+    samples = await scrape(agent)
+
+    counts = {it.name: it.value for it in samples if it.name.endswith("_duration_seconds_count")}
+    assert counts == {
+        "mcp_server_operation_duration_seconds_count": 2,
+        "mcp_client_operation_duration_seconds_count": 1,
+    }
+    assert seen_as(samples, "le") == set("0.01 0.02 0.05 0.1 0.2 0.5 1 2 5 10 30 60 120 300 +Inf".split())

@@ -1,4 +1,4 @@
-"""What the metrics say of the whole ledger."""
+"""Serves /metrics, and keeps the gauges that are read from the ledger up to date."""
 
 import asyncio
 import contextlib
@@ -22,11 +22,10 @@ from gateway.features.costs import span_store
 from gateway.features.costs.store import OTHERS, Total
 from gateway.ledger import stops
 from gateway.pipeline.gateway import Gateway
-from gateway.telemetry import export, logs, readers
-from gateway.telemetry.durations import Durations
+from gateway.telemetry import export, logs
 from gateway.telemetry.metrics import MOST_NAMES, OTHER, Metrics
 
-# The index on the state keeps settled operations out of it.
+# The index on `state` spares this query from reading settled operations.
 _UNKNOWN = Statement(
     select(operations.c.upstream, func.count(), func.min(operations.c.changed_at))
     .where(operations.c.state == State.UNKNOWN.value)
@@ -41,13 +40,13 @@ class Unknowns:
 
 
 def unknowns(tx: Transaction) -> dict[str, Unknowns]:
-    """By upstream."""
+    """How many operations are unknown, and the age of the oldest, by upstream."""
     return {name: Unknowns(count, max(0, tx.now - since) / 1000) for name, count, since in tx.rows(_UNKNOWN)}
 
 
-_PATIENCE_SECONDS = 2
-_FRESH_SECONDS = 30
-_TOKENS = ("input", "output", "cache_read", "cache_creation", "reasoning")
+_READ_TIMEOUT_SECONDS = 2
+_REFRESH_SECONDS = 30
+_TOKEN_KINDS = ("input", "output", "cache_read", "cache_creation", "reasoning")
 
 
 class Monitor:
@@ -60,12 +59,11 @@ class Monitor:
         self._summed_at = float("-inf")
         self._reading, self._rendering = asyncio.Lock(), asyncio.Lock()
         exporting = exporting and export.wanted("METRICS")
-        durations = Durations()
-        self.provider = readers.provider_from_environment(self._registry, durations, exporting=exporting)
+        self.provider = export.meter_provider(self._registry, exporting=exporting)
         if exporting:
             gateway.spawn(self._keep_fresh())
         meter = self.provider.get_meter("onceward", __version__)
-        self.metrics = Metrics(meter, durations)
+        self.metrics = Metrics(meter)
 
         def gauge(name: str, text: str, observe: Callable[[], Iterable[Observation]], unit: str = "") -> None:
             meter.create_observable_gauge(name, [lambda _: observe()], unit, text)
@@ -76,8 +74,8 @@ class Monitor:
             "1 if writes are refused until an operator accepts the ledger.",
             lambda: [Observation(int(self._in_doubt))],
         )
-        gauge("onceward.unknown.operations", "Writes whose outcome is unknown.", lambda: self._open("count"))
-        gauge("onceward.unknown.oldest_age", "The age of the oldest.", lambda: self._open("oldest_seconds"), "s")
+        gauge("onceward.unknown.operations", "Writes whose outcome is unknown.", lambda: self._by_upstream("count"))
+        gauge("onceward.unknown.oldest_age", "The age of the oldest.", lambda: self._by_upstream("oldest_seconds"), "s")
         gauge("onceward.tokens", "Tokens that runs reported.", self._tokens)
         gauge("onceward.cost.usd", "What the priced model calls cost.", lambda: self._by_model("cost"))
         gauge("onceward.cache.saved.usd", "What caching saved.", lambda: self._by_model("saved"))
@@ -93,39 +91,41 @@ class Monitor:
         while True:
             with logs.surviving("refresh_failed"):
                 await self._refresh()
-            await asyncio.sleep(_FRESH_SECONDS)
+            await asyncio.sleep(_REFRESH_SECONDS)
 
     async def _refresh(self) -> None:
-        """In an outage the last figures stand, so that an alert on them does not resolve itself."""
+        """While the ledger is down the gauges keep their last values, so that an alert does not resolve itself."""
         self.metrics.start_at_zero(self._gateway.upstreams)
         up, ledger = False, self._gateway.ledger
         with contextlib.suppress(LedgerUnavailable, TimeoutError):
-            async with asyncio.timeout(_PATIENCE_SECONDS), self._reading:
+            async with asyncio.timeout(_READ_TIMEOUT_SECONDS), self._reading:
                 found = await ledger.read(unknowns)
                 self._unknowns, up = dict.fromkeys(self._gateway.upstreams, Unknowns()) | found, True
                 self._in_doubt = await ledger.read(stops.ledger_doubt) is not None
-                # These sums cost more, and anyone may scrape.
-                if time.monotonic() - self._summed_at >= _FRESH_SECONDS:
+                # These sums are costly and anyone may scrape, so they are read less often.
+                if time.monotonic() - self._summed_at >= _REFRESH_SECONDS:
                     self._summed_at = time.monotonic()
-                    self._spent = await ledger.read(lambda tx: _bounded(span_store.totals_by_model(tx)))
+                    self._spent = await ledger.read(lambda tx: _sums_by_label(span_store.totals_by_model(tx)))
         self._up = up
 
-    def _open(self, figure: str) -> list[Observation]:
-        return [Observation(getattr(it, figure), {"upstream": name}) for name, it in self._unknowns.items()]
+    def _by_upstream(self, figure: str) -> list[Observation]:
+        return [Observation(getattr(row, figure), {"upstream": name}) for name, row in self._unknowns.items()]
 
     def _by_model(self, figure: str) -> list[Observation]:
         return [Observation(float(sums[figure]), {"model": model}) for model, sums in self._spent.items()]
 
     def _tokens(self) -> Iterator[Observation]:
         for model, sums in self._spent.items():
-            yield from (Observation(float(sums[f"{kind}_tokens"]), {"model": model, "type": kind}) for kind in _TOKENS)
+            yield from (
+                Observation(float(sums[f"{kind}_tokens"]), {"model": model, "type": kind}) for kind in _TOKEN_KINDS
+            )
 
 
-def _bounded(totals: list[Total]) -> dict[str, Counter[str]]:
-    """The costliest models keep their names. One that never had a price may be any text of a caller's."""
-    figures = ("cost", "saved", "unpriced", *(f"{kind}_tokens" for kind in _TOKENS))
+def _sums_by_label(totals: list[Total]) -> dict[str, Counter[str]]:
+    """Only the costliest models keep their names. An unpriced one never does, since a caller may have invented it."""
+    figures = ("cost", "saved", "unpriced", *(f"{kind}_tokens" for kind in _TOKEN_KINDS))
     spent: dict[str, Counter[str]] = {}
-    for rank, total in enumerate(sorted(totals, key=lambda it: it.cost or 0, reverse=True)):
+    for rank, total in enumerate(sorted(totals, key=lambda total: total.cost or 0, reverse=True)):
         model = total.model if total.model and total.model != OTHERS and total.cost and rank < MOST_NAMES else OTHER
         spent.setdefault(model, Counter()).update({name: getattr(total, name) or 0 for name in figures})
     return spent
