@@ -1,7 +1,6 @@
 """The gateway's settings, checked and compiled."""
 
 import fnmatch
-import hashlib
 import ipaddress
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,9 +11,9 @@ from typing import NamedTuple
 
 from gateway.config.caller_headers import HeaderRules
 from gateway.config.checks import Tier
-from gateway.config.rules import ArgumentPath, Mode, Policy, Rule
+from gateway.config.rules import DIGEST_FORMATS, ArgumentPath, Mode, Policy, Rule, settings_digest
 from gateway.config.webhooks import Webhook
-from gateway.features.budgets.settings import Allowance
+from gateway.features.budgets.settings import Allowance, Budget
 from gateway.features.loops.settings import LoopRule
 
 ANONYMOUS = "anonymous"
@@ -251,7 +250,7 @@ class Config:
         ]
         callers = [(it.name, it.grant, it.autonomy, it.shadow) for it in self.principals if it.role is Role.AGENT]
         budgets = [(it.run, it.principal, it.per) for it in (self.allowance, *self.allowances.values())]
-        return hashlib.sha256(repr((policies, callers, budgets, self.loops)).encode(errors="replace")).hexdigest()
+        return settings_digest((policies, callers, budgets, self.loops), _DIGEST_FORMATS)
 
     def sensitive_in(self, upstream: str, tool: str) -> tuple[ArgumentPath, ...]:
         """What is masked wherever a call to this tool is shown, under any of its cases, with what its probes saw."""
@@ -294,3 +293,10 @@ class Config:
     @property
     def has_agents(self) -> bool:
         return self.jwt is not None or any(principal.role is Role.AGENT for principal in self.principals)
+
+
+_DIGEST_FORMATS = DIGEST_FORMATS | {
+    Budget: "Budget(turns={turns}, calls={calls}, writes={writes}, tokens={tokens}, cost={cost}, duration={duration})",
+    Grant: "Grant(upstreams={upstreams}, tools={tools})",
+    LoopRule: "LoopRule(warn={warn}, block={block}, unnamed_runs={unnamed_runs})",
+}

@@ -3,13 +3,14 @@
 import fnmatch
 import hashlib
 import re
+import string
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
 from decimal import Decimal
 from enum import StrEnum
 from functools import cached_property
 
-from gateway.config.checks import Approval, Before, Formulas, ForwardKey, Tier, Undo, Verify
+from gateway.config.checks import Approval, Before, Formulas, ForwardKey, Then, Tier, Undo, UndoKind, Verify
 from gateway.config.conditions import Expression, prepare
 from gateway.protocol.jsonvalue import JsonObject
 
@@ -130,8 +131,8 @@ class Rule:
 
     @cached_property
     def digest(self) -> str:
-        """Names this version of the rule. Moving it in its file changes nothing."""
-        return hashlib.sha256(repr(self).encode(errors="replace")).hexdigest()[:16]
+        """Names this version of the rule. Moving the rule in its file changes nothing."""
+        return settings_digest(self, DIGEST_FORMATS)[:16]
 
     @property
     def alone_in_step(self) -> bool:
@@ -196,3 +197,65 @@ class Policy:
         if annotations.get("readOnlyHint") is False and self.default.effect is Effect.READ:
             return replace(self.default, effect=Effect.ONCE)
         return self.default
+
+
+# Ledgers store digests, and an approval is void once its rule's digest changes. So never edit the text outside the
+# braces, and add nothing for a new setting: `_digest_text` appends what a format does not name, unless it is default.
+DIGEST_FORMATS: dict[type, str] = {
+    Rule: "Rule(effect={effect}, mode={mode}, key={key}, ignore={ignore}, window={window}, scope={scope}, "
+    "require_key={require_key}, many_per_step={many_per_step}, on_repeat={on_repeat}, on_unknown={on_unknown}, "
+    "no_effect={no_effect}, released_by={released_by}, answer_within={answer_within}, poll={poll}, sums={sums}, "
+    "capture={capture}, sensitive={sensitive}, forward_key={forward_key}, tier={tier}, allow={allow}, "
+    "before={before}, expect={expect}, verify={verify}, approval={approval}, undo={undo}, owners={owners}, "
+    "shadow_result={shadow_result}, cases={cases}, conflict={conflict})",
+    Approval: "Approval(when={when}, expires={expires}, then={then}, by={by}, min_review={min_review})",
+    Before: "Before(tool={tool}, args={args}, upstream={upstream}, require={require}, ignore={ignore})",
+    BusinessKey: "BusinessKey(parts={parts}, name={name}, compare={compare})",
+    Capture: "Capture(arguments={arguments}, result={result}, rate={rate}, max_size={max_size}, mask={mask}, "
+    "mask_patterns={mask_patterns})",
+    Expression: "Expression(source={source})",
+    ForwardKey: "ForwardKey(arg={arg}, header={header}, within={within})",
+    Sum: "Sum(name={name}, of={of}, max={max}, per={per}, by={by})",
+    Undo: "Undo(kind={kind}, tool={tool}, args={args}, upstream={upstream}, task={task}, within={within})",
+    Verify: "Verify(tool={tool}, args={args}, upstream={upstream}, applied={applied}, absent={absent}, "
+    "absent_after={absent_after})",
+    Effect: "Effect",
+    Mode: "Mode",
+    OnRepeat: "OnRepeat",
+    OnUnknown: "OnUnknown",
+    Scope: "Scope",
+    Then: "Then",
+    Tier: "Tier",
+    UndoKind: "UndoKind",
+}
+
+
+def settings_digest(value: object, formats: Mapping[type, str]) -> str:
+    return hashlib.sha256(_digest_text(value, formats).encode(errors="replace")).hexdigest()
+
+
+def _digest_text(value: object, formats: Mapping[type, str]) -> str:
+    def text(item: object) -> str:
+        return _digest_text(item, formats)
+
+    match value:
+        case StrEnum():
+            return f"<{formats.get(type(value), '')}.{value.upper()}: {value.value!r}>"
+        case tuple():
+            return f"({', '.join(map(text, value))}{',' if len(value) == 1 else ''})"
+        case list():
+            return f"[{', '.join(map(text, value))}]"
+        case dict():
+            return "{" + ", ".join(f"{text(key)}: {text(item)}" for key, item in value.items()) + "}"
+        case set() | frozenset():
+            return text(sorted(map(text, value)))
+    if not is_dataclass(value):
+        return repr(value)
+    template = formats.get(type(value), "")
+    named = {name: text(getattr(value, name)) for _, name, _, _ in string.Formatter().parse(template) if name}
+    added = {}
+    for setting in fields(value):
+        default = setting.default if setting.default_factory is MISSING else setting.default_factory()
+        if setting.compare and setting.name not in named and getattr(value, setting.name) != default:
+            added[setting.name] = getattr(value, setting.name)
+    return template.format_map(named) + (text(sorted(added.items())) if added else "")
