@@ -17,6 +17,7 @@ from gateway.background import reconciler, reload, retention, webhooks
 from gateway.background import reload as background_reload
 from gateway.config import locations
 from gateway.config.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, Address, Config, Principal
+from gateway.config.document import BadConfig
 from gateway.db import shared_values
 from gateway.db.database import BadLedger, LedgerUnavailable
 from gateway.db.ledger import Ledger, database_at
@@ -62,12 +63,12 @@ def listen(address: Address) -> socket.socket:
 
 def prepare(config: Config) -> None:
     """Checks and migrates the ledger: once, however many workers will use it. Raises CannotStart."""
-    # A gateway whose ledger and token are elsewhere can do without it. Any other fails where it needs the folder.
-    with contextlib.suppress(OSError):
-        locations.prepare(config)
     try:
+        # A gateway whose ledger and token are elsewhere needs no state folder. Any other fails where it needs it.
+        with contextlib.suppress(OSError):
+            locations.prepare(config)
         migrate(database_at(config.ledger))
-    except BadLedger as error:
+    except (BadLedger, BadConfig) as error:
         raise CannotStart(str(error)) from None
 
 
