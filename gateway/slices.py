@@ -1,6 +1,6 @@
-"""Long work for the processor, done on the event loop in slices so that other callers are served in between.
+"""Runs CPU-heavy work on the event loop in slices so that other callers are served in between.
 
-A thread would not do. It would hold the interpreter's lock for 5 ms after each of the loop's system calls.
+A thread is no substitute: it would hold the GIL for 5 ms after each of the loop's system calls.
 """
 
 import asyncio
@@ -16,12 +16,12 @@ Sliced = Generator[None, None, _T]
 
 _SLICE_SECONDS = 0.004
 _PAUSE_SECONDS = 0.001
-"""A loop that never sleeps takes the interpreter's lock straight back, and starves the ledger's writer."""
+"""A loop that never sleeps takes the GIL straight back, and starves the ledger's writer."""
 _turns: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
 
 async def run(work: Sliced[_T]) -> _T:
-    """All such work takes turns, so one round of the loop has one slice however much is waiting."""
+    """Runs the work to its end. Jobs take turns, so a round of the loop runs one slice however many are waiting."""
     turn = _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock())
     begun = False
     while True:
@@ -35,6 +35,6 @@ async def run(work: Sliced[_T]) -> _T:
             except StopIteration as end:
                 result: _T = end.value
                 break
-    # What the caller does next with a large result is a slice of its own.
+    # Yield once more, because the caller's next step with a large result may be slow too.
     await asyncio.sleep(0)
     return result

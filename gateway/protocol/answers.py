@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncIterator, Iterator
 
 from msgspec import Struct
@@ -11,18 +12,19 @@ from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, Document, Json, JsonObject, Number, as_object
 from gateway.protocol.large import LargeArray, LargeObject, LargeScalar
 from gateway.protocol.messages import DEEPEST, PREFIX
-from gateway.protocol.scanning import Path, Scan
+from gateway.protocol.scanning import KeyPath, Scan
 
 # Deep enough for any echo of a request, and shallow enough to encode again within Python's stack.
-_DEEPEST = 2 * DEEPEST
+_DEEPEST_ANSWER = 2 * DEEPEST
 
 NOTE = "onceward_note"
 """The field of `structuredContent` that holds the gateway's notes to the model. No upstream may set it."""
 
 MOST_CHARACTERS = 16 * 1024 * 1024
 MOST_VALUES = 100_000
-"""With MOST_CHARACTERS, how much of a message is read at once, for a condition or a quotation."""
+"""This and MOST_CHARACTERS limit how much of a message a condition or a quotation reads."""
 _MOST_BLOCKS = 10_000
+_ARRAY_START = re.compile(rb"\s*\[")
 
 TOO_LARGE: JsonObject = {"onceward/too_large": True}
 """What `value_of` gives for text that is past those limits."""
@@ -50,7 +52,7 @@ class Received(Struct, frozen=True, gc=False):
         return well_formed and "method" not in body and _same_id(body.get("id"), request_id)
 
     def bears(self, request_id: Json) -> bool:
-        """Whether it shows that request's id in any spelling, however mangled the rest is."""
+        """Whether the message has that request's id, as a string or a number, even if the rest is malformed."""
         return _same_id(self.body.get("id"), request_id) or str(self.body.get("id")) == str(request_id)
 
 
@@ -73,77 +75,79 @@ def receive(raw: bytes) -> Received | None:
             return None
     if not isinstance(body, dict):
         return None
-    if raw.count(b"{") + raw.count(b"[") > _DEEPEST and jsonvalue.depth(body) > _DEEPEST:
+    if raw.count(b"{") + raw.count(b"[") > _DEEPEST_ANSWER and jsonvalue.depth(body) > _DEEPEST_ANSWER:
         return None
     if b"onceward" in raw or b"\\u00" in raw:
         changed |= _remove_forgeries(body)
     return Received(jsonvalue.encode(body) if changed else raw, body)
 
 
+def split_batch(raw: bytes) -> Iterator[bytes]:
+    """The texts of the messages in an event or a line. Revision 2025-03-26 lets a server send several as an array."""
+    if not _ARRAY_START.match(raw):
+        yield raw
+        return
+    with contextlib.suppress(BadJson, RecursionError):
+        for item in jsonvalue.decode(raw, lenient=True) or ():
+            # Only an object can be a message, and anything else may be slow to encode.
+            yield jsonvalue.encode(item if isinstance(item, dict) else None)
+
+
 def receive_all(raw: bytes) -> list[Received]:
-    """The messages in an event's data. Revision 2025-03-26 lets a server send several as an array."""
-    if not raw.lstrip().startswith(b"["):
-        return [received] if (received := receive(raw)) else []
-    try:
-        items = [jsonvalue.encode(item) for item in jsonvalue.decode(raw, lenient=True)]
-    except (BadJson, RecursionError):
-        return []
-    return [received for item in items if (received := receive(item))]
+    return list(filter(None, map(receive, split_batch(raw))))
+
+
+async def receive_each(raw: bytes) -> AsyncIterator[Received]:
+    """The messages in an event or a line of any size."""
+    if is_large := jsonvalue.needs_scan(raw):
+        raw = await scanned(raw, one_line=True)
+    for text in split_batch(raw):
+        if received := receive(text):
+            yield received
+        if is_large:
+            await asyncio.sleep(0)
 
 
 async def scanned(raw: bytes | bytearray, *, one_line: bool = False) -> Document:
-    """Does the work of `receive` in slices, for a text of which `jsonvalue.needs_scan` holds."""
+    """Decodes and cleans a large text in slices, so that `receive` has nothing left to do. Empties a bytearray.
+
+    The Document's value is None unless the text is a JSON object or array.
+    """
     await asyncio.sleep(0)
     text = jsonvalue.document(raw, None)
     if isinstance(raw, bytearray):
         raw.clear()
-    scan = Scan(text, _DEEPEST, clean=_remove_forgeries_at)
+    scan = Scan(text, _DEEPEST_ANSWER, clean=_remove_forgeries_at)
     try:
         value = await slices.run(scan.value())
     except BadJson:
         return text
-    if not isinstance(value, dict):
+    if not isinstance(value, dict | list):
         return text
     if scan.changed or (one_line and text.find(b"\n") >= 0):
-        return jsonvalue.document(b"".join(jsonvalue.texts(value)), value)
+        return jsonvalue.document(b"".join(jsonvalue.pieces(value)), value)
     text.value = value
     return text
 
 
-async def receive_each(raw: bytes) -> AsyncIterator[Received]:
-    """`receive_all`, for a text of any size."""
-    if not raw.lstrip().startswith(b"["):
-        if received := receive(await scanned(raw, one_line=True) if jsonvalue.needs_scan(raw) else raw):
-            yield received
-        return
-    try:
-        items = await slices.run(Scan(raw, _DEEPEST + 1).value())
-    except BadJson:
-        return
-    for part in items.parts:
-        await asyncio.sleep(0)
-        for item in LargeArray([part]):
-            text = b"".join(jsonvalue.texts(item))
-            if received := receive(await scanned(text) if jsonvalue.needs_scan(text) else text):
-                yield received
-
-
 async def comparable(value: Json) -> Json:
-    """The same value. A large one has its canonical spelling worked out, which comparing it would do in one go."""
+    """The value, with the canonical spelling of a large one prepared in slices so that comparing it is quick."""
     if isinstance(value, dict | list) and jsonvalue.is_heavy(value):
         # What no request could hold, such as NaN, is left as it is.
         with contextlib.suppress(BadJson):
-            return await slices.run(Scan(b"".join(jsonvalue.texts(value)), _DEEPEST, is_request=True).value())
+            return await slices.run(Scan(b"".join(jsonvalue.pieces(value)), _DEEPEST_ANSWER, is_request=True).value())
     return value
 
 
-def _remove_forgeries_at(path: Path, contents: Json) -> bool:
+def _remove_forgeries_at(path: KeyPath, contents: Json) -> bool:
     for key in reversed(path):
         contents = [contents] if key is None else {key: contents}
-    return isinstance(contents, dict) and _remove_forgeries(contents)
+    bodies = contents if isinstance(contents, list) else [contents]
+    return sum(_remove_forgeries(body) for body in bodies if isinstance(body, dict)) > 0
 
 
 def _remove_forgeries(body: JsonObject) -> bool:
+    """Removes the receipts and notes that only the gateway may write, and returns whether there were any."""
     places = [as_object(as_object(body.get("error")).get("data"))]
     pending: list[Json] = [body]
     while pending:
@@ -156,7 +160,7 @@ def _remove_forgeries(body: JsonObject) -> bool:
     forged = [(place, key) for place in places for key in place if key.startswith(PREFIX)]
     # The answer to tasks/get holds the tool's result one level down.
     result = as_object(body.get("result"))
-    structures = (as_object(it.get("structuredContent")) for it in (result, as_object(result.get("result"))))
+    structures = (as_object(one.get("structuredContent")) for one in (result, as_object(result.get("result"))))
     forged += [(structure, NOTE) for structure in structures if NOTE in structure]
     for place, key in forged:
         del place[key]
@@ -184,21 +188,33 @@ def text_of(response: JsonObject) -> str:
     return "\n".join(text for text in texts if isinstance(text, str))
 
 
+def error_with_message(error: JsonObject, suffix: str = "") -> JsonObject:
+    """The JSON-RPC error with a `message` that is a string and ends in the suffix. A long one is not decoded."""
+    message = _undecoded(error, "message")
+    if isinstance(message, LargeScalar) and message.is_string:
+        return error | {"message": LargeScalar([*message.parts[:-1], jsonvalue.encode(suffix)[1:-1], b'"'])}
+    return error | {"message": (message if isinstance(message, str) else "") + suffix}
+
+
+def _undecoded(value: Json, key: str) -> Json:
+    return value.undecoded(key) if isinstance(value, LargeObject) else as_object(value).get(key)
+
+
 def _start_of_text(content: LargeArray, most: int) -> str:
     kept: list[str] = []
     size = 0
-    for stretch in _stretches(content):
-        if stretch is None or size > most:
+    for chunk in _text_chunks(content):
+        if chunk is None or size > most:
             return CutText("".join(kept[1:]))
-        kept.append(stretch)
-        size += len(stretch)
+        kept.append(chunk)
+        size += len(chunk)
     return "".join(kept[1:])
 
 
-def _stretches(content: LargeArray) -> Iterator[str | None]:
+def _text_chunks(content: LargeArray) -> Iterator[str | None]:
     """Each block's text after a line break, and None where there are too many blocks to go on."""
     for number, block in enumerate(content):
-        text = block.undecoded("text") if isinstance(block, LargeObject) else as_object(block).get("text")
+        text = _undecoded(block, "text")
         if number >= _MOST_BLOCKS:
             yield None
         elif isinstance(text, str):
@@ -209,7 +225,7 @@ def _stretches(content: LargeArray) -> Iterator[str | None]:
 
 
 def quote(response: JsonObject, most: int) -> str:
-    """The first characters of its text, or else of its structured content."""
+    """The start of the response's text or, if it has none, of its structured content."""
     result = as_object(response.get("result"))
     content = result.get("content")
     text = _start_of_text(content, most) if isinstance(content, LargeArray) else text_of(response)

@@ -1,4 +1,4 @@
-"""What is noted of a message that is too large to keep, which is enough to tell how a write ended."""
+"""The two ends of a message that is too large to keep, which are enough to tell how a write ended."""
 
 import json
 import re
@@ -6,15 +6,15 @@ import re
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json
 
-_END = 4096
-_LONGEST = 1 << 30
+_END_BYTES = 4096
+_MOST_BYTES = 1 << 30
 _OPENING = re.compile(
     rb'(?:data: ?)?\s*\{(?:\s*"(?:jsonrpc|id)"\s*:\s*(?:"(?:[^"\\]|\\.)*"|[^,"{\[]+)\s*,)*\s*"(result|error)"\s*:\s*\{'
 )
 # Matched at any depth, which errs toward `errored` and `unknown`. A quote inside a string has a backslash before it.
 _IS_ERROR = re.compile(rb'"isError"\s*:\s*true')
 _NOT_FINAL = re.compile(rb'"resultType"\s*:\s*"(?!complete")[^"]*"|"task"\s*:\s*\{')
-_OVERLAP = 256
+_OVERLAP_BYTES = 256
 
 
 class Excerpt:
@@ -23,27 +23,27 @@ class Excerpt:
         self._size = 0
         self._has_error = False
         self.is_final = True
-        """It is neither a request for input nor a task's handle."""
+        """False if the message may be a request for input or a task's handle."""
         self.add(start)
 
     def add(self, more: bytes) -> None:
-        seam = self._tail[-_OVERLAP:] + more
-        self._has_error |= _IS_ERROR.search(seam) is not None
-        self.is_final &= _NOT_FINAL.search(seam) is None
-        self._head += more[: _END - len(self._head)]
-        self._tail = (self._tail + more[-_END:])[-_END:]
+        window = self._tail[-_OVERLAP_BYTES:] + more
+        self._has_error |= _IS_ERROR.search(window) is not None
+        self.is_final &= _NOT_FINAL.search(window) is None
+        self._head += more[: _END_BYTES - len(self._head)]
+        self._tail = (self._tail + more[-_END_BYTES:])[-_END_BYTES:]
         self._size += len(more)
 
     @property
     def endless(self) -> bool:
-        return self._size > _LONGEST
+        return self._size > _MOST_BYTES
 
     @property
     def is_answer(self) -> bool:
         return not self.endless and _OPENING.match(self._head) is not None and self._tail.rstrip().endswith(b"}")
 
     def bears(self, request_id: Json) -> bool:
-        """Whether that id stands before the result, or after it."""
+        """Whether the message has that request's id, either before or after its result."""
         spellings = {jsonvalue.encode(request_id), json.dumps(request_id, default=str).encode()}
         member = rb'"id"\s*:\s*(?:%s)\s*' % b"|".join(map(re.escape, spellings))
         opening = _OPENING.match(self._head)

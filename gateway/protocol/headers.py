@@ -18,22 +18,22 @@ SESSION = "mcp-session-id"
 VERSION = "mcp-protocol-version"
 LAST_EVENT = "last-event-id"
 
-_PER_HOP = frozenset(
+_HOP_BY_HOP = frozenset(
     "connection keep-alive te trailer transfer-encoding upgrade content-length content-encoding".split()
 )
 _OVERRIDES = frozenset("x-http-method x-http-method-override x-method-override x-original-url x-rewrite-url".split())
-_NOT_TO_UPSTREAM = _PER_HOP | _OVERRIDES | {"host", "origin", "expect", "accept-encoding", "idempotency-key"}
+_NOT_TO_UPSTREAM = _HOP_BY_HOP | _OVERRIDES | {"host", "origin", "expect", "accept-encoding", "idempotency-key"}
 _NOT_TO_CALLER = {
-    name.encode() for name in (*_PER_HOP, *"date server set-cookie www-authenticate location alt-svc".split())
+    name.encode() for name in (*_HOP_BY_HOP, *"date server set-cookie www-authenticate location alt-svc".split())
 }
-_SINGLE = frozenset(
+_NEVER_REPEATED = frozenset(
     b"mcp-protocol-version mcp-method mcp-name mcp-session-id last-event-id host origin authorization "
     b"content-type idempotency-key onceward-run onceward-step onceward-group onceward-turn".split()
 )
 
 
 def fold(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
-    """Headers by name. Raises Rejected for a repeated one on which first-copy and last-copy readers disagree."""
+    """The headers by name. Raises Rejected if one that must be single is repeated: readers differ on which counts."""
     headers: dict[str, str] = {}
     for raw_name, raw_value in raw:
         name = raw_name.decode("latin-1")
@@ -43,7 +43,7 @@ def fold(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
             value = raw_value.decode("latin-1").strip(" \t")
         if name not in headers:
             headers[name] = value
-        elif raw_name in _SINGLE:
+        elif raw_name in _NEVER_REPEATED:
             raise Rejected(400, HEADER_MISMATCH, f"the {name} header appears more than once")
         else:
             headers[name] += ", " + value
@@ -51,7 +51,7 @@ def fold(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
 
 
 def to_upstream(headers: Mapping[str, str]) -> dict[str, str]:
-    """Without those of this hop. The upstream's HeaderRules then take out credentials."""
+    """The caller's headers without the hop-by-hop ones. The upstream's HeaderRules then remove credentials."""
     kept = {
         name: value
         for name, value in headers.items()
@@ -93,8 +93,8 @@ def check_routing(message: Message, headers: Mapping[str, str]) -> None:
         name_key and "mcp-name" in headers and decode_header_value(headers["mcp-name"]) != message.params.get(name_key)
     ):
         problem = f"the mcp-name header does not match the body's params.{name_key}"
-    elif message.modern and message.is_request and not _all_mirrored(message, headers):
-        # Its other verdicts, such as on the version, are the upstream's to give.
+    elif message.modern and message.is_request and not _has_routing_headers(message, headers):
+        # Only a mismatch is refused here. Other faults, such as an unknown version, are left to the upstream.
         verdict = classify_inbound_request(message.body, headers=headers)
         if isinstance(verdict, InboundLadderRejection) and verdict.code == HEADER_MISMATCH:
             problem = verdict.message
@@ -102,6 +102,6 @@ def check_routing(message: Message, headers: Mapping[str, str]) -> None:
         raise Rejected(400, HEADER_MISMATCH, problem, message.id)
 
 
-def _all_mirrored(message: Message, headers: Mapping[str, str]) -> bool:
+def _has_routing_headers(message: Message, headers: Mapping[str, str]) -> bool:
     version = message.meta[PROTOCOL_VERSION_META_KEY]
     return "mcp-method" in headers and "mcp-name" in headers and VERSION in headers and headers[VERSION] == version

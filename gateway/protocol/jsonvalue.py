@@ -1,28 +1,108 @@
-"""JSON that keeps every value exact, and the canonical spelling that identities are made from.
+"""Reads and writes JSON with every number kept exact, and makes the canonical spelling that identities come from.
 
-Any value may hold the read-only dicts and lists of `large`. Change one with `|`, `+` or `without`, not `**` or `*`.
+Any value may contain the read-only dicts and lists of `large`. Change a value with `|`, `+` or `without`:
+unpacking it with `**` or `*` would decode all of a large one.
 """
 
 import hashlib
-from collections.abc import Iterable
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from gateway.protocol import jsontext, large
-from gateway.protocol.jsontext import BadJson, HoldsLargeValue, Json, JsonObject, Number, depth
-from gateway.protocol.large import Large, LargeObject
+import msgspec
 
-__all__ = ["BadJson", "Json", "JsonObject", "Number", "depth"]
+Json = Any
+JsonObject = dict[str, Any]
 
 _ALWAYS_QUICK_BYTES = 32 * 1024
 _MOST_QUICK_BYTES = 2 * 1024 * 1024
 _MOST_QUICK_VALUES = 16_000
+_PLAIN_DIGITS = 40
+_NUMBER = re.compile(r"(-?)([0-9]+)(?:\.([0-9]+))?(?:[eE]([-+]?[0-9]{1,30}))?")
+
+
+class BadJson(ValueError):
+    """The bytes are not JSON that every reader would understand in the same way."""
+
+
+class TooDeep(BadJson):
+    """The nesting is deeper than the reader's limit."""
+
+
+class LoneSurrogate(BadJson):
+    def __init__(self) -> None:
+        super().__init__("a string holds a lone surrogate, which is not a Unicode character")
+
+
+class _HoldsLargeValue(Exception):
+    """An encoder met a Large, so the value has to be written in pieces."""
+
+
+class Number:
+    """A number kept as it was written, because a float would round it.
+
+    This is not a dataclass, because msgspec would encode one as an object without asking `enc_hook`.
+    """
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def canonical(self) -> str:
+        """One spelling for each value: `1.0`, `1e0` and `1` all give `1`."""
+        whole, _, fraction = self.text.partition(".")
+        if fraction.isdigit() and fraction[-1] != "0":
+            # A fast path for the usual decimal.
+            if whole[0] == "-":
+                return f"-{(whole[1:] + fraction).lstrip('0')}e-{len(fraction)}"
+            return f"{(whole + fraction).lstrip('0')}e-{len(fraction)}"
+        found = _NUMBER.fullmatch(self.text)
+        if found is None:
+            return self.text
+        sign, whole, fraction, exponent = found.groups("")
+        digits = (whole + fraction).lstrip("0")
+        significant = digits.rstrip("0")
+        if not significant:
+            return "0"
+        power = int(exponent or 0) - len(fraction) + len(digits) - len(significant)
+        if 0 <= power <= _PLAIN_DIGITS - len(significant):
+            return sign + significant + "0" * power
+        return f"{sign}{significant}e{power}"
+
+
+class Large:
+    """A value that is kept as text. `large` has the subclasses, and this module calls them only through this class."""
+
+    parts: list[Any]
+    digest: bytes | None = None
+    is_digest_canonical = False
+    """If true, `digest` is the SHA-256 of the canonical spelling. Otherwise only equal texts have equal digests."""
+
+    def pieces(self, *, canonical: bool = False, digests: bool = False) -> Iterator[bytes]:
+        raise NotImplementedError
+
+    # Only objects have these three.
+    def without(self, keys: Iterable[str]) -> JsonObject:
+        raise NotImplementedError
+
+    def keys_like(self, names: tuple[str, ...]) -> Iterator[str]:
+        raise NotImplementedError
+
+    def starting_with(self, prefix: str) -> JsonObject:
+        raise NotImplementedError
 
 
 class Document(bytes):
-    """A large JSON text together with its value, so that no later step has to read it again."""
+    """A large JSON text together with its value, so that no later step has to parse the text again."""
 
     value: Json
     stored_ahead: tuple[str, bytes] | None = None
-    """The operation for which the ledger has most of it already, and the rest."""
+    """Set once the ledger has stored the segments: the operation's id, and the row that refers to them."""
 
 
 def document(text: bytes | bytearray, value: Json) -> Document:
@@ -31,60 +111,161 @@ def document(text: bytes | bytearray, value: Json) -> Document:
     return made
 
 
-def needs_scan(text: bytes | bytearray) -> bool:
-    """Whether handling it in one go could hold the event loop for more than a few tens of milliseconds."""
-    if len(text) <= _ALWAYS_QUICK_BYTES or isinstance(text, Document):
-        return False
-    return len(text) > _MOST_QUICK_BYTES or sum(map(text.count, (b",", b"[", b"{"))) > _MOST_QUICK_VALUES
+def _integer(text: str) -> int | Number:
+    return int(text) if len(text) <= _PLAIN_DIGITS and text != "-0" else Number(text)
+
+
+def _without_duplicates(pairs: list[tuple[str, Json]]) -> JsonObject:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise BadJson(f"the key {json.dumps(key[:80])} appears twice in one object")
+            seen.add(key)
+    return value
+
+
+def _no_constant(text: str) -> Json:
+    raise BadJson(f"{text} is not a JSON value")
+
+
+def _as_number(value: object) -> Number:
+    if isinstance(value, Number):
+        return value
+    raise _HoldsLargeValue if isinstance(value, Large) else TypeError(f"{type(value).__name__} is not JSON")
+
+
+_STRICT = json.JSONDecoder(
+    parse_int=_integer, parse_float=Number, parse_constant=_no_constant, object_pairs_hook=_without_duplicates
+)
+_LENIENT = json.JSONDecoder(parse_int=_integer, parse_float=Number, parse_constant=Number)
+_EXACT = msgspec.json.Encoder(enc_hook=lambda value: msgspec.Raw(_as_number(value).text))
+_CANONICAL = msgspec.json.Encoder(enc_hook=lambda value: msgspec.Raw(_as_number(value).canonical()), order="sorted")
 
 
 def decode(data: bytes, *, lenient: bool = False) -> Json:
     """Raises BadJson. `lenient` takes what servers send in practice: duplicate keys, NaN and broken UTF-8."""
-    return data.value if isinstance(data, Document) else jsontext.decode(data, lenient=lenient)
+    if isinstance(data, Document):
+        return data.value
+    try:
+        text = data.decode("utf-8-sig", "replace") if lenient else data.decode()
+        decoder = _LENIENT if lenient else _STRICT
+        # `decode` looks for leading whitespace, which is a third of the cost of reading a small message.
+        value, end = decoder.raw_decode(text) if text.startswith("{") else (None, -1)
+        return value if end >= 0 and not text[end:].strip(" \t\n\r") else decoder.decode(text)
+    except UnicodeDecodeError as error:
+        raise BadJson(f"byte {error.start} is not UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise BadJson(f"{error.msg} at line {error.lineno}, column {error.colno}") from None
+    except RecursionError:
+        raise BadJson("it is nested too deeply") from None
+
+
+def pieces(value: Json, *, canonical: bool = False, digests: bool = False) -> Iterable[bytes]:
+    """The value's JSON, in pieces so that a large value is never copied. A small value gives a list of one.
+
+    With `digests`, each large value in it is replaced by its digest.
+    """
+    if isinstance(value, Large):
+        return value.pieces(canonical=canonical, digests=digests)
+    try:
+        return [_CANONICAL.encode(value) if canonical else _encode_exactly(value)]
+    except _HoldsLargeValue:
+        return _container_pieces(value, canonical=canonical, digests=digests)
+
+
+def _container_pieces(value: Json, *, canonical: bool, digests: bool) -> Iterator[bytes]:
+    """`pieces` for an ordinary dict or list, one member or item at a time."""
+    is_object = isinstance(value, dict)
+    yield b"{" if is_object else b"["
+    for index, item in enumerate(sorted(value) if is_object and canonical else value):
+        if index:
+            yield b","
+        if is_object:
+            yield encode(item) + b":"
+        yield from pieces(value[item] if is_object else item, canonical=canonical, digests=digests)
+    yield b"}" if is_object else b"]"
 
 
 def encode(value: Json) -> bytes:
+    """A value with large parts gives a Document."""
     try:
-        return jsontext.encode(value)
-    except HoldsLargeValue:
-        return document(b"".join(large.pieces(value)), value)
+        return _encode_exactly(value)
+    except _HoldsLargeValue:
+        return document(b"".join(pieces(value)), value)
+
+
+def _encode_exactly(value: Json) -> bytes:
+    try:
+        return _EXACT.encode(value)
+    except UnicodeEncodeError:
+        return "".join(_escaped(value)).encode()
+
+
+def _escaped(value: Json) -> Iterator[str]:
+    """A slow encoder that can write a lone surrogate. Servers that cut strings by UTF-16 length send those."""
+    if isinstance(value, Large):
+        raise _HoldsLargeValue
+    if isinstance(value, dict):
+        yield "{"
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{',' if index else ''}{json.dumps(key)}:"
+            yield from _escaped(item)
+        yield "}"
+    elif isinstance(value, list | tuple):
+        yield "["
+        for index, item in enumerate(value):
+            yield "," if index else ""
+            yield from _escaped(item)
+        yield "]"
+    else:
+        yield value.text if isinstance(value, Number) else json.dumps(value)
 
 
 def texts(value: Json) -> list[bytes]:
-    """What `encode` would join. Sending these one by one needs no copy of a large value."""
-    try:
-        return [jsontext.encode(value)]
-    except HoldsLargeValue:
-        return list(large.pieces(value))
-
-
-def editable(value: Json) -> Json:
-    """A deep copy, of ordinary dicts and lists."""
-    return jsontext.decode(b"".join(texts(value)), lenient=True)
+    """The pieces of the value's JSON, to be sent one by one."""
+    return list(pieces(value))
 
 
 def canonical(value: Json) -> bytes:
     """Equal values give equal bytes. Stored identities depend on this spelling, so it never changes."""
-    try:
-        return jsontext.canonical(value)
-    except HoldsLargeValue:
-        return b"".join(large.pieces(value, canonical=True))
+    return b"".join(pieces(value, canonical=True))
 
 
 def sha256(value: Json) -> bytes:
-    """Of the canonical spelling."""
-    try:
-        return hashlib.sha256(jsontext.canonical(value)).digest()
-    except HoldsLargeValue:
-        return large.digest_of(large.pieces(value, canonical=True))
+    """The digest of the canonical spelling."""
+    return digest_of(pieces(value, canonical=True))
+
+
+def digest_of(texts: Iterable[bytes]) -> bytes:
+    digest = hashlib.sha256()
+    for text in texts:
+        digest.update(text)
+    return digest.digest()
 
 
 def summary(value: Json) -> bytes:
-    """The canonical spelling, with digests in place of large values. For comparisons that may miss a match."""
+    """The canonical spelling with digests in place of large values, for comparisons that can afford to miss a match."""
     try:
-        return jsontext.canonical(value)
-    except HoldsLargeValue:
-        return b"".join(large.pieces(value, canonical=True, digests=True))
+        return b"".join(pieces(value, canonical=True, digests=True))
+    except UnicodeEncodeError:  # A lone surrogate has no canonical spelling.
+        return b"".join(pieces(value, digests=True))
+
+
+def start_of(value: Json, size: int) -> bytes:
+    """The first `size` bytes of the value's JSON."""
+    start = bytearray()
+    for text in pieces(value):
+        start += text[: size - len(start)]
+        if len(start) >= size:
+            break
+    return bytes(start)
+
+
+def editable(value: Json) -> Json:
+    """A deep copy, made of ordinary dicts and lists."""
+    return decode(b"".join(pieces(value)), lenient=True)
 
 
 def has_lone_surrogate(value: Json) -> bool:
@@ -95,63 +276,67 @@ def has_lone_surrogate(value: Json) -> bool:
     return False
 
 
+def depth(value: Json) -> int:
+    levels = 0
+    level = [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        levels += 1
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    return levels
+
+
+def same(one: Json, other: Json) -> bool:
+    """Whether two values are equal, however they are spelled. Python's own `==` takes 1 for true."""
+    if not (isinstance(one, Large) or isinstance(other, Large)):
+        return canonical(one) == canonical(other)
+    shapes = [(isinstance(side, dict), len(side)) if isinstance(side, dict | list) else None for side in (one, other)]
+    return shapes[0] == shapes[1] and _canonical_digest(one) == _canonical_digest(other)
+
+
+def _canonical_digest(value: Json) -> bytes | None:
+    return value.digest if isinstance(value, Large) and value.is_digest_canonical else sha256(value)
+
+
 def as_object(value: Json) -> JsonObject:
     """The value if it is an object, else an empty one: for looking into what a peer sent."""
     return value if isinstance(value, dict) else {}
 
 
 def without(value: JsonObject, keys: Iterable[str]) -> JsonObject:
-    if isinstance(value, LargeObject):
+    if isinstance(value, Large):
         return value.without(keys)
     return {key: item for key, item in value.items() if key not in keys}
 
 
-def keys_like(value: JsonObject, names: tuple[str, ...]) -> Iterable[str]:
-    """Its keys, or at least those that differ from one of the names only in letter case or padding."""
-    return value.keys_like(names) if isinstance(value, LargeObject) else value
-
-
 def starting_with(value: JsonObject, prefix: str) -> JsonObject:
-    """The members whose keys start so."""
-    if isinstance(value, LargeObject):
+    """The members whose keys start with the prefix."""
+    if isinstance(value, Large):
         return value.starting_with(prefix)
     return {key: item for key, item in value.items() if key.startswith(prefix)}
 
 
-def same(one: Json, other: Json) -> bool:
-    """Equal however they are spelled. Python's own `==` takes 1 for true."""
-    if not (isinstance(one, Large) or isinstance(other, Large)):
-        return canonical(one) == canonical(other)
-    kinds = [(isinstance(it, dict), len(it)) if isinstance(it, dict | list) else None for it in (one, other)]
-    return kinds[0] == kinds[1] and _canonical_digest(one) == _canonical_digest(other)
+def keys_like(value: JsonObject, names: tuple[str, ...]) -> Iterable[str]:
+    """Keys of the object, including every key that differs from one of the names only in letter case or padding."""
+    return value.keys_like(names) if isinstance(value, Large) else value
 
 
-def _canonical_digest(value: Json) -> bytes | None:
-    if isinstance(value, Large) and value.is_digest_canonical:
-        return value.digest
-    return sha256(value)
+def loose_key(key: str) -> str:
+    """The key as lax decoders compare it: cut at NUL, without padding, and in one letter case."""
+    return key.partition("\0")[0].strip().casefold()
 
 
-def is_wide(value: Json) -> bool:
-    """Whether merely listing an object's members would hold the event loop."""
-    return isinstance(value, LargeObject) and len(value.parts) > 16
+def needs_scan(text: bytes | bytearray) -> bool:
+    """Whether decoding the text in one go could block the event loop for more than a few tens of milliseconds."""
+    if len(text) <= _ALWAYS_QUICK_BYTES or isinstance(text, Document):
+        return False
+    return len(text) > _MOST_QUICK_BYTES or sum(map(text.count, (b",", b"[", b"{"))) > _MOST_QUICK_VALUES
 
 
 def is_heavy(value: Json) -> bool:
-    """Whether going through all of it would hold the event loop."""
-    size, seen = 0, []
-    for text in large.pieces(value):
-        seen.append(text)
-        if (size := size + len(text)) > _MOST_QUICK_BYTES:
-            return True
-    return needs_scan(b"".join(seen))
+    """Whether walking all of the value would block the event loop."""
+    return needs_scan(start_of(value, _MOST_QUICK_BYTES + 1))
 
 
-def start_of(value: Json, size: int) -> bytes:
-    """The first bytes of its JSON."""
-    start = bytearray()
-    for text in large.pieces(value):
-        start += text[: size - len(start)]
-        if len(start) >= size:
-            break
-    return bytes(start)
+def is_wide(value: Json) -> bool:
+    """Whether merely listing an object's members would block the event loop."""
+    return isinstance(value, dict) and isinstance(value, Large) and len(value.parts) > 16

@@ -1,20 +1,21 @@
 """The large objects and arrays of a message, kept as text and decoded only where someone looks.
 
-Decoded, 60 MiB of JSON can be twenty million Python objects. To make, walk, collect or free them would hold
-the event loop for seconds. These classes are read-only subclasses of dict and list, so any code reads them correctly.
-Looking up a key, `|` and `+` are quick. Going through all of one is as slow as decoding it.
+Decoded, 60 MiB of JSON can be twenty million Python objects. Making, walking or freeing them would block the event
+loop for seconds. The classes here are read-only subclasses of dict and list that override every method. Looking up a
+key, `|` and `+` are quick, and anything that walks the whole value is as slow as decoding it.
+
+C code that reads the dict or list itself finds only a placeholder, so encode these values with `jsonvalue`.
 """
 
-import hashlib
 import itertools
-from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, ValuesView
+from collections.abc import Callable, Iterable, Iterator, KeysView
 from typing import Any, NoReturn
 
 import msgspec
 from msgspec import Struct
 
-from gateway.protocol import jsontext
-from gateway.protocol.jsontext import HoldsLargeValue, Json, JsonObject, KeptAsText
+from gateway.protocol import jsonvalue
+from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.slices import Sliced
 
 PROTOCOL_KEYS = frozenset(
@@ -22,7 +23,7 @@ PROTOCOL_KEYS = frozenset(
     "taskIds tasks notifications content structuredContent isError resultType status code message data type text "
     "tools onceward_note".split()
 )
-"""Every call looks these up many times, so each batch notes which of them it has."""
+"""Every call looks these up many times, so each batch has an index of those that it holds."""
 
 _ABSENT: Json = object()
 _FEW_KEYS = 50
@@ -34,11 +35,11 @@ class Batch(Struct, frozen=True, gc=False, array_like=True):
     text: bytes
     count: int
     keys: tuple[str, ...] = ()
-    """Its PROTOCOL_KEYS, and in a request any keys that look like them."""
+    """The index: the batch's PROTOCOL_KEYS and, in a request, any keys that look like them."""
 
 
 class Single(Struct, frozen=True):
-    """One member, or with no key one item, that is in no batch."""
+    """A member of an object that is in no batch. With no key, it is an item of an array."""
 
     key: str | None
     value: Json
@@ -47,31 +48,51 @@ class Single(Struct, frozen=True):
 Part = Batch | Single
 
 
-class Large(KeptAsText):
-    parts: list[Any]
+class Large(jsonvalue.Large):
     canonical_parts: list[Any] | None = None
-    """The same in the canonical spelling and order. Only a request has them ready."""
-    digest: bytes | None = None
-    is_digest_canonical = False
-    """If so, `digest` is the SHA-256 of the canonical spelling. If not, only equal texts have equal digests."""
+    """`parts` in the canonical spelling and order. Only the values of a request have them."""
     for_conditions: tuple[Json, int, int] | None = None
-    """As CEL takes it, with how many values and characters that is."""
+    """A cache of the value as converted for CEL, with its counts of values and characters."""
+
+    def __init__(self, parts: list[Any], canonical_parts: list[Any] | None = None) -> None:
+        self.parts, self.canonical_parts = parts, canonical_parts
 
     @property
     def size(self) -> int:
-        """In bytes, roughly."""
-        return sum(map(len, pieces(self)))
+        """The length of the JSON in bytes."""
+        return sum(map(len, self.pieces()))
+
+    def decoded(self) -> Json:
+        """An ordinary value. Large objects and arrays inside it stay large."""
+        raise NotImplementedError
+
+    def pieces(self, *, canonical: bool = False, digests: bool = False) -> Iterator[bytes]:
+        if digests:
+            yield self.digest or jsonvalue.digest_of(self.pieces(canonical=self.canonical_parts is not None))
+        elif (parts := self.canonical_parts if canonical else self.parts) is None:
+            yield from jsonvalue.pieces(self.decoded(), canonical=True)
+        elif isinstance(self, LargeScalar):
+            yield from parts
+        else:
+            yield b"{" if isinstance(self, dict) else b"["
+            for index, part in enumerate(parts):
+                if index:
+                    yield b","
+                if isinstance(part, Batch):
+                    yield part.text
+                    continue
+                if part.key is not None:
+                    yield jsonvalue.encode(part.key) + b":"
+                yield from jsonvalue.pieces(part.value, canonical=canonical)
+            yield b"}" if isinstance(self, dict) else b"]"
 
 
 class LargeScalar(Large):
-    """A long string or number, or a container too deep down to be worth indexing. Its parent decodes it on demand."""
-
-    def __init__(self, parts: list[bytes], canonical_parts: list[bytes] | None = None) -> None:
-        self.parts, self.canonical_parts = parts, canonical_parts
+    """A long string or number, or a container nested too deep to index. Its parent decodes it when it is read."""
 
     def decoded(self) -> Json:
         if not self.is_string:
-            return jsontext.decode(b"".join(self.parts), lenient=True)
+            return jsonvalue.decode(b"".join(self.parts), lenient=True)
         return "".join(self.characters())
 
     @property
@@ -79,15 +100,15 @@ class LargeScalar(Large):
         return bool(self.parts[0] == b'"')
 
     def characters(self) -> Iterator[str]:
-        """A string, a stretch at a time."""
+        """The characters of a string, one part at a time."""
         for text in self.parts[1:-1]:
             try:
                 yield msgspec.json.decode(b'"%b"' % text)
             except msgspec.DecodeError:  # A lone surrogate.
-                yield jsontext.decode(b'"%b"' % text)
+                yield jsonvalue.decode(b'"%b"' % text)
 
 
-def _decoded(value: Json) -> Json:
+def _readable(value: Json) -> Json:
     return value.decoded() if isinstance(value, LargeScalar) else value
 
 
@@ -95,31 +116,41 @@ def _read_only(*_: object, **__: object) -> NoReturn:
     raise TypeError("a large JSON value is read-only")
 
 
+def _on_copy(name: str) -> Any:
+    """A method of dict or list that is answered by a decoded copy of the value."""
+    return lambda self, *arguments: getattr(self.decoded(), name)(*arguments)
+
+
 def _count(parts: list[Part]) -> int:
     return sum(part.count if isinstance(part, Batch) else 1 for part in parts)
 
 
 def members_of(batch: Batch) -> JsonObject:
-    members: JsonObject = jsontext.decode(b"{%b}" % batch.text, lenient=True)
+    members: JsonObject = jsonvalue.decode(b"{%b}" % batch.text, lenient=True)
     return members
 
 
-def batch_of(members: JsonObject, spell: Callable[[Json], bytes] = jsontext.encode, also: Iterable[str] = ()) -> Batch:
-    return Batch(spell(members)[1:-1], len(members), tuple(PROTOCOL_KEYS.intersection(members).union(also)))
+def batch_of(
+    members: JsonObject, spell: Callable[[Json], bytes] = jsonvalue.encode, lookalikes: Iterable[str] = ()
+) -> Batch:
+    return Batch(spell(members)[1:-1], len(members), tuple(PROTOCOL_KEYS.intersection(members).union(lookalikes)))
 
 
 class LargeArray(Large, list[Any]):
     def __init__(self, parts: list[Part], canonical_parts: list[Part] | None = None) -> None:
-        # An encoder written in C reads the list itself. This makes it stop, where it would write an empty array.
-        list.__init__(self, [KeptAsText()])
-        self.parts, self.canonical_parts = parts, canonical_parts
+        # An encoder written in C reads the list itself. The placeholder makes it raise, and not write `[]`.
+        list.__init__(self, [jsonvalue.Large()])
+        Large.__init__(self, parts, canonical_parts)
+
+    def decoded(self) -> list[Any]:
+        return list(self)
 
     def __iter__(self) -> Iterator[Json]:
         for part in self.parts:
             if isinstance(part, Batch):
-                yield from jsontext.decode(b"[%b]" % part.text, lenient=True)
+                yield from jsonvalue.decode(b"[%b]" % part.text, lenient=True)
             else:
-                yield _decoded(part.value)
+                yield _readable(part.value)
 
     def __len__(self) -> int:
         return _count(self.parts)
@@ -159,40 +190,38 @@ class LargeArray(Large, list[Any]):
     def __repr__(self) -> str:
         return f"<an array of {len(self)} items>"
 
-    def copy(self) -> list[Any]:
-        return list(self)
-
     def mapped(self, change: Callable[[Json], Json]) -> Sliced["LargeArray"]:
-        """With each item changed, and without those that are changed to None."""
+        """A copy with `change` applied to each item. Items that change to None are left out."""
         parts: list[Part] = []
         for part in self.parts:
             items = [new for item in LargeArray([part]) if (new := change(item)) is not None]
             if items and isinstance(part, Batch):
-                parts.append(Batch(jsontext.encode(items)[1:-1], len(items)))
+                parts.append(Batch(jsonvalue.encode(items)[1:-1], len(items)))
             elif items:
                 parts.append(Single(None, items[0]))
             yield
         return LargeArray(parts)
 
-    __setitem__ = __delitem__ = __iadd__ = append = extend = insert = pop = remove = clear = _read_only
+    copy, index, count, __mul__, __rmul__ = map(_on_copy, ("copy", "index", "count", "__mul__", "__rmul__"))
+    __lt__, __le__, __gt__, __ge__ = map(_on_copy, ("__lt__", "__le__", "__gt__", "__ge__"))
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = append = extend = insert = pop = remove = clear = _read_only
     sort = reverse = _read_only
 
 
 class LargeObject(Large, dict[str, Any]):
     def __init__(self, parts: list[Part], canonical_parts: list[Part] | None = None) -> None:
-        # As in LargeArray.
-        dict.__init__(self, {"": KeptAsText()})
-        self.parts, self.canonical_parts = parts, canonical_parts
+        dict.__init__(self, {"": jsonvalue.Large()})  # A placeholder, as in LargeArray.
+        Large.__init__(self, parts, canonical_parts)
         self._found: JsonObject = {}
 
     def _find(self, key: str) -> Json:
         if key not in self._found:
-            self._found[key] = _decoded(self.undecoded(key, _ABSENT))
+            self._found[key] = _readable(self.undecoded(key, _ABSENT))
         return self._found[key]
 
     def undecoded(self, key: str, default: Json = None) -> Json:
         """Like `get`, but a long string stays a LargeScalar."""
-        for index in _places_of(key, self.parts):
+        for index in _parts_holding(key, self.parts):
             part = self.parts[index]
             return part.value if isinstance(part, Single) else members_of(part)[key]
         return default
@@ -208,7 +237,7 @@ class LargeObject(Large, dict[str, Any]):
     def __contains__(self, key: object) -> bool:
         if key in self._found:
             return self._found[key] is not _ABSENT
-        return isinstance(key, str) and next(_places_of(key, self.parts), None) is not None
+        return isinstance(key, str) and next(_parts_holding(key, self.parts), None) is not None
 
     def __iter__(self) -> Iterator[str]:
         for part in self.parts:
@@ -220,69 +249,60 @@ class LargeObject(Large, dict[str, Any]):
     def __len__(self) -> int:
         return _count(self.parts)
 
-    def copy(self) -> JsonObject:
+    def decoded(self) -> JsonObject:
         members: JsonObject = {}
         for part in self.parts:
-            members |= members_of(part) if isinstance(part, Batch) else {str(part.key): _decoded(part.value)}
+            members |= members_of(part) if isinstance(part, Batch) else {str(part.key): _readable(part.value)}
         return members
 
     def keys(self) -> KeysView[str]:  # type: ignore[override]
-        # `{**value}` goes on to look up each key, and each would be searched for.
-        members = self.copy()
+        # `{**value}` goes on to look up each key. Caching them all saves a search for each.
+        members = self.decoded()
         self._found = members | self._found
         return members.keys()
 
-    def items(self) -> ItemsView[str, Json]:  # type: ignore[override]
-        return self.copy().items()
-
-    def values(self) -> ValuesView[Json]:  # type: ignore[override]
-        return self.copy().values()
-
     def keys_like(self, names: tuple[str, ...]) -> Iterator[str]:
-        """Keys among which are any that differ from these names only in letter case or padding."""
-        noted = self.canonical_parts is not None and PROTOCOL_KEYS.issuperset(names)
-        texts = [jsontext.encode(name)[1:-1].decode().casefold() for name in names]
+        indexed = self.canonical_parts is not None and PROTOCOL_KEYS.issuperset(names)
+        texts = [jsonvalue.encode(name)[1:-1].decode().casefold() for name in names]
         for part in self.parts:
             if isinstance(part, Single):
                 yield str(part.key)
-            elif noted:
+            elif indexed:
                 yield from part.keys
             elif any(map(part.text.decode().casefold().__contains__, texts)):
                 yield from members_of(part)
 
     def starting_with(self, prefix: str) -> JsonObject:
-        text = jsontext.encode(prefix)[:-1]
-        likely = [it for it in self.parts if (text in it.text if isinstance(it, Batch) else it.key.startswith(prefix))]
+        text = jsonvalue.encode(prefix)[:-1]
+        likely = [
+            part
+            for part in self.parts
+            if (text in part.text if isinstance(part, Batch) else part.key.startswith(prefix))
+        ]
         return {key: value for key, value in LargeObject(likely).items() if key.startswith(prefix)}
 
     def without(self, keys: Iterable[str]) -> "LargeObject":
         unwanted = dict.fromkeys(keys, _ABSENT)
         if len(unwanted) <= _FEW_KEYS:
             return self | unwanted
-        parts: list[Part] = []
-        for part in self.parts:
-            if isinstance(part, Single):
-                parts += [] if part.key in unwanted else [part]
-            elif kept := {key: value for key, value in members_of(part).items() if key not in unwanted}:
-                parts.append(batch_of(kept))
-        return LargeObject(parts)
+        return LargeObject([kept for part in self.parts if (kept := part_without(part, unwanted.__contains__))])
 
     def __or__(self, changes: JsonObject) -> "LargeObject":  # type: ignore[override]
         parts, canonical_parts = list(self.parts), self.canonical_parts and list(self.canonical_parts)
         for key, value in changes.items():
-            if not _replace(parts, key, value, jsontext.encode):
+            if not _replace(parts, key, value, jsonvalue.encode):
                 if value is not _ABSENT:
                     parts.append(Single(key, value))
                     canonical_parts = None
             elif canonical_parts:
-                _replace(canonical_parts, key, value, jsontext.canonical)
+                _replace(canonical_parts, key, value, jsonvalue.canonical)
         return LargeObject(parts, canonical_parts)
 
     def __ror__(self, first: JsonObject) -> "LargeObject":  # type: ignore[override]
         return LargeObject([*(Single(key, first[key]) for key in first if key not in self), *self.parts])
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, dict) and len(other) == len(self) and self.copy() == other.copy()
+        return isinstance(other, dict) and len(other) == len(self) and self.decoded() == other.copy()
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -290,25 +310,34 @@ class LargeObject(Large, dict[str, Any]):
     def __repr__(self) -> str:
         return f"<an object of {len(self)} members>"
 
+    copy, items, values, __reversed__ = map(_on_copy, ("copy", "items", "values", "__reversed__"))
     __setitem__ = __delitem__ = __ior__ = pop = popitem = setdefault = update = clear = _read_only
 
 
-def _places_of(key: str, parts: list[Part]) -> Iterator[int]:
-    """The last comes first, since a key that a server repeats has its last value."""
-    noted, text = key in PROTOCOL_KEYS, jsontext.encode(key) + b":"
+def part_without(part: Part, is_unwanted: Callable[[str], bool]) -> Part | None:
+    """The part of an object without some of its keys, or None if no member is left."""
+    if isinstance(part, Single):
+        return None if is_unwanted(str(part.key)) else part
+    kept = {key: value for key, value in members_of(part).items() if not is_unwanted(key)}
+    return part if len(kept) == part.count else batch_of(kept) if kept else None
+
+
+def _parts_holding(key: str, parts: list[Part]) -> Iterator[int]:
+    """The positions of the parts that hold the key, last first, because a repeated key has its last value."""
+    indexed, text = key in PROTOCOL_KEYS, jsonvalue.encode(key) + b":"
     for index in reversed(range(len(parts))):
         part = parts[index]
         if isinstance(part, Single):
             found = part.key == key
         else:
-            found = key in part.keys if noted else text in part.text and key in members_of(part)
+            found = key in part.keys if indexed else text in part.text and key in members_of(part)
         if found:
             yield index
 
 
 def _replace(parts: list[Part], key: str, value: Json, spell: Callable[[Json], bytes]) -> bool:
-    """Gives the key that value in the place that it has. False if it has none."""
-    places = list(_places_of(key, parts))
+    """Sets the key's value in place, or removes the key if the value is _ABSENT. False if the key is not there."""
+    places = list(_parts_holding(key, parts))
     for index in places:
         new: list[Part] = [Single(key, value)] if value is not _ABSENT and index == places[0] else []
         if isinstance(part := parts[index], Batch):
@@ -323,50 +352,4 @@ def _replace(parts: list[Part], key: str, value: Json, spell: Callable[[Json], b
     return bool(places)
 
 
-def pieces(value: Json, *, canonical: bool = False, digests: bool = False) -> Iterator[bytes]:
-    """The value's JSON. With `digests`, each large value in it is replaced by its digest."""
-    if not isinstance(value, Large):
-        try:
-            yield jsontext.canonical(value) if canonical else jsontext.encode(value)
-            return
-        except HoldsLargeValue:
-            parts = _singles(value, in_order=canonical)
-    elif digests:
-        yield value.digest or digest_of(pieces(value, canonical=value.canonical_parts is not None))
-        return
-    elif not canonical:
-        parts = value.parts
-    elif value.canonical_parts is not None:
-        parts = value.canonical_parts
-    elif isinstance(value, LargeScalar):
-        parts = [jsontext.canonical(value.decoded())]
-    else:
-        parts = _singles(value, in_order=True)
-    if isinstance(value, LargeScalar):
-        yield from parts
-        return
-    yield b"{" if isinstance(value, dict) else b"["
-    for index, part in enumerate(parts):
-        if index:
-            yield b","
-        if isinstance(part, Batch):
-            yield part.text
-            continue
-        if part.key is not None:
-            yield jsontext.encode(part.key) + b":"
-        yield from pieces(part.value, canonical=canonical, digests=digests)
-    yield b"}" if isinstance(value, dict) else b"]"
-
-
-def _singles(value: Json, *, in_order: bool) -> list[Any]:
-    if not isinstance(value, dict):
-        return [Single(None, item) for item in value]
-    members = value.copy()
-    return [Single(key, members[key]) for key in (sorted(members) if in_order else members)]
-
-
-def digest_of(texts: Iterable[bytes]) -> bytes:
-    digest = hashlib.sha256()
-    for text in texts:
-        digest.update(text)
-    return digest.digest()
+pieces = jsonvalue.pieces

@@ -4,11 +4,13 @@ from types import NoneType
 
 from mcp_types import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, PROTOCOL_VERSION_META_KEY
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway import slices
-from gateway.protocol import jsonvalue
-from gateway.protocol.jsonvalue import BadJson, Json, JsonObject, Number, as_object
-from gateway.protocol.scanning import LoneSurrogate, Scan, TooDeep, loosely
+from gateway.protocol import jsonvalue, large
+from gateway.protocol.jsonvalue import BadJson, Json, JsonObject, LoneSurrogate, Number, TooDeep, as_object, loose_key
+from gateway.protocol.scanning import Scan
+from gateway.slices import Sliced
 
 TOOLS_CALL = "tools/call"
 PREFIX = "onceward/"
@@ -20,7 +22,7 @@ NOT_ALLOWED = -31002
 NO_SUCH_UPSTREAM = -31003
 GATEWAY_FAULT = -31004
 
-_ID, _OBJECT = (str, int, Number, NoneType), (dict, NoneType)
+_ID_TYPES, _OBJECT_OR_NULL = (str, int, Number, NoneType), (dict, NoneType)
 _ENVELOPE_KEYS = ("jsonrpc", "id", "method", "params")
 _CALL_KEYS = ("name", "arguments", "_meta", "requestState", "inputResponses", "task")
 
@@ -50,6 +52,8 @@ class Message(Struct, frozen=True, gc=False):
     method: str | None
     params: JsonObject
     meta: JsonObject
+    upstream_meta: JsonObject | None = None
+    """`meta` without the gateway's own keys. Set only where `meta` is large, because removing them is then slow."""
 
     @property
     def is_request(self) -> bool:
@@ -57,11 +61,11 @@ class Message(Struct, frozen=True, gc=False):
 
     @property
     def modern(self) -> bool:
-        """Whether it belongs to the era without MCP sessions, 2026-07-28 and later."""
+        """Whether the message is of a revision without MCP sessions: 2026-07-28 or later."""
         return PROTOCOL_VERSION_META_KEY in self.meta
 
     def invalid(self, text: str) -> Rejected:
-        """A well-formed request with a bad parameter. HTTP 200, because older clients die on other statuses."""
+        """The rejection for a bad parameter. Its status is 200, because older clients crash on any other."""
         return Rejected(200, INVALID_PARAMS, text, self.id)
 
 
@@ -70,21 +74,33 @@ def parse(raw: bytes, deepest: int = DEEPEST) -> Message:
     try:
         body = jsonvalue.decode(raw)
         if not isinstance(raw, jsonvalue.Document):
-            _check(raw, body, deepest)
+            _check_depth_and_text(raw, body, deepest)
     except BadJson as error:
         raise _not_json(error, deepest) from None
-    return _message(raw, body)
+    return _validated(raw, body)
 
 
 async def parse_large(raw: bytes, deepest: int) -> Message:
-    """`parse`, for a body of which `jsonvalue.needs_scan` holds."""
+    """Like `parse`, for a body that `jsonvalue.needs_scan`."""
     try:
-        return _message(raw, await slices.run(Scan(raw, deepest, is_request=True).value()))
+        message = _validated(raw, await slices.run(Scan(raw, deepest, is_request=True).value()))
     except BadJson as error:
         raise _not_json(error, deepest) from None
+    if isinstance(message.meta, large.LargeObject):
+        return replace(message, upstream_meta=await slices.run(_without_own_keys(message.meta)))
+    return message
 
 
-def _check(raw: bytes, body: Json, deepest: int) -> None:
+def _without_own_keys(meta: large.LargeObject) -> Sliced[JsonObject]:
+    parts = []
+    for part in meta.parts:
+        if kept := large.part_without(part, lambda key: key.startswith(PREFIX)):
+            parts.append(kept)
+        yield
+    return large.LargeObject(parts)
+
+
+def _check_depth_and_text(raw: bytes, body: Json, deepest: int) -> None:
     if raw.count(b"{") + raw.count(b"[") > deepest and jsonvalue.depth(body) > deepest:
         raise TooDeep
     if (b"\\ud" in raw or b"\\uD" in raw) and jsonvalue.has_lone_surrogate(body):
@@ -96,13 +112,13 @@ def _not_json(error: BadJson, deepest: int) -> Rejected:
     return Rejected(400, PARSE_ERROR, f"the body is not valid JSON: {cause}")
 
 
-def _message(raw: bytes, body: Json) -> Message:
+def _validated(raw: bytes, body: Json) -> Message:
     if isinstance(body, list):
         raise Rejected(400, INVALID_REQUEST, "JSON-RPC batches are not supported; send one message in each request")
     if not isinstance(body, dict):
         raise Rejected(400, INVALID_REQUEST, "the body must be a JSON-RPC object")
     request_id, method, params = body.get("id"), body.get("method"), as_object(body.get("params"))
-    if isinstance(request_id, bool) or not isinstance(request_id, _ID):
+    if isinstance(request_id, bool) or not isinstance(request_id, _ID_TYPES):
         raise Rejected(400, INVALID_REQUEST, '"id" must be a string or a number')
     problem = _envelope_problem(body) or (method == TOOLS_CALL and _call_problem(body, params))
     if problem:
@@ -122,7 +138,7 @@ def _envelope_problem(body: JsonObject) -> str | None:
         return '"method" must be a string'
     if body.get("result") is not None or body.get("error") is not None:
         return 'a message with a "method" cannot have a "result" or an "error" too'
-    if method != TOOLS_CALL and loosely(method) == TOOLS_CALL:
+    if method != TOOLS_CALL and loose_key(method) == TOOLS_CALL:
         return f'the method must be spelled exactly "{TOOLS_CALL}"'
     return None
 
@@ -133,16 +149,16 @@ def _call_problem(body: JsonObject, params: JsonObject) -> str | None:
     if not isinstance(params.get("name"), str):
         return 'a tools/call needs "params.name", a string'
     for key in ("arguments", "_meta"):
-        if not isinstance(params.get(key), _OBJECT):
+        if not isinstance(params.get(key), _OBJECT_OR_NULL):
             return f'"params.{key}" must be an object'
     return lookalike(params, _CALL_KEYS)
 
 
 def lookalike(value: JsonObject, keys: tuple[str, ...]) -> str | None:
-    """Some decoders, Go's among them, match keys loosely, and would take `Name` in place of `name`."""
+    """Some decoders, Go's among them, match keys loose_key, and would take `Name` in place of `name`."""
     for key in jsonvalue.keys_like(value, keys):
         if key not in keys:
-            loose = loosely(key)
+            loose = loose_key(key)
             for known in keys:
                 if loose == known.lower():
                     return f'a key differs from "{known}" only in letter case or padding'
@@ -150,14 +166,17 @@ def lookalike(value: JsonObject, keys: tuple[str, ...]) -> str | None:
 
 
 def for_upstream(message: Message, added_meta: JsonObject) -> bytes:
-    """The message without what was addressed to the gateway, and with `added_meta`."""
-    params = message.params
-    own = jsonvalue.starting_with(message.meta, PREFIX)
+    """The body to send upstream: without the fields that are meant for the gateway, and with `added_meta`."""
+    params, meta = message.params, message.upstream_meta
+    if meta is None:
+        meta = {key: value for key, value in message.meta.items() if not key.startswith(PREFIX)}
     keyed = message.method == TOOLS_CALL and "idempotencyKey" in params
-    malformed = not (isinstance(message.body.get("params"), _OBJECT) and isinstance(params.get("_meta"), _OBJECT))
-    if malformed or not (added_meta or keyed or own):
+    malformed = not (
+        isinstance(message.body.get("params"), _OBJECT_OR_NULL) and isinstance(params.get("_meta"), _OBJECT_OR_NULL)
+    )
+    if malformed or not (added_meta or keyed or len(meta) < len(message.meta)):
         return message.raw
-    meta = jsonvalue.without(message.meta, own) | added_meta
+    meta = meta | added_meta
     params = params | {"_meta": meta} if meta else jsonvalue.without(params, ("_meta",))
     if keyed:
         params = jsonvalue.without(params, ("idempotencyKey",))

@@ -1,4 +1,4 @@
-"""Checks a large JSON text and cuts it into the values of `large`, a few milliseconds' work at a time."""
+"""Validates a large JSON text and cuts it into the values of `large`, a few milliseconds of work at a time."""
 
 import hashlib
 import heapq
@@ -6,19 +6,19 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 from typing import TypeVar
 
-from gateway.protocol import jsontext, large
-from gateway.protocol.jsontext import BadJson, Json, JsonObject
+from gateway.protocol import jsonvalue, large
+from gateway.protocol.jsonvalue import BadJson, Json, JsonObject, LoneSurrogate, TooDeep
 from gateway.protocol.large import PROTOCOL_KEYS, Batch, Large, LargeArray, LargeObject, LargeScalar, Part, Single
 from gateway.slices import Sliced
 
-Path = tuple[str | None, ...]
+KeyPath = tuple[str | None, ...]
 """The keys that lead to a value, with None for an array's item."""
-Clean = Callable[[Path, Json], bool]
-"""Removes members from some of the contents of the container at that path, and says whether it did."""
+Clean = Callable[[KeyPath, Json], bool]
+"""Given a container's path and some of its contents, removes unwanted members and returns whether there were any."""
 
 _Large = TypeVar("_Large", bound=Large)
 
@@ -36,26 +36,12 @@ _LOOSE_PROTOCOL_KEYS = {key.lower() for key in PROTOCOL_KEYS}
 _KEY_READER = json.JSONDecoder()
 
 
-class TooDeep(BadJson):
-    pass
-
-
-class LoneSurrogate(BadJson):
-    def __init__(self) -> None:
-        super().__init__("a string holds a lone surrogate, which is not a Unicode character")
-
-
-def loosely(key: str) -> str:
-    """As some decoders match a key."""
-    return key.partition("\0")[0].strip().casefold()
-
-
 class Scan:
-    """A request is read strictly, and gets its canonical spelling. Anything else is read as `lenient` reads."""
+    """One pass over a text. A request is read strictly and gets its canonical spelling. Others are read leniently."""
 
     def __init__(self, text: bytes, deepest: int, *, is_request: bool = False, clean: Clean | None = None) -> None:
         self.changed = False
-        """The value is no longer what the text says to every reader."""
+        """Whether the value was cleaned or repaired, so that the text must not be passed on in its place."""
         self._text = text
         self._deepest = deepest
         self._is_request = is_request
@@ -67,7 +53,7 @@ class Scan:
         if not self._is_request and self._text.startswith(b"\xef\xbb\xbf"):
             self._at, self.changed = 3, True
         try:
-            value = yield from self._reader(())
+            value = yield from self._any_value(())
         except RecursionError:
             raise BadJson("it is nested too deeply") from None
         if self._next_byte():
@@ -81,25 +67,31 @@ class Scan:
     def _unexpected(self, problem: str) -> BadJson:
         return BadJson(f"{problem} at byte {self._at}")
 
-    def _reader(self, path: Path) -> Sliced[Json]:
+    def _any_value(self, path: KeyPath) -> Sliced[Json]:
         first = self._next_byte()
-        return self._container(path) if first in (b"{", b"[") else self._string() if first == b'"' else self._bare()
+        return (
+            self._container(path)
+            if first in (b"{", b"[")
+            else self._string()
+            if first == b'"'
+            else self._number_or_literal()
+        )
 
     def _decode(self, text: bytes) -> tuple[Json, bool]:
-        """The value, and whether the text can stand for it."""
+        """The value, and whether the text was valid as it stood."""
         try:
-            value = jsontext.decode(text)
+            value = jsonvalue.decode(text)
         except BadJson as error:
             if self._is_request:
                 cause = re.sub(r" at line \d+, column \d+$|^byte \d+ is (?=not UTF-8)", "", str(error))
                 raise BadJson(f"{cause}, in the {len(text)} bytes from byte {self._at}") from None
             self.changed = True
-            return jsontext.decode(text, lenient=True), False
-        if self._is_request and (b"\\ud" in text or b"\\uD" in text) and jsontext.has_lone_surrogate(value):
+            return jsonvalue.decode(text, lenient=True), False
+        if self._is_request and (b"\\ud" in text or b"\\uD" in text) and jsonvalue.has_lone_surrogate(value):
             raise LoneSurrogate
         return value, True
 
-    def _bare(self) -> Sliced[Json]:
+    def _number_or_literal(self) -> Sliced[Json]:
         end = _end_of(_BARE_VALUE, self._text, self._at)
         yield
         text = self._text[self._at : end]
@@ -109,7 +101,9 @@ class Scan:
             return value
         yield
         return (
-            yield from self._digested(LargeScalar([text], [jsontext.canonical(value)] if self._is_request else None))
+            yield from self._with_digest(
+                LargeScalar([text], [jsonvalue.canonical(value)] if self._is_request else None)
+            )
         )
 
     def _string(self) -> Sliced[LargeScalar]:
@@ -121,21 +115,21 @@ class Scan:
             if not ended and len(window) < _STRING_BYTES:
                 raise self._unexpected("Unterminated string")
             value, intact = self._decode(b'"%b"' % window[:length])
-            exact.append(window[:length] if intact else jsontext.encode(value)[1:-1])
+            exact.append(window[:length] if intact else jsonvalue.encode(value)[1:-1])
             if self._is_request:
-                spelled = jsontext.canonical(value)[1:-1]
+                spelled = jsonvalue.canonical(value)[1:-1]
                 canonical.append(exact[-1] if spelled == exact[-1] else spelled)
             self._at += length + ended
             yield
         return (
-            yield from self._digested(LargeScalar([*exact, b'"'], [*canonical, b'"'] if self._is_request else None))
+            yield from self._with_digest(LargeScalar([*exact, b'"'], [*canonical, b'"'] if self._is_request else None))
         )
 
-    def _container(self, path: Path) -> Sliced[Json]:
+    def _container(self, path: KeyPath) -> Sliced[Json]:
         if len(path) >= self._deepest:
             raise TooDeep
         is_object = self._next_byte() == b"{"
-        contents = _Members(self._is_request) if is_object else _Items(self._is_request)
+        contents = _ObjectBuilder(self._is_request) if is_object else _ArrayBuilder(self._is_request)
         closer = b"}" if is_object else b"]"
         self._at += 1
         more = self._next_byte() != closer
@@ -155,7 +149,7 @@ class Scan:
                 contents.add_batch(values, window[:length] if intact else None)
             else:
                 key = (yield from self._key()) if is_object else None
-                value = yield from self._reader((*path, key))
+                value = yield from self._any_value((*path, key))
                 if key is not None and self._clean and self._clean(path, {key: None}):
                     self.changed = True
                 else:
@@ -169,10 +163,10 @@ class Scan:
         container = yield from contents.finish()
         self.changed |= contents.has_repeats
         if len(path) < _INDEXED_LEVELS:
-            return (yield from self._digested(container))
-        canonical = list(large.pieces(container, canonical=True)) if self._is_request else None
-        flat = LargeScalar(_merged(large.pieces(container)), canonical and _merged(iter(canonical)))
-        return (yield from self._digested(flat)) if len(path) == _INDEXED_LEVELS else flat
+            return (yield from self._with_digest(container))
+        canonical = list(jsonvalue.pieces(container, canonical=True)) if self._is_request else None
+        flat = LargeScalar(_join_short(jsonvalue.pieces(container)), canonical and _join_short(canonical))
+        return (yield from self._with_digest(flat)) if len(path) == _INDEXED_LEVELS else flat
 
     def _key(self) -> Sliced[str]:
         if self._next_byte() != b'"':
@@ -183,9 +177,9 @@ class Scan:
         self._at += 1
         return key
 
-    def _digested(self, value: _Large) -> Sliced[_Large]:
+    def _with_digest(self, value: _Large) -> Sliced[_Large]:
         digest = hashlib.sha256()
-        for text in large.pieces(value, canonical=True) if self._is_request else _own_texts(value):
+        for text in jsonvalue.pieces(value, canonical=True) if self._is_request else _texts_to_hash(value):
             digest.update(text)
             if len(text) > 1:
                 yield
@@ -193,24 +187,27 @@ class Scan:
         return value
 
 
-def _own_texts(value: Large) -> Iterator[bytes]:
+def _texts_to_hash(value: Large) -> Iterator[bytes]:
+    """The texts of the value, with digests in place of large children, so that no text is hashed twice."""
     for part in value.parts:
         if isinstance(part, Single):
-            yield from large.pieces([part.key, part.value], digests=True)
+            yield from jsonvalue.pieces([part.key, part.value], digests=True)
         else:
             yield part.text if isinstance(part, Batch) else part
 
 
-def _merged(texts: Iterator[bytes]) -> list[bytes]:
-    """Joins the brackets and keys between long texts, of which deep nesting makes many."""
+def _join_short(texts: Iterable[bytes]) -> list[bytes]:
+    """Joins runs of short texts. Deep nesting makes many of them, from its brackets and keys."""
     merged: list[bytes] = []
     for is_short, group in itertools.groupby(texts, lambda text: len(text) < 1024):
-        stretch = list(group)
-        merged += [b"".join(stretch)] if is_short else stretch
+        run = list(group)
+        merged += [b"".join(run)] if is_short else run
     return merged
 
 
-class _Items:
+class _ArrayBuilder:
+    """Collects the parts of an array."""
+
     has_repeats = False
 
     def __init__(self, is_request: bool) -> None:
@@ -220,10 +217,10 @@ class _Items:
     def add_batch(self, items: list[Json], text: bytes | None) -> None:
         # A line break would end the message on its way to a stdio server.
         if text is None or b"\n" in text or b"\r" in text:
-            text = jsontext.encode(items)[1:-1]
+            text = jsonvalue.encode(items)[1:-1]
         self._parts.append(Batch(text, len(items)))
         if self._canonical is not None:
-            spelled = jsontext.canonical(items)[1:-1]
+            spelled = jsonvalue.canonical(items)[1:-1]
             self._canonical.append(self._parts[-1] if spelled == text else Batch(spelled, len(items)))
 
     def add_single(self, _: str | None, value: Json) -> None:
@@ -236,21 +233,23 @@ class _Items:
         return LargeArray(self._parts, self._canonical)
 
 
-class _Members:
+class _ObjectBuilder:
+    """Collects the parts of an object, and finds repeated keys."""
+
     def __init__(self, is_request: bool) -> None:
         self.has_repeats = False
         self._is_request = is_request
         self._parts: list[Part] = []
         self._sorted: list[Iterator[tuple[str, bytes | Single]]] = []
-        self._seen: set[str] = set()
+        self._seen_keys: set[str] = set()
 
     def add_batch(self, members: JsonObject, _: bytes | None) -> None:
         if not members:
             return
-        # Written afresh, so that a key has one spelling and can be searched for.
-        self._parts.append(large.batch_of(members, also=_lookalikes(members) if self._is_request else ()))
+        # Encoded again, so that a key has one spelling and can be searched for.
+        self._parts.append(large.batch_of(members, lookalikes=_lookalikes(members) if self._is_request else ()))
         if self._is_request:
-            lines = (jsontext.canonical({key: members[key]})[1:-1] for key in sorted(members))
+            lines = (jsonvalue.canonical({key: members[key]})[1:-1] for key in sorted(members))
             self._sorted.append(_with_keys(b"\n".join(lines)))
         else:
             self.has_repeats |= bool(self._repeats(members))
@@ -264,8 +263,10 @@ class _Members:
 
     def _repeats(self, members: JsonObject) -> set[str]:
         """In a very wide object only protocol keys are remembered: a repeat of any other cannot mislead the gateway."""
-        repeats = self._seen.intersection(members)
-        self._seen.update(members if len(self._seen) < _KEYS_REMEMBERED else PROTOCOL_KEYS.intersection(members))
+        repeats = self._seen_keys.intersection(members)
+        self._seen_keys.update(
+            members if len(self._seen_keys) < _KEYS_REMEMBERED else PROTOCOL_KEYS.intersection(members)
+        )
         return repeats
 
     def finish(self) -> Sliced[Large]:
@@ -274,13 +275,12 @@ class _Members:
         return LargeObject((yield from self._without_repeats()) if self.has_repeats else self._parts)
 
     def _without_repeats(self) -> Sliced[list[Part]]:
-        self._seen.clear()
+        self._seen_keys.clear()
         kept: list[Part] = []
         for part in reversed(self._parts):
-            members = large.members_of(part) if isinstance(part, Batch) else {str(part.key): None}
-            repeats = self._repeats(members)
-            if rest := {key: value for key, value in members.items() if key not in repeats}:
-                kept.append(large.batch_of(rest) if repeats else part)
+            repeats = self._repeats(large.members_of(part) if isinstance(part, Batch) else {str(part.key): None})
+            if rest := large.part_without(part, repeats.__contains__) if repeats else part:
+                kept.append(rest)
             yield
         return kept[::-1]
 
@@ -317,7 +317,7 @@ def _with_keys(lines: bytes) -> Iterator[tuple[str, bytes]]:
 
 
 def _lookalikes(members: JsonObject) -> list[str]:
-    return [key for key in members if loosely(key) in _LOOSE_PROTOCOL_KEYS]
+    return [key for key in members if jsonvalue.loose_key(key) in _LOOSE_PROTOCOL_KEYS]
 
 
 def _end_of(pattern: re.Pattern[bytes], text: bytes, start: int) -> int:
@@ -326,12 +326,12 @@ def _end_of(pattern: re.Pattern[bytes], text: bytes, start: int) -> int:
 
 
 def _without_escapes(window: bytes) -> bytes:
-    """Of the same length. Each backslash that is left starts an escape, and each quote starts or ends a string."""
+    """Blanks escaped backslashes and quotes, keeping the length. Each quote that is left starts or ends a string."""
     return window.replace(b"\\\\", b"\\_").replace(b'\\"', b"\\_") if b"\\" in window else window
 
 
 def _whole_characters(window: bytes) -> tuple[int, bool]:
-    """How much of the inside of a string can be read by itself, and whether the string ends there."""
+    """How many bytes of a string's contents can be decoded on their own, and whether the string ends there."""
     plain = _without_escapes(window)
     if (end := plain.find(b'"')) >= 0:
         return end, True
@@ -340,18 +340,17 @@ def _whole_characters(window: bytes) -> tuple[int, bool]:
         end -= 1
     if (escape := plain.rfind(b"\\", max(end - 5, 0), end + 1)) < 0:
         return end, False
-    return escape - 6 if _HIGH_SURROGATE.match(plain, escape - 6) and not _HIGH_SURROGATE.match(
-        plain, escape
-    ) else escape, False
+    splits_a_pair = _HIGH_SURROGATE.match(plain, escape - 6) and not _HIGH_SURROGATE.match(plain, escape)
+    return (escape - 6 if splits_a_pair else escape), False
 
 
 def _whole_values(window: bytes) -> tuple[int, int]:
     """How many bytes the whole items or members at the start of the window take, and how deep they are nested."""
-    stretches = _without_escapes(window).split(b'"')
-    if len(stretches) % 2 == 0:
-        stretches.pop()
-    stretches[1::2] = map(bytes, map(len, stretches[1::2]))
-    plain = b'"'.join(stretches)
+    segments = _without_escapes(window).split(b'"')
+    if len(segments) % 2 == 0:
+        segments.pop()
+    segments[1::2] = map(bytes, map(len, segments[1::2]))
+    plain = b'"'.join(segments)
     changes = plain.translate(_LEVEL_CHANGE)
     if b"\x01" not in changes:
         end = changes.find(b"\xff")

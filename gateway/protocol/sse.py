@@ -29,7 +29,7 @@ class Event(Struct, frozen=True, gc=False):
         return b"".join(self.texts())
 
     def texts(self) -> list[bytes]:
-        """What `encode` joins. Data of one line is not copied."""
+        """The event's bytes in pieces. Data that is one line is not copied."""
         texts = [] if self.comment is None else [b":%b\n" % self.comment]
         if self.id is not None:
             texts.append(b"id: %b\n" % self.id)
@@ -50,7 +50,7 @@ class Parser:
         self._partial = bytearray()
         self._first_line = True
         self._after_cr = False
-        self._excess: Excerpt | None = None
+        self._oversized: Excerpt | None = None
         self._begin_event()
 
     def _begin_event(self) -> None:
@@ -70,7 +70,7 @@ class Parser:
         self._after_cr = chunk.endswith(b"\r")
         events = []
         for piece in lines:
-            if self._excess or self._size + len(self._partial) + len(piece) > self._largest:
+            if self._oversized or self._size + len(self._partial) + len(piece) > self._largest:
                 self._skip(piece)
                 continue
             self._partial += piece
@@ -78,19 +78,19 @@ class Parser:
                 # A line may be tens of megabytes long, so it is trimmed in place.
                 line, self._partial = self._partial, bytearray()
                 del line[-2 if line.endswith(b"\r\n") else -1 :]
-                if event := self._take(line):
+                if event := self._parse_line(line):
                     events.append(event)
         return events
 
     def _skip(self, piece: bytes) -> None:
         """Reads past an event that is too large, to see how it ends."""
-        self._excess = self._excess or Excerpt(b"\n".join(filter(None, [self._data, self._partial])))
-        self._excess.add(piece)
-        if self._excess.endless or not (self._partial or piece.strip(b"\r\n")):
-            raise EventTooLarge(self._excess)
+        self._oversized = self._oversized or Excerpt(b"\n".join(filter(None, [self._data, self._partial])))
+        self._oversized.add(piece)
+        if self._oversized.endless or not (self._partial or piece.strip(b"\r\n")):
+            raise EventTooLarge(self._oversized)
         self._partial = bytearray(b"" if piece.endswith((b"\n", b"\r")) else b"...")
 
-    def _take(self, line: bytearray) -> Event | None:
+    def _parse_line(self, line: bytearray) -> Event | None:
         if self._first_line and line.startswith(_BOM):
             del line[: len(_BOM)]
         self._first_line = False

@@ -1,4 +1,4 @@
-"""The shapes of task handles and task states, in both eras."""
+"""Task handles and task states, in the 2025 revisions and in the modern ones."""
 
 from mcp_types import CLIENT_CAPABILITIES_META_KEY
 
@@ -10,7 +10,7 @@ GET = "tasks/get"
 RESULT = "tasks/result"
 ENDED = ("completed", "failed", "cancelled")
 
-_EXTENSION = "io.modelcontextprotocol/tasks"
+_TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
 
 
 def handle_in(response: JsonObject) -> JsonObject | None:
@@ -29,7 +29,7 @@ def takes_handle(message: Message, handle: JsonObject) -> bool:
     """Whether the sender of this call understands that stored handle as an answer."""
     if as_object(handle.get("result")).get("resultType") != "task":
         return not message.modern and message.params.get("task") is not None
-    return _EXTENSION in as_object(as_object(message.meta.get(CLIENT_CAPABILITIES_META_KEY)).get("extensions"))
+    return _TASKS_EXTENSION in as_object(as_object(message.meta.get(CLIENT_CAPABILITIES_META_KEY)).get("extensions"))
 
 
 def answer_in(state: JsonObject) -> JsonObject | None:
@@ -56,6 +56,6 @@ def state_of(task: JsonObject, answer: JsonObject | None, *, modern: bool) -> Js
 
 
 def poll_interval(task: JsonObject) -> float:
-    """Seconds between looks at a task: what the server asks for, within reason."""
+    """Seconds between polls of a task: what the server asks for, kept between 0.05 and 30."""
     wanted = task.get("pollIntervalMs", task.get("pollInterval"))
     return min(max(wanted if isinstance(wanted, int) else 1000, 50), 30_000) / 1000

@@ -8,25 +8,30 @@ from collections.abc import Iterable, Iterator
 from gateway.config.rules import ArgumentPath
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, Json, Number
-from gateway.protocol.mask_limits import LEFT_OUT, may_hold, within_limits
+from gateway.protocol.large import LargeObject, LargeScalar
 
 MASK = "[masked]"
+LEFT_OUT = "[too large to mask, and so not shown]"
 
 # Shorter values would be found inside text that has nothing to do with them.
 _SHORTEST_ECHO = 4
 _MOST_ECHOES = 200
+# Within these limits a large object is shown member by member, so that only its large members are left out.
+_MOST_MEMBERS = 50
+_MOST_LEVELS = 3
 
-# Lists are looked through anyway, so what JSONPath and jq say about them can be left out.
+# Every item of a list is searched, so the indexes of JSONPath and jq notation are dropped from a field's path.
 _NOTATION = re.compile(r"^(\$|result)\.|\[[\d*]*\]|\.\d+(?=\.|$)")
 _SINGLE_QUOTED = re.compile(r"'((?:[^'\\]|\\.)*+)'")
+_ESCAPED_LETTER = re.compile(rb"\\u00[2-7]")
 _DECODER = json.JSONDecoder(strict=False, parse_int=str, parse_float=str)
 
 
 class Mask:
-    """A field is matched at any depth, in any letter case, and in text that is or quotes JSON.
+    """Replaces the values of fields, which are matched at any depth, in any letter case, and inside JSON in text.
 
-    What it holds in any of `sources` is also masked wherever it is quoted, since servers echo their arguments.
-    `blind`: a source is missing, so any text may quote one.
+    The values that those fields have in `sources` are also masked wherever they are quoted, because servers echo
+    their arguments. Pass `blind` when a source is missing: any text might quote a secret, so all text is masked.
     """
 
     def __init__(
@@ -39,16 +44,18 @@ class Mask:
         written = {".".join(path).casefold() for path in fields}
         self._fields = written | {_NOTATION.sub("", field).removesuffix(".*") for field in written}
         # A star stands for a map's key, or for a list's item, which has no name.
-        places = (re.escape(f".{field}").replace(r"\.\*", r"(?:\.[^.]*)?") for field in self._fields)
-        self._place = re.compile(rf"(?:{'|'.join(places)})\Z")
+        paths = (re.escape(f".{field}").replace(r"\.\*", r"(?:\.[^.]*)?") for field in self._fields)
+        self._sensitive_path = re.compile(rf"(?:{'|'.join(paths)})\Z")
         names = "|".join(re.escape(field.rpartition(".")[2]) for field in self._fields)
         self._quoted_name = re.compile(rf"""["'](?:{names})\\*["']\s*:\s*""", re.IGNORECASE)
         self._patterns = list(patterns)
         self._blind = blind
         left_out: list[Json] = []
-        sources = tuple(within_limits(source, left_out) for source in sources if self._fields)
+        sources = tuple(_without_large_parts(source, left_out) for source in sources if self._fields)
         found = {text for source in sources for text in self._secrets(source, "", hidden=False)}
-        if left_out and (LEFT_OUT in found or may_hold(left_out, (it.rpartition(".")[2] for it in self._fields))):
+        if left_out and (
+            LEFT_OUT in found or _may_hold(left_out, (field.rpartition(".")[2] for field in self._fields))
+        ):
             self._blind = True
         found |= {jsonvalue.encode(text).decode()[1:-1] for text in found}
         self._echoes = sorted((text for text in found if len(text) >= _SHORTEST_ECHO), key=len, reverse=True)
@@ -57,64 +64,67 @@ class Mask:
         if not (self._fields or self._patterns):
             return value
         try:
-            return self._masked(within_limits(value, []), "")
+            return self._masked(_without_large_parts(value, []), "")
         except RecursionError:
             return MASK
 
     def values_in(self, source: Json) -> Iterator[str]:
-        """What the fields hold there, however short."""
+        """The values of the sensitive fields in the source, however short."""
         return self._secrets(source, "", hidden=False)
 
-    def _hides(self, place: str) -> bool:
-        return bool(self._fields and self._place.search(place))
+    def _is_sensitive(self, path: str) -> bool:
+        return bool(self._fields and self._sensitive_path.search(path))
 
-    def _quoted(self, text: str) -> Iterator[tuple[int, int, Json]]:
-        """Where a field's value starts and ends in text that is not JSON as a whole, and the value.
+    def _fields_in_text(self, text: str) -> Iterator[tuple[int, int, Json]]:
+        """The start, end and value of each sensitive field in text that is not JSON as a whole.
 
-        Its place cannot be told there, so a field's last name is enough.
+        Such text shows no paths, so the last name of a field's path is enough to match.
         """
         end = 0
         while self._fields and (name := self._quoted_name.search(text, end)):
             value, end = _value_at(text, name.end())
             yield name.end(), end, value
 
-    def _secrets(self, value: Json, place: str, *, hidden: bool) -> Iterator[str]:
-        pending = [(value, place, hidden)]
+    def _secrets(self, value: Json, path: str, *, hidden: bool) -> Iterator[str]:
+        pending = [(value, path, hidden)]
         while pending:
-            value, place, hidden = pending.pop()
+            value, path, hidden = pending.pop()
             if isinstance(value, dict):
-                inner = ((item, f"{place}.{name.casefold()}") for name, item in value.items())
-                pending += [(item, at, hidden or self._hides(at)) for item, at in inner]
+                inner = ((item, f"{path}.{name.casefold()}") for name, item in value.items())
+                pending += [(item, at, hidden or self._is_sensitive(at)) for item, at in inner]
             elif isinstance(value, list):
-                pending += [(item, place, hidden) for item in value]
+                pending += [(item, path, hidden) for item in value]
             elif hidden and isinstance(value, str | int | Number) and not isinstance(value, bool):
                 yield str(value)
             elif (inside := _json_in(value)) is not None:
-                pending.append((inside, place, hidden))
+                pending.append((inside, path, hidden))
             elif isinstance(value, str):
-                pending += [(item, place, True) for _, _, item in self._quoted(value)]
+                pending += [(item, path, True) for _, _, item in self._fields_in_text(value)]
 
-    def _masked(self, value: Json, place: str) -> Json:
+    def _masked(self, value: Json, path: str) -> Json:
         if isinstance(value, dict):
-            places = ((name, f"{place}.{name.casefold()}") for name in value)
-            return {self._text(name): MASK if self._hides(at) else self._masked(value[name], at) for name, at in places}
+            paths = ((name, f"{path}.{name.casefold()}") for name in value)
+            return {
+                self._masked_echoes(name): MASK if self._is_sensitive(at) else self._masked(value[name], at)
+                for name, at in paths
+            }
         if isinstance(value, list):
-            return [self._masked(item, place) for item in value]
+            return [self._masked(item, path) for item in value]
         if (inside := _json_in(value)) is not None:
-            masked = jsonvalue.encode(self._masked(inside, place))
-            return self._text(value if masked == jsonvalue.encode(inside) else masked.decode())
-        if isinstance(value, str | int | Number) and (text := self._prose(str(value))) != str(value):
+            masked = jsonvalue.encode(self._masked(inside, path))
+            return self._masked_echoes(value if masked == jsonvalue.encode(inside) else masked.decode())
+        if isinstance(value, str | int | Number) and (text := self._masked_fields_in_text(str(value))) != str(value):
             return text
         return value
 
-    def _prose(self, text: str) -> str:
+    def _masked_fields_in_text(self, text: str) -> str:
         kept, after = [], 0
-        for start, end, _ in self._quoted(text):
+        for start, end, _ in self._fields_in_text(text):
             kept.append(text[after:start])
             after = end
-        return self._text(f'"{MASK}"'.join([*kept, text[after:]]))
+        return self._masked_echoes(f'"{MASK}"'.join([*kept, text[after:]]))
 
-    def _text(self, text: str) -> str:
+    def _masked_echoes(self, text: str) -> str:
         if self._blind or len(self._echoes) > _MOST_ECHOES:
             return MASK
         for secret in self._echoes:
@@ -125,7 +135,7 @@ class Mask:
 
 
 def _value_at(text: str, start: int) -> tuple[Json, int]:
-    """And where it ends. One that cannot be read, as when it is cut short, takes the rest of the text."""
+    """The value that starts there, and its end. A value that cannot be read takes the rest of the text."""
     if quoted := _SINGLE_QUOTED.match(text, start):
         return quoted[1], quoted.end()
     try:
@@ -139,3 +149,30 @@ def _json_in(value: Json) -> Json:
         with contextlib.suppress(BadJson):
             return jsonvalue.decode(value.encode(errors="replace"), lenient=True)
     return None
+
+
+def _without_large_parts(value: Json, left_out: list[Json], levels: int = _MOST_LEVELS) -> Json:
+    """The value with LEFT_OUT in place of its large parts, which are appended to `left_out`."""
+    if not jsonvalue.is_heavy(value):
+        return value.decoded() if isinstance(value, LargeScalar) else value
+    if levels and isinstance(value, dict) and len(value) <= _MOST_MEMBERS:
+        member = value.undecoded if isinstance(value, LargeObject) else value.get
+        lighter = {name: _without_large_parts(member(name), left_out, levels - 1) for name in value}
+        if not jsonvalue.is_heavy(lighter):
+            return lighter
+    left_out.append(value)
+    return LEFT_OUT
+
+
+def _may_hold(values: list[Json], names: Iterable[str]) -> bool:
+    """Whether a field of one of these casefolded names could be anywhere in the values."""
+    wanted = [name.encode() for name in names if name != "*"]
+    if values and not all(re.fullmatch(rb"[\w -]+", name) for name in wanted):
+        return True
+    tail = b""
+    for text in jsonvalue.pieces(values):
+        lower = tail + text.lower()
+        if any(name in lower for name in wanted) or (b"\\" in lower and _ESCAPED_LETTER.search(lower)):
+            return True
+        tail = lower[-256:]
+    return False

@@ -281,7 +281,7 @@ async def test_partial_success_is_in_protobuf_too(gateways):
 
 
 async def test_bad_export_gets_a_status_that_names_the_cause(gateways):
-    agent, large = await gateways.start(), b" " * (otlp.LARGEST + 1)
+    agent, large = await gateways.start(), b" " * (otlp.MOST_BYTES + 1)
     crowd = json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": [{}] * (otlp.MOST_SPANS + 1)}]}]})
     cases = [
         ("text/plain", "", b"{}", 415, "Content-Type"),

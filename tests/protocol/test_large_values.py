@@ -1,12 +1,13 @@
 """A large message is read in batches. These hold that against reading it in one go, with batches of a few bytes."""
 
 import json
+import operator
 import random
 import re
 
 import pytest
 
-from gateway.protocol import answers, jsontext, jsonvalue, packing, scanning
+from gateway.protocol import answers, jsonvalue, large, packing, scanning
 from gateway.protocol.jsonvalue import BadJson
 
 NUMBERS = "0 -0 7 -12 1.0 1.50 -0.0 0.001 -0.25 10.01 1e3 1E-2 12e39 1e40 0e5 123.456e+7".split()
@@ -128,10 +129,10 @@ def test_a_stored_value_is_the_same_value(dice):
 def test_an_edited_object_is_spelled_as_an_ordinary_one_is(dice):
     for _ in range(150):
         text = a_message(dice)
-        for large, plain in zip(scanned(text, is_request=True).values(), jsonvalue.decode(text).values(), strict=True):
+        for kept, plain in zip(scanned(text, is_request=True).values(), jsonvalue.decode(text).values(), strict=True):
             if isinstance(plain, dict) and plain:
                 gone, changed = dice.choice(list(plain)), dice.choice([*plain, "new"])
-                edited = [jsonvalue.without(it, [gone]) | {changed: [1]} for it in (large, plain)]
+                edited = [jsonvalue.without(it, [gone]) | {changed: [1]} for it in (kept, plain)]
                 assert jsonvalue.canonical(edited[0]) == jsonvalue.canonical(edited[1])
                 assert as_written(jsonvalue.encode(edited[0])) == as_written(jsonvalue.encode(edited[1]))
 
@@ -143,9 +144,9 @@ def test_a_damaged_request_is_refused_exactly_when_a_small_one_would_be(dice):
         damage = dice.choice([b"", b",", b'"', b"]", b"}", b"\\", b"\xff", b"\\ud800", b'"error":1,', b"NaN", b"\n"])
         text, deepest = text[:at] + damage + text[at + dice.randrange(2) :], dice.choice([4, 200])
         try:
-            value = jsontext.decode(text)
+            value = jsonvalue.decode(text)
             expected = (
-                None if jsontext.has_lone_surrogate(value) or jsontext.depth(value) > deepest else reference(text)
+                None if jsonvalue.has_lone_surrogate(value) or jsonvalue.depth(value) > deepest else reference(text)
             )
         except BadJson:
             expected = None
@@ -160,9 +161,36 @@ async def test_an_answer_is_read_and_cleaned_as_a_small_one_is(dice):
         text = a_message(dice)
         at = dice.randrange(len(text))
         text = text[:at] + dice.choice([b"", b"", b"\xff", b"\\ud800", b'"error":NaN,', b'"id":1,"id":2,']) + text[at:]
-        small, large = answers.receive(text), answers.receive(await answers.scanned(text))
-        assert (small is None) == (large is None)
+        small, big = answers.receive(text), answers.receive(await answers.scanned(text))
+        assert (small is None) == (big is None)
         if small:
             expected = json.loads(small.raw, parse_constant=str)
-            assert json.loads(large.raw, parse_constant=str) == expected
-            assert json.loads(jsonvalue.encode(large.body), parse_constant=str) == expected
+            assert json.loads(big.raw, parse_constant=str) == expected
+            assert json.loads(jsonvalue.encode(big.body), parse_constant=str) == expected
+
+
+def test_a_stored_value_keeps_a_key_that_a_later_release_indexes(monkeypatch):
+    texts = []
+    outline = packing.take_apart(scanned(b'{"id":1,"novel":2}'), texts)
+    monkeypatch.setattr(large, "PROTOCOL_KEYS", large.PROTOCOL_KEYS | {"novel"})
+    assert packing.put_together(outline, iter(texts))["novel"] == 2
+
+
+@pytest.mark.parametrize(
+    ("plain", "read"),
+    [
+        ([3, 1, 3], lambda value: (value.index(1), value.count(3), value * 2, 2 * value, [*reversed(value)])),
+        ([3, 1, 3], lambda value: (value < [4], operator.lt([2], value), sorted(value), value.copy())),
+        ({"b": 1, "a": 2}, lambda value: ([*reversed(value)], {**value}, [*value.items()], [*value.values()])),
+    ],
+)
+def test_a_large_value_reads_as_an_ordinary_one_does(plain, read):
+    assert read(scanned(json.dumps(plain).encode())) == read(plain)
+
+
+async def test_a_large_batch_gives_the_messages_that_a_small_one_would(dice, monkeypatch):
+    monkeypatch.setattr(jsonvalue, "needs_scan", lambda text: True)
+    for _ in range(60):
+        text = b" [%b,1,%b]" % (a_message(dice), a_message(dice))
+        small = [json.loads(answers.receive(part).raw) for part in answers.split_batch(text) if part != b"null"]
+        assert [json.loads(received.raw) async for received in answers.receive_each(text)] == small

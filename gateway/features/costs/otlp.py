@@ -1,4 +1,4 @@
-"""The bytes of an OTLP/HTTP trace export and of its answers, as protobuf or JSON."""
+"""Decodes an OTLP/HTTP trace export, and encodes the answer to it, as protobuf or JSON."""
 
 import gzip
 import io
@@ -16,9 +16,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
 )
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
-LARGEST = 16 * 1024 * 1024
+MOST_BYTES = 16 * 1024 * 1024
 MOST_SPANS = 20_000
-SMALLER = "Send smaller batches (OTEL_BSP_MAX_EXPORT_BATCH_SIZE), or leave message contents out"
+SIZE_ADVICE = "Send smaller batches (OTEL_BSP_MAX_EXPORT_BATCH_SIZE), or leave message contents out"
 
 
 class BadExport(Exception):
@@ -41,23 +41,23 @@ class Exported:
     of_resource: dict[str, object]
 
 
-# The fields that are read, under the names that the protobuf classes give them.
-class _Json(msgspec.Struct, rename="camel"):
+# The JSON form of the fields that are read. They have the protobuf classes' names, so one reader serves both forms.
+class _CamelCase(msgspec.Struct, rename="camel"):
     pass
 
 
-class _Value(_Json):
+class _JsonValue(_CamelCase):
     string_value: str | None = None
     int_value: int | None = None
     double_value: float | None = None
 
 
-class _Attribute(_Json):
+class _Attribute(_CamelCase):
     key: str = ""
     value: msgspec.Raw = msgspec.Raw(b"{}")
 
 
-class _Span(_Json):
+class _JsonSpan(_CamelCase):
     trace_id: str = ""
     span_id: str = ""
     parent_span_id: str | None = None
@@ -66,55 +66,55 @@ class _Span(_Json):
     attributes: list[_Attribute] | None = None
 
 
-class _Source(_Json):
+class _ResourceOrScope(_CamelCase):
     name: str | None = None
     attributes: list[_Attribute] | None = None
 
 
-class _ScopeSpans(_Json):
-    scope: _Source | None = None
-    spans: list[_Span] | None = None
+class _ScopeSpans(_CamelCase):
+    scope: _ResourceOrScope | None = None
+    spans: list[_JsonSpan] | None = None
 
 
-class _ResourceSpans(_Json):
-    resource: _Source | None = None
+class _ResourceSpans(_CamelCase):
+    resource: _ResourceOrScope | None = None
     scope_spans: list[_ScopeSpans] | None = None
 
 
-class _Request(_Json):
+class _JsonExport(_CamelCase):
     resource_spans: list[_ResourceSpans] | None = None
 
 
-def inflated(body: bytes, encoding: str) -> bytes:
-    """Raises BadExport."""
+def decompress(body: bytes, encoding: str) -> bytes:
+    """The body, decompressed. Raises BadExport."""
     try:
         if encoding == "gzip":
-            body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(LARGEST + 1)
+            body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MOST_BYTES + 1)
         elif encoding == "deflate":
             stream = zlib.decompressobj()
-            body = stream.decompress(body, LARGEST + 1)
-            if not stream.eof and len(body) <= LARGEST:
+            body = stream.decompress(body, MOST_BYTES + 1)
+            if not stream.eof and len(body) <= MOST_BYTES:
                 raise EOFError
         elif encoding not in ("", "identity"):
             raise BadExport(415, "the Content-Encoding must be gzip, deflate or none")
     except (OSError, EOFError, zlib.error):
         raise BadExport(400, f"the body is not valid {encoding}, which its Content-Encoding says it is") from None
-    if len(body) > LARGEST:
-        raise BadExport(413, f"decompressed, the body is larger than the limit of {LARGEST} bytes. {SMALLER}")
+    if len(body) > MOST_BYTES:
+        raise BadExport(413, f"decompressed, the body is larger than the limit of {MOST_BYTES} bytes. {SIZE_ADVICE}")
     return body
 
 
 def decode(body: bytes, media_type: str, wanted: Container[str]) -> list[Exported]:
-    """Only the wanted attributes are looked at, so prompts go no further. Raises BadExport."""
+    """The spans, with only the wanted attributes, so that prompts are never kept. Raises BadExport."""
     found: list[Exported] = []
     try:
         if media_type == JSON:
-            request: Any = msgspec.json.decode(body or b"{}", type=_Request, strict=False)
+            request: Any = msgspec.json.decode(body or b"{}", type=_JsonExport, strict=False)
         else:
             request = ExportTraceServiceRequest.FromString(body)
         for span in _spans_in(request, wanted):
             if len(found) == MOST_SPANS:
-                raise BadExport(413, f"the export has more than the limit of {MOST_SPANS} spans. {SMALLER}")
+                raise BadExport(413, f"the export has more than the limit of {MOST_SPANS} spans. {SIZE_ADVICE}")
             found.append(span)
     except (DecodeError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise BadExport(400, f"the body is not an OTLP trace export in {media_type}: {error}") from None
@@ -137,22 +137,22 @@ def _hex(value: bytes | str) -> str:
 
 
 def _attributes(owner: Any, wanted: Container[str]) -> dict[str, object]:
-    return {it.key: _value(it.value) for it in getattr(owner, "attributes", None) or () if it.key in wanted}
+    return {pair.key: _value(pair.value) for pair in getattr(owner, "attributes", None) or () if pair.key in wanted}
 
 
 def _value(value: Any) -> object:
     """None for what is neither text nor a number."""
     if isinstance(value, msgspec.Raw):
         try:
-            given = msgspec.structs.astuple(msgspec.json.decode(value, type=_Value, strict=False))
+            given = msgspec.structs.astuple(msgspec.json.decode(value, type=_JsonValue, strict=False))
         except (msgspec.DecodeError, UnicodeError):
             return None
-        return next((it for it in given if it is not None), None)
+        return next((field for field in given if field is not None), None)
     kind = value.WhichOneof("value")
-    return getattr(value, kind) if kind in _Value.__struct_fields__ else None
+    return getattr(value, kind) if kind in _JsonValue.__struct_fields__ else None
 
 
-def success(media_type: str, rejected: int, why: str) -> bytes:
+def success_body(media_type: str, rejected: int, why: str) -> bytes:
     if media_type == JSON:
         partial = {"rejectedSpans": str(rejected), "errorMessage": why}
         return msgspec.json.encode({"partialSuccess": partial} if rejected else {})
@@ -163,5 +163,5 @@ def success(media_type: str, rejected: int, why: str) -> bytes:
     return bytes(response.SerializeToString())
 
 
-def failure(media_type: str, why: str) -> bytes:
+def failure_body(media_type: str, why: str) -> bytes:
     return msgspec.json.encode({"message": why}) if media_type == JSON else Status(message=why).SerializeToString()

@@ -1,4 +1,4 @@
-"""Decodes a large export of spans in a process of its own, since a decoder holds the interpreter's lock to its end."""
+"""Decodes a large export of spans in a child process, because the decoders hold the GIL until they finish."""
 
 import os
 import pickle
@@ -12,10 +12,11 @@ _LARGEST_IN_PROCESS = 1024 * 1024
 
 
 def decode(body: bytes, media_type: str, wanted: Container[str]) -> list[otlp.Exported]:
-    """`otlp.decode`, for a thread."""
+    """Like `otlp.decode`. It blocks, so call it in a thread."""
     if len(body) <= _LARGEST_IN_PROCESS:
         return otlp.decode(body, media_type, wanted)
-    # It imports from where this process does, and not from the working folder.
+    # The process pools of anyio and multiprocessing start Python without -P, so their workers would run any file in
+    # the working folder that is named like a standard module.
     output = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
         input=pickle.dumps((body, media_type, wanted)),

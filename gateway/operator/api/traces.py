@@ -20,8 +20,8 @@ from gateway.operator.api.routing import ApiRequest
 from gateway.telemetry import logs
 
 # Tool calls wait for the same writer, so a large export goes in several transactions.
-_AT_ONCE = 50
-_CROWDED = "too many spans are waiting for a call to carry their trace: name the run in onceward.run"
+_SPANS_PER_TRANSACTION = 50
+_TOO_MANY_WAITING = "too many spans are waiting for a call to carry their trace: name the run in onceward.run"
 
 
 async def receive_traces(asked: ApiRequest) -> Response:
@@ -31,35 +31,37 @@ async def receive_traces(asked: ApiRequest) -> Response:
         return _failure(otlp.JSON, 415, f"the Content-Type must be {otlp.PROTOBUF} or {otlp.JSON}")
     whose = asked.whose
     try:
-        found, rejected = await asyncio.to_thread(_read, asked, await _body(asked), media_type)
+        found, rejected = await asyncio.to_thread(_usage_spans, asked, await _read_body(asked), media_type)
         for principal, own in (await _by_principal(asked, whose, found, rejected)).items():
-            rejected += Counter({_CROWDED: await _count(asked, principal, own)})
+            rejected += Counter({_TOO_MANY_WAITING: await _store(asked, principal, own)})
     except BadExport as error:
         return _failure(media_type, error.status, str(error))
     except LedgerUnavailable:
         return _failure(media_type, 503, "the ledger is unavailable. Send it again: no span is counted twice")
-    why = "; ".join(cause for cause, _ in rejected.most_common(5))
+    reason = "; ".join(cause for cause, _ in rejected.most_common(5))
     if rejected:
         # Few exporters show a partial success to anyone.
-        logs.warning("spans_rejected", principal=asked.principal.name, spans=rejected.total(), cause=why)
-    return Response(otlp.success(media_type, rejected.total(), why), media_type=media_type)
+        logs.warning("spans_rejected", principal=asked.principal.name, spans=rejected.total(), cause=reason)
+    return Response(otlp.success_body(media_type, rejected.total(), reason), media_type=media_type)
 
 
-def _failure(media_type: str, status: int, why: str) -> Response:
-    return Response(otlp.failure(media_type, why), status, {"retry-after": "1"} if status == 503 else None, media_type)
+def _failure(media_type: str, status: int, reason: str) -> Response:
+    return Response(
+        otlp.failure_body(media_type, reason), status, {"retry-after": "1"} if status == 503 else None, media_type
+    )
 
 
-async def _body(asked: ApiRequest) -> bytes:
+async def _read_body(asked: ApiRequest) -> bytes:
     body = bytearray()
     async for chunk in asked.request.stream():
         body += chunk
-        if len(body) > otlp.LARGEST:
-            raise BadExport(413, f"the body is larger than the limit of {otlp.LARGEST} bytes. {otlp.SMALLER}")
+        if len(body) > otlp.MOST_BYTES:
+            raise BadExport(413, f"the body is larger than the limit of {otlp.MOST_BYTES} bytes. {otlp.SIZE_ADVICE}")
     return bytes(body)
 
 
-def _read(asked: ApiRequest, body: bytes, media_type: str) -> tuple[list[UsageSpan], Counter[str]]:
-    body = otlp.inflated(body, asked.request.headers.get("content-encoding", "").strip().lower())
+def _usage_spans(asked: ApiRequest, body: bytes, media_type: str) -> tuple[list[UsageSpan], Counter[str]]:
+    body = otlp.decompress(body, asked.request.headers.get("content-encoding", "").strip().lower())
     prices = asked.gateway.config.allowance_of(asked.principal.name).prices
     found, rejected = cost_rules.spans_with_usage(
         export_decoding.decode(body, media_type, cost_rules.ATTRIBUTES), prices
@@ -70,7 +72,7 @@ def _read(asked: ApiRequest, body: bytes, media_type: str) -> tuple[list[UsageSp
     if pinned := asked.query.get("run"):
         own = [span for span in found if span.named in (None, pinned)]
         rejected += Counter({"the JWT is pinned to another run than onceward.run names": len(found) - len(own)})
-        # In a trace of their own, they can displace no other run's spans.
+        # The spans get a trace id of their own, so that they cannot displace another run's spans.
         found = [replace(span, named=pinned, trace=digest(pinned, span.trace).hex()) for span in own]
     return found, rejected
 
@@ -80,28 +82,28 @@ async def _by_principal(
 ) -> dict[str, list[UsageSpan]]:
     if not found:
         return {}
-    # A read that no budget binds is recorded in the background, and its trace with it.
+    # Reads outside any budget are recorded in the background, and the lookup below needs their trace ids.
     await asked.gateway.call_recorder.flush()
     if whose or not asked.gateway.config.has_agents:
         return {whose.get("principal", ANONYMOUS): found}
     alike = {(span.trace, span.named, span.conversation): span for span in found}
-    owners, sorted_out = {}, dict[str, list[UsageSpan]]()
+    owners, by_principal = {}, dict[str, list[UsageSpan]]()
     for key, span in alike.items():
         owners[key] = await asked.gateway.ledger.read(partial(span_store.owners, span=span))
     for span in found:
         match owners[span.trace, span.named, span.conversation]:
             case [principal]:
-                sorted_out.setdefault(principal, []).append(span)
+                by_principal.setdefault(principal, []).append(span)
             case _:
                 rejected["the span's run is new, or several principals have one like it: add ?principal="] += 1
-    return sorted_out
+    return by_principal
 
 
-async def _count(asked: ApiRequest, principal: str, found: list[UsageSpan]) -> int:
-    """Says how many found no room to wait."""
+async def _store(asked: ApiRequest, principal: str, found: list[UsageSpan]) -> int:
+    """Stores the spans, and returns how many were dropped because too many are waiting for their trace."""
     ledger, allowance, dropped = asked.gateway.ledger, asked.gateway.config.allowance_of(principal), 0
-    for start in range(0, len(found), _AT_ONCE):
-        batch = found[start : start + _AT_ONCE]
+    for start in range(0, len(found), _SPANS_PER_TRANSACTION):
+        batch = found[start : start + _SPANS_PER_TRANSACTION]
         locks = await ledger.read(partial(span_store.locks_of, principal=principal, batch=batch, allowance=allowance))
         receive = partial(span_store.receive, principal=principal, batch=batch, allowance=allowance)
         dropped += await ledger.write(receive, locks)
