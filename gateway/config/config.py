@@ -65,7 +65,7 @@ class Principal:
 
 
 class FormerName(NamedTuple):
-    """A name under which an agent's operations were once made."""
+    """A name under which an agent's or an upstream's operations were once made."""
 
     name: str
     until: int | None = None
@@ -163,6 +163,8 @@ class UpstreamConfig:
     pins: Mapping[str, frozenset[str]]
     """For each pinned tool, the digests of the definitions that it may have."""
     autonomy: Tier | None = None
+    former_ids: tuple[FormerName, ...] = ()
+    """Ids that it had before it moved, and that other upstreams still have."""
     sensitive: tuple[ArgumentPath, ...] = ()
     """The top level's, which hold for each of its tools."""
 
@@ -221,7 +223,8 @@ class Config:
 
     def upstream_for(self, server: str) -> UpstreamConfig | None:
         """The one that has this id. None if it has been removed, or is another gateway's."""
-        return next((upstream for upstream in self.upstreams.values() if upstream.id == server), None)
+        moved = {former.name: upstream for upstream in self.upstreams.values() for former in upstream.former_ids}
+        return next((upstream for upstream in self.upstreams.values() if upstream.id == server), moved.get(server))
 
     def allowance_of(self, principal: str) -> Allowance:
         return self.allowances.get(principal, self.allowance)
