@@ -20,9 +20,9 @@ async def test_pages_agree_with_a_real_run(gateways, upstream):
     record = (await agent.api("GET", "/v1/runs/r/record")).text
     checkpoint = (await agent.act("/v1/runs/r/settlement"))["steps"][0]["checkpoint"]
     script = {}
-    exec(re.search(r"^```python\n(.*?)^```", page("certificates"), re.M | re.S)[1], script)
+    exec(re.search(r"^```python\n(.*?)^```", page("runs"), re.M | re.S)[1], script)
 
-    assert first_column("certificates", "The payload") == json.loads(base64.b64decode(envelope["payload"])).keys()
+    assert first_column("runs", "The payload") == json.loads(base64.b64decode(envelope["payload"])).keys()
     assert first_column("runs", "The record") - {"type"} == {json.loads(line)["type"] for line in record.splitlines()}
     assert first_column("runs", "Checkpoints") == checkpoint.keys()
     assert script["events_match"](json.dumps(envelope), record)

@@ -26,7 +26,7 @@ OFFERED = dict(commands(typer.main.get_command(app)))
 def options_in(cell):
     """A command with many has them in the tables of the page that the cell links to, from that heading on."""
     if link := re.fullmatch(r"\[.*\]\((\w+)\.md#(.*)\)", cell):
-        text = re.split(rf"^## {link[2].replace('-', ' ')}\n", page(link[1]), flags=re.M | re.I)[1]
+        text = re.split(rf"^#+ {link[2].replace('-', ' ')}\n", page(link[1]), flags=re.M | re.I)[1]
         table = r"^\| (?:Option|Threshold) \|.*?\n\n"
         tables = re.findall(table, text, re.M | re.S)
         kept = tables[:1] + [it for it in tables[1:2] if it.startswith("| Threshold")]

@@ -34,19 +34,19 @@ SECTIONS = {
     "Capture": ("configuration", tools.CaptureSection),
     "Sums": ("budgets", tools.SumSection),
     "Loops": ("budgets", spending.LoopsSection),
-    "Prices": ("costs", spending.PriceSection),
-    "Fields": ("webhooks", gateway.WebhookSection),
+    "Prices": ("budgets", spending.PriceSection),
+    "Webhooks": ("operating", gateway.WebhookSection),
     "Upstreams": ("configuration", gateway.UpstreamSection),
     "Rules": ("configuration", tools.RuleSection),
     "Business keys": ("configuration", tools.KeySection),
     "Limits": ("configuration", gateway.LimitsSection),
-    "Principals": ("access", gateway.PrincipalSection),
-    "JWTs": ("access", gateway.JwtSection),
+    "Principals": ("configuration", gateway.PrincipalSection),
+    "JWTs": ("configuration", gateway.JwtSection),
     "forward_key": ("checks", checks.ForwardKeySection),
     "verify": ("checks", checks.VerifySection),
     "before": ("checks", checks.BeforeSection),
-    "approval": ("approvals", checks.ApprovalSection),
-    "Owners": ("approvals", checks.OwnersSection),
+    "Approvals": ("checks", checks.ApprovalSection),
+    "Owners": ("checks", checks.OwnersSection),
     "undo": ("runs", checks.UndoSection),
     "The plan": ("runs", plan_settings.Plan),
     "Steps": ("runs", plan_settings.Step),
@@ -118,11 +118,11 @@ def test_every_refusal_is_listed_with_its_retry():
 
 
 def test_webhook_events_are_listed():
-    assert first_column("webhooks", "Events") == set(Topic)
+    assert first_column("operating", "Events") == set(Topic)
 
 
 def test_tiers_statuses_and_failure_classes_are_listed():
-    assert first_column("approvals", "Tiers") == set(config_checks.Tier)
+    assert first_column("checks", "Tiers") == set(config_checks.Tier)
     assert first_column("runs", "Statuses") == set(steps.Status)
     assert first_column("runs", "Failure classes") == {*failures.Class, failures.CANNOT_TELL}
 
@@ -133,7 +133,7 @@ def test_policy_findings_are_listed():
 
 
 def test_usage_fields_are_listed():
-    assert first_column("calling", "Usage") == set(Usage.model_fields)
+    assert first_column("budgets", "Usage") == set(Usage.model_fields)
 
 
 def test_decision_table_has_every_state():
@@ -176,7 +176,7 @@ def test_environment_variables_are_listed():
     assert listed == {*re.findall(r"\bONCEWARD_[A-Z_]+", SOURCE), "OTEL_*"}
     standard = set(re.findall(r"\bOTEL_[A-Z_]*[A-Z]\b", SOURCE))
     assert standard and {*standard, *INHERITED} <= set(
-        re.findall(r"`(\w+)", page("telemetry") + page("costs") + page("stdio"))
+        re.findall(r"`(\w+)", page("operating") + page("budgets") + page("configuration"))
     )
 
 
@@ -197,7 +197,7 @@ def test_readme_links_to_every_page():
     assert [path.name for path in PAGES[1:] if f"]({path.relative_to(CHECKOUT)})" not in PAGES[0].read_text()] == []
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", [*PAGES, CHECKOUT / "CHANGELOG.md"], ids=lambda path: path.name)
 def test_relative_links_resolve(path):
     for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(path)):
         file, _, anchor = link.partition("#")
