@@ -65,11 +65,15 @@ tools:
       absent_after: 1ms
     # Only the same spelling of a path is known to be the same file. The probe sees what other calls have undone.
     released_by:
+      # The old text alone proves nothing: it may be a second match. Nor does the lack of a new text of several
+      # lines, which may be there with other indents or line endings.
       write_file: >-
         args.path == earlier.args.path && earlier.args.edits.all(edit, args.content.contains(edit.oldText)
-        && (!args.content.contains(edit.newText) || edit.oldText.contains(edit.newText)))
+        && !args.content.contains(edit.newText) && !edit.newText.contains('\n'))
+      # The exact reverse, with no further part that could make the edit again.
       edit_file: >-
-        args.path == earlier.args.path && earlier.args.edits.all(first, first.oldText != first.newText
+        args.path == earlier.args.path && size(args.edits) == size(earlier.args.edits)
+        && earlier.args.edits.all(first, first.oldText != first.newText
         && args.edits.exists(later, later.oldText == first.newText && later.newText == first.oldText))
     cases:
       - {when: "has(args.dryRun) && args.dryRun == true", effect: read}

@@ -131,7 +131,7 @@ tools:
   add_comment_to_pending_review:
     effect: once
     released_by:
-      delete_pending_pull_request_review: &same_pull_request >-
+      delete_pending_pull_request_review: >-
         args.owner == earlier.args.owner && args.repo == earlier.args.repo
         && args.pullNumber == earlier.args.pullNumber
       pull_request_review_write: >-
@@ -148,7 +148,10 @@ tools:
   submit_pending_pull_request_review:
     effect: once
     released_by:
-      create_pull_request_review: *same_pull_request
+      # A review with an event is posted at once, and leaves nothing new to submit.
+      create_pull_request_review: >-
+        !has(args.event) && args.owner == earlier.args.owner && args.repo == earlier.args.repo
+        && args.pullNumber == earlier.args.pullNumber
 
   # These do several jobs, chosen by `method`.
   pull_request_review_write:

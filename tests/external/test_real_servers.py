@@ -315,6 +315,22 @@ async def test_edit_applies_once_though_a_file_with_a_like_name_is_written(serve
     assert (tmp_path / "app.py").read_text() == "import os\nimport re\n"
 
 
+async def test_edit_is_made_again_after_a_write_that_undid_it_and_after_no_other(serve, tmp_path):
+    (files,) = await serve("filesystem")
+    cases = [("f(a, debug)\nf(a, debug)\n", "a, debug", "a"), ("import os\n", "import os", "import os\nimport re")]
+    for number, (original, old, new) in enumerate(cases):
+        path = tmp_path / f"{number}.py"
+        arguments, changed = await edited(files, path, original, [(old, new)])
+
+        await files.call("write_file", path=str(path), content=changed.decode() + "# end\n")
+        await files.attempt("edit_file", **arguments)
+        assert path.read_bytes() == changed + b"# end\n"
+
+        await files.call("write_file", path=str(path), content=original)
+        await files.call("edit_file", **arguments)
+        assert path.read_bytes() == changed
+
+
 # The file, and the old and new text of each part of the edit.
 EDITS = {
     "replace": ("a = 1\nb = 2\n", [("a = 1", "a = 3")]),

@@ -70,6 +70,13 @@ async def test_github_review_that_was_posted_is_not_released_by_the_end_of_anoth
         ("edit_file", {"path": "test_app.py", "edits": [{"oldText": "tea, milk", "newText": "tea"}]}),
         ("edit_file", {"path": "app.py", "edits": [{"oldText": "tea, milk", "newText": "tea, milk, sugar"}]}),
         ("edit_file", {"path": "app.py", "edits": [{"oldText": "milk", "newText": "milk!"}]}),
+        (
+            "edit_file",
+            {
+                "path": "app.py",
+                "edits": [{"oldText": "tea, milk", "newText": "tea"}, {"oldText": "tea", "newText": "tea, milk"}],
+            },
+        ),
     ],
 )
 async def test_filesystem_edit_is_not_released_by_a_write_that_leaves_it_there(gateways, upstream, tool, arguments):
@@ -80,6 +87,38 @@ async def test_filesystem_edit_is_not_released_by_a_write_that_leaves_it_there(g
     await gateway.call("edit_file", edit)
 
     assert upstream.effects.count(("edit_file", edit)) == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "content", "sent"),
+    [
+        ("a, debug", "a", "f(a)\nf(a, debug)\n# end\n", 1),
+        ("pass\n", "", "pass\n", 1),
+        ("x = 1", "x = 2", "x = 2\nx = 1\n", 1),
+        ("import os", "import os\nimport re", "import os\r\nimport re\r\n", 1),
+        ("import os", "import os\nimport re", "import os\n\nimport re\n", 1),
+        ("one()", "one()\n  two()", "\tone()\n\ttwo()\n", 1),
+        ("x = 1", "x = 2", "x = 1\n", 2),
+        ("tea", "tea, milk", "tea\n", 2),
+    ],
+)
+async def test_filesystem_write_releases_an_edit_only_if_the_edit_is_gone(gateways, upstream, old, new, content, sent):
+    gateway = await gateways.start(upstream="policy: [preset:filesystem]")
+    edit = {"path": "app.py", "edits": [{"oldText": old, "newText": new}]}
+    await gateway.call("edit_file", edit)
+    await gateway.call("write_file", {"path": "app.py", "content": content})
+    await gateway.call("edit_file", edit)
+
+    assert upstream.count("edit_file") == sent
+
+
+async def test_github_submission_is_not_released_by_a_review_that_was_never_pending(gateways, upstream):
+    gateway = await gateways.start(upstream="policy: [preset:github]")
+    await gateway.call("submit_pending_pull_request_review", PULL)
+    await gateway.call("create_pull_request_review", PULL | {"event": "COMMENT"})
+    await gateway.call("submit_pending_pull_request_review", PULL)
+
+    assert upstream.count("submit_pending_pull_request_review") == 1
 
 
 async def test_stripe_refund_is_not_repeated_by_a_new_run_or_another_reason(gateways, upstream):
