@@ -1,6 +1,6 @@
 """Tells credentials from plain settings in a server's command line, environment and headers.
 
-It goes by names and shapes. A value whose name and shape say nothing counts as a credential in the environment and in
+A value whose name and shape give no clue counts as a credential in the environment and in
 headers, where most are, and as a setting on a command line, where most are not.
 """
 
@@ -8,6 +8,8 @@ import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 
 REFERENCE = re.compile(r"(\$\{[^${}]+\})")
 URL = re.compile(r"([A-Za-z][\w+.:-]*://)(?:([^/?#\s]*)@)?([^/?#\s]*)([^?#\s]*)(?:\?([^#\s]*))?(#\S*)?")
@@ -19,7 +21,13 @@ _SECRET_WORD = (
     r"|(?:api|app|access|licen[cs]e|private)_?key"
     r"|(?<![a-z])(?:keys?(?<!/keys)|auth|(?:db|pg|ssh)?pass|pwd?|pat|pin|t?otp|creds?|salt|sig|dsn|jwt|headers?)(?![a-z]))"
 )
-_SECRET_NAME = re.compile(_SECRET_WORD, re.IGNORECASE)
+# A name may run its words together, as in --adminpass, --bindpw and --authkey.
+_SECRET_ENDING = (
+    r"(?:(?<!by)(?<!com)pass|p(?:ss?)?wd?|pword|psk|creds|(?<!mon)(?<!hot)(?<!sort)(?<!/)keys?|(?<!s)pin"
+    r"|(?:access|auth|security)[-_]?code|^-*(?:snmp[-_]?)?community)[0-9]*(?![a-z])"
+)
+_SECRET_NAME = re.compile(f"{_SECRET_WORD}|{_SECRET_ENDING}", re.IGNORECASE)
+_SECRET_PARAMETERS = {"p", "k", "t", "code", "login", "session", "sid"}
 _NAMES_NO_SECRET = re.compile(
     r"^--no-|[-_](file|path|dir|type|mode|method|provider|ttl|limit|timeout|url|uri|endpoint)$|(max|min)\w*[-_]tokens$",
     re.IGNORECASE,
@@ -32,6 +40,8 @@ _LOGIN = re.compile(
 )
 # A password with a character in it that ends a URL's host, or one after a slash in place of a colon.
 UNESCAPED_LOGIN = re.compile(r"://[^/@:\s]*:(?![0-9]+[/?])[^@\s]*[/?#][^@\s]*@|://(?!localhost/)\w+/[^/?@\s]+@")
+# A password before the host. Over HTTP, a user name alone may be a token.
+_URL_SECRET = re.compile(r"(https?://|[^/]*//[^/?#]*:)[^/?#]*@", re.IGNORECASE)
 _KNOWN_TOKEN = re.compile(r"(?<![A-Za-z0-9])([sr]k[-_]|gh[opsur]_|github_pat_|glpat-|xox[a-z]-|eyJ|AKIA|AIza)[\w-]{8}")
 _RANDOM = re.compile(
     r"(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{16}|[A-Za-z]{28}|[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-"
@@ -65,7 +75,11 @@ _WORDS_AFTER_ONE_DASH = re.compile(
     r"-(port|path|pro(xy|file|ject|tocol)|pretty|plugins?|addr(ess)?|all|allow\w*|api|app|work(dir|space|ers)|watch"
     r"|kube\w+|serve[r]?|stdio|sse|ssl|silent|source|transport|tags?|timeout|tools\w*|tls|trace|ti)(=.*|-.*)?"
 )
-_LOGIN_FLAG = re.compile(r"-[uU]|--?(proxy-)?(user|username|userid|login|logon|account|basic)", re.IGNORECASE)
+_LOGIN_FLAG = re.compile(r"-[uU]|--?([\w-]*(user|username|userid|login|logon)|account|basic)", re.IGNORECASE)
+# Oracle's user/password looks like owner/repository, so only a flag or a program's name gives it away.
+_SLASH_LOGIN = re.compile(r"(?!localhost/)[A-Za-z][\w$#]*/[^/]+")
+_CONNECT_FLAG = re.compile(r"-c|--?([\w-]*conn(ect(ion)?)?([-_]?str(ing)?)?|db|database|target|oracle)", re.IGNORECASE)
+_ORACLE_PROGRAM = re.compile(r"oracle|sqlplus|sqlcl|sqlldr|\b(sql|rman|expdp|impdp)$", re.IGNORECASE)
 _IDS = re.compile(r"[0-9]+:[0-9]+|root:root")
 # What follows the colon of an image, a host or an entry point.
 _AFTER_A_NAME = re.compile(
@@ -86,7 +100,7 @@ def looks_random(text: str) -> bool:
 
 
 def holds_a_secret(text: str) -> bool:
-    """Whether it has a token, a login, a named secret or the like of a password in it."""
+    """Whether the text has a token, a login, a named secret or a word that looks like a password."""
     bare = REFERENCE.sub("", text)
     if looks_random(text) or _SECRET_INSIDE.search(bare) or _LOGIN.search(bare) or UNESCAPED_LOGIN.search(bare):
         return True
@@ -101,14 +115,14 @@ def _looks_like_a_password(word: str) -> bool:
 
 
 def is_a_path(text: str) -> bool:
-    """Base64 may start with a slash too, and a login may follow one."""
+    """Whether the text is a file path, and not base64 or a login that starts with a slash."""
     if not _PATH.fullmatch(text) or _KNOWN_TOKEN.search(text):
         return False
     return os.path.exists(text) or not (_LOGIN.search(text) or "+" in text or _SECRET_INSIDE.search(text))
 
 
 def is_a_setting(name: str, value: str) -> bool:
-    """For a variable or a header: whether its name and its value show that it is no secret."""
+    """Whether the name and value of a variable or a header show that it is no secret."""
     if SWITCH.fullmatch(value) or not value:
         return True
     if names_a_secret(name):
@@ -127,7 +141,7 @@ def is_a_setting(name: str, value: str) -> bool:
     return bool(named) and not any(secret_arguments(["", *value.split()]))
 
 
-def split_attached(word: str) -> tuple[str, str] | None:
+def _split_attached(word: str) -> tuple[str, str] | None:
     """A one-letter flag and the secret that is written right after it, as in `-pPASSWORD`."""
     if not re.fullmatch(r"-[A-Za-z].+", word, re.DOTALL) or _WORDS_AFTER_ONE_DASH.fullmatch(word):
         return None
@@ -135,14 +149,16 @@ def split_attached(word: str) -> tuple[str, str] | None:
     named = re.fullmatch(r"-(password|passwd|pass|pwd?|token|secret|key|auth|api-?key)(-[a-z-]+)?(=.*)?", word)
     if named or re.fullmatch(r"[A-Za-z]{1,2}", value):
         return None
-    return (flag, value) if flag_takes_a_secret(flag, value.removeprefix("=")) else None
+    return (flag, value) if _flag_takes_a_secret(flag, value.removeprefix("=")) else None
 
 
-def flag_takes_a_secret(flag: str, value: str, *, of_launcher: bool = False) -> bool:
+def _flag_takes_a_secret(flag: str, value: str, *, of_launcher: bool = False) -> bool:
     """`of_launcher`: the flag is given to a program such as npx or docker, whose one-letter flags name packages."""
     if _LOGIN_FLAG.fullmatch(flag):
         is_script = _FILE.fullmatch(value) or is_a_path(value)
         return bool(re.search(r"[:/%]", value)) and not (is_script or _IDS.fullmatch(value))
+    if _CONNECT_FLAG.fullmatch(flag) and _is_slash_login(value):
+        return True
     if len(flag) == 2 and flag[1] in _SECRET_LETTERS:
         known = _PORTS.fullmatch(value) or _COMMON_VALUE.fullmatch(value) or SWITCH.fullmatch(value)
         named = is_a_path(value) or URL.fullmatch(value) or (of_launcher and _PACKAGE.fullmatch(value))
@@ -150,11 +166,20 @@ def flag_takes_a_secret(flag: str, value: str, *, of_launcher: bool = False) -> 
     return names_a_secret(flag) and "header" not in flag.lower() and not SWITCH.fullmatch(value)
 
 
+def _is_slash_login(word: str) -> bool:
+    return bool(_SLASH_LOGIN.fullmatch(word)) and not (_FILE.fullmatch(word) or os.path.exists(word))
+
+
+def is_secret_parameter(name: str, value: str) -> bool:
+    """Whether the name of a URL's query parameter marks its value as a secret."""
+    return (names_a_secret(name) or name in _SECRET_PARAMETERS) and not SWITCH.fullmatch(value)
+
+
 def is_secret_alone(word: str) -> bool:
-    """For an argument that no flag marks. It may be a whole command line, as after `sh -c`."""
+    """Whether an argument that no flag marks holds a secret. It may be a whole command line, as after `sh -c`."""
     if os.path.exists(word):
         return False
-    if len(words := word.split()) > 1 and any(secret_arguments(["", *(it.strip("\"'") for it in words)])):
+    if len(words := word.split()) > 1 and any(secret_arguments(["", *(part.strip("\"'") for part in words)])):
         return True
     if is_a_path(word):
         return False
@@ -163,33 +188,91 @@ def is_secret_alone(word: str) -> bool:
     return holds_a_secret(word) or bool(pair and not _AFTER_A_NAME.fullmatch(pair[1]))
 
 
-def with_flags(command: Sequence[str]) -> Iterator[tuple[str, str, bool]]:
-    """Each argument as: the flag that it is the value of or "", itself, and whether a launcher reads that flag."""
-    of_launcher = os.path.basename(command[0]) in _LAUNCHERS
+class ArgumentKind(Enum):
+    PLAIN = auto()
+    FLAG_VALUE = auto()
+    """A secret, by the flag before it."""
+    ATTACHED = auto()
+    """A secret that is written right after a one-letter flag."""
+    UNMARKED = auto()
+    """A secret, by its own shape."""
+    ASSIGNED = auto()
+    """The value of a variable or a header: a secret unless `is_a_setting`."""
+    URL = auto()
+    """Some of its parts may be secrets."""
+
+
+@dataclass(frozen=True)
+class CommandArgument:
+    """One word of a command line, which is `prefix + value`. Only the value can hold a secret."""
+
+    kind: ArgumentKind
+    prefix: str
+    value: str
+    name: str = ""
+    """The flag, variable or header that the value is for."""
+
+
+def classify_arguments(command: Sequence[str]) -> Iterator[CommandArgument]:
+    """Classifies each word after the program. `init` and the log's masking both go by this."""
+    of_launcher, of_oracle = os.path.basename(command[0]) in _LAUNCHERS, bool(_ORACLE_PROGRAM.search(command[0]))
     for before, word in itertools.pairwise(["", *command[1:]]):
-        is_flag = re.fullmatch(r"-[\w-]+", before) and not split_attached(before)
+        is_flag = re.fullmatch(r"-[\w-]+", before) and not _split_attached(before)
         flag = before if is_flag and not word.startswith("--") else ""
-        yield flag, word, of_launcher
+        if of_oracle and not (flag or of_launcher) and _is_slash_login(word):
+            yield CommandArgument(ArgumentKind.UNMARKED, "", word)
+        else:
+            yield _classify(flag, "", word, of_launcher=of_launcher)
+        of_oracle = of_oracle or bool(_ORACLE_PROGRAM.search(word))
         # The launcher's own flags end at the package or the image.
         takes_no_value = flag in ("", "-y", "--yes", "-i", "-t", "-it", "--rm", "--init", "-q")
         if takes_no_value and not word.startswith("-") and word not in ("run", "exec", "tool", "x"):
             of_launcher = False
 
 
+def _classify(flag: str, prefix: str, word: str, *, of_launcher: bool = False) -> CommandArgument:
+    if flag and _flag_takes_a_secret(flag, word, of_launcher=of_launcher):
+        return CommandArgument(ArgumentKind.FLAG_VALUE, prefix, word, flag)
+    if attached := _split_attached(word):
+        return CommandArgument(ArgumentKind.ATTACHED, prefix + attached[0], attached[1], attached[0])
+    if URL.fullmatch(word):
+        return CommandArgument(ArgumentKind.URL, prefix, word)
+    if (assigned := ASSIGNMENT.fullmatch(word)) and not looks_random(assigned[1]):
+        name, sign, value = assigned.groups()
+        if flag in ("-e", "--env", "-H") or names_a_secret(flag) or (names_a_secret(name) and sign == "="):
+            return CommandArgument(ArgumentKind.ASSIGNED, prefix + name + sign, value, name)
+        if name.startswith("-") and sign == "=":
+            return _classify(name, prefix + name + sign, value)
+    secret = "header" in flag.lower() or is_secret_alone(word) or _assigned_secret(word)
+    return CommandArgument(ArgumentKind.UNMARKED if secret else ArgumentKind.PLAIN, prefix, word)
+
+
+def _assigned_secret(word: str) -> str | None:
+    """The secret value in a word such as `userid=scott/tiger`, `--adminpass:tiger` or `/P:tiger`."""
+    if not (assigned := ASSIGNMENT.fullmatch(word.removeprefix("/"))):
+        return None
+    name, value = assigned[1].lstrip("-"), assigned[3]
+    flag = f"-{name}" if word.startswith("/") else f"--{name}"
+    return value if _flag_takes_a_secret(flag, value) or is_secret_alone(value) else None
+
+
 def secret_arguments(command: Sequence[str]) -> Iterator[str]:
     """The arguments, or the values in them, that hold a secret."""
-    for flag, word, of_launcher in with_flags(command):
-        assigned = ASSIGNMENT.fullmatch(word)
-        if flag and flag_takes_a_secret(flag, word, of_launcher=of_launcher):
-            yield word
-        elif attached := split_attached(word):
-            yield attached[1]
-        elif assigned and flag in ("-e", "--env", "-H", "--header"):
-            yield from () if is_a_setting(assigned[1], assigned[3]) else (assigned[3],)
-        elif assigned and (flag_takes_a_secret(assigned[1], assigned[3]) or is_secret_alone(assigned[3])):
-            yield assigned[3]
-        elif is_secret_alone(word):
-            yield word
+    for argument in classify_arguments(command):
+        value = argument.value
+        match argument.kind:
+            case ArgumentKind.ASSIGNED:
+                secret = not is_a_setting(argument.name, value)
+            case ArgumentKind.URL:
+                secret = is_secret_alone(value) or any(_secret_parameters(value)) or bool(_URL_SECRET.match(value))
+            case kind:
+                secret = kind is not ArgumentKind.PLAIN
+        if secret:
+            yield value
+
+
+def _secret_parameters(url: str) -> Iterator[str]:
+    return (value for name, value in re.findall(r"[?&]([^=&#]+)=([^&#]+)", url) if is_secret_parameter(name, value))
 
 
 def of_server(command: Sequence[str], env: Mapping[str, str]) -> set[str]:
@@ -207,10 +290,13 @@ def _parts_of(secret: str) -> Iterator[str]:
     elif url := URL.fullmatch(secret):
         yield (url[2] or "").partition(":")[2] or url[2] or ""
         yield from filter(holds_a_secret, re.split("[/;]", f"{url[3]}{url[4]}"))
+        yield from _secret_parameters(secret)
     elif login := re.fullmatch(r"(?:\S*?:)??[\w.@-]+[:/%](?!//)([^@\s]+)(@\S*)?", secret):
         yield login[1]
     yield re.sub(r"^(Bearer|Basic|Token) +", "", secret)
     pairs = re.findall(r"""([\w-]+)["']?\s*[:=]\s*["']?([^\s"';&,]+)""", secret)
     yield from (value for name, value in pairs if names_a_secret(name))
+    if value := _assigned_secret(secret):
+        yield from (value, *_parts_of(value))
     if len(words := secret.split()) > 1:
         yield from secret_arguments(["", *(word.strip("\"'") for word in words)])

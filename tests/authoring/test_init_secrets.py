@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from gateway.config import credentials
 from gateway.config.load import load_file
 from tests.support.commands import onceward
 
@@ -48,8 +49,23 @@ SECRET_COMMANDS = [
     f"db-mcp db.internal ann S3cret{WORD}",
     f"db-mcp --unheard-of '{WORD}!7'",
     f"db-mcp -p '${{DB_PASS:-{WORD}}}'",
+    *(
+        f"db-mcp --{name}{sign}{WORD}"
+        for name in "adminpass rootpw bindpw userpass authkey masterkey dbpwd pswd pword simpin access-code".split()
+        for sign in " =:"
+    ),
+    *(f"db-mcp {flag}scott/{WORD}" for flag in ("--connect ", "--conn=", "--connect-string ", "--db-user ", "userid=")),
+    f"sqlplus-mcp scott/{WORD}",
+    f"npx -y oracle-mcp scott/{WORD}",
+    f"db-mcp /P:{WORD}",
+    f"db-mcp upstream=admin:{WORD}",
+    f"docker run -e=DB_X={WORD} mcp/db",
+    f"mcp-remote https://{WORD}@a.test/mcp",
+    f"mcp-remote https://a.test/mcp?sid={WORD}",
 ]
 PLAIN_COMMANDS = [
+    "db-mcp --connect localhost:5432/shop --db data/shop.db --bypass cache --hotkey f1 --keyspace shop",
+    "docker run -i mcp/oracle --repo owner/name",
     "npx -y @scope/server-2@1.2.3 /data/keys ~/Projects/App2024 .",
     "npx -p @scope/server server -p 8080 -t stdio",
     "uvx -p 3.12 --from git+https://example.com/org/repo@main server==1.2 --local-timezone=Europe/Paris",
@@ -118,6 +134,14 @@ async def test_no_secret_is_written_or_printed(init, options):
 
     assert [line for line in (printed + FILE.read_text()).split("\n") if WORD in line] == []
     assert FILE.read_text().count("command:") == len(servers)
+
+
+def test_what_init_hides_is_masked_in_the_log_too():
+    def is_masked(line):
+        return any(WORD in secret for secret in credentials.of_server(shlex.split(line), {}))
+
+    assert [line for line in SECRET_COMMANDS if not is_masked(line)] == []
+    assert [line for line in PLAIN_COMMANDS if any(credentials.secret_arguments(shlex.split(line)))] == []
 
 
 async def test_only_its_owner_can_read_the_file(init):

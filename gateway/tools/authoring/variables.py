@@ -7,11 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gateway.config import credentials
-from gateway.config.credentials import ASSIGNMENT, REFERENCE, URL, holds_a_secret, looks_random, names_a_secret
+from gateway.config.credentials import (
+    REFERENCE,
+    URL,
+    ArgumentKind,
+    CommandArgument,
+    holds_a_secret,
+    looks_random,
+    names_a_secret,
+)
 
 _NAMED = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
 _SCHEME = re.compile(r"(?:(?:Bearer|Basic|Token) +)?", re.IGNORECASE)
-_SECRET_PARAMETERS = {"p", "k", "t", "code", "login", "session", "sid"}
 _SET_EVERYWHERE = {"PATH", "HOME", "USER", "LANG", "SHELL", "PWD", "TMPDIR", "TZ"}
 
 
@@ -34,7 +41,7 @@ class Variables:
         self.found: dict[str, Variable] = {}
         self._environment = environment
         self._reserved = _SET_EVERYWHERE | {name for name, _ in _NAMED.findall(taken)}
-        self._editors_own = {
+        self._editor_variables = {
             "${workspaceFolder}": str(workspace),
             "${workspaceRoot}": str(workspace),
             "${workspaceFolderBasename}": workspace.name,
@@ -90,7 +97,7 @@ class Variables:
             name, equals, value = pair.partition("=")
             if not equals or looks_random(name):
                 return part(pair, "URL_SECRET", "the query")
-            secret = (names_a_secret(name) or name in _SECRET_PARAMETERS) and not credentials.SWITCH.fullmatch(value)
+            secret = credentials.is_secret_parameter(name, value)
             return f"{self.plain(name)}={part(value, name, f'the parameter {name}', secret)}"
 
         segments = (part(it, "URL_SECRET", f"part {n} of the path") for n, it in enumerate(path.split("/")))
@@ -112,27 +119,26 @@ class Variables:
         return self.plain(text)
 
     def arguments(self, words: Sequence[str], owner: str, program: str = "") -> Iterator[str]:
-        for index, (flag, word, of_launcher) in enumerate(credentials.with_flags([program, *words]), 1):
-            yield self._argument(flag, word, owner, f"argument {index} of {owner}", of_launcher=of_launcher)
+        command = [program, *map(self._with_editor_variables, words)]
+        for position, argument in enumerate(credentials.classify_arguments(command), 1):
+            yield escaped(argument.prefix) + self._argument_value(argument, owner, f"argument {position} of {owner}")
 
-    def _argument(self, flag: str, word: str, owner: str, meaning: str, *, of_launcher: bool = False) -> str:
-        filled = "".join(part for part, _ in self._parts(word))
-        if flag and credentials.flag_takes_a_secret(flag, filled, of_launcher=of_launcher):
-            return self.secret(word, [f"{owner}_{flag}"], f"the value of {flag} of {owner}")
-        if attached := credentials.split_attached(word):
-            return attached[0] + self.secret(attached[1], [f"{owner}_{attached[0]}"], f"the rest of {meaning}")
-        if URL.fullmatch(word):
-            return self.url(word, owner, meaning)
-        sets = flag in ("-e", "--env", "-H") or names_a_secret(flag)
-        if (found := ASSIGNMENT.fullmatch(word)) and not looks_random(found[1]):
-            name, sign, value = found.groups()
-            if sets or (names_a_secret(name) and sign == "="):
-                return name + sign + self.setting(name, value, [f"{owner}_{name}"], f"the value of {name} in {meaning}")
-            if name.startswith("-") and sign == "=":
-                return name + sign + self._argument(name, value, owner, f"the value of {meaning}")
-        if "header" in flag.lower() or credentials.is_secret_alone(filled):
-            return self.secret(word, [f"{owner}_ARGUMENT"], meaning)
-        return self.plain(word)
+    def _argument_value(self, argument: CommandArgument, owner: str, place: str) -> str:
+        value, name, names = argument.value, argument.name, [f"{owner}_{argument.name or 'ARGUMENT'}"]
+        meaning = f"the value of {place}" if argument.prefix else place
+        match argument.kind:
+            case ArgumentKind.FLAG_VALUE:
+                return self.secret(value, names, f"the value of {name} of {owner}")
+            case ArgumentKind.ATTACHED:
+                return self.secret(value, names, f"the rest of {place}")
+            case ArgumentKind.UNMARKED:
+                return self.secret(value, names, meaning)
+            case ArgumentKind.ASSIGNED:
+                return self.setting(name, value, names, f"the value of {name} in {place}")
+            case ArgumentKind.URL:
+                return self.url(value, owner, meaning)
+            case ArgumentKind.PLAIN:
+                return self.plain(value)
 
     def new(self, names: Sequence[str], meaning: str, value: str | None) -> str:
         """A reference by the first of these names that means nothing else."""
@@ -146,9 +152,12 @@ class Variables:
                     break
         return f"${{{name}}}"
 
+    def _with_editor_variables(self, text: str) -> str:
+        return REFERENCE.sub(lambda found: self._editor_variables.get(found[0], found[0]), text)
+
     def _parts(self, text: str) -> list[tuple[str, bool]]:
         """Each piece, and whether it is a reference."""
-        text = REFERENCE.sub(lambda found: self._editors_own.get(found[0], found[0]), text)
+        text = self._with_editor_variables(text)
         return [(part, bool(index % 2)) for index, part in enumerate(REFERENCE.split(text)) if part]
 
     def _reference(self, text: str, *, secret: bool) -> str:
