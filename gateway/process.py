@@ -1,4 +1,4 @@
-"""A gateway that has its process to itself: signals, the start-up log, and workers."""
+"""Runs a gateway as the main program: signals, the start-up log, and workers."""
 
 import asyncio
 import contextlib
@@ -34,9 +34,9 @@ def serve(config: Config, reload: Callable[[], Config] | None, worker_count: int
         advice = "An MCP session with a stdio server lives in one worker, and the others answer it 404. Use one worker."
         logs.warning("stdio_with_workers", upstreams=stdio, advice=advice)
 
-    def work(told_to_stop: int) -> None:
+    def work(stop_fd: int) -> None:
         try:
-            uvloop.run(_serve(config, reload, listener, told_to_stop))
+            uvloop.run(_serve(config, reload, listener, stop_fd))
         except server.CannotStart as error:
             logs.warning("cannot_start", cause=str(error))
             sys.exit(workers.CANNOT_START)
@@ -45,16 +45,16 @@ def serve(config: Config, reload: Callable[[], Config] | None, worker_count: int
 
 
 async def _serve(
-    config: Config, reload: Callable[[], Config] | None, listener: socket.socket, told_to_stop: int | None = None
+    config: Config, reload: Callable[[], Config] | None, listener: socket.socket, stop_fd: int | None = None
 ) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     loop.add_signal_handler(signal.SIGINT, stop.set)
-    if told_to_stop is not None:
-        loop.add_reader(told_to_stop, stop.set)
+    if stop_fd is not None:
+        loop.add_reader(stop_fd, stop.set)
     async with server.running(config, listener, prepared=True, reload=reload) as running:
         gateway, database = running.gateway, running.gateway.ledger.database
-        # What exists by now lives for good, and a call makes many small objects that die with it.
+        # Collect garbage less often: start-up objects live for ever, and a call's objects are freed when it ends.
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)
         logs.info("ledger", ledger=database.name, deduplicates_with=database.reach, encrypted=bool(config.ledger_keys))
@@ -69,8 +69,8 @@ async def _serve(
             if reload is None:
                 gateway.spawn(log_effects(upstream))
         await stop.wait()
-        if told_to_stop is not None:
-            loop.remove_reader(told_to_stop)
+        if stop_fd is not None:
+            loop.remove_reader(stop_fd)
         else:
             loop.add_signal_handler(signal.SIGINT, gateway.hurry)
         logs.info("stopping", writes_in_flight=len(gateway.flights))

@@ -38,7 +38,7 @@ _KEEP_ALIVE_SECONDS = 75
 
 
 class CannotStart(Exception):
-    """The text names the cause and the next step."""
+    """The message names the cause and the next step."""
 
 
 @dataclass(frozen=True)
@@ -112,9 +112,9 @@ async def _assembled(config: Config, clock: Clock | None, exporting: bool) -> As
         export.hide_credentials()
         spans = SpanExport() if exporting and export.wanted("TRACES") else None
         shutdowns += [spans.shutdown] if spans else []
-        doors = Authenticator(config, _principals(config), secret)
+        authenticator = Authenticator(config, _principals(config), secret)
         upstreams: dict[str, Upstream] = {}
-        gateway = Gateway(config, ledger, replica, doors, spans, upstreams, ledger.now)
+        gateway = Gateway(config, ledger, replica, authenticator, spans, upstreams, ledger.now)
         stack.callback(gateway.call_recorder.queue_all)
         stack.push_async_callback(gateway.close_upstreams)
         for name, upstream in config.upstreams.items():

@@ -13,37 +13,38 @@ from gateway.telemetry import logs
 CANNOT_START = 2
 """The exit status of a worker that would fail in the same way if it were started again."""
 
-_STOP = (signal.SIGTERM, signal.SIGINT)
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _RESTART_SECONDS = 1
 
 
 def supervise(count: int, work: Callable[[int], None]) -> int:
-    """Gives the exit status. `work` gets a descriptor that becomes readable when it is to stop.
+    """Returns the exit status. `work` gets a descriptor that becomes readable when it is to stop.
 
     Call it before any thread or event loop exists, because it forks.
     """
     # Closing the pipe stops the workers, and the kernel closes it if this process is killed.
-    watched, held = os.pipe()
+    read_end, write_end = os.pipe()
     stopping, replaced, status = False, False, 0
 
     def stop(*_: object) -> None:
         nonlocal stopping
         if not stopping:
             stopping = True
-            os.close(held)
+            os.close(write_end)
 
     def worker() -> None:
-        for number in _STOP:
+        for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
+        # The fork copied the write end, and this copy would keep the pipe open.
         stop()
-        work(watched)
+        work(read_end)
 
     def start() -> BaseProcess:
         process = multiprocessing.get_context("fork").Process(target=worker)
         process.start()
         return process
 
-    for number in _STOP:
+    for number in _STOP_SIGNALS:
         signal.signal(number, stop)
     workers = {process.sentinel: process for process in (start() for _ in range(count))}
     while workers:

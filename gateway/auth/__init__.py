@@ -1,1 +1,1 @@
-"""Who is calling, and what is theirs alone."""
+"""Authenticates callers and operators."""

@@ -1,4 +1,4 @@
-"""Marks what an upstream hands out, such as an MCP session's id, so that it works for one principal only."""
+"""Finds out which principal is calling, and binds what upstreams hand out to that principal."""
 
 import functools
 import hashlib
@@ -15,7 +15,10 @@ from gateway.names import checked_name
 
 @dataclass(frozen=True, slots=True)
 class Seal:
-    """With no secret there is only one principal, and values pass unchanged."""
+    """Signs what an upstream hands out, such as an MCP session's id, so that it works for one principal only.
+
+    With no secret there is only one principal, and values pass unchanged.
+    """
 
     secret: bytes | None = field(repr=False)
     principal: str
@@ -35,7 +38,7 @@ class Seal:
 
 METADATA_PATH = "/.well-known/oauth-protected-resource"
 
-_NOBODY = Principal(ANONYMOUS, Role.AGENT)
+_ANONYMOUS_AGENT = Principal(ANONYMOUS, Role.AGENT)
 
 
 class Denied(Exception):
@@ -50,12 +53,12 @@ class Authenticator:
     ) -> None:
         self.secret = secret
         self._config = config
-        self._anonymous = None if config.has_agents and not config.allow_anonymous else _NOBODY
+        self._anonymous = None if config.has_agents and not config.allow_anonymous else _ANONYMOUS_AGENT
         self._has_agents = config.has_agents
         self._on_loopback = is_loopback(config.listen.host)
         self._verifier: Verifier | None = Verifier(config.jwt) if config.jwt else None
         if earlier and earlier._config.jwt == config.jwt:
-            # Its keys must outlast an edit that is made while the issuer is down.
+            # The issuer's keys must survive a reload that happens while the issuer is down.
             self._verifier = earlier._verifier
         # Looked up by digest, so that the time taken says nothing about a token.
         self._by_token = {_digest(principal.token): principal for principal in principals if principal.token}
@@ -100,13 +103,13 @@ class Authenticator:
 
     async def agent(self, headers: Mapping[str, str]) -> Principal:
         """For the MCP endpoint. With no agents defined, whatever token a client habitually sends is ignored."""
-        principal = await self.principal(headers) if self._has_agents else _NOBODY
+        principal = await self.principal(headers) if self._has_agents else _ANONYMOUS_AGENT
         if principal.role is not Role.AGENT:
             raise Denied(403, f"an {principal.role}'s token cannot call tools (use an agent's)")
         return principal
 
     def seal(self, principal: str, upstream: str) -> Seal:
-        return _seal(self.secret if self._has_agents else None, principal, upstream)
+        return Seal(self.secret if self._has_agents else None, principal, upstream)
 
     def public_url(self, headers: Mapping[str, str]) -> str:
         """The gateway's URL as this caller knows it."""
@@ -119,9 +122,6 @@ class Authenticator:
         if self._verifier is None:
             return "Bearer"
         return f'Bearer resource_metadata="{self.public_url(headers)}{METADATA_PATH}{quote(path)}"'
-
-
-_seal = functools.lru_cache(1024)(Seal)
 
 
 def _digest(token: str) -> bytes:

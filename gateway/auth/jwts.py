@@ -17,11 +17,11 @@ _ALGORITHMS = "RS256 RS384 RS512 PS256 PS384 PS512 ES256 ES384 ES512 EdDSA".spli
 _FRESH_SECONDS = 300
 _REFETCH_SECONDS = 2
 _FETCH_SECONDS = 5
-_REMEMBERED = 4096
+_MAX_CACHED_TOKENS = 4096
 
 
 class BadToken(Exception):
-    """Its text says why, and quotes nothing from the token."""
+    """The message says why, and quotes nothing from the token."""
 
 
 class IssuerUnavailable(Exception):
@@ -44,7 +44,7 @@ class Verifier:
         claims = self._verified.get(token)
         if claims is None or float(claims["exp"]) <= time.time():
             claims = await self._verify(token)
-            if len(self._verified) >= _REMEMBERED:
+            if len(self._verified) >= _MAX_CACHED_TOKENS:
                 self._verified.clear()
             self._verified[token] = claims
         return claims
@@ -93,7 +93,7 @@ class Verifier:
             return None
 
     async def _refresh(self) -> None:
-        """Not too often, so that made-up key ids cannot flood the issuer. On failure the known keys stay."""
+        """Fetches the keys, but not so often that made-up key ids could flood the issuer. A failure keeps the old."""
         async with self._fetching:
             if time.monotonic() - self._tried_at < _REFETCH_SECONDS:
                 return

@@ -9,7 +9,7 @@ from gateway.config.config import OPERATOR, Config, Principal, Role
 
 
 def with_an_operator(config: Config) -> tuple[Principal, ...]:
-    """The principals. If none is an operator, one more, whose token is in a file. Raises OSError."""
+    """The configured principals, plus an operator whose token is in a file if they include none. Raises OSError."""
     if any(principal.role is Role.OPERATOR for principal in config.principals):
         return config.principals
     if not config.token_file.exists():
@@ -21,7 +21,7 @@ def with_an_operator(config: Config) -> tuple[Principal, ...]:
 
 
 def _write_token(path: Path) -> None:
-    """Linked into place whole, so that gateways which start together agree on one token."""
+    """The finished file is linked into place, so that gateways which start together agree on one token."""
     with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".token-") as draft:
         print(secrets.token_urlsafe(32), file=draft, flush=True)
         os.fsync(draft.fileno())

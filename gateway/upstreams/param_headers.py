@@ -14,25 +14,29 @@ from gateway.upstreams.survey import all_pages
 _FRESH_SECONDS = 60
 _FETCH_SECONDS = 2
 
-_Maps = dict[str, dict[tuple[str, ...], str]]
+_HeaderMaps = dict[str, dict[tuple[str, ...], str]]
 
 
 class ParamHeaders:
     def __init__(self) -> None:
-        self._known: dict[str, tuple[float, _Maps]] = {}
+        self._known: dict[str, tuple[float, _HeaderMaps]] = {}
 
-    async def headers(self, line: UpstreamSession, tool: str, arguments: JsonObject) -> dict[str, str]:
-        """None are known while the tools cannot be listed. A server that misses one turns the call away unread."""
-        if line.envelope is None:
+    async def headers(self, session: UpstreamSession, tool: str, arguments: JsonObject) -> dict[str, str]:
+        """Empty while the tools cannot be listed. A server that misses a header turns the call away unread."""
+        if session.envelope is None:
             return {}
-        fresh_until, maps = self._known.get(line.upstream.name, (0, {}))
+        fresh_until, maps = self._known.get(session.upstream.name, (0, {}))
         if time.monotonic() >= fresh_until:
             try:
                 async with asyncio.timeout(_FETCH_SECONDS):
-                    listed = await all_pages(partial(line.ask, "tools/list"))
-                schemas = {it["name"]: it.get("inputSchema") for it in listed}
-                maps = {name: x_mcp_header_map(it) for name, it in schemas.items() if not find_invalid_x_mcp_header(it)}
-                self._known[line.upstream.name] = time.monotonic() + _FRESH_SECONDS, maps
+                    listed = await all_pages(partial(session.ask, "tools/list"))
+                schemas = {entry["name"]: entry.get("inputSchema") for entry in listed}
+                maps = {
+                    name: x_mcp_header_map(schema)
+                    for name, schema in schemas.items()
+                    if not find_invalid_x_mcp_header(schema)
+                }
+                self._known[session.upstream.name] = time.monotonic() + _FRESH_SECONDS, maps
             except (UpstreamFailure, TimeoutError):
-                self._known[line.upstream.name] = time.monotonic() + _FETCH_SECONDS, maps
+                self._known[session.upstream.name] = time.monotonic() + _FETCH_SECONDS, maps
         return {name.lower(): value for name, value in mcp_param_headers(maps.get(tool, {}), arguments).items()}

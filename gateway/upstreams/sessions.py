@@ -1,4 +1,4 @@
-"""The gateway as a client in its own right: for probes, for undos, and for listing tools."""
+"""The gateway's own MCP sessions with upstreams: for probes, for undos, and for listing tools."""
 
 import asyncio
 import contextlib
@@ -21,9 +21,9 @@ from gateway.upstreams.upstream import Upstream
 
 _CLIENT = {"name": "onceward", "version": __version__}
 _HEADERS = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
-_MOST_LINES = 64
-_BRIEF_SECONDS = 2
-_TO_OPEN_SECONDS = 30
+_MAX_SESSIONS = 64
+_PING_OR_CLOSE_SECONDS = 2
+_OPEN_SECONDS = 30
 
 
 class NoHandshake(MaybeSent):
@@ -54,14 +54,14 @@ class UpstreamSession:
         return await self.upstream.ask(self.principal, own | (headers or {}), request)
 
     def reaches(self, upstream: Upstream, headers: Mapping[str, str]) -> bool:
-        """Whether it leads to the same server and account as a write with these headers."""
+        """Whether this session leads to the same server and account as a write with these headers."""
         return self.upstream is upstream and _account(upstream, self.headers) == _account(upstream, headers)
 
     async def hang_up(self) -> None:
         if SESSION in self.headers:
             with contextlib.suppress(UpstreamFailure, TimeoutError):
                 async with (
-                    asyncio.timeout(_BRIEF_SECONDS),
+                    asyncio.timeout(_PING_OR_CLOSE_SECONDS),
                     self.upstream.send(self.principal, "DELETE", self.headers) as reply,
                 ):
                     await reply.drain()
@@ -81,7 +81,7 @@ async def modern(upstream: Upstream, principal: str, account: Pairs = ()) -> Ups
 
 
 async def legacy(upstream: Upstream, principal: str, account: Pairs = ()) -> UpstreamSession:
-    """Raises NotSent or MaybeSent."""
+    """Opens a session with the `initialize` handshake. Raises NotSent or MaybeSent."""
     offer = {"protocolVersion": LATEST_HANDSHAKE_VERSION, "capabilities": {}, "clientInfo": _CLIENT}
     headers, hello = UpstreamSession(upstream, principal, dict(account) | _HEADERS).request("initialize", offer)
     async with upstream.send(principal, "POST", headers, jsonvalue.encode(hello)) as reply:
@@ -100,45 +100,47 @@ async def legacy(upstream: Upstream, principal: str, account: Pairs = ()) -> Ups
 
 
 class UpstreamSessions:
-    """One for each upstream, principal and account, kept open, since a stdio server takes a new process for each."""
+    """Keeps one session open for each upstream, principal and account, since each costs a stdio server a process."""
 
     def __init__(self) -> None:
         self._open: dict[tuple[Upstream, str, Pairs], UpstreamSession] = {}
         self._opening: dict[str, asyncio.Lock] = {}
 
     async def to(self, upstream: Upstream, principal: str, headers: Mapping[str, str]) -> UpstreamSession:
-        """`headers` are those of the write that it is for, and go on every request. Raises NotSent or MaybeSent."""
+        """The open session, or a new one, for the account that a write's `headers` name. Raises UpstreamFailure."""
         account = _account(upstream, headers)
         async with self._opening.setdefault(upstream.name, asyncio.Lock()):
-            line = self._open.pop((upstream, principal, account), None)
+            session = self._open.pop((upstream, principal, account), None)
             try:
-                line = line or await legacy(upstream, principal, account)
+                session = session or await legacy(upstream, principal, account)
             except NoHandshake:
-                line = await modern(upstream, principal, account)
-            self._open[upstream, principal, account] = line
-            if len(self._open) > _MOST_LINES:
+                session = await modern(upstream, principal, account)
+            self._open[upstream, principal, account] = session
+            if len(self._open) > _MAX_SESSIONS:
                 await self._open.pop(next(iter(self._open))).hang_up()
-            return line
+            return session
 
     async def tried(self, upstream: Upstream, principal: str, headers: Mapping[str, str]) -> UpstreamSession:
-        """For a write, which should not be spent on finding out that a session has gone.
+        """Pings a kept session before giving it out, so that a write is not spent on finding that it has gone.
 
         Raises UpstreamFailure or TimeoutError.
         """
-        if (line := self._open.get((upstream, principal, _account(upstream, headers)))) and SESSION in line.headers:
+        if (
+            session := self._open.get((upstream, principal, _account(upstream, headers)))
+        ) and SESSION in session.headers:
             try:
-                async with asyncio.timeout(_BRIEF_SECONDS):
-                    alive = not answers.failed((await line.ask("ping", {})).body)
+                async with asyncio.timeout(_PING_OR_CLOSE_SECONDS):
+                    alive = not answers.failed((await session.ask("ping", {})).body)
             except (UpstreamFailure, TimeoutError):
                 alive = False
             if not alive:
-                self.forget(line)
-        async with asyncio.timeout(_TO_OPEN_SECONDS):
+                self.forget(session)
+        async with asyncio.timeout(_OPEN_SECONDS):
             return await self.to(upstream, principal, headers)
 
-    def forget(self, line: UpstreamSession) -> None:
-        self._open = {key: other for key, other in self._open.items() if other is not line}
+    def forget(self, session: UpstreamSession) -> None:
+        self._open = {key: other for key, other in self._open.items() if other is not session}
 
     async def close(self, upstreams: list[Upstream]) -> None:
         closing = [self._open.pop(key) for key in list(self._open) if key[0] in upstreams]
-        await asyncio.gather(*(line.hang_up() for line in closing))
+        await asyncio.gather(*(session.hang_up() for session in closing))

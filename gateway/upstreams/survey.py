@@ -1,6 +1,6 @@
-"""Asks an upstream for its tools, as a client in the gateway's own right.
+"""Asks an upstream for its tools.
 
-It goes the way that calls go, and so sees each definition exactly as the relay will.
+It uses the same transport as calls do, and so sees each definition exactly as the relay will.
 """
 
 import asyncio
@@ -17,18 +17,18 @@ from gateway.upstreams import sessions
 from gateway.upstreams.failures import MaybeSent, UpstreamFailure
 from gateway.upstreams.upstream import Upstream
 
-_ITSELF = "(gateway)"
+_GATEWAY_PRINCIPAL = "(gateway)"
 # A first `npx` or `uvx` has to download its server.
-_SECONDS = 120
-_MOST_PAGES = 100
-_LARGEST_PAGE = 64 << 20
+_LIST_SECONDS = 120
+_MAX_PAGES = 100
+_MAX_PAGE_BYTES = 64 << 20
 
 
 async def all_pages(ask: Callable[[JsonObject], Awaitable[Received]]) -> list[JsonObject]:
     """`ask` sends tools/list with the given params. Raises NotSent or MaybeSent."""
     tools: list[JsonObject] = []
     params: JsonObject = {}
-    for _ in range(_MOST_PAGES):
+    for _ in range(_MAX_PAGES):
         page = (await ask(params)).body.get("result")
         if page is None:
             raise MaybeSent("it answered tools/list with an error")
@@ -36,21 +36,21 @@ async def all_pages(ask: Callable[[JsonObject], Awaitable[Received]]) -> list[Js
         if page.get("nextCursor") is None:
             return tools
         params = {"cursor": page["nextCursor"]}
-    raise MaybeSent(f"its list of tools has more than {_MOST_PAGES} pages")
+    raise MaybeSent(f"its list of tools has more than {_MAX_PAGES} pages")
 
 
 async def list_tools(config: UpstreamConfig) -> list[list[JsonObject]]:
     """The tools in each era that the server speaks: one list or two. Raises NotSent or MaybeSent."""
-    upstream = Upstream(config, _LARGEST_PAGE)
+    upstream = Upstream(config, _MAX_PAGE_BYTES)
     lists: list[list[JsonObject]] = []
     failures: list[UpstreamFailure] = []
     try:
         for era in (sessions.legacy, sessions.modern):
             try:
-                async with asyncio.timeout(_SECONDS if not lists else _SECONDS / 12):
-                    line = await era(upstream, _ITSELF)
-                    lists.append(await all_pages(partial(line.ask, "tools/list")))
-                    await line.hang_up()
+                async with asyncio.timeout(_LIST_SECONDS if not lists else _LIST_SECONDS / 12):
+                    session = await era(upstream, _GATEWAY_PRINCIPAL)
+                    lists.append(await all_pages(partial(session.ask, "tools/list")))
+                    await session.hang_up()
             except UpstreamFailure as error:
                 failures.append(error)
             except TimeoutError:

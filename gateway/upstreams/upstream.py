@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import email.utils
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 
 from msgspec.structs import replace
 
@@ -21,7 +21,7 @@ from gateway.upstreams.transport import Response, Transport
 
 # How long a stream may stay open after its answer and still leave a connection that can be used again.
 _LINGER_SECONDS = 0.1
-_PARSED_AT_ONCE = 16 * 1024
+_SLICE_BYTES = 16 * 1024
 
 
 class Reply:
@@ -30,7 +30,7 @@ class Reply:
     def __init__(self, response: Response, largest: int) -> None:
         self.status = response.status
         self.headers = to_caller(response.headers)
-        """Those that may go on to the caller."""
+        """The headers that may go on to the caller."""
         content_type = b", ".join([value for name, value in self.headers if name == b"content-type"])
         self.is_stream = self.status == 200 and media_type(content_type.decode("latin-1")) == "text/event-stream"
         self._response = response
@@ -38,7 +38,7 @@ class Reply:
 
     @property
     def challenges(self) -> list[bytes]:
-        """Its WWW-Authenticate headers, which never go on to the caller."""
+        """The WWW-Authenticate headers, which never go on to the caller."""
         return [value for name, value in self._response.headers if name == b"www-authenticate"]
 
     @property
@@ -53,7 +53,7 @@ class Reply:
         return max(0, round(moment - time.time()))
 
     async def read(self) -> bytes:
-        """A large body has been through the slow part of `answers.receive`, and has nothing forged left in it."""
+        """The whole body. A large one is parsed here in slices, with forged gateway fields removed."""
         body = bytearray()
         while chunk := await self._response.chunk():
             if isinstance(chunk, jsonvalue.Document) and not body and len(chunk) <= self._largest:
@@ -61,10 +61,10 @@ class Reply:
                 return chunk
             body += chunk
             if len(body) > self._largest:
-                raise TooLarge(await self._skip(await _excerpt_of(body)))
+                raise TooLarge(await self._skip_rest(await _excerpt_of(body)))
         return await answers.scanned(body) if jsonvalue.needs_scan(body) else bytes(body)
 
-    async def _skip(self, excerpt: Excerpt) -> Excerpt:
+    async def _skip_rest(self, excerpt: Excerpt) -> Excerpt:
         while chunk := await self._response.chunk():
             excerpt.add(chunk)
             if excerpt.endless:
@@ -72,20 +72,20 @@ class Reply:
         return excerpt
 
     async def events(self) -> AsyncIterator[tuple[sse.Event, Received | None]]:
-        """Each event with the message in it, if it has one. Nothing forged is left in either."""
+        """Each event of a stream, and its message if it has one, with forged gateway fields removed from both."""
         parser = sse.Parser(self._largest)
         while chunk := await self._response.chunk():
-            for start in range(0, len(chunk), _PARSED_AT_ONCE):
+            for start in range(0, len(chunk), _SLICE_BYTES):
                 if start:
                     await asyncio.sleep(0)
                 try:
-                    events = parser.feed(chunk[start : start + _PARSED_AT_ONCE])
+                    events = parser.feed(chunk[start : start + _SLICE_BYTES])
                 except sse.EventTooLarge as error:
                     raise TooLarge(error.excerpt) from None
                 for event in events:
                     if not (event.is_message and event.data):
                         yield event, None
-                    elif len(event.data) > _PARSED_AT_ONCE or not event.data.startswith(b"{"):
+                    elif len(event.data) > _SLICE_BYTES or not event.data.startswith(b"{"):
                         async for pair in _messages_in(event, event.data):
                             yield pair
                     else:
@@ -93,7 +93,7 @@ class Reply:
                         yield replace(event, data=received.raw if received else b""), received
 
     async def answer_to(self, request_id: Json) -> Received | None:
-        """Passes over whatever else the reply holds."""
+        """The answer to one request, or None. Every other message in the reply is skipped."""
         if not self.is_stream:
             received = answers.receive(await self.read())
             return received if received and received.answers(request_id) else None
@@ -104,6 +104,7 @@ class Reply:
         return None
 
     async def drain(self) -> None:
+        """Briefly reads to the end of the body, so that the connection can be used again."""
         with contextlib.suppress(TimeoutError, MaybeSent):
             async with asyncio.timeout(_LINGER_SECONDS):
                 while await self._response.chunk():
@@ -111,7 +112,7 @@ class Reply:
 
 
 async def _messages_in(event: sse.Event, data: bytes) -> AsyncIterator[tuple[sse.Event, Received | None]]:
-    """Only the last keeps the event's id, since a caller that resumes from it must have had them all."""
+    """An event for each message. Only the last has the id: a caller that resumes from it must have had them all."""
     last = None
     async for received in answers.receive_each(data):
         if last:
@@ -123,22 +124,10 @@ async def _messages_in(event: sse.Event, data: bytes) -> AsyncIterator[tuple[sse
 async def _excerpt_of(body: bytearray) -> Excerpt:
     excerpt = Excerpt(b"")
     while body:
-        excerpt.add(bytes(body[: 16 * _PARSED_AT_ONCE]))
-        del body[: 16 * _PARSED_AT_ONCE]
+        excerpt.add(bytes(body[: 16 * _SLICE_BYTES]))
+        del body[: 16 * _SLICE_BYTES]
         await asyncio.sleep(0)
     return excerpt
-
-
-class _Sending:
-    def __init__(self, response: Awaitable[Response], largest: int) -> None:
-        self._coming, self._largest = response, largest
-
-    async def __aenter__(self) -> Reply:
-        self._response = await self._coming
-        return Reply(self._response, self._largest)
-
-    async def __aexit__(self, *_: object) -> None:
-        self._response.close()
 
 
 def _transport_for(current: Callable[[], UpstreamConfig], largest_answer: int) -> Transport:
@@ -155,11 +144,13 @@ class Upstream:
         self.largest_answer = largest_answer
         self._transport = _transport_for(lambda: self.config, largest_answer)
 
-    def send(
+    @contextlib.asynccontextmanager
+    async def send(
         self, principal: str, method: str, headers: Mapping[str, str], body: bytes = b""
-    ) -> contextlib.AbstractAsyncContextManager[Reply, None]:
-        """Entering it raises NotSent or MaybeSent."""
-        return _Sending(self._transport.send(principal, method, headers, body), self.largest_answer)
+    ) -> AsyncGenerator[Reply]:
+        """Entering the block raises NotSent or MaybeSent."""
+        with contextlib.closing(await self._transport.send(principal, method, headers, body)) as response:
+            yield Reply(response, self.largest_answer)
 
     async def ask(self, principal: str, headers: Mapping[str, str], request: JsonObject) -> Received:
         """The answer to a request of the gateway's own. Raises NotSent or MaybeSent."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import mcp
 import pytest
 
-from gateway.upstreams.stdio import mailbox, shared, stderr_log
+from gateway.upstreams.stdio import eras, output, responses
 from gateway.upstreams.stdio.child import INHERITED, Child
 from tests.support.client import HEADERS, MODERN, request, until
 from tests.support.stdio import HELLO, book, is_running, open_session, until_gone, write_config
@@ -60,7 +60,7 @@ async def next_message(lines):
 
 @pytest.mark.parametrize(("mode", "version"), [("legacy", "2025-11-25"), ("auto", MODERN)])
 async def test_official_client_and_server_charge_once(start, monkeypatch, mode, version):
-    monkeypatch.setattr(shared, "DISCOVER_SECONDS", 60)
+    monkeypatch.setattr(eras, "DISCOVER_SECONDS", 60)
     monkeypatch.setattr(mcp.client.session, "DISCOVER_TIMEOUT_SECONDS", 60)
     gateway = await start([sys.executable, CHILDREN / "sdk.py"])
     progress = []
@@ -78,7 +78,7 @@ async def test_official_client_and_server_charge_once(start, monkeypatch, mode, 
 
 @pytest.mark.parametrize("early", ["refuse", "crash", "ignore"])
 async def test_modern_client_falls_back_for_a_legacy_server(start, monkeypatch, early):
-    monkeypatch.setattr(shared, "DISCOVER_SECONDS", 0 if early == "ignore" else 60)
+    monkeypatch.setattr(eras, "DISCOVER_SECONDS", 0 if early == "ignore" else 60)
     gateway = await start(plain(early))
 
     error = (await gateway.ask("server/discover", modern=True)).error
@@ -193,7 +193,7 @@ async def test_subscription_keeps_its_callers_id(start):
 
 
 async def test_flood_of_notifications_is_cut_short_and_the_answer_still_comes(start, monkeypatch):
-    monkeypatch.setattr(mailbox, "MOST_MESSAGES", 5)
+    monkeypatch.setattr(responses, "MAX_MESSAGES", 5)
     gateway = await start()
     answer = await gateway.call("flood", {"count": 3000}, modern=True)
 
@@ -257,7 +257,7 @@ async def test_noise_on_stdout_is_logged_and_breaks_nothing(start, logged):
 
 async def test_stderr_is_logged_with_secrets_masked_even_where_a_line_is_cut(start, logged):
     gateway = await start(env={"TOKEN": "sk-very-secret"})
-    padding = "x" * (stderr_log.LONGEST_LINE - 9)
+    padding = "x" * (output.MAX_LOGGED_BYTES - 9)
     text = f"bad token sk-very-secret\n{padding}sk-very-secret{'y' * 200_000}"
     await gateway.call("complain", {"text": text}, modern=True)
     await until(lambda: len(logged("child_stderr")) == 2)

@@ -47,6 +47,17 @@ async def test_output_is_dropped_once_a_sensitive_value_is_too_large_to_mask(gat
     assert ("hush" in printed(), "child_output_dropped" in caplog.messages) == (False, True)
 
 
+@pytest.mark.parametrize("field", ["card", "card.*", "card[*]", "wallet.card.0", "kärte"])
+async def test_output_is_dropped_when_a_large_message_may_hold_a_sensitive_field(gateways, printed, caplog, field):
+    file = write_config(gateways, {"shop": {"command": COMMAND, "tools": {"charge": {"sensitive": [field]}}}})
+    agent = await gateways.start(file=file)
+
+    await agent.call("charge", {"wallet": {"CARD": ["hush"], "KÄRTE": "hush"}, "memo": "x" * 70_000}, modern=True)
+    await agent.stop()
+
+    assert ("hush" in printed(), "child_output_dropped" in caplog.messages) == (False, True)
+
+
 async def test_secrets_in_the_command_are_masked(gateways, printed, monkeypatch):
     monkeypatch.setenv("SHOP_PASSWORD", "marlin")
     command = [*COMMAND, "--verbose", "${SHOP_PASSWORD}", "-pswordfish", "--api-key", "halibut", "-u", "ann:haddock"]

@@ -1,6 +1,6 @@
 """One server process and its pipes, from its start until nothing of its process group is left.
 
-The pipes are driven directly. asyncio's own buffer what they are given, and so cannot say that nothing was written.
+The pipes are driven directly. asyncio's pipes buffer what they are given, and so cannot say that nothing was written.
 """
 
 import asyncio
@@ -15,27 +15,25 @@ from gateway.config import credentials
 from gateway.config.config import StdioServer
 from gateway.telemetry import logs
 from gateway.upstreams.failures import NotSent
-from gateway.upstreams.stdio.lines import Lines, LongLine
+from gateway.upstreams.stdio.output import LineSplitter, LongLine, OutputLog, SensitiveValues
 from gateway.upstreams.stdio.reaper import signal_group
 from gateway.upstreams.stdio.reaper_process import Custody
-from gateway.upstreams.stdio.sensitive import SensitiveValues
-from gateway.upstreams.stdio.stderr_log import Chatter
 
 INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
 
 SEE_THE_LOG = " (the gateway's log has its stderr)"
 
 _GRACE_SECONDS = 1.0
-"""After its input closes, and again after SIGTERM."""
+"""How long a process gets to exit after its input closes, and again after SIGTERM."""
 _POLL_SECONDS = 0.25
 _CHUNK = 1 << 16
-_MOST_UNWRITTEN = 1 << 20
+_MAX_UNWRITTEN = 1 << 20
 _CHUNKS_IN_A_PIPE = 16
 
 
-def _start(server: StdioServer, custody: Custody) -> subprocess.Popen[bytes]:
+def _start(server: StdioServer, reaper: Custody) -> subprocess.Popen[bytes]:
     try:
-        custody.ensure_warden()
+        reaper.ensure_warden()
         process = subprocess.Popen(
             server.command,
             stdin=subprocess.PIPE,
@@ -44,16 +42,16 @@ def _start(server: StdioServer, custody: Custody) -> subprocess.Popen[bytes]:
             cwd=server.cwd,
             env={name: os.environ[name] for name in INHERITED if name in os.environ} | dict(server.env),
             bufsize=0,
-            # A group of its own takes in whatever it starts, and is spared the terminal's Ctrl-C in mid-write.
+            # Its own process group holds whatever it starts, and does not get the terminal's Ctrl-C in mid-write.
             start_new_session=True,
         )
     except (OSError, ValueError) as error:
-        raise NotSent(_why_not(server, error)) from error
-    custody.add(process.pid)
+        raise NotSent(_start_failure(server, error)) from error
+    reaper.add(process.pid)
     return process
 
 
-def _why_not(server: StdioServer, error: OSError | ValueError) -> str:
+def _start_failure(server: StdioServer, error: OSError | ValueError) -> str:
     if not server.cwd.is_dir():
         return "the folder that its cwd names does not exist"
     # The arguments may hold secrets, even where a whole command line was given as the program.
@@ -70,25 +68,29 @@ class Child:
         self,
         upstream: str,
         server: StdioServer,
-        custody: Custody,
-        longest_line: int,
-        patience: float,
+        reaper: Custody,
+        max_line_bytes: int,
+        send_timeout: float,
         sensitive: SensitiveValues,
     ) -> None:
         """Raises NotSent."""
-        self.patience = patience
-        """Seconds that a request may wait before its first byte. It must not begin once it has timed out."""
+        self.send_timeout = send_timeout
+        """Seconds that a request may wait for its first byte to be written, so that none begins after it timed out."""
         self._upstream = upstream
-        self._custody = custody
+        self._reaper = reaper
         self._loop = asyncio.get_running_loop()
-        self._process = process = _start(server, custody)
-        self.chatter = Chatter(upstream, process.pid, credentials.of_server(server.command, server.env), sensitive)
+        self._process = process = _start(server, reaper)
+        self.log = OutputLog(upstream, process.pid, credentials.of_server(server.command, server.env), sensitive)
         pipes = cast(list[IO[bytes]], [process.stdin, process.stdout, process.stderr])
         self._stdin, self._stdout, self._stderr = pipes
         for pipe in pipes:
             os.set_blocking(pipe.fileno(), False)
-        needs = self.chatter.needs
-        self._lines = {self._stdout: Lines(longest_line, needs), self._stderr: Lines(needs, needs)}
+        head_bytes = self.log.bytes_needed
+        self._lines = {
+            self._stdout: LineSplitter(max_line_bytes, head_bytes),
+            self._stderr: LineSplitter(head_bytes, head_bytes),
+        }
+        self._reading = True
         self._unwritten = bytearray()
         self._writable = asyncio.Event()
         self._ending = asyncio.Event()
@@ -104,13 +106,13 @@ class Child:
 
     @property
     def _cause(self) -> str:
-        return self._stopped_for or _ending_of(self._process.poll())
+        return self._stopped_for or _exit_cause(self._process.poll())
 
-    async def run(self, hear: Callable[[bytes | LongLine], None]) -> str:
+    async def run(self, on_line: Callable[[bytes | LongLine], None]) -> str:
         """Passes on each line of stdout until the process has gone, and then says why it went."""
         logs.info("child_started", upstream=self._upstream, pid=self._process.pid)
-        self._hear = hear
-        readers = {self._stdout: hear, self._stderr: lambda line: self.chatter.log("child_stderr", line)}
+        self._on_line = on_line
+        readers = {self._stdout: on_line, self._stderr: lambda line: self.log.add_line("child_stderr", line)}
         for pipe, reader in readers.items():
             self._loop.add_reader(pipe.fileno(), self._read, pipe, reader)
         try:
@@ -124,30 +126,33 @@ class Child:
         finally:
             self.stop(None)
             signal_group(self._process.pid, signal.SIGKILL)
-            self._custody.remove(self._process.pid)
+            self._reaper.remove(self._process.pid)
             for pipe, reader in readers.items():
                 self._read_the_rest(pipe, reader)
         logs.info("child_ended", upstream=self._upstream, pid=self._process.pid, cause=self._cause)
         return self._cause
 
-    def listen(self, wanted: bool) -> None:
-        """Pauses or resumes the reading of its output."""
-        if not self._stdout.closed and not wanted:
+    def set_reading(self, reading: bool) -> None:
+        """Pauses or resumes the reading of stdout."""
+        if reading == self._reading or self._stdout.closed:
+            return
+        self._reading = reading
+        if reading:
+            self._loop.add_reader(self._stdout.fileno(), self._read, self._stdout, self._on_line)
+        else:
             self._loop.remove_reader(self._stdout.fileno())
-        elif not self._stdout.closed:
-            self._loop.add_reader(self._stdout.fileno(), self._read, self._stdout, self._hear)
 
     def stop(self, cause: str | None) -> None:
-        """Begins its end. `cause` is None where that was the child's own doing."""
+        """Starts to shut the process down. `cause` is None if it exited or closed a pipe by itself."""
         if not self.ending:
             self._stopped_for = cause
             self._ending.set()
             self._close_input()
 
     async def ready(self) -> None:
-        """Waits until the last line is all in the pipe, so that a child which does not read is owed only one."""
+        """Waits until the last line is all in the pipe, so that at most one is buffered for a stuck child."""
         try:
-            async with asyncio.timeout(self.patience if self._unwritten else None):
+            async with asyncio.timeout(self.send_timeout if self._unwritten else None):
                 while self._unwritten:
                     self._writable.clear()
                     await self._writable.wait()
@@ -158,7 +163,7 @@ class Child:
         """Raises NotSent. Once begun, a line is finished whatever becomes of its sender: half would spoil the next."""
         if self._stdin.closed or not self.alive:
             raise NotSent(self._cause)
-        if len(self._unwritten) > _MOST_UNWRITTEN:
+        if len(self._unwritten) > _MAX_UNWRITTEN:
             raise NotSent("its process is not reading its input")
         waiting = bool(self._unwritten)
         self._unwritten += line + b"\n"
@@ -187,7 +192,7 @@ class Child:
         self._writable.set()
 
     def _read(self, pipe: IO[bytes], reader: Callable[[bytes | LongLine], None]) -> bool:
-        """Whether there may be more."""
+        """Passes on the lines of one chunk. Returns whether there may be more to read."""
         try:
             chunk = os.read(pipe.fileno(), _CHUNK)
         except BlockingIOError:
@@ -222,7 +227,7 @@ class Child:
             pause = min(2 * pause, 0.05)
 
 
-def _ending_of(status: int | None) -> str:
+def _exit_cause(status: int | None) -> str:
     if status is None:
         return "its process closed its input or its output"
     how = f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"

@@ -13,7 +13,7 @@ _GRACE_SECONDS = 2
 
 
 def signal_group(group: int, number: int) -> bool:
-    """Whether any process was there to get it."""
+    """Returns whether the group had any process to get the signal."""
     try:
         os.killpg(group, number)
     except OSError:
@@ -34,6 +34,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # A service manager sends this to every process at once, and the warden has to be the last to go.
+    # A service manager sends this to every process at once, and the reaper has to be the last to go.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     main()

@@ -1,4 +1,4 @@
-"""Keeps a warden running, and tells it which process groups are the gateway's."""
+"""Keeps the program in reaper.py running, and tells it which process groups are the gateway's."""
 
 import asyncio
 import contextlib
@@ -12,14 +12,14 @@ from gateway.upstreams.stdio import reaper
 class Custody:
     def __init__(self) -> None:
         self._groups: set[int] = set()
-        self._warden: subprocess.Popen[bytes] | None = None
+        self._process: subprocess.Popen[bytes] | None = None
 
     def ensure_warden(self) -> None:
         """Raises OSError."""
-        if self._warden and self._warden.poll() is None:
+        if self._process and self._process.poll() is None:
             return
-        self._hang_up()
-        self._warden = subprocess.Popen(
+        self._close_pipe()
+        self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", reaper.__file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -29,27 +29,27 @@ class Custody:
             start_new_session=True,
         )
         for group in self._groups:
-            self._tell(b"+%d\n" % group)
+            self._send(b"+%d\n" % group)
 
     def add(self, group: int) -> None:
         self._groups.add(group)
-        self._tell(b"+%d\n" % group)
+        self._send(b"+%d\n" % group)
 
     def remove(self, group: int) -> None:
         self._groups.discard(group)
-        self._tell(b"-%d\n" % group)
+        self._send(b"-%d\n" % group)
 
     async def close(self) -> None:
-        self._hang_up()
-        while self._warden and self._warden.poll() is None:
+        self._close_pipe()
+        while self._process and self._process.poll() is None:
             await asyncio.sleep(0.005)
 
-    def _tell(self, line: bytes) -> None:
-        if self._warden and self._warden.stdin and not self._warden.stdin.closed:
-            # One that has died is replaced, and told everything, before the next child starts.
+    def _send(self, line: bytes) -> None:
+        if self._process and self._process.stdin and not self._process.stdin.closed:
+            # A reaper that has died is replaced, and told everything, before the next child starts.
             with contextlib.suppress(BrokenPipeError):
-                self._warden.stdin.write(line)
+                self._process.stdin.write(line)
 
-    def _hang_up(self) -> None:
-        if self._warden and self._warden.stdin:
-            self._warden.stdin.close()
+    def _close_pipe(self) -> None:
+        if self._process and self._process.stdin:
+            self._process.stdin.close()

@@ -1,8 +1,11 @@
-"""Takes each HTTP request to the child that it belongs to."""
+"""Routes each HTTP request to its child process, and limits how many children run and for how long."""
 
 import asyncio
 import sys
+import time
+from collections import Counter
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from mcp_types import INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
 
@@ -12,13 +15,103 @@ from gateway.protocol import jsonvalue
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.protocol.scanning import Scan
+from gateway.telemetry import logs
+from gateway.upstreams.failures import NotSent
 from gateway.upstreams.stdio import responses
-from gateway.upstreams.stdio.conversation import meta_of
-from gateway.upstreams.stdio.pool import Pool
-from gateway.upstreams.stdio.sensitive import SensitiveValues
-from gateway.upstreams.stdio.session import Session
-from gateway.upstreams.stdio.shared import Shared
+from gateway.upstreams.stdio.child import Child
+from gateway.upstreams.stdio.conversation import Conversation, meta_of
+from gateway.upstreams.stdio.eras import LegacyConversation, ModernConversation
+from gateway.upstreams.stdio.output import SensitiveValues
+from gateway.upstreams.stdio.reaper_process import Custody
 from gateway.upstreams.transport import Response
+
+_ConversationT = TypeVar("_ConversationT", bound=Conversation)
+
+
+class ChildPool:
+    """One upstream's children."""
+
+    def __init__(
+        self, name: str, server: StdioServer, max_line_bytes: int, send_timeout: float, sensitive: SensitiveValues
+    ) -> None:
+        self._sensitive = sensitive
+        self._send_timeout = send_timeout
+        self._name = name
+        self._server = server
+        self._max_line_bytes = max_line_bytes
+        self._reaper = Custody()
+        self._running: dict[Conversation, asyncio.Task[None]] = {}
+        self._timers: dict[Conversation, asyncio.TimerHandle] = {}
+        self._waiting = 0
+        self._closed = False
+
+    async def start(
+        self, kind: type[_ConversationT], principal: str, on_end: Callable[[_ConversationT], object]
+    ) -> _ConversationT:
+        """Raises NotSent."""
+        await self._make_room(principal)
+        if self._closed:
+            raise NotSent("the gateway is closing its connection to it")
+        try:
+            child = Child(
+                self._name, self._server, self._reaper, self._max_line_bytes, self._send_timeout, self._sensitive
+            )
+        except NotSent as error:
+            logs.warning("child_not_started", upstream=self._name, cause=str(error))
+            raise
+        conversation = kind(child, principal)
+        self._running[conversation] = asyncio.create_task(self._run_to_end(conversation, on_end))
+        return conversation
+
+    async def close(self) -> None:
+        self._closed = True
+        for conversation in self._running:
+            conversation.child.stop("the gateway stopped it")
+        try:
+            if self._running:
+                await asyncio.wait(self._running.values())
+        finally:
+            await self._reaper.close()
+
+    async def _run_to_end(self, conversation: _ConversationT, on_end: Callable[[_ConversationT], object]) -> None:
+        self._stop_if_idle(conversation)
+        try:
+            await conversation.run()
+        except Exception as error:
+            logs.fault("child_failed", error, upstream=self._name)
+        finally:
+            self._timers.pop(conversation).cancel()
+            del self._running[conversation]
+            on_end(conversation)
+
+    def _stop_if_idle(self, conversation: Conversation) -> None:
+        timeout = self._server.idle_timeout / 1000
+        left = timeout if conversation.busy else conversation.last_used + timeout - time.monotonic()
+        if left <= 0:
+            conversation.child.stop("it was idle for longer than idle_timeout")
+            left = timeout
+        self._timers[conversation] = asyncio.get_running_loop().call_later(left, self._stop_if_idle, conversation)
+
+    async def _make_room(self, principal: str) -> None:
+        """A child that is ending keeps its place until it has gone, so that the bound is one on processes."""
+        while len(self._running) >= self._server.max_children:
+            if sum(conversation.child.ending for conversation in self._running) <= self._waiting:
+                self._evict(principal)
+            self._waiting += 1
+            try:
+                await asyncio.wait(self._running.values(), return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                self._waiting -= 1
+
+    def _evict(self, principal: str) -> None:
+        """Stops an idle child of the principal with the most, so that one caller cannot end everyone's sessions."""
+        held = Counter(conversation.principal for conversation in self._running if not conversation.child.ending)
+        idle = [conversation for conversation in self._running if not (conversation.busy or conversation.child.ending)]
+        idle = [one for one in idle if one.principal == principal or held[one.principal] > held[principal]]
+        if not idle:
+            raise NotSent(f"all of its processes are busy (max_children is {self._server.max_children})")
+        evicted = min(idle, key=lambda one: (-held[one.principal], one.has_listener, one.last_used))
+        evicted.child.stop("it was idle, and max_children left no room for a new one")
 
 
 class StdioTransport:
@@ -31,9 +124,9 @@ class StdioTransport:
         current: Callable[[], UpstreamConfig],
     ) -> None:
         """`current` gives the upstream's configuration, whose policy may be edited while its children run."""
-        self._pool = Pool(name, server, largest_answer, timeout / 3000, SensitiveValues(current))
-        self._sessions: dict[str, Session] = {}
-        self._shared: dict[str, Shared] = {}
+        self._pool = ChildPool(name, server, largest_answer, timeout / 3000, SensitiveValues(current))
+        self._sessions: dict[str, LegacyConversation] = {}
+        self._shared: dict[str, ModernConversation] = {}
         self._starting_shared = asyncio.Lock()
 
     async def send(self, principal: str, method: str, headers: Mapping[str, str], body: bytes) -> Response:
@@ -43,11 +136,11 @@ class StdioTransport:
         message: JsonObject = jsonvalue.decode(body) if method == "POST" else {}
         is_request = "method" in message and message.get("id") is not None
         if is_request and message["method"] == "initialize":
-            session = await self._pool.start(Session, principal, lambda ended: self._sessions.pop(ended.id))
+            session = await self._pool.start(LegacyConversation, principal, lambda ended: self._sessions.pop(ended.id))
             self._sessions[session.id] = session
             return await session.begin(message)
         if is_request and PROTOCOL_VERSION_META_KEY in meta_of(message):
-            return await (await self._shared_by(principal)).post(message)
+            return await (await self._shared_for(principal)).post(message)
         if SESSION in headers:
             return await self._in_session(headers[SESSION], principal, method, message)
         if is_request:
@@ -71,18 +164,18 @@ class StdioTransport:
             return responses.empty(200)
         return responses.empty(405)
 
-    async def _shared_by(self, principal: str) -> Shared:
-        if shared := self._living(principal):
+    async def _shared_for(self, principal: str) -> ModernConversation:
+        if shared := self._live_shared(principal):
             return shared
         async with self._starting_shared:
-            shared = self._living(principal) or await self._pool.start(Shared, principal, self._forget)
+            shared = self._live_shared(principal) or await self._pool.start(ModernConversation, principal, self._forget)
             self._shared[principal] = shared
             return shared
 
-    def _living(self, principal: str) -> Shared | None:
+    def _live_shared(self, principal: str) -> ModernConversation | None:
         shared = self._shared.get(principal)
         return shared if shared and shared.child.alive else None
 
-    def _forget(self, ended: Shared) -> None:
+    def _forget(self, ended: ModernConversation) -> None:
         if self._shared.get(ended.principal) is ended:
             del self._shared[ended.principal]
