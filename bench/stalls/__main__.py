@@ -21,7 +21,7 @@ from bench.stalls.shapes import MIB, SHAPES
 
 _VERSION = "2026-07-28"
 _TOKEN = "the-benchmark's-operator-token"
-_CASES = ("request", "json", "sse", "stdio", "unread")
+_CASES = ("request", "json", "sse", "stdio", "error", "unread")
 _TOOLS = {
     "look": "read",
     "put": {"effect": "once", "sensitive": ["card"], "ignore": ["trace"], "allow": "!has(args.forbidden)"},
@@ -101,8 +101,11 @@ async def _play(gateway: Gateway, case: str, value: bytes, shape: str) -> float:
     upstream = case if case in ("sse", "stdio") else "json"
     size = (20 if case == "unread" else 60) * MIB
     arguments = b'{"v":%b}' % value if case == "request" else b'{"answer":"%b %d"}' % (shape.encode(), size)
+    if case == "error":
+        arguments = arguments[:-1] + b',"as_error":true}'
     began = time.monotonic()
-    answer = await gateway.call(upstream, "put", "large", arguments, b"executed")
+    # An error is passed on as it came, with no receipt.
+    await gateway.call(upstream, "put", "large", arguments, b"" if case == "error" else b"executed")
     seconds = time.monotonic() - began
     if case == "unread":
         unread = await asyncio.gather(*(gateway.send(upstream, "put", "large", arguments) for _ in range(20)))
@@ -110,7 +113,7 @@ async def _play(gateway: Gateway, case: str, value: bytes, shape: str) -> float:
         for response in unread:
             response.close()
         return seconds
-    await gateway.call(upstream, "put", "large", arguments, b"replayed")
+    answer = await gateway.call(upstream, "put", "large", arguments, b"replayed")
     await gateway.call(upstream, "put", "large", b'{"v":[]}', b"key_conflict")
     await gateway.show(answer)
     await gateway.call(upstream, "look", "large", arguments, b"")

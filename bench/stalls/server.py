@@ -17,6 +17,9 @@ def answer(request: bytes) -> bytes | None:
     if wanted := re.search(rb'"answer": ?"(\w+) (\d+)"', request[:1000]):
         value = SHAPES[wanted[1].decode()](int(wanted[2]))
         is_text = value.startswith(b'"')
+        if b'"as_error"' in request[:1000]:
+            error = (b'{"code":1,"message":%b}' if is_text else b'{"code":1,"message":"no","data":{"v":%b}}') % value
+            return b'{"jsonrpc":"2.0","id":%b,"error":%b}' % (request_id[1], error)
         result = (
             b'{"content":[{"type":"text","text":%b}]}' if is_text else b'{"content":[],"structuredContent":{"v":%b}}'
         )

@@ -36,7 +36,7 @@ class LoneSurrogate(BadJson):
 
 
 class _HoldsLargeValue(Exception):
-    """An encoder met a Large, so the value has to be written in pieces."""
+    """An encoder met a KeptAsText, so the value has to be written in pieces."""
 
 
 class Number:
@@ -75,8 +75,8 @@ class Number:
         return f"{sign}{significant}e{power}"
 
 
-class Large:
-    """A value that is kept as text. `large` has the subclasses, and this module calls them only through this class."""
+class KeptAsText:
+    """The base class of the values in `large`, which lets this module use them without importing that one."""
 
     parts: list[Any]
     digest: bytes | None = None
@@ -133,7 +133,7 @@ def _no_constant(text: str) -> Json:
 def _as_number(value: object) -> Number:
     if isinstance(value, Number):
         return value
-    raise _HoldsLargeValue if isinstance(value, Large) else TypeError(f"{type(value).__name__} is not JSON")
+    raise _HoldsLargeValue if isinstance(value, KeptAsText) else TypeError(f"{type(value).__name__} is not JSON")
 
 
 _STRICT = json.JSONDecoder(
@@ -167,7 +167,7 @@ def pieces(value: Json, *, canonical: bool = False, digests: bool = False) -> It
 
     With `digests`, each large value in it is replaced by its digest.
     """
-    if isinstance(value, Large):
+    if isinstance(value, KeptAsText):
         return value.pieces(canonical=canonical, digests=digests)
     try:
         return [_CANONICAL.encode(value) if canonical else _encode_exactly(value)]
@@ -205,7 +205,7 @@ def _encode_exactly(value: Json) -> bytes:
 
 def _escaped(value: Json) -> Iterator[str]:
     """A slow encoder that can write a lone surrogate. Servers that cut strings by UTF-16 length send those."""
-    if isinstance(value, Large):
+    if isinstance(value, KeptAsText):
         raise _HoldsLargeValue
     if isinstance(value, dict):
         yield "{"
@@ -287,14 +287,14 @@ def depth(value: Json) -> int:
 
 def same(one: Json, other: Json) -> bool:
     """Whether two values are equal, however they are spelled. Python's own `==` takes 1 for true."""
-    if not (isinstance(one, Large) or isinstance(other, Large)):
+    if not (isinstance(one, KeptAsText) or isinstance(other, KeptAsText)):
         return canonical(one) == canonical(other)
     shapes = [(isinstance(side, dict), len(side)) if isinstance(side, dict | list) else None for side in (one, other)]
     return shapes[0] == shapes[1] and _canonical_digest(one) == _canonical_digest(other)
 
 
 def _canonical_digest(value: Json) -> bytes | None:
-    return value.digest if isinstance(value, Large) and value.is_digest_canonical else sha256(value)
+    return value.digest if isinstance(value, KeptAsText) and value.is_digest_canonical else sha256(value)
 
 
 def as_object(value: Json) -> JsonObject:
@@ -303,21 +303,21 @@ def as_object(value: Json) -> JsonObject:
 
 
 def without(value: JsonObject, keys: Iterable[str]) -> JsonObject:
-    if isinstance(value, Large):
+    if isinstance(value, KeptAsText):
         return value.without(keys)
     return {key: item for key, item in value.items() if key not in keys}
 
 
 def starting_with(value: JsonObject, prefix: str) -> JsonObject:
     """The members whose keys start with the prefix."""
-    if isinstance(value, Large):
+    if isinstance(value, KeptAsText):
         return value.starting_with(prefix)
     return {key: item for key, item in value.items() if key.startswith(prefix)}
 
 
 def keys_like(value: JsonObject, names: tuple[str, ...]) -> Iterable[str]:
     """Keys of the object, including every key that differs from one of the names only in letter case or padding."""
-    return value.keys_like(names) if isinstance(value, Large) else value
+    return value.keys_like(names) if isinstance(value, KeptAsText) else value
 
 
 def loose_key(key: str) -> str:
@@ -339,4 +339,4 @@ def is_heavy(value: Json) -> bool:
 
 def is_wide(value: Json) -> bool:
     """Whether merely listing an object's members would block the event loop."""
-    return isinstance(value, dict) and isinstance(value, Large) and len(value.parts) > 16
+    return isinstance(value, dict) and isinstance(value, KeptAsText) and len(value.parts) > 16

@@ -48,7 +48,7 @@ class Single(Struct, frozen=True):
 Part = Batch | Single
 
 
-class Large(jsonvalue.Large):
+class Large(jsonvalue.KeptAsText):
     canonical_parts: list[Any] | None = None
     """`parts` in the canonical spelling and order. Only the values of a request have them."""
     for_conditions: tuple[Json, int, int] | None = None
@@ -139,7 +139,7 @@ def batch_of(
 class LargeArray(Large, list[Any]):
     def __init__(self, parts: list[Part], canonical_parts: list[Part] | None = None) -> None:
         # An encoder written in C reads the list itself. The placeholder makes it raise, and not write `[]`.
-        list.__init__(self, [jsonvalue.Large()])
+        list.__init__(self, [jsonvalue.KeptAsText()])
         Large.__init__(self, parts, canonical_parts)
 
     def decoded(self) -> list[Any]:
@@ -210,7 +210,7 @@ class LargeArray(Large, list[Any]):
 
 class LargeObject(Large, dict[str, Any]):
     def __init__(self, parts: list[Part], canonical_parts: list[Part] | None = None) -> None:
-        dict.__init__(self, {"": jsonvalue.Large()})  # A placeholder, as in LargeArray.
+        dict.__init__(self, {"": jsonvalue.KeptAsText()})  # A placeholder, as in LargeArray.
         Large.__init__(self, parts, canonical_parts)
         self._found: JsonObject = {}
 

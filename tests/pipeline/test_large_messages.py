@@ -150,6 +150,25 @@ async def test_a_large_result_is_stored_and_replayed_whole_without_its_forgeries
     assert upstream.count("put") == 1
 
 
+async def test_a_long_error_message_is_replayed_whole(gateways, upstream):
+    gateway, message = await gateways.start("put: once"), "é\n" * MIB
+
+    async def refuse(seen):
+        return seen.rpc_error(1, message)
+
+    upstream.always("put", refuse)
+    for _ in range(2):
+        assert (await gateway.call("put", key="k")).error["message"].startswith(message)
+    assert len(upstream.requests("put")) == 1
+
+
+async def test_the_gateways_own_keys_are_removed_from_a_large_meta(gateways, upstream):
+    gateway = await gateways.start("put: once")
+    meta = {f"onceward/{name}": 1 for name in WIDE} | {"vendor/rows": MANY, "onceward/rows": MANY, "vendor/n": 1}
+    assert (await gateway.call("put", key="k", meta=meta)).verdict == "executed"
+    assert upstream.requests("put")[0].meta.keys() == {"vendor/rows", "vendor/n", "traceparent"}
+
+
 async def test_large_messages_pass_to_and_from_a_stdio_server(gateways):
     upstreams = {"local": {"command": [sys.executable, CHILD, "answer"], "cwd": str(gateways.folder)}}
     gateway = await gateways.start(file=stdio.write_config(gateways, upstreams))
