@@ -13,9 +13,8 @@ from gateway.config.config import UpstreamConfig
 from gateway.config.rules import ArgumentPath
 from gateway.protocol.excerpts import Excerpt
 from gateway.protocol.jsonvalue import Json
-from gateway.protocol.mask_limits import may_hold
 from gateway.telemetry import logs
-from gateway.telemetry.masking import Mask
+from gateway.telemetry.masking import Mask, _may_hold
 
 _TAIL = 256
 _VERSION = rb'"jsonrpc"\s*:\s*"2\.0"'
@@ -116,7 +115,7 @@ class SensitiveValues:
         if not self.fields:
             return True
         if len(raw) > _MAX_MESSAGE_BYTES:
-            return len(raw) <= _MAX_SEARCHED_BYTES and not may_hold([message], map(_last_name, self.fields))
+            return len(raw) <= _MAX_SEARCHED_BYTES and not _may_hold([message], map(_last_name, self.fields))
         values = set(Mask(self.fields).values_in(message))
         if sum(map(len, values)) > _MAX_CHARS_PER_MESSAGE:
             return False
@@ -131,7 +130,8 @@ class SensitiveValues:
     def masked(self, line: str) -> str:
         if not (self.fields or self._newer):
             return line
-        kept, shown_from = [], 0
+        kept: list[str] = []
+        shown_from = 0
         for start, end in sorted(self._fragments_in(line)):
             if start > shown_from or not kept:
                 kept += [line[shown_from:start], HIDDEN]
