@@ -1,33 +1,38 @@
-"""The gateway's settings, checked and compiled."""
+"""The gateway's configuration once it is loaded: its principals, upstreams and limits."""
 
-import fnmatch
 import ipaddress
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+from pydantic import AfterValidator
+
+from gateway.config import fields
 from gateway.config.caller_headers import HeaderRules
-from gateway.config.checks import Tier
-from gateway.config.rules import DIGEST_FORMATS, ArgumentPath, Mode, Policy, Rule, settings_digest
+from gateway.config.fields import SQLITE_PREFIX as SQLITE_PREFIX
+from gateway.config.fields import Address as Address
+from gateway.config.fields import ArgumentPath, Choice, Section
+from gateway.config.modes import Mode
+from gateway.config.rules import DIGEST_FORMATS, Policy, Rule, settings_digest
 from gateway.config.webhooks import Webhook
+from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import Allowance, Budget
 from gateway.features.loops.settings import LoopRule
+from gateway.protocol.messages import DEEPEST
 
 ANONYMOUS = "anonymous"
 OPERATOR = "operator"
 OPERATOR_TOKEN_VARIABLE = "ONCEWARD_OPERATOR_TOKEN"
 LEDGER_KEY_VARIABLE = "ONCEWARD_LEDGER_KEY"
 JWT_PREFIX = "jwt:"
-SQLITE_PREFIX = "sqlite:///"
 COMMAND_LINE = "command line"
 LONE_UPSTREAM = "default"
 """The name of the upstream that `serve --upstream` gives."""
 
 
-class Role(StrEnum):
+class Role(Choice):
     AGENT = "agent"
     OPERATOR = "operator"
     APPROVER = "approver"
@@ -35,7 +40,7 @@ class Role(StrEnum):
 
 @dataclass(frozen=True)
 class Grant:
-    """What a principal may use. None is everything."""
+    """The upstreams and tools that a principal may use. None allows all."""
 
     upstreams: tuple[str, ...] | None = None
     tools: tuple[str, ...] | None = None
@@ -45,9 +50,7 @@ class Grant:
         return self.upstreams is None or upstream in self.upstreams
 
     def has_tool(self, upstream: str, tool: str) -> bool:
-        return self.tools is None or any(
-            fnmatch.fnmatchcase(f"{upstream}/{tool}" if "/" in pattern else tool, pattern) for pattern in self.tools
-        )
+        return self.tools is None or fields.matches_tool(self.tools, upstream, tool)
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,11 @@ class Principal:
     name: str
     role: Role
     token: str = field(default="", repr=False)
-    """Empty for one that signs in with a JWT."""
+    """Empty for a principal that signs in with a JWT."""
     subject: str | None = None
     grant: Grant = Grant()
     run: str | None = None
-    """The run that its JWT pins it to."""
+    """The only run that the principal's JWT lets it use."""
     autonomy: Tier | None = None
     shadow: bool = False
 
@@ -81,7 +84,7 @@ class Jwt:
     principal_claim: str
     run_claim: str
     grant: Grant
-    """For subjects that no principal names."""
+    """The grant of a subject that no principal names."""
 
 
 @dataclass(frozen=True)
@@ -98,36 +101,29 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-@dataclass(frozen=True)
-class Address:
-    host: str
-    port: int
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-    def url(self, scheme: str = "http") -> str:
-        """How a program on this machine reaches it."""
-        return f"{scheme}://{Address({'0.0.0.0': '127.0.0.1', '::': '::1'}.get(self.host, self.host), self.port)}"
+def _nesting_in_range(nesting: int) -> int:
+    if not 8 <= nesting <= DEEPEST:
+        raise ValueError(f"must be between 8 and {DEEPEST}")
+    return nesting
 
 
-@dataclass(frozen=True)
-class Limits:
-    request_size: int
-    result_size: int
-    nesting: int
-    open_streams: int
-    calls_in_flight: int
-    calls_per_second: int
+class Limits(Section):
+    request_size: fields.Size = 16 << 20
+    result_size: fields.Size = 64 << 20
+    nesting: Annotated[fields.Positive, AfterValidator(_nesting_in_range)] = DEEPEST
+    open_streams: fields.Positive = 10_000
+    calls_in_flight: fields.Positive = 1000
+    calls_per_second: fields.Positive = 10_000
 
 
-@dataclass(frozen=True)
-class ClientCredentials:
-    token_url: str
-    client_id: str
-    client_secret: str = field(repr=False)
-    scope: str | None
-    resource: str | None
+class ClientCredentials(Section, kw_only=False):
+    """An upstream's `oauth`."""
+
+    token_url: fields.Url
+    client_id: fields.HeaderValue
+    client_secret: fields.HeaderValue = field(repr=False)
+    scope: fields.HeaderValue | None = None
+    resource: fields.HeaderValue | None = None
 
 
 @dataclass(frozen=True)
@@ -152,7 +148,7 @@ class StdioServer:
 class UpstreamConfig:
     name: str
     id: str
-    """What the ledger keeps its operations under. It is the name until the configuration has been registered."""
+    """The key of this upstream's operations in the ledger. Equal to `name` until the configuration is registered."""
     caller_headers: HeaderRules
     server: HttpServer | StdioServer
     timeout: int
@@ -164,9 +160,9 @@ class UpstreamConfig:
     """For each pinned tool, the digests of the definitions that it may have."""
     autonomy: Tier | None = None
     former_ids: tuple[FormerName, ...] = ()
-    """Ids that it had before it moved, and that other upstreams still have."""
+    """Ids that this upstream had before it moved, and that other upstreams still have."""
     sensitive: tuple[ArgumentPath, ...] = ()
-    """The top level's, which hold for each of its tools."""
+    """The top-level `sensitive`, which applies to every tool."""
 
     def mode_for(self, rule: Rule, principal: Principal) -> Mode:
         return Mode.SHADOW if principal.shadow else rule.mode or self.mode
@@ -184,10 +180,10 @@ class Config:
     ledger: str = field(repr=False)
     """A URL. A SQLite path in it is absolute."""
     ledger_is_default: bool
-    """Nobody chose it, so unrelated configurations may share it."""
+    """No ledger was named, so unrelated configurations may share this one."""
     source: str
-    """Where an upstream's name holds: this file's path in a default ledger, "" for all of a chosen one's files, or
-    COMMAND_LINE.
+    """The namespace of upstream names in the ledger: this file's path if the ledger is the default one, "" if the
+    ledger was named, or COMMAND_LINE.
     """
     token_file: Path
     """Where the operator's token is kept when no operator is defined."""
@@ -199,7 +195,7 @@ class Config:
     allowed_hosts: frozenset[str]
     allowance: Allowance
     allowances: Mapping[str, Allowance]
-    """For the principals that have their own."""
+    """By principal, for those that the file defines."""
     loops: LoopRule | None
     run_per_session: bool
     sensitive: tuple[ArgumentPath, ...]
@@ -212,9 +208,9 @@ class Config:
     public_url: str | None
     pins_file: Path
     files: Mapping[Path, bytes | None] = field(repr=False)
-    """All that it was read from, as they were then. The pins file is among them even if there is none yet."""
+    """The contents of each file that was read, to detect changes. A pins file that does not exist yet has None."""
     former_names: Mapping[str, tuple[FormerName, ...]] = field(default_factory=dict)
-    """By agent, once the configuration has been registered. Those under ANONYMOUS are every agent's."""
+    """By agent, once the configuration is registered. The names under ANONYMOUS apply to every agent."""
 
     def former_names_of(self, principal: str) -> tuple[FormerName, ...]:
         if principal == ANONYMOUS:
@@ -222,7 +218,7 @@ class Config:
         return self.former_names.get(principal, ()) + self.former_names.get(ANONYMOUS, ())
 
     def upstream_for(self, server: str) -> UpstreamConfig | None:
-        """The one that has this id. None if it has been removed, or is another gateway's."""
+        """The upstream with this id. None if it has been removed, or belongs to another gateway."""
         moved = {former.name: upstream for upstream in self.upstreams.values() for former in upstream.former_ids}
         return next((upstream for upstream in self.upstreams.values() if upstream.id == server), moved.get(server))
 
@@ -230,64 +226,68 @@ class Config:
         return self.allowances.get(principal, self.allowance)
 
     def agent_named(self, name: str) -> Principal | None:
-        """For work that is done on an agent's behalf while it is away. None if it may no longer call."""
+        """The principal for a call made on an absent agent's behalf. None if that agent may no longer call."""
         if name == ANONYMOUS:
             return Principal(name, Role.AGENT)
         if name.startswith(JWT_PREFIX):
             return Principal(name, Role.AGENT, grant=self.jwt.grant) if self.jwt else None
-        return next((it for it in self.principals if it.name == name and it.role is Role.AGENT), None)
+        return next((agent for agent in self._agents if agent.name == name), None)
 
     @cached_property
     def digest(self) -> str:
-        """Of all that decides calls. It holds no secret, and no path."""
+        """Names this version of all the settings that decide calls. No secret and no path goes into it."""
         policies = [
             (
                 name,
-                it.mode,
-                it.autonomy,
-                it.trust_annotations,
-                it.policy.default,
-                [layer.rules for layer in it.policy.layers],
+                upstream.mode,
+                upstream.autonomy,
+                upstream.trust_annotations,
+                upstream.policy.default,
+                [layer.rules for layer in upstream.policy.layers],
             )
-            for name, it in sorted(self.upstreams.items())
+            for name, upstream in sorted(self.upstreams.items())
         ]
-        callers = [(it.name, it.grant, it.autonomy, it.shadow) for it in self.principals if it.role is Role.AGENT]
-        budgets = [(it.run, it.principal, it.per) for it in (self.allowance, *self.allowances.values())]
+        callers = [(agent.name, agent.grant, agent.autonomy, agent.shadow) for agent in self._agents]
+        allowances = (self.allowance, *self.allowances.values())
+        budgets = [(allowance.run, allowance.principal, allowance.per) for allowance in allowances]
         return settings_digest((policies, callers, budgets, self.loops), _DIGEST_FORMATS)
 
     def sensitive_in(self, upstream: str, tool: str) -> tuple[ArgumentPath, ...]:
-        """What is masked wherever a call to this tool is shown, under any of its cases, with what its probes saw."""
+        """The fields to mask wherever a call to this tool is shown, including in the answers of its probes."""
         rules = self._variants(upstream, tool)
-        probes = (probe for rule in rules for probe in (rule.before, rule.verify) if probe)
-        rules += tuple(rule for probe in probes for rule in self._variants(probe.upstream or upstream, probe.tool))
+        rules += tuple(rule for probe in self._probes(upstream, tool) for rule in self._variants(*probe))
         rules += self._undone_by.get((upstream, tool), ())
         return (*self.sensitive, *(path for rule in rules for path in rule.sensitive))
 
     def probes_are_open_to(self, principal: Principal, upstream: str, tool: str) -> bool:
-        """What a tool's probes saw is shown only to a caller who could have asked them."""
-        grant, rules = principal.grant, self._variants(upstream, tool)
-        probes = (
-            (probe.upstream or upstream, probe.tool) for rule in rules for probe in (rule.before, rule.verify) if probe
-        )
-        return all(grant.has_upstream(probe[0]) and grant.has_tool(*probe) for probe in probes)
+        """The answers of a tool's probes are shown only to a caller who could have made those calls."""
+        grant = principal.grant
+        return all(grant.has_upstream(probe[0]) and grant.has_tool(*probe) for probe in self._probes(upstream, tool))
+
+    def _probes(self, upstream: str, tool: str) -> list[tuple[str, str]]:
+        """The upstream and the tool of each probe that a call to this tool may make."""
+        probes = (probe for rule in self._variants(upstream, tool) for probe in (rule.before, rule.verify) if probe)
+        return [(probe.upstream or upstream, probe.tool) for probe in probes]
 
     def _variants(self, upstream: str, tool: str) -> tuple[Rule, ...]:
-        """On every upstream, where that one is not known."""
-        known = [self.upstreams[upstream]] if upstream in self.upstreams else self.upstreams.values()
-        return tuple(rule for it in known for rule in it.policy.rule_for(tool).variants)
+        """The tool's rule and its cases. If the upstream is unknown, those of every upstream."""
+        candidates = [self.upstreams[upstream]] if upstream in self.upstreams else self.upstreams.values()
+        return tuple(rule for candidate in candidates for rule in candidate.policy.rule_for(tool).variants)
 
     @cached_property
     def _undone_by(self) -> dict[tuple[str, str], tuple[Rule, ...]]:
-        """An undo is given the values of the write that it undoes."""
+        """By upstream and tool, the rules that name the tool as their undo, and so pass it their sensitive values."""
         found: dict[tuple[str, str], tuple[Rule, ...]] = {}
         for name, upstream in self.upstreams.items():
-            for rule in (
-                it for layer in upstream.policy.layers for named in layer.rules.values() for it in named.variants
-            ):
+            for rule in upstream.policy.all_variants:
                 if rule.undo and rule.undo.tool:
                     key = rule.undo.upstream or name, rule.undo.tool
                     found[key] = (*found.get(key, ()), rule)
         return found
+
+    @cached_property
+    def _agents(self) -> list[Principal]:
+        return [principal for principal in self.principals if principal.role is Role.AGENT]
 
     @property
     def scheme(self) -> str:
@@ -295,7 +295,7 @@ class Config:
 
     @property
     def has_agents(self) -> bool:
-        return self.jwt is not None or any(principal.role is Role.AGENT for principal in self.principals)
+        return self.jwt is not None or bool(self._agents)
 
 
 _DIGEST_FORMATS = DIGEST_FORMATS | {

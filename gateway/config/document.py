@@ -1,6 +1,8 @@
 """Reads a YAML file into plain values, remembering the line of each, and collects what is wrong with it."""
 
-import codecs
+import functools
+import json
+import operator
 import os
 import re
 from collections.abc import Mapping
@@ -21,16 +23,10 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _TAG = "tag:yaml.org,2002:"
 _CURLY_QUOTES = tuple("\u2018\u2019\u201a\u201c\u201d\u201e")
 _INVISIBLE = re.compile("[\xa0\xad\u2000-\u200f\u202a-\u202f\u2060\u3000\ufeff]")
-_SPACE_THAT_IS_NONE = re.compile("^ *-?\xa0|:\xa0")
+_NON_BREAKING_SPACE = re.compile("^ *-?\xa0|:\xa0")
 _MOST_VALUES = 200_000
-_NON_BREAKING = "this line holds a non-breaking space, as text from a web page may (type an ordinary one)"
-_CURLY = "YAML takes a curly quote for part of the text (type straight quotes around it)"
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_NON_BREAKING_ADVICE = "this line holds a non-breaking space, as text from a web page may (type an ordinary one)"
+_CURLY_ADVICE = "YAML takes a curly quote for part of the text (type straight quotes around it)"
 
 
 @dataclass(frozen=True)
@@ -62,25 +58,29 @@ class Document:
     lines: dict[Location, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     unset: set[Location] = field(default_factory=set)
-    """Values that name a variable which is not set."""
+    """The locations of values that name a variable which is not set."""
     typed_under: str | None = None
     """Under a field of this name, a number that is not in quotes is read as one."""
 
+    def value_at(self, location: Location) -> Any:
+        return functools.reduce(operator.getitem, location, self.data)
+
     def line_of(self, location: Location) -> int | None:
+        """The line of this value, or of the nearest value around it that the file has."""
         enclosing = (location[:length] for length in range(len(location), -1, -1))
         return next((self.lines[place] for place in enclosing if place in self.lines), None)
 
     def complain(self, location: Location, text: str, line: int | None = None) -> None:
         self.problems.append(Problem(self.name, line or self.line_of(location), location, text))
 
-    def existing(self, folder: Path, given: str, location: Location) -> Path:
-        """A file or folder that the document names."""
+    def existing_path(self, folder: Path, given: str, location: Location) -> Path:
+        """Resolves a path that the document gives, and reports it if nothing is there."""
         path = folder / os.path.expanduser(given)
         if not os.path.exists(path):
             self.complain(location, f"{path} does not exist (a relative path starts at this file's folder)")
         return path
 
-    def give_up(self, text: str, line: int | None = None) -> None:
+    def mark_unreadable(self, text: str, line: int | None = None) -> None:
         self.readable = False
         self.problems.append(Problem(self.name, line, (), text))
 
@@ -92,11 +92,13 @@ def read_document(
     document = Document(name, path=path.absolute(), typed_under=typed_under)
     try:
         raw = document.contents = path.read_bytes()
-        text = raw.decode(_encoding_of(raw))
+        text = decode_text(raw)
     except OSError as error:
-        document.give_up(f"cannot read the file: {error.strerror}")
+        document.mark_unreadable(f"cannot read the file: {error.strerror}")
     except UnicodeDecodeError as error:
-        document.give_up("this line is not UTF-8 (save the file as UTF-8)", raw.count(b"\n", 0, error.start) + 1)
+        document.mark_unreadable(
+            "this line is not UTF-8 (save the file as UTF-8)", raw.count(b"\n", 0, error.start) + 1
+        )
     else:
         _parse(document, text, environment)
     return document
@@ -109,29 +111,29 @@ def contents_of(path: Path) -> bytes | None:
         return None
 
 
-def _encoding_of(raw: bytes) -> str:
-    unmarked = "utf-16-be" if raw[:1] == b"\0" else "utf-16-le" if raw[1:2] == b"\0" else "utf-8-sig"
-    return next((encoding for mark, encoding in _BOMS if raw.startswith(mark)), unmarked)
+def decode_text(raw: bytes) -> str:
+    """Decodes UTF-8, UTF-16 or UTF-32, with or without a BOM. Raises UnicodeDecodeError."""
+    return raw.decode(json.detect_encoding(raw)).lstrip("\ufeff")
 
 
 def _parse(document: Document, text: str, environment: Mapping[str, str] | None) -> None:
     try:
         root = YAML(typ="safe", pure=True).compose(text)
         document.lines[()] = 1
-        document.data = {} if root is None else _Converter(document, environment).convert(root, ())
+        document.data = {} if root is None else _NodeReader(document, environment).convert(root, ())
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         lines = text.split("\n")[:line]
         # The parser takes such a space for part of a word, and stumbles only further on.
-        if pasted := next((n for n, it in enumerate(lines, 1) if _SPACE_THAT_IS_NONE.search(it)), None):
-            document.give_up(_NON_BREAKING, pasted)
+        if pasted := next((n for n, content in enumerate(lines, 1) if _NON_BREAKING_SPACE.search(content)), None):
+            document.mark_unreadable(_NON_BREAKING_ADVICE, pasted)
         else:
-            document.give_up(_explain_syntax(error, lines[-1]), line)
+            document.mark_unreadable(_explain_syntax(error, lines[-1]), line)
     except YAMLError as error:
         line = text.count("\n", 0, getattr(error, "position", 0)) + 1
-        document.give_up("not valid YAML: this line holds a control character", line)
+        document.mark_unreadable("not valid YAML: this line holds a control character", line)
     except (RecursionError, OverflowError):
-        document.give_up("an anchor contains itself, or expands to too many values", 1)
+        document.mark_unreadable("an anchor contains itself, or expands to too many values", 1)
 
 
 def _explain_syntax(error: MarkedYAMLError, line: str) -> str:
@@ -139,7 +141,7 @@ def _explain_syntax(error: MarkedYAMLError, line: str) -> str:
     if "\t" in line and "'\\t'" in str(error.problem):
         return "a tab character is not allowed here (indent with spaces)"
     if "\xa0" in line:
-        return _NON_BREAKING
+        return _NON_BREAKING_ADVICE
     if line.lstrip().startswith("```"):
         return "this line is a Markdown fence (delete it)"
     if "single document" in str(error.context):
@@ -157,12 +159,12 @@ def _text_of(node: Node) -> str:
     return str(node.value).encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
 
 
-def _misleading(key: ScalarNode, value: Node) -> str | None:
+def _why_misleading(key: ScalarNode, value: Node) -> str | None:
     """Why a key is not the name that it looks like. A rule under it would match no tool, and protect nothing."""
     if key.style:
         return None
     if key.value.startswith(_CURLY_QUOTES):
-        return _CURLY
+        return _CURLY_ADVICE
     if unseen := _INVISIBLE.search(key.value):
         return f"a name on this line holds U+{ord(unseen[0]):04X}, which does not show (type the line anew)"
     if ":" in key.value and value.tag == f"{_TAG}null" and not value.value:
@@ -172,8 +174,8 @@ def _misleading(key: ScalarNode, value: Node) -> str | None:
     return None
 
 
-class _Converter:
-    """Keys stay the text that was typed, so a tool named `on` or `404` keeps its name."""
+class _NodeReader:
+    """Turns YAML nodes into plain values. Keys stay as typed, so a tool named `on` or `404` keeps its name."""
 
     def __init__(self, document: Document, environment: Mapping[str, str] | None) -> None:
         self._document = document
@@ -206,7 +208,7 @@ class _Converter:
                         merged = self.convert(source, location) | merged
                     else:
                         self._document.complain(location, "<< takes a mapping, or a list of them", line)
-            elif why := _misleading(key, value):
+            elif why := _why_misleading(key, value):
                 self._document.complain(location, why, line)
             elif (name := _text_of(key)) in values:
                 first = self._document.lines[(*location, name)]
@@ -224,7 +226,7 @@ class _Converter:
             return str(node.value).lower() in ("true", "yes", "on", "y")
         unquoted = not getattr(node, "style", None)
         if unquoted and node.value.startswith(_CURLY_QUOTES):
-            self._document.complain(location, _CURLY)
+            self._document.complain(location, _CURLY_ADVICE)
         text, environment = _text_of(node), self._environment
         if environment is not None:
             text = _VARIABLE.sub(lambda found: self._substitute(found, location, environment), text)

@@ -15,20 +15,20 @@ _PINNED_FIELDS = ("name", "title", "description", "inputSchema", "outputSchema",
 
 
 def definition_of(tool: JsonObject) -> JsonObject:
-    """What a model or a client reads of a listed tool."""
+    """The fields of a listed tool that a model or a client reads."""
     return {name: tool[name] for name in _PINNED_FIELDS if tool.get(name) is not None}
 
 
 def digest_of(tool: JsonObject) -> str:
     definition = definition_of(tool)
-    spelled = (
+    encoded = (
         jsonvalue.encode(definition) if jsonvalue.has_lone_surrogate(definition) else jsonvalue.canonical(definition)
     )
-    return hashlib.sha256(spelled).hexdigest()
+    return hashlib.sha256(encoded).hexdigest()
 
 
 def read_definitions(path: Path, problems: list[Problem]) -> Mapping[str, Mapping[str, list[JsonObject]]]:
-    """By upstream and tool, its definitions: a server may describe a tool differently in each era."""
+    """Definitions by upstream and tool. A server may describe one tool differently in each protocol version."""
     try:
         upstreams = as_object(jsonvalue.decode(path.read_bytes(), lenient=True)).get("upstreams")
     except FileNotFoundError:

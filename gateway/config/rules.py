@@ -1,29 +1,51 @@
-"""The compiled policy of one upstream: which rule a call falls under."""
+"""A tool's rule: the fields that it can have, which rule a call falls under, and the digest that names it."""
 
+import dataclasses
 import fnmatch
 import hashlib
 import re
 import string
-from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
-from decimal import Decimal
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import MISSING, field, is_dataclass, replace
 from enum import StrEnum
 from functools import cached_property
+from typing import Annotated, Any
 
-from gateway.config.checks import Approval, Before, Formulas, ForwardKey, Then, Tier, Undo, UndoKind, Verify
-from gateway.config.conditions import Expression, prepare
+from pydantic import AfterValidator, Field, PlainValidator, with_config
+
+from gateway.config import fields
+from gateway.config.conditions import Expression
+from gateway.config.fields import ArgumentPath as ArgumentPath
+from gateway.config.fields import (
+    Arguments,
+    Choice,
+    Duration,
+    FieldProblems,
+    NamedExpressions,
+    NotEmpty,
+    OneOrMany,
+    OrFalse,
+    Section,
+    Switch,
+    given_schema,
+)
+from gateway.config.modes import Mode as Mode
+from gateway.config.modes import ShadowResult
+from gateway.features.approvals.settings import AfterApproval, Approval, OwnersByRole, Tier
+from gateway.features.budgets.settings import Sum as Sum
+from gateway.features.probes.settings import Before, Expect, Verify
+from gateway.features.undo.settings import Undo, UndoKind
 from gateway.protocol.jsonvalue import JsonObject
 
-ArgumentPath = tuple[str, ...]
-
-_REMEMBERED = 4096
+_MOST_CACHED_TOOLS = 4096
+_PROTOCOL_HEADERS = ("mcp-", "content-", "accept", "host", "authorization", "transfer-encoding", "connection")
 
 
 def spelled(part: ArgumentPath | Expression) -> str:
     return ".".join(part) if isinstance(part, tuple) else part.source
 
 
-class Effect(StrEnum):
+class Effect(Choice):
     """In order of rising caution."""
 
     READ = "read"
@@ -33,85 +55,116 @@ class Effect(StrEnum):
     DENY = "deny"
 
 
-class Mode(StrEnum):
-    ENFORCE = "enforce"
-    OBSERVE = "observe"
-    SHADOW = "shadow"
-
-
-class Scope(StrEnum):
+class Scope(Choice):
     RUN = "run"
     PRINCIPAL = "principal"
 
 
-class OnRepeat(StrEnum):
+class OnRepeat(Choice):
     REPLAY = "replay"
     REFUSE = "refuse"
 
 
-class OnUnknown(StrEnum):
+class OnUnknown(Choice):
     HOLD_TOOL = "hold_tool"
     HOLD_RUN = "hold_run"
     CONTINUE = "continue"
 
 
-@dataclass(frozen=True)
-class BusinessKey:
-    parts: tuple[ArgumentPath | Expression, ...]
-    name: str | None = None
-    compare: tuple[ArgumentPath, ...] | None = None
+class BusinessKey(Section, kw_only=False):
+    parts: Annotated[tuple[fields.KeyPart, ...], OneOrMany, Field(min_length=1)] = field(metadata={"alias": "of"})
+    name: fields.Name | None = None
+    compare: Arguments | None = None
 
 
-@dataclass(frozen=True)
-class Sum:
-    name: str
-    """An upstream's sums of one name, period and `by` value are one total."""
-    of: ArgumentPath | Expression
-    max: Decimal
-    per: int | None
-    """None for a run."""
-    by: ArgumentPath | Expression | None = None
+class _ShortKey(Section):
+    """`key: [a, b]` names arguments, where `key: {of: [args.a, args.b]}` takes expressions."""
+
+    of: Annotated[Arguments, Field(min_length=1)]
 
 
-@dataclass(frozen=True)
-class Capture:
-    arguments: bool
-    result: bool
-    rate: float
-    max_size: int
-    mask: tuple[ArgumentPath, ...]
-    mask_patterns: tuple[re.Pattern[str], ...]
+def _parse_key(value: Any) -> BusinessKey:
+    return BusinessKey.parse(value) if isinstance(value, dict) else BusinessKey(_ShortKey.parse({"of": value}).of)
 
 
-@dataclass(frozen=True)
-class Rule:
+_Key = Annotated[BusinessKey | None, PlainValidator(_parse_key, BusinessKey | Arguments | None)]
+
+
+def _unreserved_header(name: str) -> str:
+    if name.lower().startswith(_PROTOCOL_HEADERS):
+        raise ValueError("the protocol needs this header (name the server's own, such as Idempotency-Key)")
+    return name.lower()
+
+
+@with_config(json_schema_extra={"oneOf": [given_schema("arg"), given_schema("header")]})
+class ForwardKey(Section):
+    """Where the upstream takes its own idempotency key, and how long it remembers one."""
+
+    arg: fields.Argument | None = None
+    header: Annotated[fields.HeaderName, AfterValidator(_unreserved_header)] | None = None
+    within: Duration | None = None
+
+    @classmethod
+    def combination_problems(cls, given: Collection[str]) -> FieldProblems:
+        if ("arg" in given) == ("header" in given):
+            yield (), "needs either arg or header, to say where the server takes its idempotency key"
+
+    @property
+    def slot(self) -> str:
+        """Where the key is put, as the ledger records it."""
+        return f"arg {'.'.join(self.arg)}" if self.arg else f"header {self.header}"
+
+
+class Capture(Section):
+    """What the call log keeps of a call's arguments and result."""
+
+    arguments: bool = True
+    result: bool = True
+    rate: fields.Fraction = 1.0
+    max_size: fields.Size = 4 << 10
+    mask: Arguments = ()
+    mask_patterns: Annotated[tuple[fields.Pattern, ...], OneOrMany] = ()
+
+
+class RuleFields(Section, kw_only=False):
+    """The schema of a rule: every field that a rule, or one of its cases, can set.
+
+    To add a setting, declare its Section in `features/NAME/settings.py` and add one line here, with a default. It then
+    loads, can be set in `cases`, is in the JSON Schema and the digest, and is read as `call.rule.NAME`.
+    """
+
     effect: Effect = Effect.ONCE
     mode: Mode | None = None
-    key: BusinessKey | None = None
-    ignore: tuple[ArgumentPath, ...] = ()
-    window: int | None = None
+    key: _Key = None
+    ignore: Arguments = ()
+    window: Duration | None = None
     scope: Scope = Scope.RUN
     require_key: bool = False
     many_per_step: bool = False
     on_repeat: OnRepeat | None = None
     on_unknown: OnUnknown = OnUnknown.HOLD_TOOL
-    no_effect: Expression | None = None
-    released_by: tuple[tuple[str, Expression], ...] = ()
-    answer_within: int | None = None
+    no_effect: fields.AnswerCondition | None = None
+    released_by: Annotated[NamedExpressions, fields.as_pairs(dict[str, fields.ReleaseCondition])] = ()
+    answer_within: Duration | None = None
     poll: bool = False
     sums: tuple[Sum, ...] = ()
-    capture: Capture | None = None
-    sensitive: tuple[ArgumentPath, ...] = ()
-    forward_key: ForwardKey | None = None
+    capture: Annotated[Capture | None, Switch] = None
+    sensitive: Arguments = ()
+    forward_key: Annotated[ForwardKey | None, OrFalse] = None
     tier: Tier | None = None
-    allow: Expression | None = None
-    before: Before | None = None
-    expect: Formulas = ()
-    verify: Verify | None = None
-    approval: Approval | None = None
-    undo: Undo | None = None
-    owners: tuple[tuple[str, str], ...] = ()
-    shadow_result: Formulas = ()
+    allow: Annotated[fields.CallCondition | None, NotEmpty] = None
+    before: Annotated[Before | None, OrFalse] = None
+    expect: Expect = ()
+    verify: Annotated[Verify | None, OrFalse] = None
+    approval: Annotated[Approval | None, Switch] = None
+    undo: Annotated[Undo | None, OrFalse] = None
+    owners: OwnersByRole = ()
+    shadow_result: ShadowResult = ()
+
+
+class Rule(RuleFields):
+    """A loaded rule. Each of its cases is a whole Rule too: this one, with the case's fields laid over it."""
+
     cases: tuple[tuple[Expression, "Rule"], ...] = ()
     origin: str | None = field(default=None, compare=False, repr=False)
     """The file and line, or None for a tool that no rule names."""
@@ -122,11 +175,11 @@ class Rule:
         """The first case that matches, or this rule. Raises CannotEvaluate."""
         if not self.cases:
             return self
-        variables = prepare(args=arguments, principal=principal, run=run or "")
+        variables = {"args": arguments, "principal": principal, "run": run or ""}
         return next((rule for when, rule in self.cases if when.holds(variables)), self)
 
     def is_above(self, ceiling: Tier) -> bool:
-        """Whether this much autonomy holds it for approval. A rule with no tier is above any."""
+        """Whether a call needs approval under this autonomy ceiling. A rule with no tier is above every ceiling."""
         return self.tier is None or self.tier.rank > ceiling.rank
 
     @cached_property
@@ -136,10 +189,12 @@ class Rule:
 
     @property
     def alone_in_step(self) -> bool:
+        """Whether a step can hold only one write to this tool, whatever its arguments."""
         return self.effect is Effect.ONCE and not self.many_per_step
 
     @property
     def variants(self) -> tuple["Rule", ...]:
+        """This rule and the rule of each of its cases."""
         return (self, *(rule for _, rule in self.cases))
 
 
@@ -152,6 +207,7 @@ class Layer:
         self._patterns = [(name, re.compile(fnmatch.translate(name))) for name in patterns]
 
     def find(self, tool: str) -> Rule | None:
+        """An exact name wins, and then the longest pattern. A tool for which different rules tie is denied."""
         if tool in self.rules:
             return self.rules[tool]
         matching = [name for name, pattern in self._patterns if pattern.match(tool)]
@@ -165,26 +221,22 @@ class Layer:
 
 
 class Policy:
+    """The rules of one upstream. Later layers win."""
+
     def __init__(self, layers: Sequence[Layer] = (), default: Effect = Effect.ONCE) -> None:
-        """Later layers win."""
         self.default = Rule(default)
         self.layers = tuple(layers)
-        self._found: dict[str, Rule] = {}
-        self.releasing_tools = frozenset(
-            tool
-            for layer in layers
-            for rule in layer.rules.values()
-            for variant in rule.variants
-            for tool, _ in variant.released_by
-        )
+        self._rule_cache: dict[str, Rule] = {}
+        self.all_variants = [variant for layer in layers for rule in layer.rules.values() for variant in rule.variants]
+        self.releasing_tools = frozenset(tool for rule in self.all_variants for tool, _ in rule.released_by)
 
     def rule_for(self, tool: str) -> Rule:
-        if tool not in self._found:
-            if len(self._found) >= _REMEMBERED:
-                self._found.clear()
+        if tool not in self._rule_cache:
+            if len(self._rule_cache) >= _MOST_CACHED_TOOLS:
+                self._rule_cache.clear()
             named = (layer.find(tool) for layer in reversed(self.layers))
-            self._found[tool] = next((rule for rule in named if rule), self.default)
-        return self._found[tool]
+            self._rule_cache[tool] = next((rule for rule in named if rule), self.default)
+        return self._rule_cache[tool]
 
     def trusting(self, annotations: JsonObject) -> Rule:
         """The rule for a tool that no rule names, where its server's annotations are believed."""
@@ -219,12 +271,12 @@ DIGEST_FORMATS: dict[type, str] = {
     Undo: "Undo(kind={kind}, tool={tool}, args={args}, upstream={upstream}, task={task}, within={within})",
     Verify: "Verify(tool={tool}, args={args}, upstream={upstream}, applied={applied}, absent={absent}, "
     "absent_after={absent_after})",
+    AfterApproval: "Then",
     Effect: "Effect",
     Mode: "Mode",
     OnRepeat: "OnRepeat",
     OnUnknown: "OnUnknown",
     Scope: "Scope",
-    Then: "Then",
     Tier: "Tier",
     UndoKind: "UndoKind",
 }
@@ -254,7 +306,7 @@ def _digest_text(value: object, formats: Mapping[type, str]) -> str:
     template = formats.get(type(value), "")
     named = {name: text(getattr(value, name)) for _, name, _, _ in string.Formatter().parse(template) if name}
     added = {}
-    for setting in fields(value):
+    for setting in dataclasses.fields(value):
         default = setting.default if setting.default_factory is MISSING else setting.default_factory()
         if setting.compare and setting.name not in named and getattr(value, setting.name) != default:
             added[setting.name] = getattr(value, setting.name)

@@ -2,11 +2,12 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
 
+from gateway.config.fields import Choice
 
-class Topic(StrEnum):
+
+class Topic(Choice):
     UNKNOWN = "operation.unknown"
     SETTLED = "operation.settled"
     CONTRADICTED = "operation.contradicted"
@@ -27,5 +28,5 @@ class Webhook:
 
     @property
     def id(self) -> str:
-        """Names it in the ledger and the log, since a URL may be a secret."""
+        """Names this endpoint in the ledger and the log, because its URL may be a secret."""
         return hashlib.sha256(self.url.encode()).hexdigest()[:16]

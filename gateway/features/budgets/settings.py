@@ -1,57 +1,95 @@
-"""The limits of a run or a principal, and whether one more call fits in them."""
+"""The `budgets` of a run and of a principal, and a rule's `sums`."""
 
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property
+from typing import Annotated
 
 from msgspec import Struct
 
 from gateway import amounts
+from gateway.config import fields
+from gateway.config.fields import Count, Duration, MayBeEmpty, Section
 from gateway.features.costs.settings import Prices
 from gateway.times import DAY, format_duration
 
 BYTES_PER_TOKEN = 4
-METERED = ("turns", "calls", "writes", "tokens", "cost")
-"""The limits that a principal can have. A run has `duration` too."""
 _NEAR_PERCENT = 80
 
 
-@dataclass(frozen=True, slots=True)
-class Budget:
-    turns: int | None = None
-    calls: int | None = None
-    writes: int | None = None
-    tokens: int | None = None
-    cost: Decimal | None = None
-    duration: int | None = None
+class Sum(Section):
+    """A cap on the total of an argument over many writes."""
 
-    @property
-    def limits_reads(self) -> bool:
-        return (self.turns, self.calls, self.tokens, self.cost, self.duration).count(None) < 5
+    name: Annotated[fields.Name, MayBeEmpty] = ""
+    """An upstream's sums with the same name, period and `by` value share one total. The loader names unnamed ones."""
+    of: fields.KeyPart
+    max: fields.Amount
+    per: fields.Period = None
+    """None for a run."""
+    by: fields.KeyPart | None = None
+
+
+class _SharedLimits(Section):
+    """The limits that both a run and a principal can have."""
+
+    turns: Count | None = None
+    calls: Count | None = None
+    writes: Count | None = None
+    tokens: Count | None = None
+    cost: fields.Amount | None = None
 
     @property
     def given(self) -> dict[str, int | Decimal]:
-        return {name: limit for name in (*METERED, "duration") if (limit := getattr(self, name)) is not None}
+        return {name: limit for name in _LIMIT_NAMES if (limit := getattr(self, name, None)) is not None}
 
-    def overlaid(self, other: "Budget") -> "Budget":
+
+class Budget(_SharedLimits):
+    duration: Duration | None = None
+
+    @property
+    def limits_reads(self) -> bool:
+        return bool(self.given.keys() - {"writes"})
+
+    def overlaid(self, other: _SharedLimits) -> "Budget":
         return replace(self, **other.given)  # type: ignore[arg-type]
 
 
+_LIMIT_NAMES = Budget.field_names()
 UNLIMITED = Budget()
+
+
+# The API's description shows this name, and would show a docstring.
+class RunBudgetSection(Budget):
+    def over(self) -> Budget:
+        return UNLIMITED.overlaid(self)
+
+
+class PrincipalBudgetSection(_SharedLimits):
+    per: Duration | None = None
+
+
+class BudgetsSection(Section):
+    run: Annotated[Budget, MayBeEmpty] = UNLIMITED
+    principal: Annotated[PrincipalBudgetSection, MayBeEmpty] = PrincipalBudgetSection()
 
 
 @dataclass(frozen=True)
 class Allowance:
-    """All that binds one principal's spending."""
+    """The budgets and prices that apply to one principal."""
 
     run: Budget = UNLIMITED
     principal: Budget = UNLIMITED
     per: int = DAY
+    """The period of the principal's budget."""
     prices: Prices = field(default_factory=Prices)
 
     @cached_property
     def limits_reads(self) -> bool:
         return self.run.limits_reads or self.principal.limits_reads
+
+    def overlaid(self, budgets: BudgetsSection) -> "Allowance":
+        run, principal = self.run.overlaid(budgets.run), self.principal.overlaid(budgets.principal)
+        return Allowance(run, principal, budgets.principal.per or self.per, self.prices)
 
 
 class Spent(Struct, frozen=True, gc=False):
@@ -100,7 +138,7 @@ class Gauge(Struct, frozen=True, gc=False):
     estimated: bool = False
 
     def stops(self, cost: Spent) -> bool:
-        """A limit of 10 lets 10 through. What a call cannot know ahead stops the first call after it is reached."""
+        """A limit of 10 calls lets 10 through. A limit that is known only afterwards, such as cost, stops the next."""
         if self.name in ("turns", "calls"):
             return bool(self.used + getattr(cost, self.name) > self.limit)
         return self.used >= self.limit and (self.name != "writes" or cost.writes > 0)
@@ -111,18 +149,18 @@ class Gauge(Struct, frozen=True, gc=False):
 
     @property
     def reached(self) -> str:
-        return f"{self._whose} has reached its limit of {self._limit}"
+        return f"{self._subject} has reached its limit of {self._limit_text}"
 
     @property
     def share(self) -> str:
-        return f"{self._whose} has used {self.used * 100 // self.limit}% of its limit of {self._limit}"
+        return f"{self._subject} has used {self.used * 100 // self.limit}% of its limit of {self._limit_text}"
 
     @property
-    def _whose(self) -> str:
+    def _subject(self) -> str:
         return "This run" if self.per is None else "This caller"
 
     @property
-    def _limit(self) -> str:
+    def _limit_text(self) -> str:
         if self.name == "duration":
             return f"{format_duration(int(self.limit))} in duration"
         amount = amounts.spelled(self.limit)
@@ -135,7 +173,7 @@ class Gauge(Struct, frozen=True, gc=False):
 
 
 def gauges(budget: Budget, spent: Spent, age: int | None) -> list[Gauge]:
-    """A run's. `age` is None for an unnamed run, which has no duration."""
+    """One gauge for each of a run's limits. `age` is None for an unnamed run, which has no duration."""
     return [
         Gauge(name, limit, used, estimated=name == "tokens" and spent.estimated)
         for name, limit in budget.given.items()

@@ -1,4 +1,4 @@
-"""One model call's token usage, as a caller reports it."""
+"""The token usage that callers report, and its price: from `prices`, or else from the bundled price list."""
 
 import decimal
 import functools
@@ -12,15 +12,20 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from gateway import amounts
+from gateway.config import fields
+from gateway.config.fields import Section
 from gateway.names import checked_name
 from gateway.protocol.jsonvalue import Json, Number
 
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, Provider
 
-def _whole(value: object) -> object:
+
+def _as_int(value: object) -> object:
     return int(value.canonical()) if isinstance(value, Number) and value.canonical().isdigit() else value
 
 
-_Count = Annotated[int, BeforeValidator(_whole), Field(strict=True, ge=0, le=10**12)]
+_Count = Annotated[int, BeforeValidator(_as_int), Field(strict=True, ge=0, le=10**12)]
 _Name = Annotated[str, BeforeValidator(lambda value: checked_name(value, "it"))]
 
 
@@ -42,13 +47,13 @@ class Usage(BaseModel):
         return self.input_tokens + self.output_tokens
 
     def consistent(self) -> "Usage":
-        """A part that exceeds its whole was counted beside it, as some providers do, and so is added to it."""
-        cached, wholes = self.cache_read_tokens + self.cache_creation_tokens, {}
+        """Some providers count cached or reasoning tokens apart. If a part exceeds its total, add it to the total."""
+        cached, totals = self.cache_read_tokens + self.cache_creation_tokens, {}
         if cached > self.input_tokens:
-            wholes["input_tokens"] = self.input_tokens + cached
+            totals["input_tokens"] = self.input_tokens + cached
         if self.reasoning_tokens > self.output_tokens:
-            wholes["output_tokens"] = self.output_tokens + self.reasoning_tokens
-        return self.model_copy(update=wholes) if wholes else self
+            totals["output_tokens"] = self.output_tokens + self.reasoning_tokens
+        return self.model_copy(update=totals) if totals else self
 
 
 COUNTS = tuple(name for name in Usage.model_fields if name.endswith("_tokens"))
@@ -74,9 +79,6 @@ def _explain(field: str, problem: str) -> str:
     return f"usage.{field}: {problem.removeprefix('Value error, ')}"
 
 
-if TYPE_CHECKING:
-    from genai_prices.types import ModelInfo, Provider
-
 _PREFIXED = re.compile(r"([\w.-]+)[:/](.+)")
 _RATES = {
     "input": "input_mtok",
@@ -89,7 +91,7 @@ _RATES = {
 
 
 def load_price_list() -> list["Provider"]:
-    """Slow the first time, so best called ahead of any transaction."""
+    """The first call is slow, so make it before any transaction."""
     from genai_prices.data import providers
 
     return providers
@@ -103,7 +105,7 @@ def without_prefix(model: str) -> str:
 # The library's own lookup remembers every name that it is ever asked for, and callers choose these names.
 @functools.lru_cache(1024)
 def find_model(model: str, provider: str | None) -> "ModelInfo | None":
-    """At the given provider, or else the one in the name's prefix, or else the model's maker."""
+    """Looks at the given provider, then at the one in the name's prefix, then at the model's maker."""
     from genai_prices.data_snapshot import find_provider_by_id
 
     providers, model = load_price_list(), model.lower()
@@ -116,7 +118,7 @@ def find_model(model: str, provider: str | None) -> "ModelInfo | None":
 
 
 def rates_of(model: "ModelInfo", input_tokens: int, at: int) -> dict[str, Decimal]:
-    """Those that it lists for that time, named as in Price. The size of the input picks the tier for all of them."""
+    """The model's rates at that time, named as in Price. The size of the input picks the tier for every rate."""
     listed, found = model.get_prices(datetime.fromtimestamp(at / 1000, UTC)), {}
     for name, key in _RATES.items():
         rate = getattr(listed, key)
@@ -128,20 +130,29 @@ def rates_of(model: "ModelInfo", input_tokens: int, at: int) -> dict[str, Decima
 
 
 FALLBACK = "*"
-
-_PER = 1_000_000
+"""The key in `prices` for a model that has no other price."""
+_TOKENS_PER_PRICE = 1_000_000
 
 
 @dataclass(frozen=True, slots=True)
 class Bill:
     cost: Decimal
     saved: Decimal
-    """By caching. Negative where writing to the cache cost more than reading from it saved."""
+    """What caching saved. Negative where writing to the cache cost more than reading from it saved."""
+
+
+class PriceSection(Section):
+    """The rates of a Price that can be set under `prices`."""
+
+    input: fields.Amount
+    output: fields.Amount
+    cache_read: fields.Amount | None = None
+    cache_creation: fields.Amount | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Price:
-    """For a million tokens. Cached tokens with no price of their own cost what input does."""
+    """Dollars for a million tokens. Cached tokens with no price of their own cost what input does."""
 
     input: Decimal
     output: Decimal
@@ -156,7 +167,9 @@ class Price:
             saved += _discount(usage.cache_creation_tokens, self.input, self.cache_creation)
             uncached = usage.input_tokens * self.input + usage.output_tokens * self.output
             uncached -= _discount(usage.reasoning_tokens, self.output, self.reasoning)
-            return Bill((uncached - saved) / _PER + self.thousand_requests / 1000, saved / _PER)
+            return Bill(
+                (uncached - saved) / _TOKENS_PER_PRICE + self.thousand_requests / 1000, saved / _TOKENS_PER_PRICE
+            )
 
 
 def _discount(tokens: int, usual: Decimal, special: Decimal | None) -> Decimal:
@@ -165,32 +178,36 @@ def _discount(tokens: int, usual: Decimal, special: Decimal | None) -> Decimal:
 
 @dataclass(frozen=True)
 class Prices:
-    own: Mapping[str, Price] = field(default_factory=dict)
+    configured: Mapping[str, Price] = field(default_factory=dict)
 
     def bill(self, usage: Usage, at: int, provider: str | None = None) -> Bill | None:
         """None if the model has no price."""
         usage = usage.consistent()
-        price = self._own(usage.model, provider) or _listed(usage, at, provider) or self.own.get(FALLBACK)
+        price = (
+            self._configured_price(usage.model, provider)
+            or _listed_price(usage, at, provider)
+            or self.configured.get(FALLBACK)
+        )
         return price.bill(usage) if price else None
 
     def model_to_bill(self, answered: str | None, requested: str | None, provider: str | None) -> str | None:
-        """The model that answered, unless the name that was asked for has the better claim to a price."""
+        """Prefers a name with a configured price, then one with a listed price, then the model that answered."""
         names = [name for name in (answered, requested) if name]
-        known = [name for name in names if self._own(name, provider)]
+        known = [name for name in names if self._configured_price(name, provider)]
         known = known or [name for name in names if find_model(name, provider)]
         return next(iter(known or names), None)
 
-    def _own(self, model: str | None, provider: str | None) -> Price | None:
-        if model is None or not self.own:
+    def _configured_price(self, model: str | None, provider: str | None) -> Price | None:
+        if model is None or not self.configured:
             return None
-        if price := self.own.get(model) or self.own.get(without_prefix(model)):
+        if price := self.configured.get(model) or self.configured.get(without_prefix(model)):
             return price
-        # A price for gpt-4o is meant for gpt-4o-2024-08-06 too, which is the name that an answer bears.
+        # A price for gpt-4o is meant for gpt-4o-2024-08-06 too, which is how the provider names it in an answer.
         listed = find_model(model, provider)
-        return self.own.get(listed.id) if listed else None
+        return self.configured.get(listed.id) if listed else None
 
 
-def _listed(usage: Usage, at: int, provider: str | None) -> Price | None:
+def _listed_price(usage: Usage, at: int, provider: str | None) -> Price | None:
     model = find_model(usage.model, provider) if usage.model else None
     if model is None:
         return None

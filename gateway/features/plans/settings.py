@@ -1,7 +1,7 @@
-"""A run's plan: what it is to do, in which order, and what must hold before and after. It only narrows the policy."""
+"""A run's plan: its steps, their order, and what must hold before and after. A plan can only narrow the policy."""
 
-import fnmatch
 import graphlib
+import itertools
 import re
 from collections import Counter
 from functools import cached_property
@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from gateway.config import conditions
 from gateway.config.conditions import Expression
-from gateway.config.fields import OneOrMany, suggestion
+from gateway.config.fields import as_list, matches_tool, suggestion
 from gateway.names import checked_name
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
@@ -31,26 +31,26 @@ def _one_pattern(text: str) -> str:
     return text
 
 
-def _not_split(arguments: JsonObject) -> JsonObject:
+def _no_split_number(arguments: JsonObject) -> JsonObject:
     if any(value is None and name.isdigit() for name, value in arguments.items()):
         raise ValueError("a comma has split a number in two (write plain digits, as in 1000.50)")
     return arguments
 
 
-def _a_list(value: Any) -> Any:
+def _must_be_list(value: Any) -> Any:
     if not isinstance(value, list | tuple):
         raise ValueError("expected a list (in YAML, start each entry with a dash)")
     return value
 
 
 _Name = Annotated[str, BeforeValidator(lambda value: checked_name(value, "it"))]
-_Names = Annotated[tuple[_Name, ...], OneOrMany]
-_Patterns = Annotated[tuple[Annotated[_Name, AfterValidator(_one_pattern)], ...], OneOrMany]
-_Arguments = Annotated[dict[str, Any], AfterValidator(_not_split)]
+_Names = Annotated[tuple[_Name, ...], BeforeValidator(as_list)]
+_Patterns = Annotated[tuple[Annotated[_Name, AfterValidator(_one_pattern)], ...], BeforeValidator(as_list)]
+_Arguments = Annotated[dict[str, Any], AfterValidator(_no_split_number)]
 _Text = Annotated[str, Field(max_length=4000, pattern=r"^[^\x00]*$")]
 
 
-class _Part(BaseModel):
+class _PlanPart(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     @model_validator(mode="before")
@@ -67,7 +67,7 @@ class _Part(BaseModel):
         return {name: item for name, item in value.items() if item is not None}
 
 
-class Step(_Part):
+class Step(_PlanPart):
     id: _Name
     tool: _Name
     upstream: _Name | None = None
@@ -86,7 +86,7 @@ class Step(_Part):
         return f"has another value for {', '.join(wrong[:10])}" if wrong else None
 
 
-class Condition(_Part):
+class Condition(_PlanPart):
     tool: _Name
     upstream: _Name | None = None
     args: _Arguments = {}
@@ -97,22 +97,22 @@ class Condition(_Part):
         return conditions.compile_expression(self.require, conditions.ON_BEFORE)
 
 
-class Owners(_Part):
+class Owners(_PlanPart):
     business: _Name | None = None
     system: _Name | None = None
     quality: _Name | None = None
 
 
-_Conditions = Annotated[tuple[Condition, ...], Field(max_length=_MOST_CONDITIONS), BeforeValidator(_a_list)]
+_Conditions = Annotated[tuple[Condition, ...], Field(max_length=_MOST_CONDITIONS), BeforeValidator(_must_be_list)]
 
 
-class Plan(_Part):
+class Plan(_PlanPart):
     goal: _Text | None = None
     task: _Name | None = None
     variant: _Name | None = None
     group: _Name | None = None
     owners: Owners = Owners()
-    steps: Annotated[tuple[Step, ...], BeforeValidator(_a_list)] = ()
+    steps: Annotated[tuple[Step, ...], BeforeValidator(_must_be_list)] = ()
     allowed: _Patterns | None = None
     forbidden: _Patterns = ()
     strict: bool = False
@@ -121,7 +121,7 @@ class Plan(_Part):
     mode: Literal["shadow"] | None = None
 
     @model_validator(mode="after")
-    def _can_be_followed(self) -> Self:
+    def _check_steps(self) -> Self:
         for name in (name for name, count in Counter(step.id for step in self.steps).items() if count > 1):
             raise ValueError(f'two steps have the id "{name}" (give each its own)')
         for step in self.steps:
@@ -140,7 +140,7 @@ class Plan(_Part):
 
     @cached_property
     def _index(self) -> dict[str, dict[tuple[str, ...], dict[bytes, list[tuple[int, Step]]]]]:
-        """By tool, the arguments that a step names, and their values."""
+        """The steps and their positions: by tool, then by the arguments that they name, then by those values."""
         index: dict[str, dict[tuple[str, ...], dict[bytes, list[tuple[int, Step]]]]] = {}
         for place, step in enumerate(self.steps):
             by_values = index.setdefault(step.tool, {}).setdefault(tuple(sorted(step.args)), {})
@@ -153,7 +153,7 @@ class Plan(_Part):
             by_values.get(jsonvalue.canonical({name: arguments[name] for name in names if name in arguments}), ())
             for names, by_values in self._index.get(tool, {}).items()
         )
-        ordered = sorted((it for alike in found for it in alike), key=lambda it: it[0])
+        ordered = sorted(itertools.chain.from_iterable(found), key=lambda entry: entry[0])
         return [step for _, step in ordered if step.upstream in (None, upstream)]
 
     @property
@@ -165,7 +165,6 @@ class Plan(_Part):
         return self.owners.model_dump(exclude_none=True)
 
     def bars(self, upstream: str, tool: str) -> bool:
-        def among(patterns: tuple[str, ...]) -> bool:
-            return any(fnmatch.fnmatchcase(f"{upstream}/{tool}" if "/" in it else tool, it) for it in patterns)
-
-        return among(self.forbidden) or (self.allowed is not None and not among(self.allowed))
+        if matches_tool(self.forbidden, upstream, tool):
+            return True
+        return self.allowed is not None and not matches_tool(self.allowed, upstream, tool)

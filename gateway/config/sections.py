@@ -1,0 +1,147 @@
+"""The sections of onceward.yaml and of a policy file, as they are written. A rule's fields are in rules.py."""
+
+from collections.abc import Collection
+from dataclasses import field
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field, with_config
+
+from gateway.config import fields
+from gateway.config.config import ClientCredentials, Limits, Role
+from gateway.config.fields import (
+    Address,
+    Arguments,
+    Duration,
+    FieldProblems,
+    MayBeEmpty,
+    OneOrMany,
+    Section,
+    Switch,
+    given_schema,
+)
+from gateway.config.modes import Mode, PrincipalMode
+from gateway.config.rules import Effect, RuleFields
+from gateway.config.webhooks import Topic
+from gateway.features.approvals.settings import Tier
+from gateway.features.budgets.settings import BudgetsSection
+from gateway.features.costs.settings import PriceSection
+from gateway.features.loops.settings import LoopRule
+from gateway.times import DAY, MINUTE, SECOND
+
+_HeaderPatterns = Annotated[tuple[Annotated[fields.HeaderName, AfterValidator(str.lower)], ...], OneOrMany]
+
+
+class CaseSection(RuleFields):
+    when: fields.CallCondition
+
+
+class RuleSection(RuleFields):
+    cases: tuple[CaseSection, ...] = ()
+
+
+def long_rule(value: object) -> dict[str, object]:
+    """`tool: read` is short for `tool: {effect: read}`."""
+    return value if isinstance(value, dict) else {"effect": value}
+
+
+_RuleOrEffect = Annotated[RuleSection, BeforeValidator(long_rule, Effect | RuleSection)]
+
+
+class PolicyFile(Section):
+    default: Effect | None = None
+    tools: Annotated[dict[str, _RuleOrEffect], MayBeEmpty] = field(default_factory=dict)
+
+
+@with_config(json_schema_extra={"oneOf": [given_schema("url"), given_schema("command")]})
+class UpstreamSection(PolicyFile):
+    url: fields.Url | None = None
+    headers: Annotated[dict[fields.HeaderName, fields.HeaderValue], MayBeEmpty] = field(default_factory=dict)
+    account_headers: _HeaderPatterns = ()
+    ignore_headers: _HeaderPatterns = ()
+    pass_headers: _HeaderPatterns = ()
+    oauth: ClientCredentials | None = None
+    ca: fields.Word | None = None
+    command: fields.Command | None = None
+    env: Annotated[dict[fields.VariableName, fields.Word], MayBeEmpty] = field(default_factory=dict)
+    cwd: fields.Word | None = None
+    max_children: fields.Positive = 16
+    timeout: Duration = 10 * MINUTE
+    idle_timeout: Duration | None = None
+    mode: Mode | None = None
+    autonomy: Tier | None = None
+    trust_annotations: bool = False
+    inject_trace: bool = True
+    policy: Annotated[tuple[str, ...], OneOrMany] = ()
+
+    @classmethod
+    def combination_problems(cls, given: Collection[str]) -> FieldProblems:
+        if ("url" in given) == ("command" in given):
+            yield (), "needs either url, for a server that speaks HTTP, or command, for one that speaks stdio"
+            return
+        for_http = "headers account_headers ignore_headers pass_headers oauth ca"
+        needed, misplaced = ("command", "env cwd max_children") if "url" in given else ("url", for_http)
+        yield from (((name,), f"this goes with {needed}") for name in misplaced.split() if name in given)
+
+
+class GrantFields(Section):
+    upstreams: Annotated[tuple[fields.Name, ...], OneOrMany] | None = None
+    tools: Annotated[tuple[fields.Word, ...], OneOrMany] | None = None
+
+
+class PrincipalSection(GrantFields):
+    token: fields.Token | None = None
+    subject: fields.HeaderValue | None = None
+    role: Role = Role.AGENT
+    autonomy: Tier | None = None
+    mode: PrincipalMode | None = None
+    budgets: Annotated[BudgetsSection, MayBeEmpty] = BudgetsSection()
+
+    @classmethod
+    def combination_problems(cls, given: Collection[str]) -> FieldProblems:
+        if "token" not in given and "subject" not in given:
+            yield (), "needs a token, or the subject of its JWTs"
+
+
+class JwtSection(GrantFields):
+    issuer: fields.Url
+    audience: fields.HeaderValue
+    jwks_url: fields.Url | None = None
+    ca: fields.Word | None = None
+    principal_claim: fields.HeaderValue = "sub"
+    run_claim: fields.HeaderValue = "onceward_run"
+
+
+class TlsSection(Section):
+    cert: fields.Word
+    key: fields.Word
+
+
+class WebhookSection(Section):
+    url: fields.Url
+    secret: fields.SigningKey
+    events: Annotated[tuple[Topic, ...], OneOrMany, Field(min_length=1)] = tuple(Topic)
+    ca: fields.Word | None = None
+
+
+class ConfigFile(Section):
+    listen: fields.Listen = Address("127.0.0.1", 8484)
+    ledger: fields.LedgerUrl | None = None
+    retention: Duration = 30 * DAY
+    mode: Mode = Mode.ENFORCE
+    tls: TlsSection | None = None
+    public_url: fields.Url | None = None
+    jwt: JwtSection | None = None
+    limits: Annotated[Limits, MayBeEmpty] = Limits()
+    pins: fields.Word | None = None
+    stop_grace: Duration = 25 * SECOND
+    principals: Annotated[dict[fields.Name, PrincipalSection], MayBeEmpty] = field(default_factory=dict)
+    allow_anonymous: bool = False
+    allowed_origins: Annotated[tuple[fields.Origin, ...], OneOrMany] = ()
+    allowed_hosts: Annotated[tuple[fields.Name, ...], OneOrMany] = ()
+    budgets: Annotated[BudgetsSection, MayBeEmpty] = BudgetsSection()
+    loops: Annotated[LoopRule | None, Switch] = LoopRule()
+    run_per_session: bool = False
+    prices: Annotated[dict[str, PriceSection], MayBeEmpty] = field(default_factory=dict)
+    sensitive: Arguments = ()
+    webhooks: tuple[WebhookSection, ...] = ()
+    upstreams: Annotated[dict[fields.Name, UpstreamSection], Field(min_length=1)]
