@@ -93,10 +93,6 @@ def split_batch(raw: bytes) -> Iterator[bytes]:
             yield jsonvalue.encode(item if isinstance(item, dict) else None)
 
 
-def receive_all(raw: bytes) -> list[Received]:
-    return list(filter(None, map(receive, split_batch(raw))))
-
-
 async def receive_each(raw: bytes) -> AsyncIterator[Received]:
     """The messages in an event or a line of any size."""
     if is_large := jsonvalue.needs_scan(raw):

@@ -254,7 +254,8 @@ def check_answer(rng):
     raw = mutated(rng, an_answer(rng))
     received = answers.receive(raw)
     yield from check_received(received, raw) if received else ["refused"]
-    for item in answers.receive_all(rng.choice([raw, b"[%b]" % raw, b" [%b,1,%b]" % (raw, raw)])):
+    texts = answers.split_batch(rng.choice([raw, b"[%b]" % raw, b" [%b,1,%b]" % (raw, raw)]))
+    for item in filter(None, map(answers.receive, texts)):
         yield from check_received(item, raw)
 
 
