@@ -23,7 +23,7 @@ class Links:
         return self.to(f"approvals/{quote(operation, safe='')}")
 
     def run(self, name: str, principal: str, **query: object) -> str:
-        """Browsers and proxies resolve dots and empty segments even when they are escaped, so those go in the query."""
+        """Browsers and proxies resolve dots and empty segments even if escaped, so those go in the query."""
         if {"", ".", ".."} & set(name.split("/")):
             return self.to("runs/", name=name, principal=principal, **query)
         return self.to(f"runs/{quote(name, safe='')}", principal=principal, **query)

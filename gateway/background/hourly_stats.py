@@ -1,7 +1,7 @@
 """Counts writes, duplicates, unknowns, loops and spend by the hour.
 
-It follows what transactions record anyway, so it adds nothing to them and loses nothing in a crash. Any replica may
-count. One that finds another at it leaves the work to that one, and does not wait.
+The counts come from events that transactions record anyway, so they cost a call nothing and survive a crash.
+Any replica may count. A replica that finds another one counting leaves the work to it, and does not wait.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ from gateway.times import HOUR, SECOND
 
 MILLIONTHS = 1_000_000
 AT_ONCE = 20_000
-# PostgreSQL numbers a row before it commits. By this age, no row with a lower number is still to come.
+# PostgreSQL numbers a row before it commits. Once a row is this old, every row with a lower id has committed.
 SETTLED_AFTER = 30 * SECOND
 PAUSE_SECONDS = 10
 
@@ -48,10 +48,10 @@ class Uncounted:
     until: dict[str, Bookmark] = field(default_factory=dict)
     by_hour: defaultdict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     behind: bool = False
-    """A source had more than could be taken at once."""
+    """A table had more new rows than could be counted at once."""
 
 
-class _Source:
+class _EventTable:
     def __init__(self, table: Table, **figures: ColumnElement[bool]) -> None:
         self.name, self.figures = table.name, list(figures)
         number, at = table.c.id, table.c.at
@@ -74,11 +74,11 @@ class _Source:
 
 
 _SOURCES = (
-    _Source(
+    _EventTable(
         events, writes=events.c.kind == "sent", duplicates=STOPPED_A_DUPLICATE, unknowns=events.c.kind == "unknown"
     ),
-    # A loop that is blocked has had its warning, and was counted then.
-    _Source(run_events, loops=and_(run_events.c.kind == "loop", run_events.c.note != "blocked")),
+    # A blocked loop was already counted when it was warned of.
+    _EventTable(run_events, loops=and_(run_events.c.kind == "loop", run_events.c.note != "blocked")),
 )
 _NAMES = (*(source.name for source in _SOURCES), _SPEND)
 
@@ -104,7 +104,7 @@ def _bookmarks(tx: Transaction, statement: Statement = _BOOKMARKS) -> dict[str, 
 
 
 def uncounted(tx: Transaction, before: int) -> Uncounted:
-    """Up to AT_ONCE rows of each source, as far as the first that is later than `before`."""
+    """Counts up to AT_ONCE new rows of each table, stopping at the first that is later than `before`."""
     found = Uncounted(_bookmarks(tx))
     for source in _SOURCES:
         mark = found.since.get(source.name, Bookmark())
@@ -114,15 +114,15 @@ def uncounted(tx: Transaction, before: int) -> Uncounted:
         for hour, latest, *counts in tx.rows(source.count, after=after, end=end or 0):
             found.by_hour[hour].update(dict(zip(source.figures, counts, strict=True)))
             found.until[source.name] = mark = Bookmark(end, max(mark.at, latest))
-    total = min(int(sum(it.cost for it in span_store.totals_by_model(tx)) * MILLIONTHS), _LARGEST)
+    total = min(int(sum(total.cost for total in span_store.totals_by_model(tx)) * MILLIONTHS), _LARGEST)
     if more := total - found.since.get(_SPEND, Bookmark()).position:
         found.by_hour[tx.now - tx.now % HOUR][_SPEND] = more
         found.until[_SPEND] = Bookmark(total, tx.now)
     return found
 
 
-def enter(tx: Transaction, found: Uncounted) -> bool:
-    """False if another replica has counted it, or is counting."""
+def save_counts(tx: Transaction, found: Uncounted) -> bool:
+    """Adds the counts to the stored ones. False if another replica has done so, or is doing so."""
     if not found.since:
         tx.lock([b"bookmarks"])
         if _bookmarks(tx):
@@ -140,7 +140,7 @@ def enter(tx: Transaction, found: Uncounted) -> bool:
 
 
 def since(tx: Transaction, start: int) -> tuple[dict[int, Counter[str]], bool]:
-    """By the start of each hour, with what has yet to be counted. True if that was too much to take in at once."""
+    """The counts by hour, stored or not, and whether some rows were too many to count now."""
     found = uncounted(tx, _LARGEST)
     for hour, *counts in tx.rows(_SINCE, since=start):
         found.by_hour[hour].update(dict(zip(FIGURES, counts, strict=True)))
@@ -151,7 +151,7 @@ async def catch_up(ledger: Ledger) -> None:
     """Raises LedgerUnavailable."""
     while (found := await ledger.read(lambda tx: uncounted(tx, tx.now - SETTLED_AFTER))).until:
         # Under steady traffic there is always a little more, and that can wait.
-        if not await ledger.write(partial(enter, found=found)) or not found.behind:
+        if not await ledger.write(partial(save_counts, found=found)) or not found.behind:
             return
 
 

@@ -1,4 +1,4 @@
-"""Takes up an edited configuration while the gateway runs. A bad edit changes nothing."""
+"""Applies an edited configuration while the gateway runs. A bad edit changes nothing."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ _GO_WITH_THE_LEDGER = ("ledger_is_default", "source", "token_file")
 
 
 async def watch(gateway: Gateway, load: Callable[[], Config]) -> None:
-    """Compares contents, since Kubernetes swaps a link and editors replace the file."""
+    """Polls the files' contents, since Kubernetes swaps a link and editors replace the file."""
     seen, complaint, polls = dict(gateway.config.files), None, 0
     while True:
         await asyncio.sleep(POLL_SECONDS)
@@ -33,7 +33,7 @@ async def watch(gateway: Gateway, load: Callable[[], Config]) -> None:
             if seen == gateway.config.files or seen != before:
                 polls = 0
                 continue
-            # What was refused is tried again now and then, since a file that it names may have appeared.
+            # A refused configuration is tried again now and then, since a file that it names may have appeared.
             if (polls := polls + 1) % _POLLS_BETWEEN_TRIES != 1:
                 continue
             try:
@@ -83,7 +83,7 @@ async def _apply(gateway: Gateway, new: Config) -> None:
         upstream.config = new.upstreams[name]
     gateway.config, gateway.access, gateway.upstreams, gateway.catalogs = new, access, upstreams, {}
     if (old.principals, old.jwt, old.allow_anonymous) != (new.principals, new.jwt, new.allow_anonymous):
-        # Streams have no end of their own. Whoever is still allowed opens them again.
+        # Streams never end by themselves, so close them. Callers who are still allowed open them again.
         for caller in gateway.callers - gateway.calling:
             caller.dismiss()
     if retired:
@@ -92,7 +92,7 @@ async def _apply(gateway: Gateway, new: Config) -> None:
 
 
 def _connection_for(gateway: Gateway, new: Config, wanted: UpstreamConfig) -> Upstream:
-    """The one in use, with its MCP sessions and child processes, unless the way to reach the server has changed."""
+    """Keeps the upstream in use, with its sessions and processes, unless the way to reach its server has changed."""
     present = gateway.upstreams.get(wanted.name)
     way = wanted.server, wanted.timeout, new.limits.result_size
     if present and (present.config.server, present.config.timeout, present.largest_answer) == way:
@@ -101,7 +101,7 @@ def _connection_for(gateway: Gateway, new: Config, wanted: UpstreamConfig) -> Up
 
 
 async def _retire(gateway: Gateway, upstreams: list[Upstream]) -> None:
-    """Once the calls that began on them have ended, and the writes that those launched."""
+    """Closes replaced upstreams, once the calls that began on them and those calls' writes have ended."""
     try:
         calling = set(gateway.calling)
         while calling := calling & gateway.calling:
@@ -121,7 +121,7 @@ async def refresh_unresolved(gateway: Gateway) -> None:
 
 
 async def keep_unresolved_fresh(gateway: Gateway) -> None:
-    """Other replicas may still be running an older policy."""
+    """Rereads which tools have unresolved writes, since other replicas may still run an older policy."""
     while True:
         await asyncio.sleep(1)
         with logs.surviving("refresh_failed"):

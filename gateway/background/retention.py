@@ -1,4 +1,4 @@
-"""Drops what has expired and leaves no tombstone, a bounded part of it in each transaction."""
+"""Prunes operations that are past their retention down to tombstones, and deletes other expired rows."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ from gateway.times import DAY, MINUTE, SECOND
 MOST_ROWS = 1000
 MOST_RUNS = 100
 
-# By then, a notice is for an endpoint that no gateway has any more.
+# A webhook event this old is for an endpoint that no gateway has any more.
 _NOTICES_KEPT = 7 * DAY
 
 
@@ -44,7 +44,7 @@ _NEXT_MARKED = Statement(
 
 
 def sweep(tx: Transaction, retention: int, after: str) -> str | None:
-    """Gives the `after` with which to go on, or None if nothing is left. The first is the empty string."""
+    """Deletes a batch of expired rows. Gives the `after` for the next batch, or None when done. Start with ''."""
     stale = tx.now - max(retention, MISSED_ANSWER_WAITS)
     due = {_TASKS: stale, _METERS: tx.now, _NOTICES: tx.now - _NOTICES_KEPT}
     dropped = [tx.run(statement, before=before, most=MOST_ROWS) for statement, before in due.items()]
@@ -54,7 +54,7 @@ def sweep(tx: Transaction, retention: int, after: str) -> str | None:
 
 
 def _forget_marks(tx: Transaction, before: int, after: str) -> tuple[str, bool]:
-    """Of runs that have been idle since then. One that wakes may count a turn again, or be warned again.
+    """Deletes the marks of runs idle since `before`. If such a run wakes, it may count a turn or be warned again.
 
     Ids sort by age, so the walk passes only old runs that are still at work, and ends at the first young one.
     """
@@ -74,7 +74,7 @@ AT_ONCE = 100
 # Another process on the same SQLite file gets its turn only while this one holds no lock.
 _PAUSE_SECONDS = 0.01
 _ENDED = (State.SUCCEEDED, State.ERRORED, State.NOT_APPLIED, State.RELEASED, State.DENIED, State.SHADOWED)
-# What people decided, and what contradicted them, is kept for the record.
+# Events of people's decisions and of contradictions are kept for the record.
 _KEPT = ("resolved", "released", "late_answer", "approved", "denied", "accepted", "contradicted", "undo_ordered")
 _DUE = Statement(
     select(*operations.COLUMNS)
@@ -82,13 +82,13 @@ _DUE = Statement(
         text("NOT pruned"),
         operations_table.c.created_at <= bindparam("before"),
         operations_table.c.changed_at <= bindparam("before"),
-        # Appending nothing keeps the planner off the index on state, which lists every tombstone too.
+        # Appending "" keeps the planner off the index on state, which lists every tombstone too.
         or_(*(operations_table.c.state + "" == state.value for state in _ENDED)),
         or_(
             operations_table.c.open_content.is_(None),
             operations_table.c.changed_at <= bindparam("missed_before"),
         ),
-        # What a probe or a person has yet to look at stays whole.
+        # An operation that a probe or a person has yet to look at is not pruned.
         operations_table.c.due_at.is_(None),
         or_(
             operations_table.c.checked != Verification.CONTRADICTED.value,
@@ -105,14 +105,14 @@ _AS_SEEN = (
     text("NOT pruned"),
 )
 _UNCHANGED = Statement(select(operations_table.c.id).where(*_AS_SEEN))
-_ENTOMB = Statement(
+_TO_TOMBSTONE = Statement(
     update(operations_table)
     .where(*_AS_SEEN)
     .values(pruned=True, has_result=False, open_shape=None, open_content=bindparam("open_content"))
 )
 _DROP_PAYLOADS = Statement(delete(payloads).where(payloads.c.operation == bindparam("id")))
 _DROP_CHARGES = Statement(delete(charges).where(charges.c.operation == bindparam("id")))
-_DROP_EVENTS = dropping(events, events.c.operation == bindparam("id"), *(events.c.kind != it for it in _KEPT))
+_DROP_EVENTS = dropping(events, events.c.operation == bindparam("id"), *(events.c.kind != kind for kind in _KEPT))
 _DROP_LAPSED = dropping(
     identities,
     identities.c.operation == bindparam("id"),
@@ -123,7 +123,7 @@ _DROP_LAPSED = dropping(
 
 
 def prune(tx: Transaction, retention: int) -> tuple[int, bool]:
-    """Says how many operations it pruned, and whether to go on. One that is in doubt or in flight is never pruned."""
+    """Prunes a batch. Gives how many, and whether more may be due. An operation in doubt or in flight is kept."""
     rows = tx.rows(_DUE, before=tx.now - retention, missed_before=tx.now - MISSED_ANSWER_WAITS)
     due = [operations.from_row(row) for row in rows]
     tx.lock(operation.content for operation in due)
@@ -136,15 +136,15 @@ def prune(tx: Transaction, retention: int) -> tuple[int, bool]:
         room -= tx.run(_DROP_LAPSED, id=operation.id, age=tx.now - operation.changed_at, now=tx.now, most=room)
         if not room:
             return pruned, True
-        pruned += _entomb(tx, operation)
+        pruned += _leave_tombstone(tx, operation)
     return pruned, pruned > 0
 
 
-def _entomb(tx: Transaction, operation: Operation) -> bool:
-    # A `once` operation that nobody has heard of must still be found from another run, for its whole window.
+def _leave_tombstone(tx: Transaction, operation: Operation) -> bool:
+    # A `once` operation whose answer no caller got must still be found from another run, for its whole window.
     unheard = operation.open and operation.state is not State.DENIED
     findable = operation.content if unheard and operation.effect is Effect.ONCE else None
-    if not tx.run(_ENTOMB, id=operation.id, seen=operation.revision, open_content=findable):
+    if not tx.run(_TO_TOMBSTONE, id=operation.id, seen=operation.revision, open_content=findable):
         return False
     tx.run(_DROP_PAYLOADS, id=operation.id)
     approval_store.forget_evidence(tx, operation)
@@ -153,13 +153,13 @@ def _entomb(tx: Transaction, operation: Operation) -> bool:
     return True
 
 
-def _sweep(tx: Transaction, retention: int, after: str) -> str | None:
+def _sweep_with_inbox(tx: Transaction, retention: int, after: str) -> str | None:
     inbox.pass_answered_stops(tx)
     return sweep(tx, retention, after)
 
 
 async def prune_all(ledger: Ledger, retention: int) -> int:
-    """In small transactions, between which calls are served. Raises LedgerUnavailable."""
+    """Prunes all that is due, in small transactions between which calls are served. Raises LedgerUnavailable."""
     total, after = 0, ""
     while True:
         pruned, more = await ledger.write(lambda tx: prune(tx, retention))
@@ -167,7 +167,9 @@ async def prune_all(ledger: Ledger, retention: int) -> int:
         if not more:
             break
         await asyncio.sleep(_PAUSE_SECONDS)
-    while (reached := await ledger.write(partial(_sweep, retention=retention, after=after), [b"sweep"])) is not None:
+    while (
+        reached := await ledger.write(partial(_sweep_with_inbox, retention=retention, after=after), [b"sweep"])
+    ) is not None:
         after = reached
         await asyncio.sleep(_PAUSE_SECONDS)
     return total

@@ -1,11 +1,10 @@
 """`onceward approvals`: see the calls that wait for a person, and approve or deny them."""
 
 from typing import Annotated, Any
-from urllib.parse import quote
 
 import typer
 
-from gateway.cli.operating import CursorOption, LimitOption, NoteOption, connected, given, print_page
+from gateway.cli.operating import CursorOption, LimitOption, NoteOption, connected, given, path_to, print_page
 from gateway.cli.terminal import (
     ConfigOption,
     JsonOption,
@@ -16,6 +15,7 @@ from gateway.cli.terminal import (
     print_items,
     visible,
 )
+from gateway.operator import actions
 
 app = typer.Typer(help="See the calls that wait for approval, and decide them.", no_args_is_help=True)
 
@@ -31,10 +31,6 @@ _EVIDENCE = {
 }
 
 _Id = Annotated[str, typer.Argument(metavar="ID", help="The held operation, as in op_01J...")]
-
-
-def _path(operation: str) -> str:
-    return f"{_PATH}/{quote(operation, safe='') or '-'}"
 
 
 def _print_evidence(found: dict[str, Any]) -> None:
@@ -55,7 +51,7 @@ def list_approvals(
 def show(operation: _Id, config: ConfigOption = None, json: JsonOption = False) -> None:
     """Show the evidence for a held call, and its digest."""
     with connected(config) as gateway:
-        found = gateway.call("GET", _path(operation))
+        found = gateway.call("GET", path_to(actions.APPROVAL, operation))
     if json:
         print(json_text(found))
     else:
@@ -76,22 +72,19 @@ def approve(
     """Approve a held call, as the evidence showed it."""
     with connected(config) as gateway:
         if digest is None:
-            found = gateway.call("GET", _path(operation))
+            found = gateway.call("GET", path_to(actions.APPROVAL, operation))
             _print_evidence(found)
             if not confirmed("Approve this call?"):
                 fail(f"Nothing was approved. To approve what is shown, add --digest {found['digest']}")
             digest = found["digest"]
-        _print_decision(
-            gateway.call("POST", _path(operation), body={"decision": "approve", "digest": digest, "note": note}),
-            json=json,
-        )
+        _print_decision(gateway.take(actions.APPROVE, operation, body={"digest": digest, "note": note}), json=json)
 
 
 @app.command()
 def deny(operation: _Id, note: NoteOption = None, config: ConfigOption = None, json: JsonOption = False) -> None:
     """Deny a held call, for good. The model is shown the note."""
     with connected(config) as gateway:
-        _print_decision(gateway.call("POST", _path(operation), body={"decision": "deny", "note": note}), json=json)
+        _print_decision(gateway.take(actions.DENY, operation, body={"note": note}), json=json)
 
 
 def _print_decision(found: dict[str, Any], *, json: bool) -> None:

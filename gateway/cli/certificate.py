@@ -8,6 +8,7 @@ import typer
 
 from gateway.cli.operating import connected
 from gateway.cli.terminal import FAILED, ConfigOption, JsonOption, fail, json_text, print_table
+from gateway.operator import actions
 
 app = typer.Typer(help="Verify certificates, and see or rotate their keys.", no_args_is_help=True)
 
@@ -39,29 +40,29 @@ def verify(
         trusted = envelopes.public_keys(_contents(Path(key)) if is_file else key.encode(errors="replace"))
     except ValueError as error:
         fail(f"--key: {'' if is_file else 'there is no such file, and '}{error}")
-    verdict = envelopes.verify(_contents(file), trusted)
-    said = verdict.payload or {}
-    valid = verdict.integrity and verdict.signer and not verdict.expired()
+    check = envelopes.verify(_contents(file), trusted)
+    payload = check.payload or {}
+    valid = check.integrity and check.signer and not check.expired()
     report = {
         "valid": valid,
-        "integrity": verdict.integrity,
-        "signer": {"trusted": verdict.signer, "key": said.get("signer", {}).get("kid")},
-        "expiry": {"expired": verdict.expired(), "expires": said.get("expires")},
-        **{name: said.get(name) for name in ("run", "outcome", "complete", "outstanding")},
+        "integrity": check.integrity,
+        "signer": {"trusted": check.signer, "key": payload.get("signer", {}).get("kid")},
+        "expiry": {"expired": check.expired(), "expires": payload.get("expires")},
+        **{name: payload.get(name) for name in ("run", "outcome", "complete", "outstanding")},
     }
     if json:
         print(json_text(report))
     else:
         print_table(_in_words(report))
-    raise typer.Exit(0 if valid and (said.get("complete") is True or not require_complete) else FAILED)
+    raise typer.Exit(0 if valid and (payload.get("complete") is True or not require_complete) else FAILED)
 
 
-def _in_words(it: dict[str, Any]) -> list[tuple[str, str]]:
-    if not it["integrity"]:
+def _in_words(report: dict[str, Any]) -> list[tuple[str, str]]:
+    if not report["integrity"]:
         unread = "not checked"
         failed = "FAILED: it has been changed, or is no certificate"
         return [("integrity", failed), ("signer", unread), ("expiry", unread), ("outcome", unread)]
-    signer, expiry = it["signer"], it["expiry"]
+    signer, expiry = report["signer"], report["expiry"]
     lasts = f"ok, until {expiry['expires']}" if expiry["expires"] else "ok, it does not expire"
     return [
         ("integrity", "ok"),
@@ -70,7 +71,7 @@ def _in_words(it: dict[str, Any]) -> list[tuple[str, str]]:
             f"ok, key {signer['key']}" if signer["trusted"] else f"FAILED: the key {signer['key']} is not among yours",
         ),
         ("expiry", f"FAILED: it expired at {expiry['expires']}" if expiry["expired"] else lasts),
-        ("outcome", f"{it['run']} is {it['outcome']}, with {len(it['outstanding'] or ())} outstanding"),
+        ("outcome", f"{report['run']} is {report['outcome']}, with {len(report['outstanding'] or ())} outstanding"),
     ]
 
 
@@ -85,7 +86,7 @@ def keys(config: ConfigOption = None, json: JsonOption = False) -> None:
 def rotate(config: ConfigOption = None, json: JsonOption = False) -> None:
     """Sign with a new key from now on. Earlier certificates still verify."""
     with connected(config) as gateway:
-        found = gateway.call("POST", "/v1/keys/rotate")
+        found = gateway.take(actions.ROTATE_KEY)
     print(
         json_text(found) if json else f"Certificates are now signed with the key {json_text(found['keys'][0]['kid'])}."
     )

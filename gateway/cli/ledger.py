@@ -12,6 +12,7 @@ import typer
 
 from gateway.cli.operating import NoteOption, connected
 from gateway.cli.terminal import FAILED, ConfigOption, JsonOption, fail, json_text, visible
+from gateway.operator import actions
 
 if TYPE_CHECKING:
     from gateway.config.config import Config
@@ -88,11 +89,11 @@ def prune(
 
 
 @contextlib.asynccontextmanager
-async def _on_time(database: "Database") -> AsyncGenerator["Ledger"]:
+async def _ledger_with_clock(database: "Database") -> AsyncGenerator["Ledger"]:
     from gateway.db.ledger import Ledger
 
-    database.keep_time()
     async with contextlib.aclosing(Ledger(database)) as ledger:
+        ledger.keep_time()
         # The clock is set at the first write.
         await ledger.flush()
         yield ledger
@@ -101,7 +102,7 @@ async def _on_time(database: "Database") -> AsyncGenerator["Ledger"]:
 async def _prune(database: "Database", retention: int) -> int:
     from gateway.background.retention import prune_all
 
-    async with _on_time(database) as ledger:
+    async with _ledger_with_clock(database) as ledger:
         return await prune_all(ledger, retention)
 
 
@@ -113,7 +114,7 @@ def realign(config: ConfigOption = None, ledger: _Ledger = None, json: JsonOptio
     from gateway.db import clock
 
     async def move(database: "Database") -> int:
-        async with _on_time(database) as opened:
+        async with _ledger_with_clock(database) as opened:
             return await opened.write(clock.catch_up)
 
     with _opened(config, ledger) as (_, database):
@@ -134,7 +135,7 @@ def backup(
         fail(f"{target} exists, and a backup overwrites nothing")
     with _opened(config, ledger) as (_, database):
         try:
-            # It takes its name only when it is whole, and only its owner can read it.
+            # The file gets its name only when it is complete, and only its owner can read it.
             with tempfile.NamedTemporaryFile(dir=target.parent, prefix=".backup-") as draft:
                 database.back_up(Path(draft.name))
                 os.fsync(draft.fileno())
@@ -150,7 +151,7 @@ def backup(
 def accept(note: NoteOption = None, config: ConfigOption = None, json: JsonOption = False) -> None:
     """Let writes go on with a ledger that was deleted, replaced, set back or restored. It needs a running gateway."""
     with connected(config) as gateway:
-        stops = gateway.call("POST", "/v1/ledger/accept", body={"note": note})
+        stops = gateway.take(actions.ACCEPT_LEDGER, body={"note": note})
     text = "The ledger is accepted. A retry of a write that it has forgotten will be sent again."
     others = " Some writes are still stopped: see `onceward writes status`." if stops["items"] else ""
     print(json_text(stops) if json else text + others)

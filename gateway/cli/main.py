@@ -8,7 +8,6 @@ import typer
 
 from gateway import __version__
 from gateway.cli import (
-    accounts,
     approvals,
     certificate,
     compare,
@@ -39,7 +38,6 @@ app.command()(costs.costs)
 app.add_typer(policy.app, name="policy")
 app.add_typer(ops.app, name="ops")
 app.add_typer(approvals.app, name="approvals")
-runs.app.add_typer(accounts.app)
 runs.app.add_typer(compare.app)
 app.add_typer(report.app)
 app.add_typer(drill.app)

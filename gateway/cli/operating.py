@@ -1,9 +1,11 @@
 """What the commands that call a running gateway share. It loads no more than --help needs."""
 
 import contextlib
+import re
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import quote
 
 import typer
 
@@ -25,6 +27,14 @@ def connected(config: Path | None) -> Generator["Remote"]:
         yield Remote(config)
     except Declined as error:
         fail(error, error.exit_status)
+
+
+def path_to(route: str, subject: str) -> str:
+    """The route's path, with the id of an operation or the name of a run or group filled in."""
+    if not subject and (named := re.search(r"{(run|group):", route)):
+        fail(f"the {named[1]}'s name is empty")
+    # An HTTP client would resolve a name of dots as it does a folder's.
+    return re.sub(r"{.*}", quote(subject, safe="").replace(".", "%2E") or "-", route)
 
 
 def given(**filters: str | None) -> dict[str, str]:

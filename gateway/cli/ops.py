@@ -2,11 +2,10 @@
 
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
-from urllib.parse import quote
 
 import typer
 
-from gateway.cli.operating import CursorOption, LimitOption, NoteOption, connected, given, print_page
+from gateway.cli.operating import CursorOption, LimitOption, NoteOption, connected, given, path_to, print_page
 from gateway.cli.terminal import (
     FAILED,
     ConfigOption,
@@ -18,6 +17,7 @@ from gateway.cli.terminal import (
     print_table,
     visible,
 )
+from gateway.operator import actions
 
 if TYPE_CHECKING:
     from gateway.cli.remote import Remote
@@ -33,7 +33,7 @@ _LISTS = {
 }
 
 
-class Outcome(StrEnum):
+class ResolvedAs(StrEnum):
     APPLIED = "applied"
     NOT_APPLIED = "not_applied"
 
@@ -53,10 +53,6 @@ _Id = Annotated[str, typer.Argument(metavar="ID", help="The operation, as in op_
 _Revision = Annotated[
     str | None, typer.Option(metavar="HEX", help="From `ops show`. Nothing is done if the operation has changed since.")
 ]
-
-
-def _path(operation: str, action: str = "") -> str:
-    return f"{_PATH}/{quote(operation, safe='') or '-'}{action}"
 
 
 @app.command("list")
@@ -91,7 +87,7 @@ def list_operations(
 def show(operation: _Id, config: ConfigOption = None, json: JsonOption = False) -> None:
     """Show an operation's arguments, result and events."""
     with connected(config) as gateway:
-        _print_in_full(gateway.call("GET", _path(operation)), json=json)
+        _print_in_full(gateway.call("GET", path_to(actions.OPERATION, operation)), json=json)
 
 
 def _print_in_full(found: dict[str, Any], *, json: bool) -> None:
@@ -109,7 +105,7 @@ def _print_in_full(found: dict[str, Any], *, json: bool) -> None:
 def check(operation: _Id, config: ConfigOption = None, json: JsonOption = False) -> None:
     """Ask an operation's probes now, and show it."""
     with connected(config) as gateway:
-        _print_in_full(gateway.call("POST", _path(operation, "/check")), json=json)
+        _print_in_full(gateway.take(actions.CHECK, operation), json=json)
 
 
 @app.command()
@@ -122,15 +118,15 @@ def accept(
     json: JsonOption = False,
 ) -> None:
     """Accept an unconfirmed or contradicted write, or the harm that its compensation leaves."""
-    body = {"note": note, "by_hand": by_hand, **given(revision=revision)}
+    body = {"note": note, **given(revision=revision)}
     with connected(config) as gateway:
-        found = gateway.call("POST", _path(operation, "/accept"), body=body)
+        found = gateway.take(actions.ACCEPT_BY_HAND if by_hand else actions.ACCEPT, operation, body=body)
     print(json_text(found) if json else visible(f"{found['id']} is accepted by {found['accepted_by']}."))
 
 
 @app.command()
 def resolve(
-    outcome: Annotated[Outcome, typer.Option(help="What you found at the upstream.")],
+    outcome: Annotated[ResolvedAs, typer.Option(help="What you found at the upstream.")],
     operation: Annotated[str | None, typer.Argument(metavar="[ID]", help="One operation. Or use the filters.")] = None,
     note: NoteOption = None,
     revision: _Revision = None,
@@ -157,18 +153,19 @@ def resolve(
         fail("name one operation, or give filters such as --state unknown --tool charge, but not both")
     if query and revision is not None:
         fail("--revision belongs to one operation: name it, and give no filters")
-    body = {"outcome": outcome.value, "note": note, **given(revision=revision)}
+    action = actions.RESOLVE_APPLIED if outcome is ResolvedAs.APPLIED else actions.RESOLVE_NOT_APPLIED
+    body = {"note": note, **given(revision=revision)}
     with connected(config) as gateway:
         if operation is not None and not dry_run:
-            _print_change(gateway.call("POST", _path(operation, "/resolve"), body=body), json=json)
+            _print_change(gateway.take(action, operation, body=body), json=json)
             return
         items = (
-            [gateway.call("GET", _path(operation))]
+            [gateway.call("GET", path_to(actions.OPERATION, operation))]
             if operation
             else list(gateway.every(_PATH, {"state": "unknown"} | query))
         )
         if yes and not dry_run:
-            _resolve_all(gateway, items, body, json=json)
+            _resolve_all(gateway, action, items, body, json=json)
         elif json:
             print(json_text({"dry_run": True, "items": items}))
         else:
@@ -178,21 +175,26 @@ def resolve(
             print(f"Dry run: {len(items)} would be resolved as {outcome}, and nothing was changed.{next_step}")
 
 
-def _resolve_all(gateway: "Remote", items: list[dict[str, Any]], body: dict[str, Any], *, json: bool) -> None:
+def _resolve_all(
+    gateway: "Remote",
+    action: actions.OperatorAction[Any],
+    items: list[dict[str, Any]],
+    body: dict[str, Any],
+    *,
+    json: bool,
+) -> None:
     from gateway.cli.remote import Declined
 
     resolved, failed = [], []
     for item in items:
         try:
-            resolved.append(
-                gateway.call("POST", _path(item["id"], "/resolve"), body=body | {"revision": item["revision"]})
-            )
+            resolved.append(gateway.take(action, item["id"], body=body | {"revision": item["revision"]}))
         except Declined as error:
             failed.append({"id": item["id"], "detail": str(error)})
     print(
         json_text({"dry_run": False, "items": resolved, "failed": failed})
         if json
-        else f"Resolved {len(resolved)} as {body['outcome']}."
+        else f"Resolved {len(resolved)} as {action.body['outcome']}."
     )
     if failed:
         fail("\n".join(f"{item['id']} was not resolved: {item['detail']}" for item in failed), FAILED)
@@ -209,7 +211,7 @@ def release(
     """Let a call that succeeded or errored be sent again."""
     body = {"note": note, **given(revision=revision)}
     with connected(config) as gateway:
-        _print_change(gateway.call("POST", _path(operation, "/release"), body=body), json=json)
+        _print_change(gateway.take(actions.RELEASE, operation, body=body), json=json)
 
 
 _WHAT_FOLLOWS = {

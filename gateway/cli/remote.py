@@ -4,14 +4,16 @@ import os
 import ssl
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import httpx
 
+from gateway.cli.operating import path_to
 from gateway.cli.terminal import FAILED, WRONG_CALL, config_path, fail
 from gateway.config.config import OPERATOR_TOKEN_VARIABLE, Config, Role, Tls
 from gateway.config.document import BadConfig
 from gateway.config.load import load_access
+from gateway.operator.actions import OperatorAction
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, JsonObject, as_object
 
@@ -48,6 +50,17 @@ class Remote:
         self._http = httpx.Client(
             headers={b"authorization": f"Bearer {token}".encode()}, timeout=_PATIENCE, trust_env=False, verify=trust
         )
+
+    def take(
+        self,
+        action: OperatorAction[Any],
+        subject: str = "",
+        query: dict[str, str] | None = None,
+        body: JsonObject | None = None,
+    ) -> JsonObject:
+        """Takes an action on the operation, run or group named `subject`. Raises Declined."""
+        body = {**action.body, **(body or {})} or None
+        return self.call(action.method, path_to(action.path, subject), query, body)
 
     def call(
         self, method: str, path: str, query: dict[str, str] | None = None, body: JsonObject | None = None
@@ -91,7 +104,7 @@ class Remote:
 
 
 def _trusting(tls: Tls) -> ssl.SSLContext:
-    """The gateway's own certificate and no other. Its name may not be the address that it listens on."""
+    """Trusts only the gateway's own certificate, whose name may differ from the address that it listens on."""
     try:
         trust = ssl.create_default_context(cafile=tls.cert)
     except OSError as error:

@@ -28,7 +28,7 @@ def config_path(given: Path | None) -> Path | None:
 
 
 def visible(value: object) -> str:
-    """Escaped, so that a peer cannot drive the terminal."""
+    """The value as escaped text, so that an agent or a server cannot drive the terminal."""
     return "-" if value is None else escaped(str(value))
 
 
@@ -39,7 +39,7 @@ def fail(text: object, status: int = WRONG_CALL) -> NoReturn:
 
 
 def print_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
-    """Columns are never cut or wrapped: an id must stay whole to be copied."""
+    """Prints aligned columns. They are never cut or wrapped, since an id must stay whole to be copied."""
     from rich.cells import cell_len
 
     cells = [[visible(value) for value in row] for row in rows]
@@ -50,18 +50,18 @@ def print_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
 
 
 def print_items(items: Iterable[Mapping[str, object]], columns: Sequence[str]) -> None:
-    """One on each row, under the names of the columns."""
+    """Prints one item on each row, under the names of the columns."""
     print_table([[name.upper() for name in columns], *([item.get(name) for name in columns] for item in items)])
 
 
 def print_facts(facts: Mapping[str, object]) -> None:
-    """One on each line, without those that say nothing."""
+    """Prints one fact on each line, leaving out the empty ones."""
     said = ((name, value) for name, value in facts.items() if value is not None and value != {} and value != [])
     print_table((name, json_text(value) if isinstance(value, dict | list) else value) for name, value in said)
 
 
 def confirmed(question: str) -> bool:
-    """False where there is no person to ask."""
+    """Asks yes or no. False if there is no terminal to ask on."""
     return sys.stdin.isatty() and typer.confirm(question, err=True)
 
 
@@ -71,7 +71,7 @@ def owner_only(path: str, flags: int) -> int:
 
 
 def save(path: Path, data: bytes, *, public: bool = False) -> None:
-    """Overwrites nothing."""
+    """Writes a new file, and fails if the file exists."""
     try:
         with open(path, "xb", opener=None if public else owner_only) as file:
             file.write(data)
@@ -80,7 +80,7 @@ def save(path: Path, data: bytes, *, public: bool = False) -> None:
 
 
 def json_text(value: object) -> str:
-    """Exact numbers, and nothing but printable characters."""
+    """JSON with exact numbers and only printable characters."""
     import json
 
     from gateway.protocol import jsonvalue

@@ -6,6 +6,7 @@ import typer
 
 from gateway.cli.operating import NoteOption, connected, given, print_page
 from gateway.cli.terminal import ConfigOption, JsonOption, print_table
+from gateway.operator import actions
 
 app = typer.Typer(help="Stop or resume all writes, to one upstream or everywhere.", no_args_is_help=True)
 
@@ -14,7 +15,7 @@ _Upstream = Annotated[str | None, typer.Option(metavar="NAME", help="Only this u
 
 def _print_stops(page: dict[str, Any], *, json: bool) -> None:
     def show(items: list[dict[str, Any]]) -> None:
-        rows = ([it["upstream"] or "(every upstream)", it["at"], it["by"], it["note"]] for it in items)
+        rows = ([stop["upstream"] or "(every upstream)", stop["at"], stop["by"], stop["note"]] for stop in items)
         print_table([["WRITES STOPPED TO", "SINCE", "BY", "NOTE"], *rows])
 
     print_page(page, show, "No writes are stopped.", json=json)
@@ -33,7 +34,7 @@ def stop(
 ) -> None:
     """Refuse every new write. Reads go on, and writes in flight finish."""
     with connected(config) as gateway:
-        _print_stops(gateway.call("POST", "/v1/writes/stop", body=given(upstream=upstream) | {"note": note}), json=json)
+        _print_stops(gateway.take(actions.STOP_WRITES, body=given(upstream=upstream) | {"note": note}), json=json)
 
 
 @app.command()
@@ -42,6 +43,4 @@ def resume(
 ) -> None:
     """Take back a stop."""
     with connected(config) as gateway:
-        _print_stops(
-            gateway.call("POST", "/v1/writes/resume", body=given(upstream=upstream) | {"note": note}), json=json
-        )
+        _print_stops(gateway.take(actions.RESUME_WRITES, body=given(upstream=upstream) | {"note": note}), json=json)

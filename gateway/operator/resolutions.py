@@ -1,25 +1,50 @@
-"""What an operator can decide about an operation."""
+"""The transactions that carry out an operator's decisions. Each first asks `actions.py` whether it is allowed."""
+
+from typing import TypeVar
+
+from sqlalchemy import bindparam, exists, select
 
 from gateway.config.checks import UndoKind
 from gateway.core.identity import digest
-from gateway.core.operation import MOVES, Operation, State, Verification
+from gateway.core.operation import UNSENT, Operation, State
 from gateway.db.database import WrongState
-from gateway.db.sql import Transaction
+from gateway.db.sql import Statement, Transaction
+from gateway.db.tables.operations import operations as operations_table
+from gateway.db.tables.reviews import undos
+from gateway.features.approvals import store as approval_store
 from gateway.features.undo import store as undo_store
 from gateway.features.undo.store import UndoStatus
-from gateway.ledger import finish, holds, operations
+from gateway.ledger import finish, holds, operations, stops
+from gateway.ledger.runs import Run
+from gateway.operator import actions
+from gateway.operator.actions import ApprovalFacts, OperationFacts, OperatorAction
 
-_RESOLVABLE = (State.UNKNOWN, State.ERRORED, State.AWAITING_INPUT)
-_ACCEPTABLE = (State.SUCCEEDED, State.NOT_APPLIED, State.DENIED, State.RELEASED)
+_Facts = TypeVar("_Facts")
+
+_ORDERS_WITH_AN_UNDO = Statement(
+    select(undos.c.operation)
+    .where(undos.c.run == bindparam("run"), undos.c.status == UndoStatus.TO_SEND.value)
+    .where(exists().where(operations_table.c.undoes == undos.c.operation))
+    .order_by(undos.c.position.desc(), undos.c.operation.desc())
+)
+
+
+class Forbidden(Exception):
+    """This person may not take the action. The text says who may."""
+
+
+def require_allowed(action: OperatorAction[_Facts], facts: _Facts) -> None:
+    if why := action.why_not_now(facts):
+        raise WrongState(why)
 
 
 def revision_of(operation: Operation) -> str:
-    """Changes with each state, attempt and check. An operation that is sent again keeps its id."""
+    """Changes with each state, attempt and verification, while the operation's id stays the same."""
     return digest(operation.revision, operation.checked.value, operation.landed_late)[:6].hex()
 
 
 def require_revision(tx: Transaction, operation: Operation, seen: str) -> None:
-    """Locks the operation, so that it stays as it was seen until the decision is made. Raises WrongState."""
+    """Locks the operation, so that it stays as the operator saw it until the decision is made. Raises WrongState."""
     current = operations.reread(tx, operation)
     if revision_of(current) != seen:
         raise WrongState(
@@ -27,70 +52,91 @@ def require_revision(tx: Transaction, operation: Operation, seen: str) -> None:
         )
 
 
+def facts_of(tx: Transaction, operation: Operation, *, can_be_probed: bool = False) -> OperationFacts:
+    order = undo_store.get(tx, operation.id)
+    open_order = order if order and order.status is not UndoStatus.DONE else None
+    return OperationFacts(operation, open_order, undo_store.act_for(tx, operation.id), can_be_probed)
+
+
 def resolve(tx: Transaction, operation: Operation, *, applied: bool, actor: str, note: str | None) -> Operation:
-    """Raises WrongState."""
+    """Records whether the operation took effect. Raises WrongState."""
     current = operations.reread(tx, operation)
-    state = State.SUCCEEDED if applied else State.NOT_APPLIED
+    action, facts = actions.RESOLVE_APPLIED if applied else actions.RESOLVE_NOT_APPLIED, facts_of(tx, current)
+    if action.is_needless(facts):
+        return current
+    require_allowed(action, facts)
+    finish.lift_halts(tx, current)
     if current.landed_late and not applied:
-        finish.lift_halts(tx, current)
         holds.lift(tx, current)
         operations.add_event(tx, current, "resolved", actor=actor, note=note)
         return operations.amend(tx, current, accepted_by=actor)
-    if current.state is state and current.owner is None:
-        return current
-    refuted = current.state is State.SUCCEEDED and current.checked is Verification.CONTRADICTED and not applied
-    if current.state not in _RESOLVABLE and not (refuted or current.landed_late):
-        raise WrongState(_why_not(current, f"only one that is {', '.join(_RESOLVABLE)} can be resolved"))
-    finish.lift_halts(tx, current)
+    state = State.SUCCEEDED if applied else State.NOT_APPLIED
     # Whatever answer is stored is an error or a question, and is not the result of the effect.
     changes = {"owner": None, "has_result": False, "due_at": None, "gate": False}
-    accepted_by = actor if applied or refuted else None
+    accepted_by = actor if applied or current.state is State.SUCCEEDED else None
     return operations.move(tx, current, state, "resolved", actor=actor, note=note, accepted_by=accepted_by, **changes)
 
 
 def release(tx: Transaction, operation: Operation, *, actor: str, note: str | None) -> Operation:
-    """Raises WrongState."""
+    """Lets the operation's content be sent again. Raises WrongState."""
     current = operations.reread(tx, operation)
-    if current.state is State.RELEASED:
+    if actions.RELEASE.is_needless(facts := facts_of(tx, current)):
         return current
-    if State.RELEASED not in MOVES[current.state]:
-        raise WrongState(_why_not(current, "only one that succeeded or errored can be released"))
+    require_allowed(actions.RELEASE, facts)
     finish.lift_halts(tx, current)
-    if (order := undo_store.get(tx, current.id)) and order.status is not UndoStatus.DONE:
-        undo_store.close(tx, order, actor)
+    if facts.open_order:
+        undo_store.close(tx, facts.open_order, actor)
     return operations.move(tx, current, State.RELEASED, "released", actor=actor, note=note, accepted_by=actor)
 
 
 def accept(tx: Transaction, operation: Operation, *, actor: str, note: str | None, by_hand: bool = False) -> Operation:
-    """Answers for a write that no probe has confirmed, or for what its compensation leaves. Raises WrongState."""
+    """Takes responsibility for an unconfirmed write, or for what its compensation leaves. Raises WrongState."""
     current = operations.reread(tx, operation)
-    order = undo_store.get(tx, current.id)
-    if order and order.status is not UndoStatus.DONE:
-        if order.status is UndoStatus.TO_SEND and not by_hand:
-            raise WrongState(
-                f"the act that compensates {current.id} has not been done: {order.detail or 'it is under way'} "
-                "(if you have done it yourself, say by_hand, or --by-hand)"
-            )
+    if actions.ACCEPT.is_needless(facts := facts_of(tx, current)):
+        return current
+    require_allowed(actions.ACCEPT_BY_HAND if by_hand else actions.ACCEPT, facts)
+    if order := facts.open_order:
         undo_store.close(tx, order, actor)
         if order.kind is UndoKind.REVERSE and current.state is State.SUCCEEDED:
             current = operations.move(tx, current, State.RELEASED, "released", actor=actor, detail="undone by hand")
-    elif current.landed_late:
-        raise WrongState(f"the server reported success for {current.id} after it was settled: resolve it instead")
-    elif current.accepted_by:
-        return current
-    elif current.state not in _ACCEPTABLE:
-        raise WrongState(_why_not(current, f"only one that is {', '.join(_ACCEPTABLE)} can be accepted"))
     finish.lift_halts(tx, current)
     operations.add_event(tx, current, "accepted", actor=actor, note=note)
     return operations.amend(tx, current, accepted_by=actor, gate=False, due_at=None)
 
 
-def _why_not(operation: Operation, rule: str) -> str:
-    advice = {
-        State.HELD: " Approve or deny it.",
-        State.SENT: " Wait for its answer.",
-        State.UNKNOWN: " Resolve it instead.",
-        State.ERRORED: " Resolve it instead.",
-        State.SUCCEEDED: " To let the same call be sent again, release it.",
-    }
-    return f"{operation.id} is in state {operation.state}, and {rule}.{advice.get(operation.state, '')}"
+def decide_approval(
+    tx: Transaction, operation: Operation, actor: str, digest: str | None, note: str | None, *, approve: bool
+) -> None:
+    """Approves or denies a held operation. `digest` is that of the evidence seen. Raises WrongState or Forbidden."""
+    held = operations.reread(tx, operation)
+    if (request := approval_store.latest(tx, held)) is None:
+        raise WrongState(f"{held.id} never needed an approval")
+    action, facts = actions.APPROVE if approve else actions.DENY, ApprovalFacts(held, request, actor, tx.now)
+    if why := action.why_forbidden(facts):
+        raise Forbidden(why)
+    if digest != request.digest and (approve or digest is not None):
+        raise WrongState("this is not the digest of the present evidence (look at it again, since it may have changed)")
+    if not action.is_needless(facts):
+        require_allowed(action, facts)
+        approval_store.record_decision(tx, held, request, actor, note, approve=approve)
+
+
+def unsettled_undo(tx: Transaction, run: Run) -> Operation | None:
+    """An undo that has gone out for the run, and is not yet known to have worked."""
+    latest = (undo_store.act_for(tx, write) for (write,) in tx.rows(_ORDERS_WITH_AN_UNDO, run=run.id))
+    return next((undo for undo in latest if undo and undo.state not in (State.NOT_APPLIED, *UNSENT)), None)
+
+
+def resume_run(tx: Transaction, run: Run, actor: str, note: str | None) -> None:
+    """Lifts the run's stops, and calls off the undos that have not gone out. Raises WrongState."""
+    tx.lock([run.lock])
+    unsent = (order.operation for order in undo_store.of_run(tx, run.id) if order.status is UndoStatus.TO_SEND)
+    tx.lock([operations.require(tx, write).content for write in unsent])
+    require_allowed(actions.RESUME_RUN, unsettled_undo(tx, run))
+    undo_store.call_off(tx, run, actor)
+    stops.resume_run(tx, run, actor, note)
+
+
+def switch_causes(tx: Transaction, upstream: str | None) -> set[str]:
+    """The causes of the stops on one upstream's writes, or with None on all writes."""
+    return {stop.cause for stop in stops.switches(tx) if stop.upstream == upstream}

@@ -17,11 +17,11 @@ from gateway.ledger.runs import Run
 _T = TypeVar("_T")
 
 MOST_SEARCHED = 500
-"""How many rows one page holds against the filters that its index does not cover."""
+"""How many rows one page may test against the filters that its index does not cover."""
 LONG = 1000
 """A run with more calls than this, or with more events in its writes, is too long to read whole for a page."""
 
-# The columns of each index, the most telling first.
+# The columns of each index, the most selective first.
 _OF_OPERATIONS = (("key",), ("step",), ("tool", "state"), ("state",), ("tool",), ("principal",))
 _OF_RUNS = (("name",), ("group_name",), ("principal",))
 
@@ -46,18 +46,18 @@ class Found(Generic[_T]):
     items: list[_T]
     next: str | None
     cut_short: bool = False
-    """The page is not full because MOST_SEARCHED was reached."""
+    """The search stopped at MOST_SEARCHED rows, so the page is not full."""
 
 
 def operations_where(tx: Transaction, equal: dict[str, str], run: str | None, page: Page) -> Found[StoredOperation]:
     """Newest first. `equal` maps columns to values, and `run` is a run's id."""
-    filters = _split(operations, equal, () if run else _OF_OPERATIONS)
-    return _search(tx, queries.operations_in(run), filters, page, lambda stored: stored.operation.id)
+    indexed, others = _split(operations, equal, () if run else _OF_OPERATIONS)
+    return _search(tx, queries.operations_in(run), indexed, others, page, lambda stored: stored.operation.id)
 
 
 def runs_where(tx: Transaction, equal: dict[str, str], page: Page) -> Found[Run]:
     """Newest first."""
-    return _search(tx, queries.RUNS, _split(runs_table, equal, _OF_RUNS), page, lambda run: run.id)
+    return _search(tx, queries.RUNS, *_split(runs_table, equal, _OF_RUNS), page, lambda run: run.id)
 
 
 def runs_starting(tx: Transaction, start: str, limit: int) -> list[Run]:
@@ -65,34 +65,32 @@ def runs_starting(tx: Transaction, start: str, limit: int) -> list[Run]:
     return [run for run in found if run.name.startswith(start)]
 
 
-def has_long_account(tx: Transaction, run: Run) -> bool:
+def has_long_history(tx: Transaction, run: Run) -> bool:
     return tx.row(_FAR_EVENT, run=run.id, long=LONG) is not None
 
 
 def has_long_record(tx: Transaction, run: Run) -> bool:
-    return has_long_account(tx, run) or tx.row(_FAR_CALL, run=run.id, long=LONG) is not None
+    return has_long_history(tx, run) or tx.row(_FAR_CALL, run=run.id, long=LONG) is not None
 
 
-_Filters = tuple[list[ColumnElement[bool]], list[ColumnElement[bool]]]
+_Filters = list[ColumnElement[bool]]
 
 
-def _split(table: Table, equal: dict[str, str], indexes: Sequence[tuple[str, ...]]) -> _Filters:
-    """Those that the best index covers, and the others. Appending nothing keeps the planner off their indexes."""
+def _split(table: Table, equal: dict[str, str], indexes: Sequence[tuple[str, ...]]) -> tuple[_Filters, _Filters]:
+    """The filters that the best index covers, and the others. Appending "" keeps the planner off their indexes."""
     index = next((columns for columns in indexes if equal.keys() >= set(columns)), ())
     others = [table.c[name] + "" == value for name, value in equal.items() if name not in index]
     return [table.c[name] == equal[name] for name in index], others
 
 
 def _search(
-    tx: Transaction, listing: Listing[_T], filters: _Filters, page: Page, id_of: Callable[[_T], str]
+    tx: Transaction, listing: Listing[_T], indexed: _Filters, others: _Filters, page: Page, id_of: Callable[[_T], str]
 ) -> Found[_T]:
-    (indexed, others), order = filters, listing.order
-    searched = select(order).where(*indexed, *listing.within(page)).order_by(order.desc())
+    searched = select(listing.order).where(*indexed, *listing.within(page)).order_by(listing.order.desc())
     beyond = tx.rows(Statement(searched.offset(MOST_SEARCHED - 1).limit(2))) if others else []
-    floor = beyond[0][0] if len(beyond) == 2 else None
-    items = listing.page(
-        tx, [*indexed, *others, *([order >= floor] if floor else [])], Page(page.limit + 1, page.after)
-    )
+    last_searched = beyond[0][0] if len(beyond) == 2 else None
+    bound = [listing.order >= last_searched] if last_searched else []
+    items = listing.page(tx, [*indexed, *others, *bound], Page(page.limit + 1, page.after))
     if len(items) > page.limit:
         return Found(items[:-1], id_of(items[-2]))
-    return Found(items, floor, floor is not None)
+    return Found(items, last_searched, last_searched is not None)

@@ -1,1 +1,1 @@
-"""The account of a run: its sheet, its compensation, its certificate and its record."""
+"""Settling, compensating, certifying and exporting a run."""

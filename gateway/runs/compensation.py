@@ -1,4 +1,4 @@
-"""An operator's order to undo a run: chooses the act for each of its writes, and says how far they have got."""
+"""An operator's order to compensate a run: chooses the undo for each write, and reports their progress."""
 
 import asyncio
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ from gateway.ledger.payloads import Payload
 from gateway.ledger.runs import Run
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.runs import settling, sheet, steps
-from gateway.runs.account import Account, Member
+from gateway.runs import settlement, steps
+from gateway.runs.history import OperationHistory, RunHistory
 from gateway.runs.steps import Status
 from gateway.times import format_duration
 
@@ -28,28 +28,28 @@ _OPERATOR_WAITS_SECONDS = 20
 
 
 @dataclass(frozen=True, slots=True)
-class _Choice:
-    member: Member
-    remedy: UndoAction | None = None
+class _PlannedUndo:
+    write: OperationHistory
+    undo_action: UndoAction | None = None
     skipped: str | None = None
 
 
 async def compensate(
     gateway: Gateway, run: Run, scope: CompensationScope, actor: str, note: str | None, *, dry_run: bool
 ) -> JsonObject:
-    """Waits a while for the undos. They go on without the operator, on any replica. Raises WrongState."""
+    """Orders the undos and waits a while for them. Any replica goes on with the rest. Raises WrongState."""
     chosen = await _choose(gateway, run, scope, afresh=True)
     if not dry_run:
-        acts = _acts(chosen)
+        undos = _to_order(chosen)
 
         def begin(tx: Transaction) -> None:
             undo_store.begin(tx, run, scope, actor, note)
-            undo_store.order(tx, run, scope, acts[:_AT_ONCE], actor)
+            undo_store.order(tx, run, scope, undos[:_AT_ONCE], actor)
 
-        await gateway.ledger.write(begin, _locks(run, acts[:_AT_ONCE]))
-        # A write may have got in before the run was stopped. The latest are ordered first, and so keep their turn.
+        await gateway.ledger.write(begin, _locks(run, undos[:_AT_ONCE]))
+        # A write may have got in before the run was stopped, so choose again. The latest writes are ordered first.
         chosen = await _choose(gateway, run, scope, afresh=False)
-        rest = _acts(chosen)
+        rest = _to_order(chosen)
         for batch in (rest[start : start + _AT_ONCE] for start in range(0, len(rest), _AT_ONCE)):
             await gateway.ledger.write(
                 partial(undo_store.order, run=run, scope=scope, acts=batch, actor=actor), _locks(run, batch)
@@ -57,81 +57,85 @@ async def compensate(
         await asyncio.wait(
             [gateway.once(run.id, partial(undo_actions.advance, gateway, run.id))], timeout=_OPERATOR_WAITS_SECONDS
         )
-    account = await settling.account_of(gateway, run, afresh=False)
-    return await asyncio.to_thread(_report, account, chosen, gateway.config, dry_run=dry_run)
+    history = await settlement.history_of(gateway, run, afresh=False)
+    return await asyncio.to_thread(_report, history, chosen, gateway.config, dry_run=dry_run)
 
 
-def _acts(chosen: list[_Choice]) -> list[tuple[Operation, UndoAction]]:
-    return [(it.member.operation, it.remedy) for it in chosen if it.remedy and not it.member.order]
+def _to_order(chosen: list[_PlannedUndo]) -> list[tuple[Operation, UndoAction]]:
+    return [
+        (planned.write.operation, planned.undo_action)
+        for planned in chosen
+        if planned.undo_action and not planned.write.order
+    ]
 
 
-def _locks(run: Run, acts: list[tuple[Operation, UndoAction]]) -> list[bytes]:
-    return [run.lock, *(operation.content for operation, _ in acts)]
+def _locks(run: Run, undos: list[tuple[Operation, UndoAction]]) -> list[bytes]:
+    return [run.lock, *(operation.content for operation, _ in undos)]
 
 
-async def _choose(gateway: Gateway, run: Run, scope: CompensationScope, *, afresh: bool) -> list[_Choice]:
-    account = await settling.account_of(gateway, run, afresh=afresh)
-    writes = steps.writes_after(account, scope.back_to)
+async def _choose(gateway: Gateway, run: Run, scope: CompensationScope, *, afresh: bool) -> list[_PlannedUndo]:
+    history = await settlement.history_of(gateway, run, afresh=afresh)
+    writes = steps.writes_after(history, scope.back_to)
     if writes is None:
         raise WrongState(f"the run has no step {scope.back_to} that has been sent")
     chosen = []
-    for member in reversed(writes):
-        if member.order or steps.status_of(member) in (Status.EXECUTED, Status.UNKNOWN):
-            why = None if member.order else _why_not(member, scope)
-            chosen.append(_Choice(member, None if why else await _remedy(gateway, member), why))
+    for write in reversed(writes):
+        if write.order or steps.status_of(write) in (Status.EXECUTED, Status.UNKNOWN):
+            why = None if write.order else _why_skipped(write, scope)
+            chosen.append(_PlannedUndo(write, None if why else await _undo_action_for(gateway, write), why))
     return chosen
 
 
-def _why_not(member: Member, scope: CompensationScope) -> str | None:
-    operation = member.operation
+def _why_skipped(write: OperationHistory, scope: CompensationScope) -> str | None:
+    operation = write.operation
     if scope.only is not None and operation.id not in scope.only:
         return "it was not among those shown (compensate again to undo it too)"
     if operation.state is not State.SUCCEEDED:
         return f"it is {operation.state}, so there may be nothing to undo (settle it, and compensate again)"
     if operation.checked is Verification.CONTRADICTED and not operation.accepted_by:
         return "a probe has contradicted it (accept it if the effect is there, and compensate again)"
-    if member.verified is ProbeAnswer.ABSENT:
+    if write.verified is ProbeAnswer.ABSENT:
         return "its probe does not find the effect (release it if it is gone, or compensate again once it shows)"
-    if member.verified is ProbeAnswer.ALREADY_THERE and not operation.accepted_by:
+    if write.verified is ProbeAnswer.ALREADY_THERE and not operation.accepted_by:
         return "its effect was there before it was sent (accept it if it did have one, and compensate again)"
-    if member.other_runs and not scope.include_shared:
-        return f"the run {member.other_runs[0]} relies on it too (say include_shared to undo it all the same)"
+    if write.other_runs and not scope.include_shared:
+        return f"the run {write.other_runs[0]} relies on it too (say include_shared to undo it all the same)"
     return None
 
 
-async def _remedy(gateway: Gateway, member: Member) -> UndoAction:
-    if stored := member.payload(Payload.REMEDY):
+async def _undo_action_for(gateway: Gateway, write: OperationHistory) -> UndoAction:
+    if stored := write.payload(Payload.REMEDY):
         return UndoAction.from_json(stored)
-    operation, config = member.operation, gateway.config
+    operation, config = write.operation, gateway.config
     full, kept = await gateway.ledger.read(
         lambda tx: (details.details_of(tx, operation.id), undo_store.remedy_for(tx, operation))
     )
     return kept or full.remedy_in(config) or by_hand(full.rule_in(config).undo, operation.tool)
 
 
-def _report(account: Account, chosen: list[_Choice], config: Config, *, dry_run: bool) -> JsonObject:
-    members, acts = {it.operation.id: it for it in account.members}, steps.lines_of(account).acts
+def _report(history: RunHistory, chosen: list[_PlannedUndo], config: Config, *, dry_run: bool) -> JsonObject:
+    by_id, undos = {write.operation.id: write for write in history.writes}, steps.steps_of(history).undos
 
-    def row(choice: _Choice) -> JsonObject:
-        member, remedy = members[choice.member.operation.id], choice.remedy
-        operation = member.operation
+    def row(choice: _PlannedUndo) -> JsonObject:
+        write, undo_action = by_id[choice.write.operation.id], choice.undo_action
+        operation = write.operation
         sensitive = config.sensitive_in(operation.upstream, operation.tool)
-        sensitive += config.sensitive_in(remedy.upstream or "", remedy.tool or "") if remedy else ()
-        mask = member.mask(sensitive)
-        act = remedy and remedy.as_json | {
-            "arguments": mask(remedy.arguments),
-            "within": format_duration(remedy.within),
+        sensitive += config.sensitive_in(undo_action.upstream or "", undo_action.tool or "") if undo_action else ()
+        mask = write.mask(sensitive)
+        shown = undo_action and undo_action.as_json | {
+            "arguments": mask(undo_action.arguments),
+            "within": format_duration(undo_action.within),
         }
         return {
             "operation": operation.id,
-            "step": member.step or operation.step,
+            "step": write.step or operation.step,
             "tool": operation.tool,
-            "status": steps.status_of(member),
-            "undo": act,
+            "status": steps.status_of(write),
+            "undo": shown,
             "skipped": choice.skipped,
-            "compensation": sheet.compensation(member, acts.get(operation.id), account.read_at),
+            "compensation": settlement.compensation_of(write, undos.get(operation.id), history.read_at),
         }
 
     rows = [row(choice) for choice in chosen]
-    done = all(it["status"] is Status.COMPENSATED for it in rows)
-    return {"run": account.run.name, "dry_run": dry_run, "done": done and not dry_run, "items": rows}
+    done = all(item["status"] is Status.COMPENSATED for item in rows)
+    return {"run": history.run.name, "dry_run": dry_run, "done": done and not dry_run, "items": rows}

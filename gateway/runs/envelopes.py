@@ -23,9 +23,9 @@ _MALFORMED = (ValueError, TypeError, KeyError, binascii.Error, InvalidSignature)
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class EnvelopeCheck:
     integrity: bool
-    """It is as the key that it names signed it. If not, nothing in it is believed."""
+    """The envelope is unchanged since the key that it names signed it. If not, nothing in it is believed."""
     signer: bool = False
     """That key is one of those given."""
     payload: JsonObject | None = None
@@ -40,7 +40,7 @@ def _url_safe(data: bytes) -> str:
 
 
 def jwk(public: bytes) -> JsonObject:
-    """Its `kid` is the thumbprint of RFC 7638."""
+    """The public key as a JWK, whose `kid` is the thumbprint of RFC 7638."""
     members = {"crv": "Ed25519", "kty": "OKP", "x": _url_safe(public)}
     thumbprint = hashlib.sha256(json.dumps(members, separators=(",", ":")).encode()).digest()
     return members | {"kid": _url_safe(thumbprint), "alg": "EdDSA", "use": "sig"}
@@ -59,7 +59,7 @@ def seal(statement: JsonObject, private: bytes) -> JsonObject:
 
 
 def _decoded(text: str) -> bytes:
-    """DSSE allows either alphabet. Spare bits must be zero, or two spellings would pass for one."""
+    """Decodes base64 in either alphabet, as DSSE allows. Spare bits must be zero, so that data has one spelling."""
     data = base64.b64decode(text, altchars=b"-_", validate=True)
     if text not in (base64.b64encode(data).decode(), base64.urlsafe_b64encode(data).decode()):
         raise ValueError("not canonical")
@@ -70,22 +70,26 @@ def _public(x: str) -> bytes:
     return Ed25519PublicKey.from_public_bytes(_decoded(x.rstrip("=") + "=")).public_bytes_raw()
 
 
-def verify(raw: bytes, trusted: Collection[bytes]) -> Verdict:
+def verify(raw: bytes, trusted: Collection[bytes]) -> EnvelopeCheck:
     try:
         envelope = jsonvalue.decode(raw)
         data = _decoded(envelope["payload"])
         payload = jsonvalue.decode(data)
         public = _public(payload["signer"]["x"])
         # Others may have added their signatures.
-        own = [it for it in envelope["signatures"] if it["keyid"] == jwk(public)["kid"]]
+        own = [signature for signature in envelope["signatures"] if signature["keyid"] == jwk(public)["kid"]]
         Ed25519PublicKey.from_public_bytes(public).verify(_decoded(own[0]["sig"]), _signed_bytes(data))
     except (*_MALFORMED, IndexError, AttributeError):
-        return Verdict(integrity=False)
-    return Verdict(True, public in trusted, payload) if envelope.get("payloadType") == PAYLOAD_TYPE else Verdict(False)
+        return EnvelopeCheck(integrity=False)
+    return (
+        EnvelopeCheck(True, public in trusted, payload)
+        if envelope.get("payloadType") == PAYLOAD_TYPE
+        else EnvelopeCheck(False)
+    )
 
 
 def public_keys(raw: bytes) -> list[bytes]:
-    """From a JWK set, one JWK, PEM, or the key in base64. Raises ValueError."""
+    """Reads public keys from a JWK set, one JWK, PEM, or base64. Raises ValueError."""
     text = raw.decode("utf-8-sig", errors="replace").strip()
     try:
         if text.startswith("-----"):
@@ -93,7 +97,9 @@ def public_keys(raw: bytes) -> list[bytes]:
             keys = [key.public_bytes_raw()] if isinstance(key, Ed25519PublicKey) else []
         elif text.startswith("{"):
             given: Any = json.loads(text)
-            keys = [_public(it["x"]) for it in given.get("keys", [given]) if as_object(it).get("crv") == "Ed25519"]
+            keys = [
+                _public(entry["x"]) for entry in given.get("keys", [given]) if as_object(entry).get("crv") == "Ed25519"
+            ]
         else:
             keys = [_public(text)]
     except (*_MALFORMED, UnsupportedAlgorithm, AttributeError):

@@ -1,4 +1,4 @@
-"""The classes that operators have given to a run's failures."""
+"""Finds what went wrong in a run, proposes a class for each failure, and keeps operators' corrections."""
 
 from collections.abc import Iterator, Mapping
 from enum import StrEnum
@@ -14,8 +14,8 @@ from gateway.ledger import runs
 from gateway.ledger.call_log import CallRecord
 from gateway.ledger.runs import Run
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.runs import outstanding, steps
-from gateway.runs.account import Account, Member
+from gateway.runs import steps
+from gateway.runs.history import OperationHistory, RunHistory
 from gateway.runs.steps import Status
 
 _OF_RUN = classes.c.run == bindparam("run")
@@ -63,50 +63,50 @@ _OF_REFUSAL = {
 }
 _BY_NAME = {cause.name.lower(): proposed for cause, proposed in _OF_REFUSAL.items()}
 
-_Found = tuple[str, str | None, str | None, str, Class | None]
-"""Its id, step and tool, the evidence, and the class."""
+_Failure = tuple[str, str | None, str | None, str, Class | None]
+"""A failure's id, step, tool, evidence and proposed class."""
 
 
-def failures(
-    account: Account, calls: list[tuple[int, CallRecord]], corrected: Mapping[str, tuple[str, str]]
+def find_failures(
+    history: RunHistory, calls: list[tuple[int, CallRecord]], corrected: Mapping[str, tuple[str, str]]
 ) -> list[JsonObject]:
-    """`corrected` has the class and the operator for each failure that one has classed."""
+    """Lists the failures. `corrected` has the class and the operator for each one that has been corrected."""
     rows = []
-    for name, step, tool, evidence, proposed in (*_of_steps(account), *_of_calls(calls)):
+    for name, step, tool, evidence, proposed in (*_of_steps(history), *_of_calls(calls)):
         final, by = corrected.get(name, (proposed or CANNOT_TELL, None))
         facts = {"id": name, "step": step, "tool": tool, "evidence": evidence}
         rows.append(facts | {"class": final, "proposed": proposed or CANNOT_TELL, "corrected_by": by})
     return rows
 
 
-def _of_steps(account: Account) -> Iterator[_Found]:
-    lines = steps.lines_of(account)
-    for line in lines.all:
-        for member in line.members:
-            if found := _of_write(member):
-                yield member.operation.id, line.id, member.operation.tool, *found
-        if line.planned and not line.members:
-            yield f"step-{line.id}", line.id, line.planned.tool, "this planned step was never sent", Class.PLANNING
-    for line in lines.unplanned:
-        if line.status is not Status.NOT_EXECUTED:
+def _of_steps(history: RunHistory) -> Iterator[_Failure]:
+    run_steps = steps.steps_of(history)
+    for run_step in run_steps.all:
+        for write in run_step.writes:
+            if found := _of_write(write):
+                yield write.operation.id, run_step.id, write.operation.tool, *found
+        if run_step.planned and not run_step.writes:
             yield (
-                f"unplanned-{line.id}",
-                line.id,
-                line.members[0].operation.tool,
-                "no step asked for it",
+                f"step-{run_step.id}",
+                run_step.id,
+                run_step.planned.tool,
+                "this planned step was never sent",
                 Class.PLANNING,
             )
-    for number, it in enumerate(() if steps.went_back(account) else outstanding.end_of(account), 1):
-        if it["holds"] is False:
-            yield f"end-{number}", None, it["tool"], it["detail"], None
+    for run_step in run_steps.unplanned:
+        if run_step.status is not Status.NOT_EXECUTED:
+            tool = run_step.writes[0].operation.tool
+            yield f"unplanned-{run_step.id}", run_step.id, tool, "no step asked for it", Class.PLANNING
+    for number, condition in enumerate(() if steps.chose_to_compensate(history) else steps.end_conditions(history), 1):
+        if condition["holds"] is False:
+            yield f"end-{number}", None, condition["tool"], condition["detail"], None
 
 
-def _of_write(member: Member) -> tuple[str, Class | None] | None:
-    operation, events = member.operation, {event.kind: event for event in member.events}
+def _of_write(write: OperationHistory) -> tuple[str, Class | None] | None:
+    operation, events = write.operation, {event.kind: event for event in write.events}
     if operation.checked is Verification.CONTRADICTED:
-        return events[
-            "contradicted"
-        ].note or "" if "contradicted" in events else "it was contradicted", Class.VERIFICATION
+        evidence = (events["contradicted"].note or "") if "contradicted" in events else "it was contradicted"
+        return evidence, Class.VERIFICATION
     if operation.state is State.DENIED:
         return "an approver denied it", None
     if operation.state is State.UNKNOWN or "unknown" in events:
@@ -117,19 +117,14 @@ def _of_write(member: Member) -> tuple[str, Class | None] | None:
         return None
     if operation.detail == REFUSED_BY_SDK:
         return REFUSED_BY_SDK, Class.ARGUMENT_GENERATION
-    unsure = member.approvals or "no_effect" in (operation.detail or "")
+    unsure = write.approvals or "no_effect" in (operation.detail or "")
     return operation.detail or "it had no effect", None if unsure else Class.TOOL
 
 
-def _of_calls(calls: list[tuple[int, CallRecord]]) -> Iterator[_Found]:
+def _of_calls(calls: list[tuple[int, CallRecord]]) -> Iterator[_Failure]:
     for number, entry in calls:
         if entry.cause in _BY_NAME:
-            yield (
-                f"call-{number}",
-                entry.step,
-                entry.seen.tool,
-                f"it was refused with {entry.reason}",
-                _BY_NAME[entry.cause],
-            )
+            evidence = f"it was refused with {entry.reason}"
+            yield f"call-{number}", entry.step, entry.seen.tool, evidence, _BY_NAME[entry.cause]
         elif entry.failed and entry.decision == "forwarded":
             yield f"call-{number}", None, entry.seen.tool, "a read answered with an error", None

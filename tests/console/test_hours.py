@@ -48,7 +48,7 @@ async def test_replicas_that_count_together_count_each_thing_once_in_its_own_hou
     gateways.clock.skip("1m")
     found = await agent.gateway.ledger.read(lambda tx: hourly_stats.uncounted(tx, tx.now))
     await asyncio.gather(*(hourly_stats.catch_up(it.gateway.ledger) for it in replicas * 2))
-    assert not await agent.gateway.ledger.write(lambda tx: hourly_stats.enter(tx, found))
+    assert not await agent.gateway.ledger.write(lambda tx: hourly_stats.save_counts(tx, found))
     assert stored(gateways) == [(1, 1, 0), (1, 0, 1)]
     assert await totals(agent) == expected
 

@@ -25,8 +25,8 @@ def test_each_question_starts_from_an_index(ledger_url, lay_out):
 
         class Explaining(Transaction):
             def execute(self, statement, parameters):
-                sql, arranged, _ = statement.compiled[dialect]
-                steps.update(row[-1] for row in connection.execute(f"EXPLAIN QUERY PLAN {sql}", arranged(parameters)))
+                sql, values = statement.bind(dialect, parameters)
+                steps.update(row[-1] for row in connection.execute(f"EXPLAIN QUERY PLAN {sql}", values))
                 return super().execute(statement, parameters)
 
         tx = Explaining(connection.cursor(), dialect, 0, None)

@@ -12,8 +12,8 @@ import pytest
 from gateway.config.config import Principal, Role
 from gateway.ledger import queries
 from gateway.ledger.queries import Page
-from gateway.runs import account
-from gateway.runs.sheet import sheet
+from gateway.runs import history
+from gateway.runs.settlement import draw_up_sheet
 from tests.support.shop import giving
 from tests.support.trip import declare
 
@@ -54,7 +54,7 @@ def read_account(tx, name):
     """With the number of statements that it took."""
     (run,) = queries.list_runs(tx, {"name": name}, Page(2))
     with mock.patch.object(tx, "execute", wraps=tx.execute) as statement:
-        return account.of_run(tx, run), statement.call_count
+        return history.read_history(tx, run), statement.call_count
 
 
 def work_of_sheet(account, config):
@@ -71,7 +71,7 @@ def work_of_sheet(account, config):
     tracemalloc.start()
     sys.settrace(count)
     try:
-        sheet(account, config, Principal("operator", Role.OPERATOR))
+        draw_up_sheet(account, config, Principal("operator", Role.OPERATOR))
         return lines, tracemalloc.get_traced_memory()[1]
     finally:
         sys.settrace(None)

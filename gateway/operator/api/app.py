@@ -13,29 +13,15 @@ from gateway.auth.authentication import METADATA_PATH, Denied
 from gateway.background import hourly_stats
 from gateway.config.config import ANONYMOUS, Principal, Role
 from gateway.db.database import LedgerUnavailable
-from gateway.operator.api import (
-    accounts,
-    approvals,
-    costs,
-    groups,
-    keys,
-    observations,
-    openapi,
-    operations,
-    plans,
-    runs,
-    switches,
-    tokenless,
-)
+from gateway.operator.api import approvals, costs, openapi, operations, runs, switches
 from gateway.operator.api.monitor import Monitor
-from gateway.operator.api.routing import ApiRequest, Problem, Route, named, problem_of
+from gateway.operator.api.routing import ApiError, ApiRequest, Route, as_api_error, require_name
 from gateway.operator.console import app
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol import jsonvalue
+from gateway.runs.history import NEEDS_A_TOKEN
 
-# A run's name may have slashes, so the routes under a run come before the run's own.
-_PARTS = (operations, approvals, costs, accounts, plans, runs, groups, keys, switches, observations)
-ROUTES: list[Route] = [route for part in _PARTS for route in part.ROUTES]
+ROUTES = [*operations.ROUTES, *approvals.ROUTES, *costs.ROUTES, *runs.ROUTES, *switches.ROUTES]
 
 
 @cache
@@ -49,11 +35,11 @@ def build(gateway: Gateway, monitor: Monitor) -> Starlette:
 
     async def ready(_: Request) -> Response:
         if gateway.stopping:
-            return Problem(503, "the gateway is stopping").response()
+            return ApiError(503, "the gateway is stopping").response()
         try:
             await gateway.replica.renew()
         except LedgerUnavailable:
-            return Problem(503, "the ledger is unavailable").response()
+            return ApiError(503, "the ledger is unavailable").response()
         return JSONResponse({"status": "ready"})
 
     async def described(_: Request) -> Response:
@@ -63,7 +49,7 @@ def build(gateway: Gateway, monitor: Monitor) -> Starlette:
         """RFC 9728. The gateway is the resource: an upstream's own metadata is never shown."""
         path, jwt = request.path_params["resource"], gateway.config.jwt
         if jwt is None or path.rstrip("/") not in ("", "/mcp", *(f"/mcp/{name}" for name in gateway.upstreams)):
-            return Problem(404, "this gateway has no OAuth metadata for that path").response()
+            return ApiError(404, "this gateway has no OAuth metadata for that path").response()
         resource = gateway.access.public_url(request.headers) + path
         return JSONResponse(
             {"resource": resource, "authorization_servers": [jwt.issuer], "bearer_methods_supported": ["header"]}
@@ -84,40 +70,38 @@ def build(gateway: Gateway, monitor: Monitor) -> Starlette:
 
 async def _no_route(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException) and error.status_code == 405:
-        return Problem(405, f"this route does not take {request.method}").response()
-    return Problem(
+        return ApiError(405, f"this route does not take {request.method}").response()
+    return ApiError(
         404, "there is no such route (MCP is served under /mcp, and /v1/openapi.json lists the rest)"
     ).response()
 
 
 async def _answer(gateway: Gateway, route: Route, request: Request) -> Response:
     try:
-        asked = await _admit(gateway, route, request)
-        answer = await route.handler(asked)
+        api_request = await _admit(gateway, route, request)
+        answer = await route.handler(api_request)
         if isinstance(answer, Response):
             return answer
-        if asked.principal.name == ANONYMOUS:
-            answer = tokenless.without_contents(answer)
         return Response(b"".join(jsonvalue.texts(answer)), media_type="application/json")
     except ClientDisconnect:
         return Response(status_code=400)
     except Exception as error:
-        return problem_of(error, route.path).response()
+        return as_api_error(error, route.path).response()
 
 
 async def _admit(gateway: Gateway, route: Route, request: Request) -> ApiRequest:
     gateway.access.check_origin(request.headers)
     principal = Principal(ANONYMOUS, Role.AGENT) if route.public else await gateway.access.principal(request.headers)
-    if not (route.public or route.admits(principal.role)):
+    if not (route.public or principal.role in route.roles):
         raise Denied(401 if principal.name == ANONYMOUS else 403, "it needs an operator's token")
     if route.needs_a_token and principal.name == ANONYMOUS:
-        raise Denied(401, tokenless.NEEDS_A_TOKEN)
+        raise Denied(401, NEEDS_A_TOKEN)
     # A misspelt filter that was ignored would make a bulk change hit everything.
     if unknown := [name for name in request.query_params if name not in route.query]:
-        raise Problem(
+        raise ApiError(
             400, f"unknown parameter {unknown[0][:80]!r} (this route takes {', '.join(route.query) or 'none'})"
         )
-    query = {name: named(value, name) for name, value in request.query_params.items() if value}
+    query = {name: require_name(value, name) for name, value in request.query_params.items() if value}
     if principal.run and principal.role is Role.AGENT:
         if {request.path_params.get("run"), query.get("run")} - {None, principal.run}:
             raise Denied(403, "its JWT is pinned to another run")

@@ -15,49 +15,50 @@ from gateway.features.costs.store import Total
 from gateway.ledger import meters, runs
 from gateway.ledger.queries import Page
 from gateway.ledger.runs import Run
+from gateway.operator.actions import ALL_ROLES, OPERATORS_AND_AGENTS, RUN
 from gateway.operator.api import traces, views
-from gateway.operator.api.routing import PAGING, ApiRequest, Problem, Route
-from gateway.operator.api.runs import RUN, owner_of
+from gateway.operator.api.routing import PAGING, ApiError, ApiRequest, Route
+from gateway.operator.api.runs import owner_of
 from gateway.protocol.jsonvalue import JsonObject
 
 _MOST_OF_A_NAME = 10_000
 
 
-async def report_usage(asked: ApiRequest) -> JsonObject:
+async def report_usage(request: ApiRequest) -> JsonObject:
     """Counts one model call's tokens, and begins the run if need be."""
     try:
-        usage = parse_usage(await asked.json())
+        usage = parse_usage(await request.json())
     except ValueError as error:
-        raise Problem(400, str(error)) from None
-    config, principal = asked.gateway.config, await owner_of(asked, asked.path("run"))
-    run_context = RunContext(principal, asked.path("run"), usage=usage, allowance=config.allowance_of(principal))
-    unnamed = None if as_named(run_context.run) else await _unnamed_run(asked, run_context)
+        raise ApiError(400, str(error)) from None
+    config, principal = request.gateway.config, await owner_of(request, request.path("run"))
+    run_context = RunContext(principal, request.path("run"), usage=usage, allowance=config.allowance_of(principal))
+    unnamed = None if as_named(run_context.run) else await _unnamed_run(request, run_context)
     if usage.model:
         await asyncio.to_thread(cost_settings.load_price_list)
 
     def count(tx: Transaction) -> JsonObject:
         run = runs.reread(tx, unnamed) if unnamed else runs.enter(tx, run_context)
-        return views.run(tx, span_store.catch_up(tx, run, run_context), config)
+        return views.run_in_brief(tx, span_store.catch_up(tx, run, run_context), config)
 
     locks = [unnamed.lock, *meters.of_principal(principal, run_context.allowance).values()] if unnamed else None
-    return await asked.gateway.ledger.write(count, locks or runs.locks_of(run_context))
+    return await request.gateway.ledger.write(count, locks or runs.locks_of(run_context))
 
 
-async def _unnamed_run(asked: ApiRequest, run_context: RunContext) -> Run:
-    """Only the gateway begins these, and their calls lock them by principal and not by name."""
-    if run := await asked.gateway.ledger.read(lambda tx: runs.find(tx, run_context)):
+async def _unnamed_run(request: ApiRequest, run_context: RunContext) -> Run:
+    """Finds an unnamed run. Only the gateway begins such runs, and they are locked by principal, not by name."""
+    if run := await request.gateway.ledger.read(lambda tx: runs.find(tx, run_context)):
         return run
-    raise Problem(404, f"there is no run {run_context.run}")
+    raise ApiError(404, f"there is no run {run_context.run}")
 
 
-async def show_costs(asked: ApiRequest) -> JsonObject:
+async def show_costs(request: ApiRequest) -> JsonObject:
     """Tokens, cost and what caching saved, by model, run or principal."""
-    by, page, whose, name = asked.query.get("by", "model"), asked.page, asked.whose, asked.query.get("run")
+    by, page, whose, name = request.query.get("by", "model"), request.page, request.whose, request.query.get("run")
     if by not in ("model", "run", "principal"):
-        raise Problem(400, "by must be model, run or principal")
+        raise ApiError(400, "by must be model, run or principal")
     equal = whose | ({"name": name} if name else {})
 
-    def ask(tx: Transaction) -> JsonObject:
+    def query(tx: Transaction) -> JsonObject:
         if name:
             found = cost_store.runs_with_usage(tx, equal, Page(_MOST_OF_A_NAME))
             principals = {run.principal: cost_store.of_run(tx, run.id) for run in found}
@@ -65,19 +66,21 @@ async def show_costs(asked: ApiRequest) -> JsonObject:
             principals = cost_store.of_principals(tx, whose.get("principal"))
         models = cost_store.by_model(itertools.chain.from_iterable(principals.values()))
         if by == "run":
-            listed = asked.listed(
+            listed = request.listed(
                 cost_store.runs_with_usage(tx, equal, page),
                 lambda run: {"run": run.name, "principal": run.principal} | _summed(cost_store.of_run(tx, run.id)),
                 lambda run: run.id,
             )
         else:
-            groups = principals if by == "principal" else {it.model or span_store.NOT_NAMED: [it] for it in models}
+            groups = (
+                principals if by == "principal" else {model.model or span_store.NOT_NAMED: [model] for model in models}
+            )
             keys = sorted(key for key in groups if key > (page.after or ""))
-            listed = asked.listed(keys, lambda key: {by: key} | _summed(groups[key]), lambda key: key)
+            listed = request.listed(keys, lambda key: {by: key} | _summed(groups[key]), lambda key: key)
         return listed | {"total": _summed(models)}
 
-    await asked.gateway.call_recorder.flush()
-    return await asked.gateway.ledger.read(ask)
+    await request.gateway.call_recorder.flush()
+    return await request.gateway.ledger.read(query)
 
 
 def _summed(models: list[Total]) -> JsonObject:
@@ -88,12 +91,12 @@ def _summed(models: list[Total]) -> JsonObject:
         **{name: getattr(total, name) for name in COUNTS},
         "cost": amounts.as_json(total.cost) if priced else None,
         "saved": amounts.as_json(total.saved) if priced else None,
-        "unpriced": [it.model or span_store.NOT_NAMED for it in models if it.unpriced],
+        "unpriced": [model.model or span_store.NOT_NAMED for model in models if model.unpriced],
     }
 
 
 ROUTES = [
-    Route("POST", f"{RUN}/usage", report_usage, for_agents=True, query=("principal",), body=Usage),
-    Route("POST", "/v1/traces", traces.receive_traces, for_agents=True, query=("principal",)),
-    Route("GET", "/v1/costs", show_costs, for_agents=True, query=("by", "run", "principal", *PAGING)),
+    Route("POST", f"{RUN}/usage", report_usage, OPERATORS_AND_AGENTS, query=("principal",), body=Usage),
+    Route("POST", "/v1/traces", traces.receive_traces, OPERATORS_AND_AGENTS, query=("principal",)),
+    Route("GET", "/v1/costs", show_costs, ALL_ROLES, query=("by", "run", "principal", *PAGING)),
 ]

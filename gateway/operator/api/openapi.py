@@ -45,7 +45,7 @@ def _operation(route: Route, path: str) -> JsonObject:
     if route.public:
         operation["security"] = []
     if route.body:
-        # Its definitions are referred to from the root of the document.
+        # A `$ref` to the body's definitions must start from the root of the document.
         operation["requestBody"] = {
             "content": {
                 "application/json": {"schema": route.body.model_json_schema(ref_template=_definitions_in(route, path))}
@@ -61,5 +61,5 @@ def _definitions_in(route: Route, path: str) -> str:
 
 def _audience(route: Route) -> str:
     others = {Role.APPROVER: "an approver", Role.AGENT: "an agent on its own runs"}
-    callers = ["an operator", *(words for role, words in others.items() if route.admits(role))]
+    callers = ["an operator", *(words for role, words in others.items() if role in route.roles)]
     return f"For {'anyone' if route.public else ', or '.join(callers)}."

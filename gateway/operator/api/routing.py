@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Annotated, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.requests import Request
@@ -12,9 +12,10 @@ from starlette.responses import Response
 from gateway.auth.authentication import Denied
 from gateway.config.config import Principal, Role
 from gateway.db.database import LedgerUnavailable, WrongState
-from gateway.features.approvals.store import NotAnApprover
 from gateway.ledger.queries import Page
 from gateway.names import checked_name
+from gateway.operator.actions import OPERATORS_AND_APPROVERS, OperatorAction
+from gateway.operator.resolutions import Forbidden
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, Json, JsonObject
@@ -28,8 +29,8 @@ _LARGEST_BODY = 1024 * 1024
 _USUAL_PAGE, _LARGEST_PAGE = 100, 1000
 
 
-class Problem(Exception):
-    """An RFC 9457 problem document."""
+class ApiError(Exception):
+    """An error that the caller gets as an RFC 9457 problem document."""
 
     def __init__(self, status: int, detail: str) -> None:
         super().__init__(detail)
@@ -46,21 +47,21 @@ class Problem(Exception):
         return Response(jsonvalue.encode(body), self.status, headers, "application/problem+json")
 
 
-def problem_of(error: Exception, route: str) -> Problem:
-    """What the caller is told of an error. One that nobody foresaw is logged."""
-    if isinstance(error, Problem):
+def as_api_error(error: Exception, route: str) -> ApiError:
+    """Turns any error into what the caller is told. An unexpected error is logged."""
+    if isinstance(error, ApiError):
         return error
     if isinstance(error, Denied):
-        return Problem(error.status, f"the request was refused: {error}")
-    if isinstance(error, NotAnApprover | WrongState):
-        return Problem(403 if isinstance(error, NotAnApprover) else 409, str(error))
+        return ApiError(error.status, f"the request was refused: {error}")
+    if isinstance(error, Forbidden | WrongState):
+        return ApiError(403 if isinstance(error, Forbidden) else 409, str(error))
     if isinstance(error, LedgerUnavailable):
         changed = (
             "The change may have been made: look before you repeat it" if error.in_doubt else "Nothing was changed"
         )
-        return Problem(503, f"the ledger is unavailable. {changed}")
+        return ApiError(503, f"the ledger is unavailable. {changed}")
     logs.fault("request_failed", error, route=route)
-    return Problem(500, "the gateway failed while it handled this request, and has logged why")
+    return ApiError(500, "the gateway failed while it handled this request, and has logged why")
 
 
 async def body_of(request: Request, largest: int = _LARGEST_BODY) -> bytes:
@@ -68,7 +69,7 @@ async def body_of(request: Request, largest: int = _LARGEST_BODY) -> bytes:
     async for chunk in request.stream():
         body += chunk
         if len(body) > largest:
-            raise Problem(413, f"the body is larger than the limit of {largest} bytes")
+            raise ApiError(413, f"the body is larger than the limit of {largest} bytes")
     return bytes(body)
 
 
@@ -78,11 +79,11 @@ class Noted(BaseModel):
     note: Annotated[str, Field(max_length=4000, pattern=r"^[^\x00]*$")] | None = None
 
 
-def named(value: object, what: str) -> str:
+def require_name(value: object, what: str) -> str:
     try:
         return checked_name(value, what)
     except ValueError as error:
-        raise Problem(400, str(error)) from None
+        raise ApiError(400, str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -98,24 +99,24 @@ class ApiRequest:
     """How many of an operation's or a run's events an answer holds."""
 
     def path(self, name: str) -> str:
-        return named(self.request.path_params[name], f"the {name}")
+        return require_name(self.request.path_params[name], f"the {name}")
 
     @property
     def whose(self) -> dict[str, str]:
-        """The filter on principal. An agent sees only its own, whatever it asks for."""
+        """The filter on principal. An agent sees only its own runs and operations, whatever it asks for."""
         wanted = self.query.get("principal")
         if self.principal.role is not Role.AGENT:
             return {"principal": wanted} if wanted else {}
         if wanted not in (None, self.principal.name):
-            raise Problem(403, "an agent can see only its own runs and operations")
+            raise ApiError(403, "an agent can see only its own runs and operations")
         return {"principal": self.principal.name}
 
     @property
     def page(self) -> Page:
-        """With room for one item more, which shows whether another page follows."""
+        """The page that was asked for, with room for one more item, which shows whether another page follows."""
         limit = self.query.get("limit", str(_USUAL_PAGE))
         if not (limit.isascii() and limit.isdigit() and 1 <= int(limit) <= _LARGEST_PAGE):
-            raise Problem(400, f"limit must be a whole number from 1 to {_LARGEST_PAGE}")
+            raise ApiError(400, f"limit must be a whole number from 1 to {_LARGEST_PAGE}")
         return Page(int(limit) + 1, self.query.get("cursor"))
 
     def listed(
@@ -128,7 +129,7 @@ class ApiRequest:
         try:
             return jsonvalue.decode(await body_of(self.request) or b"{}")
         except BadJson as error:
-            raise Problem(400, f"the body is not valid JSON: {error}") from None
+            raise ApiError(400, f"the body is not valid JSON: {error}") from None
 
     async def body(self, model: type[_Body]) -> _Body:
         try:
@@ -138,7 +139,10 @@ class ApiRequest:
                 f"{'.'.join(map(str, item['loc'])) or 'the body'}: {item['msg'].removeprefix('Value error, ')}"
                 for item in error.errors()[:20]
             )
-            raise Problem(400, "; ".join(problems)) from None
+            raise ApiError(400, "; ".join(problems)) from None
+
+
+Handler = Callable[[ApiRequest], Awaitable[JsonObject | Response]]
 
 
 @dataclass(frozen=True)
@@ -147,15 +151,14 @@ class Route:
 
     method: str
     path: str
-    handler: Callable[[ApiRequest], Awaitable[JsonObject | Response]]
-    for_agents: bool = False
+    handler: Handler
+    roles: tuple[str, ...] = OPERATORS_AND_APPROVERS
     query: tuple[str, ...] = ()
     body: type[BaseModel] | None = None
-    for_approvers: bool = False
-    """Besides every GET."""
     public: bool = False
     needs_a_token: bool = False
-    """Also where anonymous calls are allowed, since its answer cannot be given without what the calls carried."""
+    """The route's answer holds what calls carried, so anonymous callers are refused even where they may call tools."""
 
-    def admits(self, role: Role) -> bool:
-        return {Role.AGENT: self.for_agents, Role.APPROVER: self.for_approvers or self.method == "GET"}.get(role, True)
+    @classmethod
+    def of(cls, action: OperatorAction[Any], handler: Handler, **more: Any) -> "Route":
+        return cls(action.method, action.path, handler, action.roles, **more)

@@ -1,26 +1,37 @@
-"""The routes that show, stop and resume runs."""
+"""The routes of runs: their plans, stops, settlement, compensation and certificates, and of groups of runs."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field, StrictBool
+from starlette.responses import Response
 
-from gateway.config.config import ANONYMOUS
+from gateway.config.config import ANONYMOUS, Config, Principal, Role
+from gateway.config.rules import Effect
 from gateway.config.schema import RunBudgetSection
+from gateway.core.call import RunContext, as_named
 from gateway.db.sql import Transaction
 from gateway.features.budgets.settings import UNLIMITED
-from gateway.features.undo import store as undo_store
+from gateway.features.plans import store as plan_store
+from gateway.features.plans.settings import Condition, Plan, Step
+from gateway.features.undo.store import CompensationScope
 from gateway.ledger import call_log, queries, runs, stops
 from gateway.ledger.queries import Page
 from gateway.ledger.runs import Run
+from gateway.operator import actions, resolutions
+from gateway.operator.actions import ALL_ROLES, GROUP, RUN
 from gateway.operator.api import views
-from gateway.operator.api.routing import PAGING, ApiRequest, Noted, Problem, Route
+from gateway.operator.api.routing import PAGING, ApiError, ApiRequest, Noted, Route
+from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject, Number
+from gateway.runs import certificates, compensation, envelopes, failures, record, settlement
+from gateway.runs.failures import Class
+from gateway.runs.history import WITHHELD, sees_contents
 from gateway.telemetry import logs
 
 _T = TypeVar("_T")
 
-RUN = "/v1/runs/{run:path}"
 _MOST_NAMED = 10
 
 
@@ -34,96 +45,318 @@ class Resumption(Noted):
     budget: Annotated[RunBudgetSection | None, BeforeValidator(_as_in_yaml)] = None
 
 
-def find_run(tx: Transaction, asked: ApiRequest, name: str) -> Run | None:
-    found = queries.list_runs(tx, {"name": name} | asked.whose, Page(_MOST_NAMED))
+def find_run(tx: Transaction, request: ApiRequest, name: str) -> Run | None:
+    found = queries.list_runs(tx, {"name": name} | request.whose, Page(_MOST_NAMED))
     if len(found) > 1:
         owners = ", ".join(sorted(run.principal for run in found))
-        raise Problem(
+        raise ApiError(
             409, f"several principals have a run of this name: add ?principal= (or --principal) with one of {owners}"
         )
     return found[0] if found else None
 
 
-async def about_run(asked: ApiRequest, question: Callable[[Transaction, Run], _T]) -> _T:
-    """Asks about the run in the path, once its calls so far are on record."""
+async def read_run(request: ApiRequest, question: Callable[[Transaction, Run], _T]) -> _T:
+    """Runs `question` on the run that the path names, once the run's calls so far are on record."""
 
-    def ask(tx: Transaction) -> _T:
-        if (run := find_run(tx, asked, asked.path("run"))) is None:
-            raise Problem(404, f"there is no run {asked.path('run')}")
+    def query(tx: Transaction) -> _T:
+        if (run := find_run(tx, request, request.path("run"))) is None:
+            raise ApiError(404, f"there is no run {request.path('run')}")
         return question(tx, run)
 
-    await asked.gateway.call_recorder.flush()
-    return await asked.gateway.ledger.read(ask)
+    await request.gateway.call_recorder.flush()
+    return await request.gateway.ledger.read(query)
 
 
-async def owner_of(asked: ApiRequest, name: str) -> str:
-    """Whose run is meant, for one that may be new."""
-    if whose := asked.whose:
+async def owner_of(request: ApiRequest, name: str) -> str:
+    """The principal whose run is meant. The run may not exist yet."""
+    if whose := request.whose:
         return whose["principal"]
-    run = await asked.gateway.ledger.read(lambda tx: find_run(tx, asked, name))
-    if run is None and asked.gateway.config.has_agents:
-        raise Problem(400, "this run is new: add ?principal= (or --principal) to say whose it is")
+    run = await request.gateway.ledger.read(lambda tx: find_run(tx, request, name))
+    if run is None and request.gateway.config.has_agents:
+        raise ApiError(400, "this run is new: add ?principal= (or --principal) to say whose it is")
     return run.principal if run else ANONYMOUS
 
 
-async def list_runs(asked: ApiRequest) -> JsonObject:
+async def list_runs(request: ApiRequest) -> JsonObject:
     """Runs, newest first."""
-    equal = asked.whose | ({"group_name": asked.query["group"]} if "group" in asked.query else {})
-    equal |= {"name": asked.query["run"]} if "run" in asked.query else {}
-    page, config = asked.page, asked.gateway.config
-    await asked.gateway.call_recorder.flush()
-    return await asked.gateway.ledger.read(
-        lambda tx: asked.listed(
-            queries.list_runs(tx, equal, page), lambda run: views.run(tx, run, config), lambda run: run.id
+    equal = request.whose | ({"group_name": request.query["group"]} if "group" in request.query else {})
+    equal |= {"name": request.query["run"]} if "run" in request.query else {}
+    page, config = request.page, request.gateway.config
+    await request.gateway.call_recorder.flush()
+    return await request.gateway.ledger.read(
+        lambda tx: request.listed(
+            queries.list_runs(tx, equal, page), lambda run: views.run_in_brief(tx, run, config), lambda run: run.id
         )
     )
 
 
-async def show_run(asked: ApiRequest) -> JsonObject:
+async def show_run(request: ApiRequest) -> JsonObject:
     """A run's status, budgets, usage and events."""
-    return await about_run(asked, lambda tx, run: views.run_in_full(tx, run, asked.gateway.config, asked.most_events))
+    return await read_run(
+        request,
+        lambda tx, run: views.run_in_full(tx, run, request.gateway.config, request.principal, request.most_events),
+    )
 
 
-async def list_calls(asked: ApiRequest) -> JsonObject:
+async def list_calls(request: ApiRequest) -> JsonObject:
     """A run's tool calls, oldest first, with their contents where the policy captures them."""
-    page = asked.page
+    page = request.page
     after = page.after or "0"
     if not (after.isascii() and after.isdigit() and len(after) < 19):
-        raise Problem(400, "cursor must be the `next` of an earlier page")
-    found = await about_run(asked, lambda tx, run: call_log.entries(tx, run, int(after), page.limit))
-    return asked.listed(found, lambda item: views.call(*item), lambda item: str(item[0]))
+        raise ApiError(400, "cursor must be the `next` of an earlier page")
+    found = await read_run(request, lambda tx, run: call_log.entries(tx, run, int(after), page.limit))
+    listed = request.listed(found, lambda item: views.call(*item, request.principal), lambda item: str(item[0]))
+    captured = any(entry.captured for _, entry in found[: page.limit - 1])
+    return listed | (WITHHELD if captured and not sees_contents(request.principal) else {})
 
 
-async def stop_run(asked: ApiRequest) -> JsonObject:
+async def stop_run(request: ApiRequest) -> JsonObject:
     """Refuses the run's calls from now on."""
-    body, actor = await asked.body(Noted), asked.principal.name
-    run = await about_run(asked, lambda _, run: run)
-    await asked.gateway.run_cache.change(lambda tx: stops.stop_run(tx, run, actor, body.note), [run.lock])
+    body, actor = await request.body(Noted), request.principal.name
+    run = await read_run(request, lambda _, run: run)
+    await request.gateway.run_cache.change(lambda tx: stops.stop_run(tx, run, actor, body.note), [run.lock])
     logs.info("run_stopped", run=run.name, principal=run.principal, operator=actor)
-    return await show_run(asked)
+    return await show_run(request)
 
 
-async def resume_run(asked: ApiRequest) -> JsonObject:
+async def resume_run(request: ApiRequest) -> JsonObject:
     """Lets a stopped run go on, with other limits if wanted."""
-    body, actor = await asked.body(Resumption), asked.principal.name
-    run, limits = await about_run(asked, lambda _, run: run), body.budget.over() if body.budget else UNLIMITED
+    body, actor = await request.body(Resumption), request.principal.name
+    run, limits = await read_run(request, lambda _, run: run), body.budget.over() if body.budget else UNLIMITED
 
     def resume(tx: Transaction) -> None:
-        undo_store.call_off(tx, run, actor)
-        stops.resume_run(tx, run, actor, body.note)
+        resolutions.resume_run(tx, run, actor, body.note)
         if limits.given:
             runs.raise_limits(tx, runs.reread(tx, run), limits)
             runs.add_event(tx, run.id, "limits_set", actor=actor, subject=views.limits_in_words(limits))
 
-    await asked.gateway.run_cache.change(resume, [run.lock])
+    await request.gateway.run_cache.change(resume, [run.lock])
     logs.info("run_resumed", run=run.name, principal=run.principal, operator=actor)
-    return await show_run(asked)
+    return await show_run(request)
 
 
+_Part = TypeVar("_Part", Step, Condition)
+
+
+async def declare_plan(request: ApiRequest) -> JsonObject:
+    """Declares the run's plan, and creates the run if need be. Once it has written, only an operator can."""
+    name, declarer, config = request.path("run"), request.principal, request.gateway.config
+    if as_named(name) is None:
+        raise ApiError(
+            400, "an unnamed run cannot have a plan (choose a name, and give it to the calls as onceward/run)"
+        )
+    plan = _with_upstreams(await request.body(Plan), config, declarer)
+    run_context = RunContext(await owner_of(request, name), name, plan.group)
+    by_operator = declarer.role is Role.OPERATOR
+    await request.gateway.run_cache.change(
+        lambda tx: plan_store.declare(tx, runs.enter(tx, run_context), plan, declarer.name, by_operator=by_operator),
+        runs.locks_of(run_context),
+        run_context,
+    )
+    return await show_run(request)
+
+
+def _with_upstreams(plan: Plan, config: Config, declarer: Principal) -> Plan:
+    """Checks the plan against the policy, and fills in each upstream that is unambiguous. Raises ApiError."""
+    parts = {
+        field: tuple(
+            _with_upstream(part, config, declarer, f"{field}.{index}")
+            for index, part in enumerate(getattr(plan, field))
+        )
+        for field in ("steps", "start", "end")
+    }
+    for step in parts["steps"]:
+        if all(plan.bars(name, step.tool) for name in ([step.upstream] if step.upstream else config.upstreams)):
+            raise ApiError(400, f'the step "{step.id}" calls {step.tool}, which the plan does not allow')
+    return Plan.model_validate(plan.as_json | parts)
+
+
+def _with_upstream(part: _Part, config: Config, declarer: Principal, place: str) -> _Part:
+    if part.upstream is not None and part.upstream not in config.upstreams:
+        raise ApiError(400, f'{place}: there is no upstream "{part.upstream}"')
+    names = [part.upstream] if part.upstream else list(config.upstreams)
+    reads = {
+        name: [variant.effect is Effect.READ for variant in config.upstreams[name].policy.rule_for(part.tool).variants]
+        for name in names
+    }
+    if isinstance(part, Step):
+        if all(all(found) for found in reads.values()):
+            raise ApiError(
+                400,
+                f"{place}: {part.tool} is a read, and steps are writes (leave it out, or check it under start or end)",
+            )
+    else:
+        names = [name for name in names if any(reads[name])]
+        if len(names) != 1:
+            raise ApiError(
+                400, f"{place}: {'name its upstream' if names else f'a probe must be a read, and {part.tool} is not'}"
+            )
+        if not (declarer.grant.has_upstream(names[0]) and declarer.grant.has_tool(names[0], part.tool)):
+            raise ApiError(403, f"{place}: {declarer.name} may not call {part.tool}")
+    return part.model_copy(update={"upstream": names[0]}) if len(names) == 1 else part
+
+
+_WHOSE = ("principal",)
+
+
+class Compensation(Noted):
+    dry_run: StrictBool = False
+    back_to: str | None = None
+    include_shared: StrictBool = False
+    only: frozenset[str] | None = None
+
+
+class Correction(Noted):
+    failure: str
+    name: Class = Field(alias="class")
+
+
+async def _run_in_path(request: ApiRequest) -> Run:
+    return await read_run(request, lambda _, run: run)
+
+
+async def show_settlement(request: ApiRequest) -> JsonObject:
+    """The run's sheet, from what is on record."""
+    return await settlement.sheet_of(request.gateway, await _run_in_path(request), request.principal, afresh=False)
+
+
+async def settle(request: ApiRequest) -> JsonObject:
+    """The run's sheet, once its probes have been asked afresh."""
+    return await settlement.sheet_of(request.gateway, await _run_in_path(request), request.principal, afresh=True)
+
+
+async def list_checkpoints(request: ApiRequest) -> JsonObject:
+    """For each step: where a retry may start, what is fixed, and how to go back."""
+    sheet = await show_settlement(request)
+    rows = (*sheet["steps"], *sheet["unplanned"])
+    return {"items": [{"step": row["id"], "status": row["status"], **row["checkpoint"]} for row in rows], "next": None}
+
+
+async def compensate(request: ApiRequest) -> JsonObject:
+    """Undoes the run's writes, latest first, and stops it from making others. With `dry_run`, only says how."""
+    body, run, actor = await request.body(Compensation), await _run_in_path(request), request.principal.name
+    scope = CompensationScope(body.back_to, body.include_shared, body.only)
+    report = await compensation.compensate(request.gateway, run, scope, actor, body.note, dry_run=body.dry_run)
+    if not body.dry_run:
+        logs.info("compensation_ordered", run=run.name, principal=run.principal, operator=actor)
+    return report
+
+
+async def certify(request: ApiRequest) -> JsonObject:
+    """Settles the run afresh, and gives its certificate as a DSSE envelope."""
+    return await certificates.certify(request.gateway, await _run_in_path(request), request.principal.name)
+
+
+async def export_record(request: ApiRequest) -> Response:
+    """The run's record, as JSON Lines. `contents=true` adds the arguments and results of its writes."""
+    if (contents := request.query.get("contents", "false")) not in ("true", "false"):
+        raise ApiError(400, "contents must be true or false")
+    found = await record.record_of(request.gateway, await _run_in_path(request))
+    lines = record.lines_of(found, request.gateway.config, contents=contents == "true")
+
+    def shown(line: JsonObject) -> JsonObject:
+        """Hides a planned change from a caller who may not call the probes, since it may quote their answers."""
+        quoted = line.get("planned_change")
+        closed = quoted and not request.gateway.config.probes_are_open_to(
+            request.principal, line["upstream"], line["tool"]
+        )
+        return line | {"planned_change": None} if closed else line
+
+    body = await asyncio.to_thread(b"".join, (jsonvalue.encode(shown(line)) + b"\n" for line in lines))
+    return Response(body, media_type="application/jsonl")
+
+
+async def list_failures(request: ApiRequest) -> JsonObject:
+    """What went wrong in the run, each with its class."""
+    return {"items": (await record.record_of(request.gateway, await _run_in_path(request))).failures, "next": None}
+
+
+async def classify(request: ApiRequest) -> JsonObject:
+    """Corrects the class of one of the run's failures."""
+    body, run, actor = await request.body(Correction), await _run_in_path(request), request.principal.name
+    if body.failure not in (failure["id"] for failure in (await list_failures(request))["items"]):
+        raise ApiError(404, f"the run has no failure {body.failure[:255]!r}")
+    await request.gateway.ledger.write(
+        lambda tx: failures.correct(tx, run, body.failure, body.name, actor, body.note), [run.lock]
+    )
+    return await list_failures(request)
+
+
+async def _group_sheet(request: ApiRequest, *, afresh: bool) -> JsonObject:
+    group = request.path("group")
+    whose = request.whose | ({"name": request.query["run"]} if "run" in request.query else {})
+    await request.gateway.call_recorder.flush()
+    sheet = await settlement.group_sheet(request.gateway, group, whose, request.principal, afresh=afresh)
+    if not sheet["runs"]:
+        raise ApiError(404, f"no run is in the group {group}")
+    return sheet
+
+
+async def show_group_settlement(request: ApiRequest) -> JsonObject:
+    """The group's sheet, from what is on record."""
+    return await _group_sheet(request, afresh=False)
+
+
+async def settle_group(request: ApiRequest) -> JsonObject:
+    """The group's sheet, once its runs' probes have been asked afresh."""
+    return await _group_sheet(request, afresh=True)
+
+
+async def _switch_group(request: ApiRequest, *, stopped: bool) -> JsonObject:
+    body, group, actor = await request.body(Noted), request.path("group"), request.principal.name
+    await request.gateway.run_cache.change(lambda tx: stops.switch_group(tx, group, actor, body.note, stopped=stopped))
+    logs.info("group_switched", group=group, stopped=stopped, operator=actor)
+    return {"group": group, "stopped": stopped}
+
+
+async def stop_group(request: ApiRequest) -> JsonObject:
+    """Refuses the calls of every run in the group, those that begin later too."""
+    return await _switch_group(request, stopped=True)
+
+
+async def resume_group(request: ApiRequest) -> JsonObject:
+    """Lifts the group's stop. A run's own stop stays."""
+    return await _switch_group(request, stopped=False)
+
+
+async def list_keys(request: ApiRequest) -> JsonObject:
+    """The public keys, as a JWK set. The first is the one that signs now."""
+    ledger = request.gateway.ledger
+    if not (keys := await ledger.read(certificates.public_keys)):
+        await ledger.write(certificates.signing_key, [certificates.KEYS_LOCK])
+        keys = await ledger.read(certificates.public_keys)
+    return {"keys": [envelopes.jwk(key) for key in keys]}
+
+
+async def rotate_key(request: ApiRequest) -> JsonObject:
+    """Signs with a new key from now on, on every replica. Earlier certificates still verify."""
+    await request.gateway.ledger.write(
+        lambda tx: certificates.rotate_key(tx, request.principal.name), [certificates.KEYS_LOCK]
+    )
+    logs.info("key_rotated", operator=request.principal.name)
+    return await list_keys(request)
+
+
+# A run's name may have slashes, so the routes under a run come before the run's own.
 ROUTES = [
-    Route("GET", "/v1/runs", list_runs, for_agents=True, query=("group", "principal", *PAGING)),
-    Route("GET", f"{RUN}/calls", list_calls, for_agents=True, query=("principal", *PAGING)),
-    Route("POST", f"{RUN}/stop", stop_run, query=("principal",), body=Noted),
-    Route("POST", f"{RUN}/resume", resume_run, query=("principal",), body=Resumption),
-    Route("GET", RUN, show_run, for_agents=True, query=("principal",)),
+    Route("GET", f"{RUN}/settlement", show_settlement, ALL_ROLES, query=_WHOSE),
+    Route.of(actions.SETTLE_RUN, settle, query=_WHOSE),
+    Route("GET", f"{RUN}/checkpoints", list_checkpoints, ALL_ROLES, query=_WHOSE),
+    Route.of(actions.COMPENSATE, compensate, query=_WHOSE, body=Compensation),
+    Route.of(actions.CERTIFY, certify, query=_WHOSE),
+    Route("GET", f"{RUN}/record", export_record, ALL_ROLES, needs_a_token=True, query=(*_WHOSE, "contents")),
+    Route("GET", f"{RUN}/failures", list_failures, ALL_ROLES, query=_WHOSE),
+    Route.of(actions.CLASSIFY_FAILURE, classify, query=_WHOSE, body=Correction),
+    Route.of(actions.DECLARE_PLAN, declare_plan, query=_WHOSE, body=Plan),
+    Route("GET", "/v1/runs", list_runs, ALL_ROLES, query=("group", "principal", *PAGING)),
+    Route("GET", f"{RUN}/calls", list_calls, ALL_ROLES, query=("principal", *PAGING)),
+    Route.of(actions.STOP_RUN, stop_run, query=_WHOSE, body=Noted),
+    Route.of(actions.RESUME_RUN, resume_run, query=_WHOSE, body=Resumption),
+    Route("GET", RUN, show_run, ALL_ROLES, query=_WHOSE),
+    Route("GET", f"{GROUP}/settlement", show_group_settlement, ALL_ROLES, query=_WHOSE),
+    Route.of(actions.SETTLE_GROUP, settle_group, query=_WHOSE),
+    Route.of(actions.STOP_GROUP, stop_group, body=Noted),
+    Route.of(actions.RESUME_GROUP, resume_group, body=Noted),
+    Route("GET", "/v1/keys", list_keys, public=True),
+    Route.of(actions.ROTATE_KEY, rotate_key),
 ]

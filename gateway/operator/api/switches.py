@@ -1,9 +1,14 @@
-"""The routes of the switch that stops all writes, to one upstream or to every one."""
+"""The routes about the whole gateway: the write switch, accepting the ledger, and what observe mode found."""
+
+from dataclasses import asdict
 
 from gateway.config.fields import suggestion
 from gateway.db.database import LedgerUnavailable
+from gateway.db.sql import Transaction
+from gateway.features.modes import store as mode_store
 from gateway.ledger import continuity, stops
-from gateway.operator.api.routing import ApiRequest, Noted, Problem, Route
+from gateway.operator import actions, resolutions
+from gateway.operator.api.routing import ApiError, ApiRequest, Noted, Route
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.telemetry import logs
 from gateway.times import format_time
@@ -13,60 +18,79 @@ class Switching(Noted):
     upstream: str | None = None
 
 
-async def list_switches(asked: ApiRequest) -> JsonObject:
+async def list_switches(request: ApiRequest) -> JsonObject:
     """Where writes are stopped. An `upstream` of null is all of them. The `cause` says why."""
-    found = await asked.gateway.ledger.read(stops.switches)
+    found = await request.gateway.ledger.read(stops.switches)
     items = [
-        {"upstream": it.upstream, "cause": it.cause, "at": format_time(it.at), "by": it.actor, "note": it.note}
-        for it in found
+        {
+            "upstream": stop.upstream,
+            "cause": stop.cause,
+            "at": format_time(stop.at),
+            "by": stop.actor,
+            "note": stop.note,
+        }
+        for stop in found
     ]
     return {"items": items, "next": None}
 
 
-async def stop_writes(asked: ApiRequest) -> JsonObject:
+async def stop_writes(request: ApiRequest) -> JsonObject:
     """Refuses every new write to one upstream, or with none named to all."""
-    return await _switch(asked, stopped=True)
+    return await _switch(request, stopped=True)
 
 
-async def resume_writes(asked: ApiRequest) -> JsonObject:
+async def resume_writes(request: ApiRequest) -> JsonObject:
     """Takes back the stop on one upstream, or with none named the stop on all."""
-    return await _switch(asked, stopped=False)
+    return await _switch(request, stopped=False)
 
 
-async def _switch(asked: ApiRequest, *, stopped: bool) -> JsonObject:
-    body, actor, ledger = await asked.body(Switching), asked.principal.name, asked.gateway.ledger
-    known = {*asked.gateway.config.upstreams, *(stop.upstream for stop in await ledger.read(stops.switches))}
+async def _switch(request: ApiRequest, *, stopped: bool) -> JsonObject:
+    body, actor, ledger = await request.body(Switching), request.principal.name, request.gateway.ledger
+    known = {*request.gateway.config.upstreams, *(stop.upstream for stop in await ledger.read(stops.switches))}
     if body.upstream is not None and body.upstream not in known:
-        hint = suggestion(body.upstream, asked.gateway.config.upstreams, "the upstreams are")
-        raise Problem(404, f"there is no upstream {body.upstream[:100]!r} ({hint})")
-    if not stopped and body.upstream is None:
-        causes = {stop.cause for stop in await ledger.read(stops.switches) if stop.upstream is None}
-        if causes == {stops.LEDGER_IN_DOUBT}:
-            raise Problem(409, f"writes are stopped because the ledger may have forgotten some. {stops.WAY_ON}")
+        hint = suggestion(body.upstream, request.gateway.config.upstreams, "the upstreams are")
+        raise ApiError(404, f"there is no upstream {body.upstream[:100]!r} ({hint})")
+    causes = await ledger.read(lambda tx: resolutions.switch_causes(tx, body.upstream))
+    resolutions.require_allowed(actions.STOP_WRITES if stopped else actions.RESUME_WRITES, causes)
     await ledger.write(lambda tx: stops.switch(tx, body.upstream, actor, body.note, stopped=stopped), first=True)
     logs.warning("writes_switched", stopped=stopped, upstream=body.upstream, operator=actor)
-    return await list_switches(asked)
+    return await list_switches(request)
 
 
-async def accept_ledger(asked: ApiRequest) -> JsonObject:
+async def accept_ledger(request: ApiRequest) -> JsonObject:
     """Lets writes go on with a ledger that was deleted, replaced, set back or restored.
 
     A retry of a write that the ledger has forgotten is then sent again.
     """
-    body, actor = await asked.body(Noted), asked.principal.name
+    body, actor = await request.body(Noted), request.principal.name
+
+    def accept(tx: Transaction) -> int:
+        resolutions.require_allowed(actions.ACCEPT_LEDGER, resolutions.switch_causes(tx, None))
+        since = next(stop.at for stop in stops.switches(tx) if stop.cause == stops.LEDGER_IN_DOUBT)
+        continuity.accept(tx, actor, body.note)
+        return since
+
     try:
-        doubt = await asked.gateway.ledger.write(lambda tx: continuity.accept(tx, actor, body.note), first=True)
+        in_doubt_since = await request.gateway.ledger.write(accept, first=True)
     except LedgerUnavailable as error:
         if error.advice:
-            raise Problem(503, f"the ledger cannot be accepted yet. {error.advice}") from None
+            raise ApiError(503, f"the ledger cannot be accepted yet. {error.advice}") from None
         raise
-    logs.warning("ledger_accepted", operator=actor, in_doubt_since=format_time(doubt.at))
-    return await list_switches(asked)
+    logs.warning("ledger_accepted", operator=actor, in_doubt_since=format_time(in_doubt_since))
+    return await list_switches(request)
+
+
+async def list_observations(request: ApiRequest) -> JsonObject:
+    """What enforcing would have stopped in observe mode, by tool and cause, the most frequent first."""
+    await request.gateway.ledger.flush()
+    found = await request.gateway.ledger.read(mode_store.summary)
+    return {"items": [asdict(item) | {"last_at": format_time(item.last_at)} for item in found], "next": None}
 
 
 ROUTES = [
     Route("GET", "/v1/writes", list_switches),
-    Route("POST", "/v1/writes/stop", stop_writes, body=Switching),
-    Route("POST", "/v1/writes/resume", resume_writes, body=Switching),
-    Route("POST", "/v1/ledger/accept", accept_ledger, body=Noted),
+    Route.of(actions.STOP_WRITES, stop_writes, body=Switching),
+    Route.of(actions.RESUME_WRITES, resume_writes, body=Switching),
+    Route.of(actions.ACCEPT_LEDGER, accept_ledger, body=Noted),
+    Route("GET", "/v1/observations", list_observations),
 ]

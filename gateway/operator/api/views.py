@@ -1,12 +1,12 @@
-"""The JSON that the routes give."""
+"""The JSON that the routes give. What calls carried is read only for a caller who `sees_contents`."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
 from decimal import Decimal
 
 from gateway import amounts
-from gateway.config.config import Config
-from gateway.core.operation import State
+from gateway.config.config import Config, Principal
+from gateway.core.operation import Operation, State
 from gateway.db.sql import Transaction
 from gateway.features.approvals import store as approval_store
 from gateway.features.budgets import store as budget_store
@@ -15,7 +15,7 @@ from gateway.features.costs import span_store
 from gateway.features.plans import store as plan_store
 from gateway.features.plans.settings import Plan
 from gateway.features.probes import store as probe_store
-from gateway.ledger import details, stops, timelines
+from gateway.ledger import details, runs, stops, timelines
 from gateway.ledger.call_log import CallRecord
 from gateway.ledger.queries import StoredOperation
 from gateway.ledger.runs import Run
@@ -23,47 +23,72 @@ from gateway.ledger.timelines import OperationEvent, RunEvent
 from gateway.operator import resolutions
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.runs import record
+from gateway.runs.history import WITHHELD, sees_contents
 from gateway.telemetry.masking import Mask
 from gateway.times import format_duration, format_time
 
+_OPERATION_CONTENTS = ("arguments", "result", "error", "before", "planned_change", "seen", "change")
+# For a caller with no token, every other field of a plan, or of one of its steps or conditions, is null.
+_OPEN_IN_A_PLAN = ("variant", "group", "owners", "steps", "allowed", "forbidden", "strict", "start", "end", "mode")
+_OPEN_IN_A_PART = ("id", "tool", "upstream", "after", "require")
 
-def operation(stored: StoredOperation) -> JsonObject:
-    it = stored.operation
+
+def operation_in_brief(stored: StoredOperation) -> JsonObject:
+    operation = stored.operation
     return {
-        "id": it.id,
-        "principal": it.principal,
-        "upstream": it.upstream,
-        "tool": it.tool,
-        "effect": it.effect,
-        "state": it.state,
-        "revision": resolutions.revision_of(it),
-        "detail": it.detail,
-        "check": it.checked,
-        "accepted_by": it.accepted_by,
-        "rule": it.rule,
-        "owners": it.owners_by_role,
-        "undoes": it.undoes,
+        "id": operation.id,
+        "principal": operation.principal,
+        "upstream": operation.upstream,
+        "tool": operation.tool,
+        "effect": operation.effect,
+        "state": operation.state,
+        "revision": resolutions.revision_of(operation),
+        "detail": operation.detail,
+        "check": operation.checked,
+        "accepted_by": operation.accepted_by,
+        "rule": operation.rule,
+        "owners": operation.owners_by_role,
+        "undoes": operation.undoes,
         "run": stored.run,
-        "key": it.key,
-        "step": it.step,
-        "trace_id": it.trace_id,
-        "created_at": format_time(it.created_at),
-        "sent_at": None if it.state in (State.HELD, State.DENIED, State.SHADOWED) else format_time(it.sent_at),
-        "changed_at": format_time(it.changed_at),
+        "key": operation.key,
+        "step": operation.step,
+        "trace_id": operation.trace_id,
+        "created_at": format_time(operation.created_at),
+        "sent_at": None
+        if operation.state in (State.HELD, State.DENIED, State.SHADOWED)
+        else format_time(operation.sent_at),
+        "changed_at": format_time(operation.changed_at),
     }
 
 
 def operation_in_full(
-    tx: Transaction, stored: StoredOperation, config: Config, *, with_state: bool, most_events: int | None
+    tx: Transaction, operation: Operation, config: Config, reader: Principal, most_events: int | None
 ) -> JsonObject:
-    it, response = stored.operation, stored.result or {}
-    full, looks = details.details_of(tx, it.id), probe_store.history_of(tx, it)
-    timeline = timelines.of_operation(tx, it.id, most_events)
+    looks, timeline = probe_store.history_of(tx, operation), timelines.of_operation(tx, operation.id, most_events)
+    is_open = sees_contents(reader)
+    return operation_in_brief(StoredOperation(operation, runs.get(tx, operation.run).name)) | {
+        **(_contents(tx, operation, config, reader) if is_open else dict.fromkeys(_OPERATION_CONTENTS)),
+        "drift": probe_store.has_drifted(operation, looks),
+        "looks": [record.probe_json(look) for look in looks],
+        "approvals": [record.approval_json(request) for request in approval_store.rounds(tx, operation)],
+        "duplicates": timeline.duplicates,
+        "events": _events(timeline.events),
+        **({"events_left_out": timeline.left_out} if most_events else {}),
+        **({} if is_open or operation.pruned else WITHHELD),
+    }
+
+
+def _contents(tx: Transaction, operation: Operation, config: Config, reader: Principal) -> JsonObject:
+    full, with_state = (
+        details.details_of(tx, operation.id),
+        config.probes_are_open_to(reader, operation.upstream, operation.tool),
+    )
     arguments = full.intent.arguments if full.whole else None
-    undone = details.details_of(tx, it.undoes).variables if it.undoes else None
+    response = (None if operation.state in (State.SENT, State.UNKNOWN) else full.response) or {}
+    undone = details.details_of(tx, operation.undoes).variables if operation.undoes else None
     before, seen = (full.before or {}, full.seen or {}) if with_state else ({}, {})
-    mask = Mask(config.sensitive_in(it.upstream, it.tool), arguments, response, before, seen, undone)
-    return operation(stored) | {
+    mask = Mask(config.sensitive_in(operation.upstream, operation.tool), arguments, response, before, seen, undone)
+    return {
         "arguments": mask(arguments),
         "result": mask(response.get("result")),
         "error": mask(response.get("error")),
@@ -71,45 +96,42 @@ def operation_in_full(
         "planned_change": mask(full.planned) if with_state else None,
         "seen": mask(seen.get("state")),
         "change": mask(seen.get("change")),
-        "drift": probe_store.has_drifted(it, looks),
-        "looks": [record.look(look) for look in looks],
-        "approvals": [record.approval(request) for request in approval_store.rounds(tx, it)],
-        "duplicates": timeline.duplicates,
-        "events": _events(timeline.events),
-        **({"events_left_out": timeline.left_out} if most_events else {}),
     }
 
 
-def run(tx: Transaction, it: Run, config: Config) -> JsonObject:
-    spent, allowance, stopped = it.spent, config.allowance_of(it.principal), stops.of_run(tx, it)
-    short = budget_store.shortfall(tx, it, allowance, Spent(turns=1, calls=1, writes=1))
+def run_in_brief(tx: Transaction, run: Run, config: Config) -> JsonObject:
+    spent, allowance, stopped = run.spent, config.allowance_of(run.principal), stops.of_run(tx, run)
+    short = budget_store.shortfall(tx, run, allowance, Spent(turns=1, calls=1, writes=1))
     return {
-        "run": it.name,
-        "principal": it.principal,
-        "named": it.named,
-        "group": it.group,
-        "shadow": it.shadow,
-        "status": "ended" if it.has_ended(tx.now) else "stopped" if stopped else "exhausted" if short else "active",
+        "run": run.name,
+        "principal": run.principal,
+        "named": run.named,
+        "group": run.group,
+        "shadow": run.shadow,
+        "status": "ended" if run.has_ended(tx.now) else "stopped" if stopped else "exhausted" if short else "active",
         "detail": stopped[0].in_words if stopped else f"{short[1]}." if short else None,
-        "started_at": format_time(it.started_at),
-        "seen_at": format_time(it.seen_at),
-        "budgets": {name: _limit(name, limit) for name, limit in it.budget(allowance).given.items()},
+        "started_at": format_time(run.started_at),
+        "seen_at": format_time(run.seen_at),
+        "budgets": {name: _limit(name, limit) for name, limit in run.budget(allowance).given.items()},
         "usage": {
             "turns": spent.turns,
             "calls": spent.calls,
             "writes": spent.writes,
             "tokens": spent.tokens,
             "cost": amounts.as_json(spent.cost) if spent.reports > spent.unpriced else None,
-            "unpriced": span_store.unpriced_models(tx, it),
+            "unpriced": span_store.unpriced_models(tx, run),
             "estimated": spent.estimated,
         },
     }
 
 
-def run_in_full(tx: Transaction, it: Run, config: Config, most_events: int | None) -> JsonObject:
-    gauges = budget_store.gauges(tx, it, config.allowance_of(it.principal))
-    return run(tx, it, config) | {
-        "plan": _plan(plan, config) if (plan := plan_store.of_run(tx, it)) else None,
+def run_in_full(tx: Transaction, run: Run, config: Config, reader: Principal, most_events: int | None) -> JsonObject:
+    plan = plan_store.of_run(tx, run)
+    shown_plan = plan and (_masked_plan(plan, config) if sees_contents(reader) else _plan_outline(plan))
+    withheld = plan and not sees_contents(reader) and shown_plan != plan.as_json
+    gauges = budget_store.gauges(tx, run, config.allowance_of(run.principal))
+    return run_in_brief(tx, run, config) | {
+        "plan": shown_plan,
         "principal_budgets": {
             gauge.name: {
                 "limit": _limit(gauge.name, gauge.limit),
@@ -119,7 +141,8 @@ def run_in_full(tx: Transaction, it: Run, config: Config, most_events: int | Non
             for gauge in gauges
             if gauge.per
         },
-        "events": _events(timelines.of_run(tx, it.id, most_events)),
+        "events": _events(timelines.of_run(tx, run.id, most_events)),
+        **(WITHHELD if withheld else {}),
     }
 
 
@@ -127,7 +150,14 @@ def _events(events: Sequence[OperationEvent | RunEvent]) -> list[JsonObject]:
     return [asdict(event) | {"at": format_time(event.at)} for event in events]
 
 
-def _plan(plan: Plan, config: Config) -> JsonObject:
+def _plan_outline(plan: Plan) -> JsonObject:
+    outline: JsonObject = {name: value if name in _OPEN_IN_A_PLAN else None for name, value in plan.as_json.items()}
+    for part in (*outline.get("steps", ()), *outline.get("start", ()), *outline.get("end", ())):
+        part.update(dict.fromkeys(part.keys() - _OPEN_IN_A_PART))
+    return outline
+
+
+def _masked_plan(plan: Plan, config: Config) -> JsonObject:
     shown = plan.as_json
     for part in (*shown.get("steps", ()), *shown.get("start", ()), *shown.get("end", ())):
         if "args" in part:
@@ -143,8 +173,9 @@ def _limit(name: str, value: int | Decimal) -> Json:
     return format_duration(int(value)) if name == "duration" else amounts.as_json(Decimal(value))
 
 
-def call(number: int, entry: CallRecord) -> JsonObject:
+def call(number: int, entry: CallRecord, reader: Principal) -> JsonObject:
     facts = {name: getattr(entry, name) for name in entry.__struct_fields__ if name not in ("seen", "captured")}
     seen = entry.seen
     head = {"id": str(number), "at": format_time(seen.at), "upstream": seen.upstream, "tool": seen.tool}
-    return head | facts | (entry.captured or {})
+    captured = entry.captured or {}
+    return head | facts | (captured if sees_contents(reader) else dict.fromkeys(captured))

@@ -1,1 +1,1 @@
-"""The operator's pages: a third door onto the functions behind the API."""
+"""The operator's web pages. They call the API's handlers, and take their buttons from `operator/actions.py`."""

@@ -11,11 +11,11 @@ from starlette.routing import Route as StarletteRoute
 
 from gateway.auth.authentication import Denied
 from gateway.links import PATH
-from gateway.operator.api.routing import Problem, Route, body_of, named, problem_of
+from gateway.operator.api.routing import ApiError, Route, as_api_error, body_of, require_name
 from gateway.operator.console import rendering, sessions, wording
+from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render
 from gateway.operator.console.pages import approval, inbox, lists, operation, overview, run, tools
-from gateway.operator.console.sessions import Session, links_of
-from gateway.operator.console.viewers import Done, Page, Shown, Viewer
+from gateway.operator.console.sessions import ConsoleSession, links_of
 from gateway.pipeline.gateway import Gateway
 from gateway.telemetry import logs
 from gateway.times import MINUTE
@@ -39,7 +39,7 @@ _Handler = Callable[[Gateway, Request], Awaitable[Response]]
 
 def routes(gateway: Gateway, api: Sequence[Route]) -> list[StarletteRoute]:
     handlers: dict[str, _Handler] = {"/static/{name}": _static, "/sign-in": _sign_in, "/sign-out": _sign_out}
-    handlers |= {page.path: partial(_visit, api, page) for page in (*_PAGES, Page("/{rest:path}", _no_page))}
+    handlers |= {page.path: partial(_visit, api, page) for page in (*_PAGES, ConsolePage("/{rest:path}", _no_page))}
     return [
         StarletteRoute(PATH + path, partial(_answer, gateway, path, handler), methods=["GET", "POST"])
         for path, handler in handlers.items()
@@ -53,8 +53,8 @@ async def _answer(gateway: Gateway, path: str, handler: _Handler, request: Reque
     except ClientDisconnect:
         response = Response(status_code=400)
     except Exception as error:
-        problem = problem_of(error, PATH + path)
-        response = await rendering.page(gateway, Shown("problem"), problem, **getattr(request.state, "frame", {}))
+        problem = as_api_error(error, PATH + path)
+        response = await rendering.page(gateway, Render("problem"), problem, **getattr(request.state, "frame", {}))
     for name, value in HEADERS.items():
         response.headers.setdefault(name, value)
     return response
@@ -64,18 +64,18 @@ async def _static(_: Gateway, request: Request) -> Response:
     return rendering.static(request.path_params["name"])
 
 
-async def _no_page(_: Viewer) -> Shown:
-    raise Problem(404, "there is no such page")
+async def _no_page(_: PageRequest) -> Render:
+    raise ApiError(404, "there is no such page")
 
 
-async def _form(session: Session, request: Request) -> dict[str, str]:
+async def _form(session: ConsoleSession, request: Request) -> dict[str, str]:
     form = dict(parse_qsl((await body_of(request, _LARGEST_FORM)).decode(errors="replace")))
     session.check_form(request, form.get("csrf", ""))
     return form
 
 
 def _address(gateway: Gateway, request: Request) -> str:
-    """As it was written, since a run's name may have escaped slashes."""
+    """The page's address as the browser sent it, since a run's name may have escaped slashes."""
     query = request.scope["query_string"]
     written = request.scope["raw_path"] + (b"?" + query if query else b"")
     return links_of(gateway).base + quote(written, safe="%/?&=+:@,;!$'()*")
@@ -87,23 +87,23 @@ def _own_page(gateway: Gateway, address: str) -> str:
 
 
 async def _sign_in(gateway: Gateway, request: Request) -> Response:
-    session, problem = Session.of(gateway, request), None
+    session, problem = ConsoleSession.of(gateway, request), None
     wanted = RedirectResponse(_own_page(gateway, request.query_params.get("next", "")), 303)
     if request.method == "POST":
         token = (await _form(session, request)).get("token", "").strip()
         try:
-            session, principal = await Session.begin(gateway, token)
+            session, principal = await ConsoleSession.begin(gateway, token)
         except Denied as denial:
             logs.warning("sign_in_refused", status=denial.status)
             unknown = denial.status == 401 and "JWT" not in str(denial)
-            problem = Problem(denial.status, "this is not a token that the gateway knows" if unknown else str(denial))
+            problem = ApiError(denial.status, "this is not a token that the gateway knows" if unknown else str(denial))
         else:
             logs.info("signed_in", principal=principal.name, role=principal.role)
             session.keep(wanted)
             return wanted
     elif await session.principal():
         return wanted
-    response = await rendering.page(gateway, Shown("sign_in"), problem, csrf=session.csrf)
+    response = await rendering.page(gateway, Render("sign_in"), problem, csrf=session.csrf)
     session.keep(response)
     return response
 
@@ -111,23 +111,23 @@ async def _sign_in(gateway: Gateway, request: Request) -> Response:
 async def _sign_out(gateway: Gateway, request: Request) -> Response:
     response = RedirectResponse(links_of(gateway).to("sign-in"), 303)
     if request.method == "POST":
-        session = Session.of(gateway, request)
+        session = ConsoleSession.of(gateway, request)
         await _form(session, request)
         await session.end()
-        Session.fresh(gateway).keep(response)
+        ConsoleSession.fresh(gateway).keep(response)
     return response
 
 
-async def _visit(api: Sequence[Route], page: Page, gateway: Gateway, request: Request) -> Response:
-    session, links, address = Session.of(gateway, request), links_of(gateway), _address(gateway, request)
+async def _visit(api: Sequence[Route], page: ConsolePage, gateway: Gateway, request: Request) -> Response:
+    session, links, address = ConsoleSession.of(gateway, request), links_of(gateway), _address(gateway, request)
     if (principal := await session.principal()) is None:
         return RedirectResponse(links.to("sign-in", next=address), 303)
     frame = request.state.frame = {"principal": principal, "csrf": session.csrf}
     form = await _form(session, request) if request.method == "POST" else {}
-    query = {name: named(value, name[:80]) for name, value in request.query_params.items() if value}
-    viewer = Viewer(gateway, principal, request, links, api, query, form)
-    answer, problem = await _act(page, viewer) if form else (await page.show(viewer), None)
-    if isinstance(answer, Done):
+    query = {name: require_name(value, name[:80]) for name, value in request.query_params.items() if value}
+    page_request = PageRequest(gateway, principal, request, links, api, query, form)
+    answer, problem = await _act(page, page_request) if form else (await page.show(page_request), None)
+    if isinstance(answer, Redirect):
         response: Response = RedirectResponse(address, 303)
         sessions.set_cookie(gateway, response, _NOTICE, answer.notice, MINUTE)
         return response
@@ -140,16 +140,16 @@ async def _visit(api: Sequence[Route], page: Page, gateway: Gateway, request: Re
     return response
 
 
-async def _act(page: Page, viewer: Viewer) -> tuple[Done | Shown | Response, Problem | None]:
-    """A form that is turned down gets the page as it stands now, with the reason."""
-    if (action := page.actions.get(viewer.form.get("action", ""))) is None:
-        raise Problem(400, "this page has no such action")
+async def _act(page: ConsolePage, page_request: PageRequest) -> tuple[Redirect | Render | Response, ApiError | None]:
+    """Handles a posted form. If the form is refused, gives the page as it is now, with the reason."""
+    if (action := page.actions.get(page_request.form.get("action", ""))) is None:
+        raise ApiError(400, "this page has no such action")
     try:
-        return await action(viewer), None
+        return await action(page_request), None
     except Exception as error:
-        if (problem := problem_of(error, PATH + page.path)).status >= 500:
+        if (problem := as_api_error(error, PATH + page.path)).status >= 500:
             raise problem from None
-    if isinstance(shown := await page.show(viewer), Response):
-        # A redirect has nowhere to say it, and would pass for success.
+    if isinstance(shown := await page.show(page_request), Response):
+        # A redirect cannot show the reason, and would look like success.
         raise problem
     return shown, problem

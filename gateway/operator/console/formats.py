@@ -1,4 +1,4 @@
-"""How values are written on a page. Whatever a peer said stays text, with nothing in it hidden from the eye."""
+"""How values are written on a page. Text from agents and servers stays text, with invisible characters shown."""
 
 import re
 from collections.abc import Callable
@@ -45,7 +45,7 @@ def prose(value: object) -> Markup:
 
 
 def as_json(value: Json, longest: int | None = None) -> Markup:
-    """With exact numbers. An approver must see all of it, so it is cut only where a page asks, or past 1 MiB."""
+    """Indented JSON with exact numbers. An approver must see all of it, so it is cut only at `longest` or 1 MiB."""
     spelled = jsonvalue.start_of(value, _MOST_SHOWN + 1)
     if len(spelled) > _MOST_SHOWN:
         rest = Markup(
@@ -68,17 +68,17 @@ def in_a_line(value: Json) -> Markup:
 
 
 def with_code(text: str) -> Markup:
-    """The gateway's own messages have commands and conditions in backticks."""
+    """Shows text in backticks as code, which is how the gateway's messages mark commands and conditions."""
     parts = text.split("`")
     if len(parts) % 2 == 0:
         return prose(text)
     return Markup().join(
-        Markup("<code>{}</code>").format(prose(it)) if n % 2 else prose(it) for n, it in enumerate(parts)
+        Markup("<code>{}</code>").format(prose(part)) if n % 2 else prose(part) for n, part in enumerate(parts)
     )
 
 
 def _moment(value: int | str) -> int:
-    """The API's views give times as text."""
+    """A time in milliseconds. The API's views give times as text."""
     return value if isinstance(value, int) else round(datetime.fromisoformat(value).timestamp() * SECOND)
 
 
@@ -87,12 +87,12 @@ def clock(value: int | str, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
 
 
 def to_the_minute(text: str) -> str:
-    """For a checkpoint's guard, which may end in a deadline."""
+    """Shortens the deadline at the end of a checkpoint's duplicate key."""
     return re.sub(r"(?<=^its arguments, until )\S+Z$", lambda found: clock(found[0], "%b %d, %H:%M UTC"), text)
 
 
 def duration(length: int) -> str:
-    """In its largest unit, rounded down."""
+    """A length of time in its largest unit, rounded down."""
     return next((f"{length // size} {unit}" for size, unit in _UNITS if length >= size), f"{length} ms")
 
 
@@ -123,7 +123,7 @@ def words(name: str) -> str:
 
 
 def sentence(text: object) -> str:
-    """An id at the start keeps its case."""
+    """Capitalises the text and ends it with a full stop. An id at the start keeps its case."""
     said = str(text)
     return (said[:1].upper() + said[1:] if said.partition(" ")[0].rstrip(":,").isalpha() else said).removesuffix(
         "."
@@ -132,4 +132,4 @@ def sentence(text: object) -> str:
 
 _OF_TEXT = (prose, as_json, in_a_line, with_code, words, sentence)
 _OF_FIGURES = (clock, to_the_minute, duration, ago, commas, brief, dollars)
-FILTERS: dict[str, Callable[..., object]] = {it.__name__: it for it in (*_OF_TEXT, *_OF_FIGURES)}
+FILTERS: dict[str, Callable[..., object]] = {function.__name__: function for function in (*_OF_TEXT, *_OF_FIGURES)}

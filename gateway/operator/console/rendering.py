@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from starlette.responses import HTMLResponse, Response
 
-from gateway.operator.api.routing import Problem
+from gateway.operator.api.routing import ApiError
 from gateway.operator.console import formats, wording
+from gateway.operator.console.page import Render
 from gateway.operator.console.sessions import links_of
-from gateway.operator.console.viewers import Shown
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json
@@ -48,8 +48,8 @@ def _environment() -> "Environment":
     return environment
 
 
-async def page(gateway: Gateway, shown: Shown, problem: Problem | None, **frame: object) -> Response:
-    """Off the event loop, on which agents' calls are waiting."""
+async def page(gateway: Gateway, shown: Render, problem: ApiError | None, **frame: object) -> Response:
+    """Renders a template in a thread, so that agents' calls do not wait for it."""
     usual = {"principal": None, "notice": None, "links": links_of(gateway), "now": gateway.clock(), "problem": problem}
     facts = usual | frame | dict(shown.facts)
     text = await asyncio.to_thread(lambda: _environment().get_template(f"{shown.template}.html").render(facts))
@@ -57,9 +57,9 @@ async def page(gateway: Gateway, shown: Shown, problem: Problem | None, **frame:
 
 
 def static(name: str) -> Response:
-    """Pages ask for them with the edition in the query, so they can be kept for good."""
+    """Serves a static file. Its URL holds a digest of the files, so browsers may cache it for good."""
     if name not in _STATIC:
-        raise Problem(404, "there is no such file")
+        raise ApiError(404, "there is no such file")
     return Response(_contents(name), headers={"cache-control": "max-age=31536000, immutable"}, media_type=_STATIC[name])
 
 

@@ -1,4 +1,4 @@
-"""The cookie of one who has signed in, and what tells the console's own forms from another site's.
+"""The sign-in cookie, and the check that a form came from the console and not from another site.
 
 The cookie is the token itself, encrypted and signed with a key that all replicas share. Each request checks that
 token afresh, so whatever ends a token ends its sign-ins, and a copy of the ledger is not enough to forge one.
@@ -23,7 +23,7 @@ from gateway.links import Links
 from gateway.pipeline.gateway import Gateway
 from gateway.times import HOUR, SECOND
 
-LASTS = 12 * HOUR
+LIFETIME = 12 * HOUR
 
 _LARGEST_COOKIE = 4000
 
@@ -33,7 +33,7 @@ def links_of(gateway: Gateway) -> Links:
 
 
 def set_cookie(gateway: Gateway, response: Response, name: str, value: str, lasts: int) -> None:
-    """Lax, so that a link in a chat message opens its page."""
+    """The cookie is SameSite=Lax, so that a link in a chat message opens its page."""
     secure = gateway.config.tls is not None or (gateway.config.public_url or "").lower().startswith("https:")
     path = links_of(gateway).to()
     response.set_cookie(name, value, lasts // SECOND, path=path, secure=secure, httponly=True, samesite="lax")
@@ -47,25 +47,25 @@ class _SignIn(msgspec.Struct, frozen=True, array_like=True):
 
 
 @dataclass(frozen=True, slots=True)
-class Session:
-    """One who has not signed in has a random cookie, to which the sign-in form is tied."""
+class ConsoleSession:
+    """A browser's session. Before sign-in its cookie is random, and the sign-in form is tied to that cookie."""
 
     gateway: Gateway
     cookie: str
 
     @classmethod
-    def of(cls, gateway: Gateway, request: Request) -> "Session":
+    def of(cls, gateway: Gateway, request: Request) -> "ConsoleSession":
         cookie = request.cookies.get(_cookie_name(gateway), "")
         return cls(gateway, cookie) if cookie and cookie.isascii() and cookie.isprintable() else cls.fresh(gateway)
 
     @classmethod
-    def fresh(cls, gateway: Gateway) -> "Session":
+    def fresh(cls, gateway: Gateway) -> "ConsoleSession":
         return cls(gateway, secrets.token_urlsafe(16))
 
     @classmethod
-    async def begin(cls, gateway: Gateway, token: str) -> tuple["Session", Principal]:
+    async def begin(cls, gateway: Gateway, token: str) -> tuple["ConsoleSession", Principal]:
         """Raises Denied."""
-        principal = await _holder(gateway, token)
+        principal = await _principal_of(gateway, token)
         said = msgspec.json.encode(_SignIn(secrets.token_urlsafe(12), principal.name, principal.role, token))
         cookie = _cipher(gateway).encrypt_at_time(said, gateway.clock() // SECOND).decode()
         if len(cookie) > _LARGEST_COOKIE:
@@ -73,28 +73,30 @@ class Session:
         return cls(gateway, cookie), principal
 
     async def principal(self) -> Principal | None:
-        """Raises Denied or LedgerUnavailable if there is no telling, as when a JWT's issuer is down."""
-        if (it := self._opened()) is None or await self.gateway.ledger.read(
-            lambda tx: shared_values.is_signed_out(tx, it.id)
+        """Who is signed in. Raises Denied or LedgerUnavailable if unsure, as when a JWT's issuer is down."""
+        if (sign_in := self._opened()) is None or await self.gateway.ledger.read(
+            lambda tx: shared_values.is_signed_out(tx, sign_in.id)
         ):
             return None
         try:
-            principal = await _holder(self.gateway, it.token)
+            principal = await _principal_of(self.gateway, sign_in.token)
         except Denied as denial:
             if denial.status >= 500:
                 raise
             return None
-        return principal if (principal.name, principal.role) == (it.name, it.role) else None
+        return principal if (principal.name, principal.role) == (sign_in.name, sign_in.role) else None
 
     async def end(self) -> None:
-        """For every copy of the cookie. Raises LedgerUnavailable."""
-        if it := self._opened():
-            # For longer than it lasts, since the replicas' clocks may differ.
-            await self.gateway.ledger.write(lambda tx: shared_values.sign_out(tx, it.id, 2 * LASTS))
+        """Signs out every copy of the cookie. Raises LedgerUnavailable."""
+        if sign_in := self._opened():
+            # The record outlasts the cookie, since the replicas' clocks may differ.
+            await self.gateway.ledger.write(lambda tx: shared_values.sign_out(tx, sign_in.id, 2 * LIFETIME))
 
     def _opened(self) -> _SignIn | None:
         try:
-            said = _cipher(self.gateway).decrypt_at_time(self.cookie, LASTS // SECOND, self.gateway.clock() // SECOND)
+            said = _cipher(self.gateway).decrypt_at_time(
+                self.cookie, LIFETIME // SECOND, self.gateway.clock() // SECOND
+            )
             return msgspec.json.decode(said, type=_SignIn)
         except (InvalidToken, msgspec.ValidationError):
             return None
@@ -104,22 +106,24 @@ class Session:
         return hmac.digest(_key(self.gateway, "forms"), self.cookie.encode(), "sha256").hex()
 
     def check_form(self, request: Request, csrf: str) -> None:
-        """Raises Denied. `allowed_origins` is for MCP clients, and gives a page no right to post here."""
+        """Raises Denied unless the form came from the console. `allowed_origins` is only for MCP clients."""
         origin, headers = request.headers.get("origin"), request.headers
         own = (headers.get("host", ""), urlsplit(self.gateway.config.public_url or "").netloc)
         site = headers.get("sec-fetch-site")
-        # Browsers say how two origins relate only to loopback and over TLS. Elsewhere the names are compared.
-        foreign = origin is not None and origin.partition("://")[2].lower() not in {it.lower() for it in own if it}
+        # Browsers send Sec-Fetch-Site only to loopback and over TLS. Elsewhere the host names are compared.
+        foreign = origin is not None and origin.partition("://")[2].lower() not in {
+            host.lower() for host in own if host
+        }
         if site != "same-origin" and (site or foreign):
             raise Denied(403, "this form came from another site")
         if not hmac.compare_digest(csrf.encode(errors="replace"), self.csrf.encode()):
             raise Denied(403, "this form is from an earlier sign-in, or cookies are off (load the page again)")
 
     def keep(self, response: Response) -> None:
-        set_cookie(self.gateway, response, _cookie_name(self.gateway), self.cookie, LASTS)
+        set_cookie(self.gateway, response, _cookie_name(self.gateway), self.cookie, LIFETIME)
 
 
-async def _holder(gateway: Gateway, token: str) -> Principal:
+async def _principal_of(gateway: Gateway, token: str) -> Principal:
     principal = await gateway.access.principal({"authorization": f"Bearer {token}"})
     if principal.role is Role.AGENT:
         raise Denied(403, "an agent's token cannot sign in (use an operator's or an approver's)")
@@ -135,5 +139,5 @@ def _cipher(gateway: Gateway) -> Fernet:
 
 
 def _cookie_name(gateway: Gateway) -> str:
-    """Cookies know no ports, and one host may have several gateways."""
+    """A name of this gateway's own, since browsers share cookies between the ports of a host."""
     return f"onceward_{_key(gateway, 'name')[:4].hex()}"

@@ -1,12 +1,16 @@
-"""An approval on one screen. Opening it is what counts as having been shown the evidence."""
+"""An approval's page. Whoever opens it is recorded as having seen the evidence."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gateway.core.identity import value_at
+from gateway.db.sql import Transaction
+from gateway.ledger import runs
+from gateway.operator import actions
+from gateway.operator.actions import ApprovalFacts
 from gateway.operator.api import approvals, operations
-from gateway.operator.api.routing import Problem
-from gateway.operator.console.viewers import Done, Page, Shown, Viewer
+from gateway.operator.api.routing import ApiError
+from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 
@@ -24,36 +28,41 @@ class Field:
 
 
 def side_by_side(state: Json, planned: JsonObject | None) -> Iterator[Field]:
-    """The fields that are planned come first. Their names may be dotted paths."""
+    """Each field's present and planned value, planned fields first. Their names may be dotted paths."""
     fields, planned = as_object(state), as_object(planned)
-    yield from (Field(name, value_at(fields, tuple(name.split("."))), True, it) for name, it in planned.items())
+    yield from (Field(name, value_at(fields, tuple(name.split("."))), True, after) for name, after in planned.items())
     yield from (Field(name, value) for name, value in fields.items() if name not in planned)
     if state is not None and not isinstance(state, dict):
         yield Field("(the whole)", state)
 
 
-async def show(viewer: Viewer) -> Shown:
-    request, operation = viewer.request, viewer.request.path_params["operation"]
-    unseen = request.headers.get("sec-fetch-dest", "document") != "document" or "sec-purpose" in request.headers
-    if request.method == "HEAD" or unseen:
-        raise Problem(403, "evidence is given only to a browser that is showing it")
-    evidence = await viewer.call(approvals.show_approval, operation=operation)
-    stored = await viewer.gateway.ledger.read(lambda tx: operations.find(tx, viewer.asked(), operation))
-    facts = {
-        "it": evidence,
-        "operation": stored.operation,
-        "run": stored.run,
-        "fields": list(side_by_side(evidence["state"], evidence["planned_change"])),
-        "may_decide": not evidence["approvers"] or viewer.principal.name in evidence["approvers"],
-    }
-    return Shown("approval", facts)
+async def show(request: PageRequest) -> Render:
+    http, operation = request.http, request.http.path_params["operation"]
+    unseen = http.headers.get("sec-fetch-dest", "document") != "document" or "sec-purpose" in http.headers
+    if http.method == "HEAD" or unseen:
+        raise ApiError(403, "evidence is given only to a browser that is showing it")
+    evidence = await approvals.show_approval(request.for_api(operation=operation))
+
+    def query(tx: Transaction) -> dict[str, object]:
+        held = operations.find(tx, request.for_api(), operation)
+        approval = approvals.latest_request(tx, held)
+        facts = ApprovalFacts(held, approval, request.principal.name, tx.now)
+        return {
+            "operation": held,
+            "run": runs.get(tx, held.run).name,
+            "offers": request.offered(facts, actions.APPROVE, actions.DENY),
+            "forbidden": actions.DENY.why_forbidden(facts),
+        }
+
+    fields = list(side_by_side(evidence["state"], evidence["planned_change"]))
+    return Render("approval", {"evidence": evidence, "fields": fields} | await request.gateway.ledger.read(query))
 
 
-async def decide(viewer: Viewer) -> Done:
-    decision = viewer.form["action"]
-    body = viewer.noted | {"decision": decision, "digest": viewer.form.get("digest")}
-    await viewer.call(approvals.decide, body, operation=viewer.request.path_params["operation"])
-    return Done("approved" if decision == "approve" else "denied")
+async def decide(request: PageRequest) -> Redirect:
+    approve = request.form["action"] == actions.APPROVE.name
+    body = request.note_body | {"digest": request.form.get("digest")}
+    await request.take(actions.APPROVE if approve else actions.DENY, body, **request.http.path_params)
+    return Redirect("approved" if approve else "denied")
 
 
-PAGES = [Page("/approvals/{operation}", show, {"approve": decide, "deny": decide})]
+PAGES = [ConsolePage("/approvals/{operation}", show, {"approve": decide, "deny": decide})]

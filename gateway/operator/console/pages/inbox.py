@@ -1,4 +1,4 @@
-"""The inbox. It shows no evidence, so reading it puts nobody on record as having seen any."""
+"""The inbox. It shows no evidence, so opening it records nobody as having seen any."""
 
 import re
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ from gateway.ledger.runs import Run
 from gateway.links import Links
 from gateway.names import LONGEST_NAME
 from gateway.operator import search
-from gateway.operator.api.routing import Problem
-from gateway.operator.console.viewers import Page, Shown, Viewer
+from gateway.operator.api.routing import ApiError
+from gateway.operator.console.page import ConsolePage, PageRequest, Render
 
 PER_PAGE = 25
 
-# Whose word is wanted first.
+# The role of the owner who is named for each kind of item, if there is one.
 _ROLES = {ItemKind.APPROVAL: "business", ItemKind.CONTRADICTED: "quality", ItemKind.EXHAUSTED: "business"}
 
 
@@ -34,32 +34,32 @@ class _Row:
     expires_at: int | None = None
 
 
-async def show(viewer: Viewer) -> Shown:
-    chosen, config = viewer.choice("kind", list(ItemKind)), viewer.gateway.config
-    after = {kind: _place(kind, viewer.query[kind]) for kind in ItemKind if kind in viewer.query}
+async def show(request: PageRequest) -> Render:
+    chosen, config = request.choice("kind", list(ItemKind)), request.gateway.config
+    after = {kind: _parse_cursor(kind, request.query[kind]) for kind in ItemKind if kind in request.query}
 
-    def ask(tx: Transaction) -> dict[str, object]:
+    def query(tx: Transaction) -> dict[str, object]:
         items = inbox.oldest(tx, [ItemKind(chosen)] if chosen else ItemKind, after, PER_PAGE + 1)
         reached = after | {item.kind: (item.at, item.subject) for item in items[:PER_PAGE]}
         cursors = {kind.value: f"{at}.{subject}"[:LONGEST_NAME] for kind, (at, subject) in reached.items()}
         return {
-            "rows": [_row(tx, item, viewer.links) for item in items[:PER_PAGE]],
+            "rows": [_row(tx, item, request.links) for item in items[:PER_PAGE]],
             "ledger_doubt": stops.ledger_doubt(tx),
             "counts": inbox.counts(tx),
-            "next": viewer.links.to(kind=chosen, **cursors) if len(items) > PER_PAGE else None,
+            "next": request.links.to(kind=chosen, **cursors) if len(items) > PER_PAGE else None,
             "unused": not items and not search.runs_where(tx, {}, queries.Page(1)).items,
         }
 
-    url = viewer.gateway.access.public_url(viewer.request.headers)
+    url = request.gateway.access.public_url(request.http.headers)
     token = {"headers": {"Authorization": "Bearer AGENT_TOKEN"}} if config.has_agents else {}
     servers = {name: {"type": "http", "url": f"{url}/mcp/{name}", **token} for name in config.upstreams}
     facts = {"kind": chosen, "paged": bool(after), "most": inbox.MOST_COUNTED, "servers": servers}
-    return Shown("inbox", facts | await viewer.gateway.ledger.read(ask))
+    return Render("inbox", facts | await request.gateway.ledger.read(query))
 
 
-def _place(kind: ItemKind, cursor: str) -> Cursor:
+def _parse_cursor(kind: ItemKind, cursor: str) -> Cursor:
     if (found := re.fullmatch(r"([0-9]{1,15})\.(.+)", cursor)) is None:
-        raise Problem(400, f"{kind} must come from the link to a later page")
+        raise ApiError(400, f"{kind} must come from the link to a later page")
     return int(found[1]), found[2]
 
 
@@ -84,18 +84,27 @@ def _wider_stop(tx: Transaction, item: Item, links: Links) -> _Row:
 
 
 def _about_operation(tx: Transaction, item: Item, links: Links) -> _Row:
-    it = operations.require(tx, item.subject)
-    run, detail = runs.get(tx, it.run), item.detail
-    owner = _owner(tx, item, run, it.owners_by_role)
-    if item.kind is ItemKind.APPROVAL and (request := approval_store.latest(tx, it)):
-        owner = " or ".join(request.terms.by) or owner
-        return _Row(item, links.approval(it.id), it.tool, None, run, owner, it.upstream, request.expires_at)
+    operation = operations.require(tx, item.subject)
+    run, detail = runs.get(tx, operation.run), item.detail
+    owner = _owner(tx, item, run, operation.owners_by_role)
+    if item.kind is ItemKind.APPROVAL and (approval := approval_store.latest(tx, operation)):
+        owner = " or ".join(approval.terms.by) or owner
+        return _Row(
+            item,
+            links.approval(operation.id),
+            operation.tool,
+            None,
+            run,
+            owner,
+            operation.upstream,
+            approval.expires_at,
+        )
     if item.kind is ItemKind.CONTRADICTED:
-        detail = timelines.contradiction_of(tx, it.id)
-    elif item.kind is ItemKind.OVERDUE and not detail and (order := undo_store.get(tx, it.id)):
+        detail = timelines.contradiction_of(tx, operation.id)
+    elif item.kind is ItemKind.OVERDUE and not detail and (order := undo_store.get(tx, operation.id)):
         waits = order.status is undo_store.UndoStatus.TO_ACCEPT
         detail = "its compensation is waiting for a person" if waits else "its compensation has not been sent"
-    return _Row(item, links.operation(it.id), it.tool, detail, run, owner, it.upstream)
+    return _Row(item, links.operation(operation.id), operation.tool, detail, run, owner, operation.upstream)
 
 
 def _owner(tx: Transaction, item: Item, run: Run, of_rule: dict[str, str] | None = None) -> str | None:
@@ -103,4 +112,4 @@ def _owner(tx: Transaction, item: Item, run: Run, of_rule: dict[str, str] | None
     return owners.get(_ROLES.get(item.kind, "system")) or owners.get("system") or next(iter(owners.values()), None)
 
 
-PAGES = [Page("", show), Page("/", show)]
+PAGES = [ConsolePage("", show), ConsolePage("/", show)]

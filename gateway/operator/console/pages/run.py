@@ -11,12 +11,11 @@ from gateway.features.costs import store as cost_store
 from gateway.ledger import call_log, queries, stops
 from gateway.ledger.call_log import CallRecord
 from gateway.ledger.runs import Run
-from gateway.operator import search
-from gateway.operator.api import accounts, runs, views
-from gateway.operator.api.routing import named
+from gateway.operator import actions, resolutions, search
+from gateway.operator.api import runs, views
+from gateway.operator.api.routing import require_name
 from gateway.operator.console import rendering
-from gateway.operator.console.freshness import tied
-from gateway.operator.console.viewers import Done, Page, Shown, Viewer
+from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, refusing_stale_forms
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
 
@@ -24,17 +23,18 @@ CALLS_PER_PAGE = 100
 MOST_EVENTS = 30
 MOST_PREVIEWED = 200
 
+_CONTROLS = (actions.RESUME_RUN, actions.STOP_RUN, actions.COMPENSATE, actions.SETTLE_RUN, actions.CERTIFY)
 _LIMITS = ("turns", "calls", "writes", "tokens", "cost", "duration")
 
 
 @dataclass(frozen=True, slots=True)
-class _Call:
+class _TimelineCall:
     number: int
     entry: CallRecord
 
     @property
-    def look(self) -> str:
-        """What the timeline makes of it."""
+    def kind(self) -> str:
+        """The name under which the timeline shows the call."""
         entry = self.entry
         if entry.decision == "refused":
             return {"approval_required": "held", "outcome_unknown": "unknown"}.get(entry.reason or "", "refused")
@@ -43,94 +43,99 @@ class _Call:
         return "errored" if entry.failed else "read" if entry.effect == "read" else entry.decision
 
 
-def _which(viewer: Viewer) -> dict[str, str]:
-    return {"run": viewer.request.path_params["run"] or viewer.query.get("name", "")} | viewer.given("principal")
+def _run_names(request: PageRequest) -> dict[str, str]:
+    return {"run": request.http.path_params["run"] or request.query.get("name", "")} | request.given("principal")
 
 
-async def show(viewer: Viewer) -> Shown | Response:
-    config, before, which = viewer.gateway.config, viewer.number("before"), _which(viewer)
-    if not which["run"]:
-        return RedirectResponse(viewer.links.to("runs", **viewer.given("principal")), 303)
+async def show(request: PageRequest) -> Render | Response:
+    config, before, names = request.gateway.config, request.number("before"), _run_names(request)
+    if not names["run"]:
+        return RedirectResponse(request.links.to("runs", **request.given("principal")), 303)
 
-    if "principal" not in which:
-        namesakes = await viewer.gateway.ledger.read(
-            lambda tx: queries.list_runs(tx, {"name": which["run"]}, queries.Page(2))
+    if "principal" not in names:
+        namesakes = await request.gateway.ledger.read(
+            lambda tx: queries.list_runs(tx, {"name": names["run"]}, queries.Page(2))
         )
         if len(namesakes) > 1:
-            return RedirectResponse(viewer.links.to("runs", run=which["run"]), 303)
+            return RedirectResponse(request.links.to("runs", run=names["run"]), 303)
 
-    def ask(tx: Transaction, run: Run) -> dict[str, object]:
+    def query(tx: Transaction, run: Run) -> dict[str, object]:
         found = call_log.latest(tx, run, before, CALLS_PER_PAGE + 1)
-        calls = [_Call(*it) for it in reversed(found[:CALLS_PER_PAGE])]
+        calls = [_TimelineCall(*numbered) for numbered in reversed(found[:CALLS_PER_PAGE])]
         return {
-            "it": views.run_in_full(tx, run, config, MOST_EVENTS),
+            "view": views.run_in_full(tx, run, config, request.principal, MOST_EVENTS),
             "gauges": budget_store.gauges(tx, run, config.allowance_of(run.principal)),
             "models": cost_store.of_run(tx, run.id),
             "calls": calls,
             "earlier": calls[0].number if len(found) > CALLS_PER_PAGE else None,
-            "long": search.has_long_account(tx, run),
+            "offers": request.offered(resolutions.unsettled_undo(tx, run), *_CONTROLS),
+            "long": search.has_long_history(tx, run),
         }
 
-    facts = await runs.about_run(viewer.asked(None, **which), ask)
-    sheet = None if facts["long"] else await viewer.call(accounts.show_settlement, **which)
-    return Shown("run", facts | {"sheet": sheet, "limits": _LIMITS, "may_act": viewer.may(runs.stop_run)})
+    facts = await runs.read_run(request.for_api(**names), query)
+    sheet = None if facts["long"] else await runs.show_settlement(request.for_api(**names))
+    return Render("run", facts | {"sheet": sheet, "limits": _LIMITS})
 
 
-async def stop(viewer: Viewer) -> Done:
-    await viewer.call(runs.stop_run, viewer.noted, **_which(viewer))
-    return Done("stopped")
+async def stop(request: PageRequest) -> Redirect:
+    await request.take(actions.STOP_RUN, request.note_body, **_run_names(request))
+    return Redirect("stopped")
 
 
-async def resume(viewer: Viewer) -> Done:
-    limits = {name: text for name in _LIMITS if (text := viewer.form.get(name, "").strip())}
-    await viewer.call(runs.resume_run, viewer.noted | {"budget": limits or None}, **_which(viewer))
-    return Done("resumed")
+async def resume(request: PageRequest) -> Redirect:
+    limits = {name: text for name in _LIMITS if (text := request.form.get(name, "").strip())}
+    await request.take(actions.RESUME_RUN, request.note_body | {"budget": limits or None}, **_run_names(request))
+    return Redirect("resumed")
 
 
-async def settle(viewer: Viewer) -> Done:
-    await viewer.call(accounts.settle, **_which(viewer))
-    return Done("settled")
+async def settle(request: PageRequest) -> Redirect:
+    await request.take(actions.SETTLE_RUN, **_run_names(request))
+    return Redirect("settled")
 
 
-async def compensate(viewer: Viewer) -> Done | Shown:
-    """It goes ahead only if the form's preview still holds. Otherwise the operator gets the present one."""
-    form, which = viewer.form, _which(viewer)
+async def compensate(request: PageRequest) -> Redirect | Render:
+    """Compensates only if the preview in the form is still true. Otherwise shows a new preview."""
+    form, names = request.form, _run_names(request)
     scope = {"back_to": form.get("back_to"), "include_shared": "include_shared" in form}
-    preview = await viewer.call(accounts.compensate, scope | {"dry_run": True}, **which)
+    preview = await request.take(actions.COMPENSATE, scope | {"dry_run": True}, **names)
     digest = _digest(preview)
     if form.get("previewed") == digest:
-        shown = {"only": [it["operation"] for it in preview["items"] if it["undo"]]}
-        report = await viewer.call(accounts.compensate, scope | shown | viewer.noted, **which)
-        return Done("compensated" if report["done"] else "compensating")
-    run = await runs.about_run(viewer.asked(None, **which), lambda _, run: run)
+        shown = {"only": [item["operation"] for item in preview["items"] if item["undo"]]}
+        report = await request.take(actions.COMPENSATE, scope | shown | request.note_body, **names)
+        return Redirect("compensated" if report["done"] else "compensating")
+    run = await runs.read_run(request.for_api(**names), lambda _, run: run)
     facts = {"run": run, "items": preview["items"], "most": MOST_PREVIEWED, "digest": digest}
-    return Shown("compensation", scope | facts | {"changed": "previewed" in form})
+    return Render("compensation", scope | facts | {"changed": "previewed" in form})
 
 
 def _digest(preview: JsonObject) -> str:
-    acts = [(it["operation"], it["undo"]) for it in preview["items"]]
+    acts = [(item["operation"], item["undo"]) for item in preview["items"]]
     return hashlib.sha256(jsonvalue.encode(acts)).hexdigest()
 
 
-async def certify(viewer: Viewer) -> Response:
-    which = _which(viewer)
-    return rendering.download(await viewer.call(accounts.certify, **which), which["run"], "certificate")
+async def certify(request: PageRequest) -> Response:
+    names = _run_names(request)
+    return rendering.download(await request.take(actions.CERTIFY, **names), names["run"], "certificate")
 
 
-async def download_sheet(viewer: Viewer) -> Response:
-    which = _which(viewer)
-    return rendering.download(await viewer.call(accounts.show_settlement, **which), which["run"], "settlement")
+async def download_sheet(request: PageRequest) -> Response:
+    names = _run_names(request)
+    return rendering.download(await runs.show_settlement(request.for_api(**names)), names["run"], "settlement")
 
 
-def _stops(tx: Transaction, viewer: Viewer) -> object:
-    """Resuming lifts all of a run's own, and so does setting its limits."""
-    which = _which(viewer)
-    equal = {"name": which["run"] and named(which["run"], "the run")} | viewer.given("principal")
+def _stops(tx: Transaction, request: PageRequest) -> object:
+    """The run's own stops. Resuming lifts them all, and so does setting the run's limits."""
+    names = _run_names(request)
+    equal = {"name": names["run"] and require_name(names["run"], "the run")} | request.given("principal")
     found = queries.list_runs(tx, equal, queries.Page(1))
-    return sorted((it.cause, it.at) for run in found for it in stops.of_run(tx, run) if it.scope == run.id)
+    return sorted((stop.cause, stop.at) for run in found for stop in stops.of_run(tx, run) if stop.scope == run.id)
 
 
 _ACTIONS = {"stop": stop, "resume": resume, "settle": settle, "compensate": compensate}
 PAGES = [
-    tied(Page("/runs/{run:path}", show, {**_ACTIONS, "certify": certify, "sheet": download_sheet}), _stops, "resume")
+    refusing_stale_forms(
+        ConsolePage("/runs/{run:path}", show, {**_ACTIONS, "certify": certify, "sheet": download_sheet}),
+        _stops,
+        "resume",
+    )
 ]

@@ -9,10 +9,11 @@ from gateway.catalog.listing import rule_for_listed
 from gateway.config import pins
 from gateway.config.config import Config, UpstreamConfig
 from gateway.config.rules import Effect, Rule
+from gateway.db.sql import Transaction
 from gateway.ledger import stops
+from gateway.operator import actions, resolutions
 from gateway.operator.api import switches
-from gateway.operator.console.freshness import tied
-from gateway.operator.console.viewers import Done, Page, Shown, Viewer
+from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, refusing_stale_forms
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.tools.authoring import patterns, pinning, yaml_text
 from gateway.tools.authoring.files import BadInput
@@ -30,7 +31,7 @@ _FIRST = ("changed", "withdrawn", "conflict", "unclassified", None)
 
 
 @dataclass(frozen=True, slots=True)
-class _Survey:
+class _ToolListing:
     of: UpstreamConfig
     task: asyncio.Task[Tools | str]
     began: float = field(default_factory=time.monotonic)
@@ -59,32 +60,46 @@ class _Tool:
         return "the server says that a repeat is harmless" if hints.get("idempotentHint") is True else ""
 
 
-async def show(viewer: Viewer) -> Shown:
-    config, surveys = viewer.gateway.config, _surveys(viewer)
-    chosen, text, skip = viewer.choice("upstream", list(surveys)), viewer.query.get("tool", ""), viewer.number("skip")
-    await asyncio.wait([it.task for it in surveys.values()], timeout=_PATIENCE_SECONDS)
+async def show(request: PageRequest) -> Render:
+    config, surveys = request.gateway.config, _tool_listings(request)
+    chosen, text, skip = (
+        request.choice("upstream", list(surveys)),
+        request.query.get("tool", ""),
+        request.number("skip"),
+    )
+    await asyncio.wait([listing.task for listing in surveys.values()], timeout=_PATIENCE_SECONDS)
     listed = {
-        name: it.task.result() if it.task.done() else None for name, it in surveys.items() if chosen in (None, name)
+        name: listing.task.result() if listing.task.done() else None
+        for name, listing in surveys.items()
+        if chosen in (None, name)
     }
     sections = await asyncio.to_thread(
         lambda: [_section(config, config.upstreams[name], found, text, skip or 0) for name, found in listed.items()]
     )
+    stopped = {stop["upstream"]: stop for stop in (await switches.list_switches(request.for_api()))["items"]}
+
+    def offers(tx: Transaction) -> dict[str | None, list[str]]:
+        return {
+            name: request.offered(resolutions.switch_causes(tx, name), actions.STOP_WRITES, actions.RESUME_WRITES)
+            for name in (None, *surveys, *stopped)
+        }
+
     facts = {
         "sections": sorted(sections, key=lambda section: not section["flagged"]),
         "upstreams": list(surveys),
-        "stops": {it["upstream"]: it for it in (await viewer.call(switches.list_switches))["items"]},
-        "may_act": viewer.may(switches.stop_writes),
+        "stops": stopped,
+        "offers": await request.gateway.ledger.read(offers),
     }
-    return Shown("tools", facts)
+    return Render("tools", facts)
 
 
-def _surveys(viewer: Viewer) -> dict[str, _Survey]:
-    """Kept for a while, since listing a stdio server's tools starts a process."""
-    state, gateway = viewer.request.app.state, viewer.gateway
+def _tool_listings(request: PageRequest) -> dict[str, _ToolListing]:
+    """Each upstream's listing of tools. A listing is reused for a while, since a stdio server's starts a process."""
+    state, gateway = request.http.app.state, request.gateway
 
-    def survey_of(upstream: UpstreamConfig) -> _Survey:
-        kept: _Survey | None = getattr(state, "surveys", {}).get(upstream.name)
-        return kept if kept and kept.serves_for(upstream) else _Survey(upstream, gateway.spawn(_list(upstream)))
+    def survey_of(upstream: UpstreamConfig) -> _ToolListing:
+        kept: _ToolListing | None = getattr(state, "surveys", {}).get(upstream.name)
+        return kept if kept and kept.serves_for(upstream) else _ToolListing(upstream, gateway.spawn(_list(upstream)))
 
     state.surveys = surveys = {name: survey_of(upstream) for name, upstream in gateway.config.upstreams.items()}
     return surveys
@@ -104,38 +119,42 @@ async def _list(upstream: UpstreamConfig) -> Tools | str:
 def _section(config: Config, upstream: UpstreamConfig, found: Tools | str | None, text: str, skip: int) -> JsonObject:
     """With no list from the server, the policy's own rules are shown."""
     if isinstance(found, dict):
-        tools = [_judged(upstream, name, found.get(name, [])) for name in {*found, *upstream.pins}]
+        tools = [_tool_row(upstream, name, found.get(name, [])) for name in {*found, *upstream.pins}]
     else:
         tools = [_Tool(name, rule) for name, rule in dict(named_rules(upstream.policy)).items()]
     tools = sorted(
-        (it for it in tools if text.lower() in it.name.lower()), key=lambda it: (_FIRST.index(it.flag), it.name)
+        (tool for tool in tools if text.lower() in tool.name.lower()),
+        key=lambda tool: (_FIRST.index(tool.flag), tool.name),
     )
     shown, changes = tools[skip : skip + PER_PAGE], {}
-    changed = [it.name for it in shown if it.flag == "changed"]
+    changed = [tool.name for tool in shown if tool.flag == "changed"]
     if changed and isinstance(found, dict):
         with contextlib.suppress(BadInput):
             differences = pinning.pin(config.pins_file, {upstream.name: found}, changed, write=False)
-            changes = {it["tool"]: it["fields"] for it in differences}
+            changes = {difference["tool"]: difference["fields"] for difference in differences}
     return {
         "upstream": upstream,
-        "listing": found is None,
+        "pending": found is None,
         "failure": found if isinstance(found, str) else None,
         "total": len(tools),
-        "flagged": sum(it.flag is not None for it in tools),
+        "flagged": sum(tool.flag is not None for tool in tools),
         "tools": shown,
         "next": skip + PER_PAGE if len(tools) > skip + PER_PAGE else None,
         "changes": changes,
         "to_deny": "".join(_line(name, Effect.DENY, "") for name in changed),
-        "to_classify": "".join(_line(it.name, Effect.ONCE, it.claim) for it in shown if it.flag == "unclassified"),
+        "to_classify": "".join(
+            _line(tool.name, Effect.ONCE, tool.claim) for tool in shown if tool.flag == "unclassified"
+        ),
     }
 
 
-def _judged(upstream: UpstreamConfig, name: str, eras: list[JsonObject]) -> _Tool:
+def _tool_row(upstream: UpstreamConfig, name: str, eras: list[JsonObject]) -> _Tool:
     listed = eras[0] if eras else {"name": name}
     rule = rule_for_listed(upstream.policy, listed, trusted=upstream.trust_annotations)
     flags = {
         "withdrawn": not eras,
-        "changed": name in upstream.pins and any(pins.digest_of(it) not in upstream.pins[name] for it in eras),
+        "changed": name in upstream.pins
+        and any(pins.digest_of(definition) not in upstream.pins[name] for definition in eras),
         "conflict": rule.conflict,
         "unclassified": rule is upstream.policy.default and rule.effect is not Effect.DENY,
     }
@@ -143,16 +162,20 @@ def _judged(upstream: UpstreamConfig, name: str, eras: list[JsonObject]) -> _Too
 
 
 def _line(tool: str, effect: Effect, comment: str) -> str:
-    """In ASCII, so that the name which is pasted is the name that was seen. A server's claim stays a comment."""
+    """A rule to paste, in ASCII so that its name hides nothing. What the server claims is only a comment."""
     rule = yaml_text.mapping({patterns.literal(tool): effect.value}, in_ascii=True)
     lines = f"{rule.rstrip()}{f'  # {comment}' if comment else ''}".split("\n")
     return "".join(f"      {line}\n" for line in lines)
 
 
-async def switch(viewer: Viewer) -> Done:
-    stop, body = viewer.form["action"] == "stop", viewer.noted | {"upstream": viewer.form.get("upstream")}
-    await viewer.call(switches.stop_writes if stop else switches.resume_writes, body)
-    return Done("stopped" if stop else "resumed")
+async def switch(request: PageRequest) -> Redirect:
+    stop, body = request.form["action"] == "stop", request.note_body | {"upstream": request.form.get("upstream")}
+    await request.take(actions.STOP_WRITES if stop else actions.RESUME_WRITES, body)
+    return Redirect("stopped" if stop else "resumed")
 
 
-PAGES = [tied(Page("/tools", show, {"stop": switch, "resume": switch}), lambda tx, _: stops.switches(tx), "resume")]
+PAGES = [
+    refusing_stale_forms(
+        ConsolePage("/tools", show, {"stop": switch, "resume": switch}), lambda tx, _: stops.switches(tx), "resume"
+    )
+]
