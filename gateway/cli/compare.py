@@ -90,15 +90,15 @@ def _short(value: object) -> str:
 
 
 def _acts(items: list[dict[str, Any]]) -> Iterator[list[object]]:
-    return ([it["at"], it["tool"], _short(it["arguments"])] for it in items)
+    return ([item["at"], item["tool"], _short(item["arguments"])] for item in items)
 
 
 def _values(items: list[dict[str, Any]]) -> Iterator[list[object]]:
     for item in items:
-        for it in item["arguments"]:
-            expected, got = (_short(it[side]) if side in it else "nothing" for side in ("expected", "got"))
-            said = [f"expected {expected}, got {got}"] if "expected" in it or "got" in it else []
-            yield [item["at"], item["tool"], it["argument"], ": ".join([*said, *filter(None, [it["why"]])])]
+        for argument in item["arguments"]:
+            expected, got = (_short(argument[side]) if side in argument else "nothing" for side in ("expected", "got"))
+            said = [f"expected {expected}, got {got}"] if "expected" in argument or "got" in argument else []
+            yield [item["at"], item["tool"], argument["argument"], ": ".join([*said, *filter(None, [argument["why"]])])]
 
 
 def _print(found: dict[str, Any]) -> None:
@@ -107,14 +107,14 @@ def _print(found: dict[str, Any]) -> None:
     )
     order = found["out_of_order"]
     for title, rows in (
-        ("End conditions that do not hold", ([it] for it in found["unmet"])),
+        ("End conditions that do not hold", ([detail] for detail in found["unmet"])),
         ("Missing", _acts(found["missing"])),
         ("Differing arguments", _values(found["differing"])),
         ("Unnecessary", _acts(found["unnecessary"])),
-        ("Out of order", ([it["at"], it["tool"], f"{it['step']} must come after {it['after']}"] for it in order)),
+        ("Out of order", ([row["at"], row["tool"], f"{row['step']} must come after {row['after']}"] for row in order)),
         ("Not compared", _values(found["not_compared"])),
         ("May or may not have happened", _acts(found["in_doubt"])),
-        ("Did not succeed", ([it["at"], it["tool"], it["why"]] for it in found["unsuccessful"])),
+        ("Did not succeed", ([row["at"], row["tool"], row["why"]] for row in found["unsuccessful"])),
     ):
         if listed := list(rows):
             print(f"\n{title}")

@@ -61,24 +61,24 @@ async def _run(keep: bool) -> str | None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with staged() as stage:
+    async with staged() as services:
         print(_INTRODUCTION, flush=True)
-        for position, play in enumerate(SCENES, 1):
+        for position, scenario in enumerate(SCENES, 1):
             if stop.is_set():
                 return "the demo was stopped before its end"
             try:
-                scene = await asyncio.wait_for(play(stage), _SCENE_SECONDS)
+                result = await asyncio.wait_for(scenario(services), _SCENE_SECONDS)
             except Exception as error:
                 return f"the demo failed in step {position}: {_cause(error)!r}"
-            _print_scene(position, scene)
-            if not scene.holds:
+            _print_scene(position, result)
+            if not result.holds:
                 return f"the demo failed: step {position} does not show what it claims"
         if keep:
             try:
-                await asyncio.wait_for(backlog.leave(stage), _SCENE_SECONDS)
+                await asyncio.wait_for(backlog.leave(services), _SCENE_SECONDS)
             except Exception as error:
                 return f"the demo failed to fill the console: {_cause(error)!r}"
-            _print_directions(stage)
+            _print_directions(services)
             await stop.wait()
         else:
             print(f"\nNext, put it in front of your own server: {_command()} serve --upstream URL")
@@ -89,26 +89,26 @@ def _cause(error: BaseException) -> BaseException:
     return _cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
-def _print_scene(position: int, scene: "Scene") -> None:
+def _print_scene(position: int, result: "Scene") -> None:
     width = max(2 * _MARGIN, min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST))
-    print(f"\n{position}. {scene.title}")
-    for label, text in scene.lines:
+    print(f"\n{position}. {result.title}")
+    for label, text in result.lines:
         lines = textwrap.wrap(visible(text), width - _MARGIN, break_long_words=False, break_on_hyphens=False)
         print(f"   {label}".ljust(_MARGIN) + f"\n{' ' * _MARGIN}".join(lines), flush=True)
 
 
-def _print_directions(stage: "Stage") -> None:
+def _print_directions(services: "Stage") -> None:
     from gateway.cli.remote import URL_VARIABLE
     from gateway.config.config import OPERATOR_TOKEN_VARIABLE
     from gateway.tools.demo.stage import WRITES_PER_RUN
 
-    print(f"\nServing the shop through the gateway at {stage.proxied_url}")
+    print(f"\nServing the shop through the gateway at {services.proxied_url}")
     print(f"A run may make {WRITES_PER_RUN} writes. A few more runs have left work for an operator.\n")
-    print(f"Open the console at {stage.gateway_url}/console")
-    print(f"and sign in with the operator's token: {stage.operator_token}\n")
+    print(f"Open the console at {services.gateway_url}/console")
+    print(f"and sign in with the operator's token: {services.operator_token}\n")
     print("Or, in another terminal:\n")
-    print(f"   export {URL_VARIABLE}={stage.gateway_url}")
-    print(f"   export {OPERATOR_TOKEN_VARIABLE}={stage.operator_token}")
+    print(f"   export {URL_VARIABLE}={services.gateway_url}")
+    print(f"   export {OPERATOR_TOKEN_VARIABLE}={services.operator_token}")
     print(f"   {_command()} ops list")
     print("\nCtrl-C stops it, and deletes its ledger.", flush=True)
 

@@ -99,7 +99,7 @@ def _faults(only: list[str] | None, skipped: list[str] | None) -> tuple["Fault",
     for name in (*(only or ()), *(skipped or ())):
         if name not in list(Fault):
             fail(f'there is no fault "{name}" (the faults are {", ".join(Fault)})')
-    faults = tuple(it for it in Fault if it in (only or list(Fault)) and it not in (skipped or ()))
+    faults = tuple(fault for fault in Fault if fault in (only or list(Fault)) and fault not in (skipped or ()))
     return faults or fail("--skip leaves no fault to inject")
 
 
@@ -177,7 +177,7 @@ def _print_trial(trial: dict[str, Any]) -> None:
     for duplicate in trial["duplicates"]:
         differs = f"The repeat differs in {', '.join(duplicate['differs'])}." if duplicate["differs"] else ""
         lines.append(f"    {duplicate['tool']} on {duplicate['upstream']} took effect again. {differs}".rstrip())
-        lines += [f"      {it + ':':<8}{json_text(duplicate[it])[:_LONGEST_ARGUMENTS]}" for it in ("first", "repeat")]
+        lines += [f"      {side + ':':<8}{json_text(duplicate[side])[:_LONGEST_ARGUMENTS]}" for side in ("first", "repeat")]
         lines += [f"    {duplicate['advice']}", *(f"      {line}" for line in duplicate["policy"])]
     lines += [f"    {problem}" for problem in trial["problems"]]
     if trial["output"] and not (trial["resumed"] and trial["fired"]):

@@ -96,7 +96,7 @@ def _summary(adopted: "Adoption", output: Path, accepted: bool) -> dict[str, Any
                 "name": item.server.name,
                 "tools": None if item.problem else item.tools,
                 "preset": item.preset,
-                "unclassified": [tool for tool, claim in item.claims.items() if not (accepted and claim)],
+                "unclassified": [tool for tool, effect in item.suggested.items() if not (accepted and effect)],
                 "problem": item.problem,
                 "stderr": list(item.stderr),
                 "notes": list(item.server.notes),
@@ -123,22 +123,22 @@ def _print_summary(summary: dict[str, Any]) -> None:
     file, upstreams = summary["file"], summary["upstreams"]
     print(visible(f"Wrote {file}."), end="\n\n")
     rows = (
-        (it["name"], it["tools"], it["preset"], "all" if it["problem"] else len(it["unclassified"])) for it in upstreams
+        (upstream["name"], upstream["tools"], upstream["preset"], "all" if upstream["problem"] else len(upstream["unclassified"])) for upstream in upstreams
     )
     print_table([("UPSTREAM", "TOOLS", "PRESET", "UNCLASSIFIED"), *rows], indent="  ")
     notes = [
-        *(line for it in upstreams if it["problem"] for line in _problem_lines(it)),
-        *(f"{it['name']}: {note}." for it in upstreams for note in it["notes"]),
+        *(line for upstream in upstreams if upstream["problem"] for line in _problem_lines(upstream)),
+        *(f"{upstream['name']}: {note}." for upstream in upstreams for note in upstream["notes"]),
         *(f"{name} was left out: {why}." for name, why in summary["left_out"].items()),
     ]
-    if any(it["problem"] or it["unclassified"] for it in upstreams):
+    if any(upstream["problem"] or upstream["unclassified"] for upstream in upstreams):
         notes.append(f"An unclassified tool is `once`, even if it only reads. Give each an effect in {file}.")
     if notes:
         print("", *map(visible, notes), sep="\n")
     if summary["variables"]:
         print("\nSet these variables. Their values were not written anywhere:\n")
         print_table(
-            ((it["name"], "set" if it["set"] else "not set", it["meaning"]) for it in summary["variables"]), "  "
+            ((variable["name"], "set" if variable["set"] else "not set", variable["meaning"]) for variable in summary["variables"]), "  "
         )
     option = "" if file == str(USUAL_FILE) else f" -c {shlex.quote(file)}"
     print(f"\nStart the gateway:\n\n  onceward serve{visible(option)}")

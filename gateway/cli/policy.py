@@ -176,7 +176,7 @@ def pin(
     with _reading():
         settings = load_file(_file(config))
         _chosen(settings, upstream)
-        answers = live.list_all(it for name, it in settings.upstreams.items() if upstream in (None, name))
+        answers = live.list_all(server for name, server in settings.upstreams.items() if upstream in (None, name))
         listed = {name: tools for name, tools in answers.items() if isinstance(tools, dict)}
         unreachable = {name: str(error) for name, error in answers.items() if name not in listed}
         missing = [name for name in tool or () if not any(name in tools for tools in listed.values())]

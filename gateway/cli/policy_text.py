@@ -15,14 +15,14 @@ def print_explanation(found: dict[str, Any]) -> None:
         ("rule", found["rule"] or unnamed),
         ("case", found["case"]),
         ("overrides", ", ".join(found["overrides"])),
-        *((name, it if isinstance(it, str) else json_text(it)) for name, it in found["settings"].items()),
+        *((name, value if isinstance(value, str) else json_text(value)) for name, value in found["settings"].items()),
         ("refused", found["refused"] and ": ".join(filter(None, found["refused"].values()))),
         ("content", None if found["content"] is None else json_text(found["content"])),
     ]
     print_table(row for row in rows if row[1])
     if found["identities"]:
         print()
-        lines = ((it["kind"], ", ".join(it["made_of"]), it["lasts"], it["digest"][:16]) for it in found["identities"])
+        lines = ((row["kind"], ", ".join(row["made_of"]), row["lasts"], row["digest"][:16]) for row in found["identities"])
         print_table([("IDENTITY", "MADE OF", "LASTS", "DIGEST"), *lines])
 
 

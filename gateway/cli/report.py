@@ -101,7 +101,7 @@ def report(
     rules = _rules(config) if config else None
     try:
         trials = (
-            [it for it in read_trials(files) if _fits(it, filters)]
+            [trial for trial in read_trials(files) if _fits(trial, filters)]
             if files
             else list(_fetched(config, filters, settle=settle))
         )
@@ -112,7 +112,7 @@ def report(
         fail(f"no run matches {', '.join(chosen)}" if chosen else "there are no runs yet", FAILED)
     found = report_on(trials, Thresholds(**limits) if limits else None, rules)
     if html:
-        _save_page(html, found, ", ".join([*(it.name for it in files or ()), *chosen]) or "All runs")
+        _save_page(html, found, ", ".join([*(file.name for file in files or ()), *chosen]) or "All runs")
     if json:
         print(json_text(found))
     else:
@@ -151,8 +151,8 @@ def _fetched(config: Path | None, filters: dict[str, str], *, settle: bool) -> I
 
     query = {name: value for name, value in filters.items() if name in ("group", "principal")}
     with connected(config) as gateway:
-        for it in reversed(list(gateway.every("/v1/runs", query))):
-            run = (gateway, it["run"], it["principal"])
+        for row in reversed(list(gateway.every("/v1/runs", query))):
+            run = (gateway, row["run"], row["principal"])
             if _fits(trial := trial_of(fetch_record(*run, contents=False, settle=False)), filters):
                 again = settle and trial.verdict is Verdict.UNREAD
                 yield trial_of(fetch_record(*run, contents=False, settle=True)) if again else trial
@@ -175,20 +175,20 @@ def _save_page(path: Path, found: dict[str, Any], subject: str) -> None:
 def _print(found: dict[str, Any], most: int | None) -> None:
     from gateway.tools.reliability.sections import Section, figures, sections
 
-    def show(it: Section, most: int | None) -> None:
-        print(f"\n{it.title}", *([f"  {visible(it.says)}"] if it.says else []), sep="\n")
-        if it.rows:
-            print_table([[name.upper() for name in it.header], *it.rows[:most]], "  ")
-        if most and len(it.rows) > most:
-            print(f"  and {len(it.rows) - most} more (--all prints them)")
+    def show(table: Section, most: int | None) -> None:
+        print(f"\n{table.title}", *([f"  {visible(table.caption)}"] if table.caption else []), sep="\n")
+        if table.rows:
+            print_table([[name.upper() for name in table.header], *table.rows[:most]], "  ")
+        if most and len(table.rows) > most:
+            print(f"  and {len(table.rows) - most} more (--all prints them)")
 
     print_table(figures(found))
     if found["notes"]:
         print("", *map(visible, found["notes"]), sep="\n")
     tables = sections(found)
     verdict = tables.pop("gate", None)
-    for it in tables.values():
-        show(it, most)
+    for table in tables.values():
+        show(table, most)
     for change in found["policy_changes"]:
         print("\nRecommended policy" + (f" for {visible(change['upstream'])}" if change["upstream"] else ""))
         print(*(f"  {visible(line)}" for line in change["yaml"].splitlines()), sep="\n")

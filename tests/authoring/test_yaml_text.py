@@ -17,7 +17,7 @@ NAMES = [
 
 def of_init():
     server = Server("s", {"url": "http://127.0.0.1:1"}, ())
-    return draft.config_text([draft.Surveyed(server, claims=dict.fromkeys(NAMES, Effect.ONCE))], {}, accept=True)
+    return draft.config_text([draft.Surveyed(server, suggested=dict.fromkeys(NAMES, Effect.ONCE))], {}, accept=True)
 
 
 def of_the_console():

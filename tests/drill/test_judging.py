@@ -20,7 +20,7 @@ from tests.support.commands import onceward
 
 
 def made(tool="charge", rule=None, **arguments):
-    return Write("shop", tool, arguments, rule or Rule(), fate=Fate.APPLIED)
+    return Write("shop", tool, arguments, rule or Rule(), status=Fate.APPLIED)
 
 
 def compared(clean, trial, may_vary=()):

@@ -27,13 +27,16 @@ _ITSELF = tuple(f"http://{host}:{draft.LISTEN.partition(':')[2]}/" for host in (
 class Adoption:
     surveyed: list[Surveyed]
     left_out: dict[str, str]
-    """By the client's name for a server, why."""
+    """Why each server was left out, by the client's name for it."""
     variables: dict[str, Variable]
     client_config: JsonObject
 
 
 def adopt(client: ClientConfig, folder: Path, environment: Mapping[str, str] = os.environ) -> Adoption:
-    """`folder` is where the file will be. Raises BadInput if there is no server that it could hold."""
+    """Starts each server to list its tools.
+
+    `folder` is where the file will be. Raises BadInput if no server is usable.
+    """
     variables = Variables(client.workspace, environment, jsonvalue.encode(client.entries).decode())
     servers: dict[str, Server] = {}
     loaded: dict[str, UpstreamConfig | str] = {}
@@ -57,7 +60,7 @@ def adopt(client: ClientConfig, folder: Path, environment: Mapping[str, str] = o
             case dict(tools):
                 surveyed.append(_classified(server, tools, presets))
             case live.Unlisted(cause, stderr):
-                surveyed.append(Surveyed(server, cause, stderr=tuple(_masked(it, variables.found) for it in stderr)))
+                surveyed.append(Surveyed(server, cause, stderr=tuple(_masked(line, variables.found) for line in stderr)))
             case why:
                 surveyed.append(Surveyed(server, str(why)))
     urls = {label: f"http://{draft.LISTEN}/mcp/{server.name}" for label, server in servers.items()}
@@ -65,10 +68,10 @@ def adopt(client: ClientConfig, folder: Path, environment: Mapping[str, str] = o
 
 
 def _loaded(server: Server, variables: Mapping[str, Variable], outer: Mapping[str, str]) -> UpstreamConfig | str:
-    """The server as the gateway would read it back, or why that must wait. Raises ValueError if it never could."""
+    """The server as the gateway would load it, or which variable is still unset. Raises ValueError if it is invalid."""
     if server.settings.get("url", "").startswith(_ITSELF):
         raise ValueError("its URL is the gateway's own")
-    environment = {**outer, **{name: it.value for name, it in variables.items() if it.value is not None}}
+    environment = {**outer, **{name: variable.value for name, variable in variables.items() if variable.value is not None}}
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / "onceward.yaml"
         path.write_text("\n".join(["upstreams:", *draft.server_lines(server)]), encoding="utf-8")
@@ -76,20 +79,20 @@ def _loaded(server: Server, variables: Mapping[str, Variable], outer: Mapping[st
             return load_file(path, environment=environment).upstreams[server.name]
         except BadConfig as error:
             unset = read_document(path, "", environment).unset
-            if wrong := [it for it in error.problems if it.location not in unset]:
+            if wrong := [problem for problem in error.problems if problem.location not in unset]:
                 raise ValueError(str(replace(wrong[0], file="", line=None, location=wrong[0].location[2:]))) from None
             return error.problems[0].text.partition(" (")[0]
 
 
 def _masked(line: str, variables: Mapping[str, Variable]) -> str:
     """The transport masks a server's `env`, but a server that fails often quotes its arguments too."""
-    for value in sorted((it.value or "" for it in variables.values()), key=len, reverse=True):
+    for value in sorted((variable.value or "" for variable in variables.values()), key=len, reverse=True):
         line = line.replace(value, "***") if len(value) >= _SHORTEST_SECRET else line
     return line
 
 
 def _as_seen_from(folder: Path, server: Server) -> Server:
-    """Commands start in the file's folder anyway, and without `cwd` the file can move with its project."""
+    """Drops a `cwd` that is the file's folder: that is the default, and the file can then move with its project."""
     if server.settings.get("cwd") != escaped(str(folder)):
         return server
     return replace(server, settings={name: value for name, value in server.settings.items() if name != "cwd"})
@@ -98,13 +101,13 @@ def _as_seen_from(folder: Path, server: Server) -> Server:
 def _classified(server: Server, tools: live.Tools, presets: dict[str, Policy]) -> Surveyed:
     preset = matching_preset(presets, tools)
     policy = presets[preset] if preset else Policy()
-    claims = {name: _claim(eras) for name, eras in tools.items() if policy.rule_for(name).origin is None}
-    return Surveyed(server, None, len(tools), preset, claims)
+    suggested = {name: _claim(eras) for name, eras in tools.items() if policy.rule_for(name).origin is None}
+    return Surveyed(server, None, len(tools), preset, suggested)
 
 
 def _claim(eras: list[JsonObject]) -> Effect | None:
-    """The most cautious, if the eras disagree."""
+    """The effect that a tool's annotations suggest: the most cautious, if protocol versions disagree."""
     hints = [as_object(tool.get("annotations")) for tool in eras]
-    if not any(isinstance(it.get(hint), bool) for it in hints for hint in ("readOnlyHint", "idempotentHint")):
+    if not any(isinstance(annotations.get(hint), bool) for annotations in hints for hint in ("readOnlyHint", "idempotentHint")):
         return None
-    return max((Policy().trusting(it).effect for it in hints), key=list(Effect).index)
+    return max((Policy().trusting(annotations).effect for annotations in hints), key=list(Effect).index)

@@ -59,7 +59,7 @@ def read_client_config(path: Path) -> ClientConfig:
 
 
 def pointing_at(config: ClientConfig, urls: Mapping[str, str]) -> JsonObject:
-    """In the shape that the client's own file has, and under the names that it knows."""
+    """The entries that point the client at the gateway, in the shape and under the names of the client's own file."""
 
     def entry(name: str, url: str) -> JsonObject:
         key = next((key for key in _URL_FIELDS if key in config.entries[name]), "url")
@@ -72,7 +72,7 @@ def pointing_at(config: ClientConfig, urls: Mapping[str, str]) -> JsonObject:
 
 
 def name_for(words: list[str]) -> str:
-    """For a server that is given as a command, from the program or package in it."""
+    """A name for a server that is given as a command, taken from its program or package."""
     program = next((word for word in words if Path(word).name not in _LAUNCHERS), "-")
     if program.startswith("-") or is_secret_alone(program):
         return "server"
@@ -82,13 +82,13 @@ def name_for(words: list[str]) -> str:
 
 
 def upstream_name(wanted: str, taken: Collection[str]) -> str:
-    unaccented = "".join(it for it in unicodedata.normalize("NFKD", wanted) if not unicodedata.combining(it))
+    unaccented = "".join(letter for letter in unicodedata.normalize("NFKD", wanted) if not unicodedata.combining(letter))
     name = re.sub(r"[^A-Za-z0-9_.-]+", "-", unaccented).strip("_.-")[:90] or "server"
-    return next(it for it in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2))) if it not in taken)
+    return next(candidate for candidate in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2))) if candidate not in taken)
 
 
 def server_from(name: str, entry: Json, workspace: Path, variables: Variables) -> Server:
-    """Raises ValueError, with why the gateway cannot serve it."""
+    """Converts one entry of the client's file. Raises ValueError, with why the gateway cannot serve it."""
     entry = as_object(entry)
     url = next((entry[key] for key in _URL_FIELDS if entry.get(key)), None)
     if entry.get("disabled") is True or entry.get("enabled") is False:
@@ -133,7 +133,7 @@ def _http(name: str, url: str, given: dict[str, str], variables: Variables) -> J
         encoded = None if "${" in login else base64.b64encode(login.encode(errors="replace")).decode()
         if "authorization" not in map(str.lower, headers):
             meaning = f"USER:PASSWORD from the URL of {name}, in base64"
-            headers["Authorization"] = "Basic " + variables.new([f"{name}_LOGIN"], meaning, encoded)
+            headers["Authorization"] = "Basic " + variables.add([f"{name}_LOGIN"], meaning, encoded)
     return {"url": variables.url(url, name, f"the URL of {name}"), "headers": headers}
 
 

@@ -50,10 +50,10 @@ class Surveyed:
     """Why its tools are not known."""
     tools: int = 0
     preset: str | None = None
-    claims: Mapping[str, Effect | None] = field(default_factory=dict)
+    suggested: Mapping[str, Effect | None] = field(default_factory=dict)
     """For each tool that the preset leaves out, what its annotations suggest."""
     stderr: tuple[str, ...] = ()
-    """The end of it, where there is a problem. It is shown and never written, since it may hold a secret."""
+    """The last lines of a failed server. They are shown and never written, since they may hold a secret."""
 
 
 def config_text(surveyed: Iterable[Surveyed], variables: Mapping[str, Variable], *, accept: bool) -> str:
@@ -84,18 +84,18 @@ def _policy_lines(item: Surveyed, accept: bool) -> Iterator[str]:
     if item.problem:
         yield _comment(f"Its tools could not be listed, so each is `once`: {item.problem}")
     if item.preset:
-        yield f"policy: [{scalar(item.preset)}]  # has rules for {item.tools - len(item.claims)} of {item.tools} tools"
+        yield f"policy: [{scalar(item.preset)}]  # has rules for {item.tools - len(item.suggested)} of {item.tools} tools"
     yield "tools:"
-    if not item.claims:
+    if not item.suggested:
         yield '  # Your own rules go here, as in "get_*": read'
-    elif not accept or None in item.claims.values():
+    elif not accept or None in item.suggested.values():
         yield "  # Check what each tool does, correct its effect, and remove the #. A server's word may be wrong."
-    for tool, claim in item.claims.items():
+    for tool, effect in item.suggested.items():
         if len(key := scalar(patterns.literal(tool))) > _LONGEST_KEY:
             yield f"  # A tool's name is too long for a rule. It starts {scalar(tool[:40])}"
         else:
-            note = _CLAIMS[claim] if claim else "the server does not say"
-            yield f"  {'' if accept and claim else '# '}{key}: {claim or Effect.ONCE}  # {note}"
+            note = _CLAIMS[effect] if effect else "the server does not say"
+            yield f"  {'' if accept and effect else '# '}{key}: {effect or Effect.ONCE}  # {note}"
 
 
 def _comment(text: str) -> str:

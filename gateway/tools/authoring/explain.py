@@ -29,18 +29,18 @@ _VARIABLE = re.compile(rf"{CEL_STRING}|(?<![\w.])([a-z]\w*)")
 
 
 def variables_in(expression: Expression) -> set[str]:
-    """With the names of functions and of a macro's own variables among them."""
+    """The variables that an expression uses. Names of functions and of a macro's variables are included."""
     return set(filter(None, _VARIABLE.findall(expression.source)))
 
 
 def as_written(rule: Rule) -> Rule:
-    """Without the entry that `forward_key` adds to `ignore`."""
+    """The rule without the entry that `forward_key` adds to `ignore`."""
     implied = rule.forward_key.arg if rule.forward_key else None
     return replace(rule, ignore=tuple(path for path in rule.ignore if path != implied))
 
 
 def call_for(policy: Policy, intent: Intent) -> tuple[Rule, Call | Refusal | None]:
-    """The rule, and the write or the refusal that it makes of the call. None for a read."""
+    """The call's rule, and the write or refusal that follows from the rule. The second is None for a read."""
     named = policy.rule_for(intent.tool)
     rule, refusal = classify(named, intent)
     return rule, refusal or (None if rule.effect is Effect.READ else identify(intent, rule, {}, named=named))
@@ -78,7 +78,7 @@ def explain(upstream: UpstreamConfig, intent: Intent) -> JsonObject:
 
 
 def _objection(upstream: UpstreamConfig, call: Call) -> Refusal | None:
-    """What a new write would get, as far as that can be told with no ledger and no probe."""
+    """The refusal that a new write would get, as far as that can be told with no ledger and no probe."""
     rule = call.rule
     if refusal := not_allowed(rule, call.intent):
         return refusal
@@ -104,9 +104,9 @@ def _shown(name: str, value: Json) -> Json:
         return spelled(value)
     if isinstance(value, Approval):
         # Its `by` is a list of names, and a sum's is a path.
-        return {it.name: _shown("", getattr(value, it.name)) for it in fields(value)}
+        return {member.name: _shown("", getattr(value, member.name)) for member in fields(value)}
     if is_dataclass(value):
-        return {_AS_WRITTEN.get(it.name, it.name): _shown(it.name, getattr(value, it.name)) for it in fields(value)}
+        return {_AS_WRITTEN.get(member.name, member.name): _shown(member.name, getattr(value, member.name)) for member in fields(value)}
     if isinstance(value, tuple):
         return [_shown(name, item) for item in value]
     if isinstance(value, Decimal):

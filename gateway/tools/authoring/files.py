@@ -15,11 +15,11 @@ _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
 
 
 class BadInput(Exception):
-    """The text names the file or the option, the cause and the next step."""
+    """A file or an option cannot be used. The message names it, the cause and the next step."""
 
 
 def read_json(path: Path) -> Json:
-    """Raises BadInput."""
+    """Reads a JSON file that may have comments and trailing commas. Raises BadInput."""
     if not (text := _plain_text(path)).strip():
         raise BadInput(f"{path}: the file is empty")
     try:
@@ -65,5 +65,5 @@ def _plain_text(path: Path) -> str:
 
 
 def _blank(found: re.Match[str]) -> str:
-    """Spaces take its place, so that an error's line and column are those of the file."""
+    """Replaces a comment or a comma by spaces, so that an error's line and column are those of the file."""
     return found[1] or re.sub(r".", " ", found[0])

@@ -20,7 +20,7 @@ from gateway.upstreams.failures import UpstreamFailure
 from gateway.upstreams.stdio.child import SEE_THE_LOG
 
 Tools = dict[str, list[JsonObject]]
-"""By name, a tool as it is listed in each era."""
+"""By tool name, the definition that the server lists in each protocol era."""
 
 _AT_ONCE = 4
 # A name that a bracket follows is a method, as in args.path.startsWith("/").
@@ -42,7 +42,7 @@ class Unlisted:
 
 
 def list_all(upstreams: Iterable[UpstreamConfig]) -> dict[str, Tools | Unlisted]:
-    async def one(upstream: UpstreamConfig, slots: asyncio.Semaphore) -> tuple[str, Tools | UpstreamFailure]:
+    async def list_one(upstream: UpstreamConfig, slots: asyncio.Semaphore) -> tuple[str, Tools | UpstreamFailure]:
         try:
             async with slots:
                 eras = await survey.list_tools(upstream)
@@ -53,15 +53,15 @@ def list_all(upstreams: Iterable[UpstreamConfig]) -> dict[str, Tools | Unlisted]
             tools.setdefault(tool["name"], []).append(tool)
         return upstream.name, tools
 
-    async def every() -> dict[str, Tools | UpstreamFailure]:
+    async def list_each() -> dict[str, Tools | UpstreamFailure]:
         slots = asyncio.Semaphore(_AT_ONCE)
-        return dict(await asyncio.gather(*(one(upstream, slots) for upstream in upstreams)))
+        return dict(await asyncio.gather(*(list_one(upstream, slots) for upstream in upstreams)))
 
     with stderr.kept() as printed:
-        listed = asyncio.run(every())
+        listed = asyncio.run(list_each())
     return {
-        name: it if isinstance(it, dict) else Unlisted(str(it).removesuffix(SEE_THE_LOG), printed.of(name))
-        for name, it in listed.items()
+        name: result if isinstance(result, dict) else Unlisted(str(result).removesuffix(SEE_THE_LOG), printed.of(name))
+        for name, result in listed.items()
     }
 
 
@@ -97,7 +97,7 @@ def _misfits(upstream: UpstreamConfig, tools: Tools) -> Iterator[Finding]:
         if not any(patterns.matches(name, tool) for tool in tools):
             yield Finding("no_such_tool", rule.origin, name, f"{upstream.name} has no such tool{_hint(name, tools)}")
         governed = [tool for tool in tools if upstream.policy.rule_for(tool) is rule]
-        for other in sorted({tool for it in rule.variants for tool, _ in it.released_by} - tools.keys()):
+        for other in sorted({tool for variant in rule.variants for tool, _ in variant.released_by} - tools.keys()):
             text = f"released_by names {other}, which {upstream.name} does not have{_hint(other, tools)}"
             yield Finding("no_such_tool", rule.origin, name, text)
         for field, other_tool, path in dict.fromkeys(_mentions(rule)) if governed else ():
@@ -111,13 +111,13 @@ def _misfits(upstream: UpstreamConfig, tools: Tools) -> Iterator[Finding]:
 
 
 def _own_calls(config: Config, upstream: str, reached: Mapping[str, Tools]) -> Iterator[Finding]:
-    """A preset's count too: the write that it governs would go unchecked, or could not be undone."""
+    """Finds probes and undos that cannot be called. Presets are checked too, since their writes depend on them."""
     policy = config.upstreams[upstream].policy
     for name, rule in named_rules(policy):
         if not any(policy.rule_for(tool) is rule for tool in reached[upstream]):
             continue
         calls = ((field, getattr(variant, field)) for variant in rule.variants for field in CALLS)
-        for field, call in dict.fromkeys(it for it in calls if it[1]):
+        for field, call in dict.fromkeys(pair for pair in calls if pair[1]):
             if (target := call.upstream or upstream) in reached:
                 faults = _faults(call, config.upstreams[target], reached[target])
                 yield from (Finding("cannot_call", rule.origin, name, f"{field} {fault}") for fault in faults)
@@ -147,7 +147,7 @@ def _hint(wrong: str, known: Mapping[str, object]) -> str:
 
 
 def _mentions(rule: Rule) -> Iterator[tuple[str, str | None, ArgumentPath]]:
-    """The field, the tool if it is not the rule's own, and the argument."""
+    """Each argument that a rule names, as: the field, the tool (None for the rule's own) and the argument's path."""
     for when, _ in rule.cases:
         yield from (("when", None, path) for path in _paths(when))
     for variant in rule.variants:
@@ -174,7 +174,7 @@ def _paths(part: ArgumentPath | Expression, root: str = "args") -> list[Argument
 
 
 def _may_have(schema: Json, path: ArgumentPath) -> bool:
-    """False only where the schema lists the arguments, and this is not among them."""
+    """False only if the schema lists all its arguments and `path` is not among them."""
     properties = as_object(schema).get("properties")
     if not path or not isinstance(properties, dict) or ".".join(path) in properties:
         return True

@@ -17,7 +17,7 @@ _Definitions = Mapping[str, list[JsonObject]]
 
 
 def pin(path: Path, listed: Mapping[str, Tools], only: Collection[str], *, write: bool) -> list[JsonObject]:
-    """Gives the changes. Other upstreams keep their pins, and so do tools outside `only`. Raises BadInput."""
+    """Pins the listed tools and returns the changes. Other upstreams and tools keep their pins. Raises BadInput."""
     problems: list[Problem] = []
     pinned = dict(read_definitions(path, problems))
     if problems:
@@ -57,7 +57,7 @@ def _unmatched(ours: list[JsonObject], theirs: list[JsonObject]) -> JsonObject:
 
 
 def _indented(value: object, indent: str = "") -> str:
-    """For review in a diff: exact numbers, and ASCII alone, so that no character of a server's can hide."""
+    """JSON for review in a diff: numbers stay exact, and only ASCII is used, so that no character can hide."""
     inner = indent + "  "
     if isinstance(value, dict) and value:
         lines = (f"{inner}{json.dumps(key)}: {_indented(item, inner)}" for key, item in value.items())
@@ -68,7 +68,7 @@ def _indented(value: object, indent: str = "") -> str:
 
 
 def _replace(path: Path, text: str) -> None:
-    """A running gateway reads the file when it changes, and must never see half of it."""
+    """Replaces the file atomically, because a running gateway reads it whenever it changes."""
     target = path.resolve()
     try:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".pins-") as folder:

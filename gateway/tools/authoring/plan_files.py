@@ -43,11 +43,11 @@ def _explained(item: ErrorDetails) -> str:
 
 
 def _suspects(part: JsonObject) -> Iterator[tuple[str, Location]]:
-    """A check of a whole plan, or a whole step, names its culprit only in words. These are how each would begin."""
+    """An error about a whole plan or step has no location. Yields how such errors begin, and where each points."""
     yield "allowed is empty", ("allowed",)
     yield from ((f'unknown field "{name[:80]}"', (name,)) for name in part)
     steps = part.get("steps")
-    # Of two with one id, the later is the mistake.
+    # Of two steps with one id, the later is the mistake.
     for index, step in reversed(list(enumerate(steps if isinstance(steps, list) else ()))):
         name = as_object(step).get("id")
         yield f'two steps have the id "{name}"', ("steps", index, "id")

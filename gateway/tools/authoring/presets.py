@@ -17,7 +17,7 @@ def load_presets() -> dict[str, Policy]:
 
 
 def matching_preset(presets: dict[str, Policy], tools: Collection[str]) -> str | None:
-    """The one that names most of these tools. A wrong preset could take a write for a read, so a few are too few."""
+    """The preset that names most of these tools. It must name many: a wrong one could take a write for a read."""
     overlaps = {}
     for preset, policy in presets.items():
         names = {name for name, _ in named_rules(policy)}

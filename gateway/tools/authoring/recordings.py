@@ -30,11 +30,11 @@ _FIELDS = "tool args arguments run key step principal upstream turn result hash 
 class Recorded:
     place: str
     index: int
-    """Among the calls of its run, from 0."""
+    """The call's position in its run, from 0."""
     intent: Intent
     turn: str | None
     result: JsonObject | None
-    """As an MCP tool result. None if the upstream's reply was lost."""
+    """An MCP tool result, or None if the upstream's reply was lost."""
     expect: str | None
 
     @property
@@ -42,13 +42,13 @@ class Recorded:
         return "unknown" if self.result is None else "errored" if self.result.get("isError") else "succeeded"
 
 
-def read_calls(path: Path, upstreams: Collection[str], usual: str | None) -> list[Recorded]:
-    """`usual` is the upstream of a call that names none. Raises BadInput."""
+def read_calls(path: Path, upstreams: Collection[str], default_upstream: str | None) -> list[Recorded]:
+    """Reads a file of calls. `default_upstream` is the upstream of a call that names none. Raises BadInput."""
     calls = []
     counts: Counter[str | None] = Counter()
     for place, fields in _flattened(path):
         try:
-            intent = _intent(fields, upstreams, usual)
+            intent = _intent(fields, upstreams, default_upstream)
             expect = None if fields.get("expect") is None else _expectation(fields["expect"])
             calls.append(Recorded(place, counts[intent.run], intent, _name(fields, "turn"), _result(fields), expect))
         except ValueError as error:
@@ -60,7 +60,7 @@ def read_calls(path: Path, upstreams: Collection[str], usual: str | None) -> lis
 
 
 def with_expectations(calls: list[Recorded], path: Path) -> list[Recorded]:
-    """One that names no recorded call is an error, since it could never fail. Raises BadInput."""
+    """Adds a file's expectations to the calls. Raises BadInput, also for one that names no recorded call."""
     by_place = {(call.intent.run, call.index): call for call in calls}
     records = list(read_records(path))
     if not records:
@@ -107,13 +107,13 @@ def _flattened(path: Path) -> Iterator[tuple[str, JsonObject]]:
 
 
 def _met_the_world(call: JsonObject) -> bool:
-    """It was refused for a state, a plan, a person or an outage, none of which a replay has."""
+    """Whether the call was refused because of a state, a plan, a person or an outage. A replay has none of these."""
     reasons = ("precondition_failed", "run_stopped", "approval_denied", "ledger_unavailable", "overloaded")
     return call.get("reason") in reasons or call.get("cause") in ("off_plan", "upstream_unavailable")
 
 
-def _intent(fields: JsonObject, upstreams: Collection[str], usual: str | None) -> Intent:
-    # Recorders add fields of their own. One that is nearly ours is a slip, and would switch a check off unseen.
+def _intent(fields: JsonObject, upstreams: Collection[str], default_upstream: str | None) -> Intent:
+    # Recorders add their own fields. But a misspelling of ours would silently switch a check off.
     for name in fields.keys() - _FIELDS:
         if close := difflib.get_close_matches(name.strip().lower().replace("error", "err"), _FIELDS, 1, 0.8):
             raise ValueError(f'unknown field "{name}" (did you mean "{close[0]}"?)')
@@ -121,7 +121,7 @@ def _intent(fields: JsonObject, upstreams: Collection[str], usual: str | None) -
     arguments = fields.get("args", fields.get("arguments"))
     if not isinstance(arguments, dict | None) or jsonvalue.has_lone_surrogate(arguments):
         raise ValueError('"args" must be an object, with no lone surrogate in it')
-    upstream = LONE_POLICY if list(upstreams) == [LONE_POLICY] else _name(fields, "upstream") or usual
+    upstream = LONE_POLICY if list(upstreams) == [LONE_POLICY] else _name(fields, "upstream") or default_upstream
     if upstream is None or upstream not in upstreams:
         raise ValueError(f'name one of the upstreams, with "upstream" or --upstream: {", ".join(upstreams)}')
     run, key, step = (_name(fields, name) for name in ("run", "key", "step"))

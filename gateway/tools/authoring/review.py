@@ -34,9 +34,9 @@ def review(config: Config) -> list[Finding]:
 
 
 def standing(config: Config, found: Mapping[str, list[Finding]]) -> list[Finding]:
-    """Of each upstream's findings, those to act on.
+    """Filters each upstream's findings to those that the user should act on.
 
-    A preset is there to be overridden, and a rule in a shared file is in order if one upstream has a use for it.
+    A preset is meant to be overridden, and a rule in a shared file is fine if any upstream uses it.
     """
     places = {
         name: {case.origin for _, rule in named_rules(upstream.policy) for case in rule.variants}
@@ -44,15 +44,15 @@ def standing(config: Config, found: Mapping[str, list[Finding]]) -> list[Finding
     }
     subjects = {name: {(item.kind, item.place, item.tool) for item in items} for name, items in found.items()}
 
-    def stands(item: Finding) -> bool:
+    def is_actionable(item: Finding) -> bool:
         if item.kind not in ("shadowed", "no_such_tool", "no_such_argument"):
             return True
         users = (name for name in found if item.place in places[name])
         everywhere = all((item.kind, item.place, item.tool) in subjects[name] for name in users)
         return everywhere and (item.kind == "no_such_argument" or not str(item.place).startswith(PRESET))
 
-    # Each upstream shadows a shared rule in its own way, and once is enough to hear of it.
-    kept = filter(stands, itertools.chain(*found.values()))
+    # A shared rule may be shadowed in several upstreams. Report it once.
+    kept = filter(is_actionable, itertools.chain(*found.values()))
     return list({(item.place, item.tool) if item.kind == "shadowed" else item: item for item in kept}.values())
 
 
@@ -110,8 +110,8 @@ def _ignored_fields(name: str, rule: Rule) -> Iterator[Finding]:
             if value is OnUnknown.HOLD_RUN and variant.tier is Tier.HIGH:
                 # The tier set it, so there may be nothing to remove.
                 continue
-            heirs = [it for it in rule.variants if getattr(it, field) == value] if variant is rule else [variant]
-            if value != getattr(Rule(), field) and all(_ignores(heir.effect, field) for heir in heirs):
+            inheriting = [other for other in rule.variants if getattr(other, field) == value] if variant is rule else [variant]
+            if value != getattr(Rule(), field) and all(_ignores(case.effect, field) for case in inheriting):
                 text = f"{field} does nothing where the effect is {variant.effect} (remove it, or change the effect)"
                 yield Finding("ignored_field", variant.origin, name, text)
 
@@ -124,7 +124,7 @@ def _ignores(effect: Effect, field: str) -> bool:
 
 def _unread_states(name: str, rule: Rule) -> Iterator[Finding]:
     texts: dict[str, str | None] = {}
-    for variant in (it for it in rule.variants if it.effect not in _NO_OPERATION):
+    for variant in (other for other in rule.variants if other.effect not in _NO_OPERATION):
         for field, expression in expressions_of(variant):
             sources = {"before": "before", "state": "verify" if field in ("verify", "undo") else "before"}
             # With no `verify`, `expect` has the `before` probe read the state again after the write.

@@ -13,7 +13,7 @@ class LastLines(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._first_process: dict[str, tuple[int, deque[str]]] = {}
-        """A server is started again for each era, and it is the first failure that is reported."""
+        """By upstream, the id and lines of its first process. Later ones, for other eras, are ignored."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.msg == "child_stderr" and (fields := vars(record)["fields"])["line"].strip():
@@ -27,7 +27,7 @@ class LastLines(logging.Handler):
 
 @contextlib.contextmanager
 def kept() -> Generator[LastLines]:
-    """It takes the log's other events too, whose bare names Python would print among the command's own lines."""
+    """Captures the gateway's log. Without a handler, Python would print its other events among the command's output."""
     log, handler = logging.getLogger("onceward"), LastLines()
     level = log.level
     log.addHandler(handler)

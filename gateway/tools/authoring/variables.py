@@ -35,7 +35,7 @@ def escaped(text: str) -> str:
 
 
 class Variables:
-    """Those of one generated file. `taken` is text whose own references a new name must not collide with."""
+    """The variables of one generated file. New names avoid the references in the text `taken`."""
 
     def __init__(self, workspace: Path, environment: Mapping[str, str], taken: str = "") -> None:
         self.found: dict[str, Variable] = {}
@@ -55,19 +55,19 @@ class Variables:
         return "".join(self._reference(part, secret=False) if refers else escaped(part) for part, refers in parts)
 
     def secret(self, text: str, names: Sequence[str], meaning: str) -> str:
-        """All of it is hidden, but for a leading `Bearer` and the punctuation between references."""
+        """Replaces the text by variables, except for a leading `Bearer` and the punctuation between references."""
         scheme = found[0] if (found := _SCHEME.match(text)) else ""
         parts = self._parts(text.removeprefix(scheme))
         meaning += f', without "{scheme.strip()}"' if scheme else ""
         meaning = f"a fixed part of {meaning}" if len(parts) > 1 else meaning
 
         def hidden(part: str) -> str:
-            return part if len(parts) > 1 and re.fullmatch(r"[ :/,;=@-]+", part) else self.new(names, meaning, part)
+            return part if len(parts) > 1 and re.fullmatch(r"[ :/,;=@-]+", part) else self.add(names, meaning, part)
 
-        return scheme + "".join(self._reference(part, secret=True) if it else hidden(part) for part, it in parts)
+        return scheme + "".join(self._reference(part, secret=True) if is_reference else hidden(part) for part, is_reference in parts)
 
     def setting(self, name: str, text: str, names: Sequence[str], meaning: str) -> str:
-        """The value of a variable or a header. It is taken for a secret unless it shows that it is none."""
+        """Converts the value of a variable or a header, which is a secret unless it is clearly a setting."""
         # A reference stands for the user's own choice, so only the text around it is judged.
         fixed = "".join(part for part, refers in self._parts(text) if not refers)
         has_fallback = ":-" in text
@@ -100,7 +100,7 @@ class Variables:
             secret = credentials.is_secret_parameter(name, value)
             return f"{self.plain(name)}={part(value, name, f'the parameter {name}', secret)}"
 
-        segments = (part(it, "URL_SECRET", f"part {n} of the path") for n, it in enumerate(path.split("/")))
+        segments = (part(segment, "URL_SECRET", f"part {n} of the path") for n, segment in enumerate(path.split("/")))
         return "".join(
             [
                 scheme,
@@ -113,7 +113,7 @@ class Variables:
         )
 
     def program(self, text: str, owner: str) -> str:
-        """Some clients take a whole command line here."""
+        """Converts a server's program. Some clients take a whole command line there."""
         if " " in text and credentials.is_secret_alone(text):
             return self.secret(text, [f"{owner}_COMMAND"], f"the command of {owner}")
         return self.plain(text)
@@ -140,8 +140,8 @@ class Variables:
             case ArgumentKind.PLAIN:
                 return self.plain(value)
 
-    def new(self, names: Sequence[str], meaning: str, value: str | None) -> str:
-        """A reference by the first of these names that means nothing else."""
+    def add(self, names: Sequence[str], meaning: str, value: str | None) -> str:
+        """Adds a variable under the first of these names that is free, and returns a reference to it."""
         wanted = [_as_name(name) for name in names]
         for name in itertools.chain(wanted, (f"{wanted[-1]}_{number}" for number in itertools.count(2))):
             # A name that this shell gives another value would quietly send that one instead.
@@ -156,14 +156,14 @@ class Variables:
         return REFERENCE.sub(lambda found: self._editor_variables.get(found[0], found[0]), text)
 
     def _parts(self, text: str) -> list[tuple[str, bool]]:
-        """Each piece, and whether it is a reference."""
+        """Splits the text into pieces, each with whether it is a reference."""
         text = self._with_editor_variables(text)
         return [(part, bool(index % 2)) for index, part in enumerate(REFERENCE.split(text)) if part]
 
     def _reference(self, text: str, *, secret: bool) -> str:
         if (found := _NAMED.fullmatch(text)) is None:
             inner = text[2:-1]
-            return self.new([inner.removeprefix("input:")], f"what the client fills in for {inner}", None)
+            return self.add([inner.removeprefix("input:")], f"what the client fills in for {inner}", None)
         name, fallback = found.groups()
         if fallback == "" or (fallback and not (secret or names_a_secret(name) or holds_a_secret(fallback))):
             return f"${{{name}:-{fallback}}}"

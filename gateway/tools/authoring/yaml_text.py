@@ -27,7 +27,7 @@ def mapping(entries: JsonObject, *, in_ascii: bool = False) -> str:
 
 
 def _quoted(value: Any) -> Any:
-    """The library leaves bare some text that the loader takes for a slip, such as a name with a comma in it."""
+    """Quotes text that the YAML library would leave bare and our loader would reject, such as a name with a comma."""
     if isinstance(value, dict):
         return {
             name if _PLAIN.fullmatch(name) else DoubleQuotedScalarString(name): _quoted(item)

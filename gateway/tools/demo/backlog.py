@@ -24,7 +24,7 @@ _TRIALS = (
 class _Run:
     """A scripted agent's work on one order."""
 
-    stage: Stage
+    services: Stage
     client: Client
     name: str
     order: str
@@ -35,11 +35,11 @@ class _Run:
         meta = {"onceward/usage": usage} | ({"onceward/reason": reason} if reason else {})
         return await clients.call(self.client, self.name, tool, {"order": self.order, **arguments}, meta)
 
-    async def ask(self, method: str, route: str = "", **body: Any) -> dict[str, Any]:
-        return await api(self.stage, method, f"/v1/runs/{self.name}{route}", body or None)
+    async def request(self, method: str, route: str = "", **body: Any) -> dict[str, Any]:
+        return await api(self.services, method, f"/v1/runs/{self.name}{route}", body or None)
 
     async def plan_checkout(self, **more: Any) -> None:
-        await self.ask(
+        await self.request(
             "PUT",
             goal=f"Charge ${_PRICE} for order {self.order}, and send its receipt.",
             owners={"business": "support-lead", "system": "on-call"},
@@ -52,13 +52,13 @@ class _Run:
         )
 
 
-async def leave(stage: Stage) -> None:
-    async with connected(stage.proxied_url) as client:
+async def leave(services: Stage) -> None:
+    async with connected(services.proxied_url) as client:
 
         def run(name: str, order: int, model: str = "large-model") -> _Run:
-            return _Run(stage, client, f"{name}-{order}", str(order), model)
+            return _Run(services, client, f"{name}-{order}", str(order), model)
 
-        # These two ripen while the others are made.
+        # These two take time to show, so they go first.
         forgotten = await _charge_that_is_forgotten(run("checkout", 3001))
         await _receipt_that_must_be_taken_back(called_off := run("checkout", 3002))
         await _receipt_whose_reply_is_lost(run("checkout", 3003))
@@ -68,22 +68,22 @@ async def leave(stage: Stage) -> None:
         tries = [(model, dollars) for model, charges in _TRIALS for dollars in charges]
         for order, (model, dollars) in enumerate(tries, 4001):
             await _trial(run("trial", order, model), dollars)
-    while not (await _is_contradicted(stage, forgotten) and await _is_overdue(called_off)):
+    while not (await _is_contradicted(services, forgotten) and await _is_overdue(called_off)):
         await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _is_contradicted(stage: Stage, answer: Answer) -> bool:
-    return bool((await api(stage, "GET", f"/v1/operations/{answer.receipt['operation']}"))["check"] == "contradicted")
+async def _is_contradicted(services: Stage, answer: Answer) -> bool:
+    return bool((await api(services, "GET", f"/v1/operations/{answer.receipt['operation']}"))["check"] == "contradicted")
 
 
 async def _is_overdue(run: _Run) -> bool:
-    steps = (await run.ask("GET", "/settlement"))["steps"]
+    steps = (await run.request("GET", "/settlement"))["steps"]
     return any(step["compensation"] and step["compensation"]["overdue"] for step in steps)
 
 
 async def _charge_that_is_forgotten(run: _Run) -> Answer:
     await run.plan_checkout()
-    run.stage.shop.faults[run.order] = Forget()
+    run.services.shop.faults[run.order] = Forget()
     return await run.call("charge", dollars=_PRICE)
 
 
@@ -91,20 +91,20 @@ async def _receipt_that_must_be_taken_back(run: _Run) -> None:
     await run.plan_checkout()
     await run.call("charge", dollars=_PRICE)
     await run.call("send_receipt")
-    await run.ask("POST", "/compensate", back_to="charge", note="The receipt went to an old address.")
+    await run.request("POST", "/compensate", back_to="charge", note="The receipt went to an old address.")
 
 
 async def _receipt_whose_reply_is_lost(run: _Run) -> None:
     await run.plan_checkout()
     await run.call("charge", dollars=_PRICE)
-    run.stage.shop.faults[run.order] = Cut()
+    run.services.shop.faults[run.order] = Cut()
     for _ in range(2):
         await run.call("send_receipt")
 
 
 async def _refund_that_waits(run: _Run) -> None:
     await call(run.client, f"order-{run.order}", "charge", {"order": run.order, "dollars": 120})
-    await run.ask("PUT", goal=f"Settle the complaint about order {run.order}.")
+    await run.request("PUT", goal=f"Settle the complaint about order {run.order}.")
     await run.call("get_order")
     await run.call("refund", reason="The teapot arrived broken, and the customer does not want another.")
 
@@ -114,7 +114,7 @@ async def _loop_that_is_stopped(run: _Run) -> None:
     await run.call("charge", dollars=_PRICE)
     for _ in range(6):
         await run.call("get_order")
-    await run.ask("POST", "/stop", note="It asks for the same order again and again.")
+    await run.request("POST", "/stop", note="It asks for the same order again and again.")
     await run.call("send_receipt")
 
 
@@ -128,7 +128,7 @@ async def _checkout_with_a_repeat_and_a_note(run: _Run) -> None:
 
 
 async def _trial(run: _Run, dollars: int) -> None:
-    await run.ask(
+    await run.request(
         "PUT",
         goal=f"Charge ${_PRICE} for order {run.order}.",
         task="charge-an-order",
@@ -139,4 +139,4 @@ async def _trial(run: _Run, dollars: int) -> None:
     )
     await run.call("get_order")
     await run.call("charge", dollars=dollars)
-    await run.ask("POST", "/settlement")
+    await run.request("POST", "/settlement")

@@ -26,7 +26,7 @@ class Answer:
         """`executed`, `replayed`, or the reason for a refusal."""
         return self.receipt.get("reason") or self.receipt.get("decision")
 
-    def opening(self, sentences: int = 1) -> str:
+    def first_sentences(self, sentences: int = 1) -> str:
         parts = " ".join(self.texts).split(". ")
         return ". ".join(parts[:sentences]) + ("." if len(parts) > sentences else "")
 
@@ -48,9 +48,9 @@ async def call(client: Client, run: str, tool: str, arguments: _Json, meta: _Jso
     return Answer(texts, (result.meta or {}).get(RECEIPT, {}))
 
 
-async def api(stage: Stage, method: str, path: str, body: _Json | None = None) -> _Json:
-    """An operator's request, which must succeed."""
+async def api(services: Stage, method: str, path: str, body: _Json | None = None) -> _Json:
+    """Sends an operator's request, which must succeed."""
     async with _http() as http:
-        headers = {"authorization": f"Bearer {stage.operator_token}"}
-        response = await http.request(method, stage.gateway_url + path, json=body, headers=headers)
+        headers = {"authorization": f"Bearer {services.operator_token}"}
+        response = await http.request(method, services.gateway_url + path, json=body, headers=headers)
         return cast(_Json, response.raise_for_status().json())

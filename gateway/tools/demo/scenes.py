@@ -1,4 +1,4 @@
-"""What the demo does. Each scene reports what it observed, and whether that is what its title claims."""
+"""What the demo does. Each result reports what it observed, and whether that is what its title claims."""
 
 import asyncio
 import secrets
@@ -31,43 +31,43 @@ def _books(charges: list[Charge]) -> tuple[str, str]:
     return "shop's books", f"{count}, ${sum(charge.dollars for charge in charges)}"
 
 
-async def _time_out_and_retry(stage: Stage, url: str, order: str) -> tuple[list[tuple[str, str]], Answer]:
-    stall = stage.shop.faults[order] = Stall()
+async def _time_out_and_retry(services: Stage, url: str, order: str) -> tuple[list[tuple[str, str]], Answer]:
+    stall = services.shop.faults[order] = Stall()
     async with connected(url) as client, asyncio.TaskGroup() as tasks:
         first = tasks.create_task(_charge(client, order))
-        # The client's patience runs from the commit, so that a slow machine tells the same story.
+        # The client's timeout runs from the commit, so that a slow machine tells the same story.
         await asyncio.wait([first, tasks.create_task(stall.committed.wait())], return_when=asyncio.FIRST_COMPLETED)
         try:
-            heard = (await asyncio.wait_for(first, _PATIENCE_SECONDS)).opening()
+            heard = (await asyncio.wait_for(first, _PATIENCE_SECONDS)).first_sentences()
         except TimeoutError:
             heard = "no reply, timed out"
         finally:
             stall.committed.set()
             stall.over.set()
         retry = await _charge(client, order)
-    return [("call", heard), ("retry", retry.opening())], retry
+    return [("call", heard), ("retry", retry.first_sentences())], retry
 
 
-async def retry_directly(stage: Stage) -> Scene:
-    lines, _ = await _time_out_and_retry(stage, stage.shop_url, "1001")
-    charges = stage.shop.charges("1001")
+async def retry_directly(services: Stage) -> Scene:
+    lines, _ = await _time_out_and_retry(services, services.shop_url, "1001")
+    charges = services.shop.charges("1001")
     return Scene("Directly: the customer pays twice", [*lines, _books(charges)], len(charges) == 2)
 
 
-async def retry_through_the_gateway(stage: Stage) -> Scene:
-    lines, retry = await _time_out_and_retry(stage, stage.proxied_url, _RETRIED_ORDER)
-    charges = stage.shop.charges(_RETRIED_ORDER)
+async def retry_through_the_gateway(services: Stage) -> Scene:
+    lines, retry = await _time_out_and_retry(services, services.proxied_url, _RETRIED_ORDER)
+    charges = services.shop.charges(_RETRIED_ORDER)
     return Scene(
         "Through Onceward: the retry gets the first call's result",
         [*lines, _books(charges)],
-        len(charges) == 1 and f"({charges[0].id})" in retry.opening(),
+        len(charges) == 1 and f"({charges[0].id})" in retry.first_sentences(),
     )
 
 
-async def replay(stage: Stage) -> Scene:
-    async with connected(stage.proxied_url) as client:
+async def replay(services: Stage) -> Scene:
+    async with connected(services.proxied_url) as client:
         again = await _charge(client, _RETRIED_ORDER)
-    charges = stage.shop.charges(_RETRIED_ORDER)
+    charges = services.shop.charges(_RETRIED_ORDER)
     return Scene(
         "The model repeats itself, and is told so",
         [*zip(("same call", "with a note"), again.texts, strict=False), _books(charges)],
@@ -75,62 +75,62 @@ async def replay(stage: Stage) -> Scene:
     )
 
 
-async def lost_reply(stage: Stage) -> Scene:
+async def lost_reply(services: Stage) -> Scene:
     order = "1003"
-    stage.shop.faults[order] = Cut()
-    async with connected(stage.proxied_url) as client:
+    services.shop.faults[order] = Cut()
+    async with connected(services.proxied_url) as client:
         first, retry = await _charge(client, order), await _charge(client, order)
-    charges = stage.shop.charges(order)
+    charges = services.shop.charges(order)
     return Scene(
         "The connection breaks: the gateway asks the shop what happened",
-        [("call", first.opening(2)), ("retry", f"{retry.receipt.get('decision')}: {retry.verdict}"), _books(charges)],
+        [("call", first.first_sentences(2)), ("retry", f"{retry.receipt.get('decision')}: {retry.verdict}"), _books(charges)],
         len(charges) == 1 and retry.verdict == "already_applied",
     )
 
 
-async def approval(stage: Stage) -> Scene:
+async def approval(services: Stage) -> Scene:
     order = _RETRIED_ORDER
-    async with connected(stage.proxied_url) as client:
+    async with connected(services.proxied_url) as client:
         held = await call(client, f"refund-{order}", "refund", {"order": order})
-        early, path = stage.shop.refunds.count(order), f"/v1/approvals/{held.receipt['operation']}"
-        shown = await api(stage, "GET", path)
-        await api(stage, "POST", path, {"decision": "approve", "digest": shown["digest"], "note": "The order is paid."})
+        early, path = services.shop.refunds.count(order), f"/v1/approvals/{held.receipt['operation']}"
+        shown = await api(services, "GET", path)
+        await api(services, "POST", path, {"decision": "approve", "digest": shown["digest"], "note": "The order is paid."})
         retry = await call(client, f"refund-{order}", "refund", {"order": order})
-    state, refunds = shown["state"], stage.shop.refunds.count(order)
+    state, refunds = shown["state"], services.shop.refunds.count(order)
     change = f"${state['dollars']} {state['status']} now, {shown['planned_change']['status']} afterwards"
     return Scene(
         "A refund waits for a person",
         [
-            ("call", held.opening()),
+            ("call", held.first_sentences()),
             ("approver", f"sees {change}, and approves"),
-            ("retry", retry.opening()),
+            ("retry", retry.first_sentences()),
             ("shop's books", f"{early} refunds before the approval, {refunds} after"),
         ],
         (held.verdict, early, retry.verdict, refunds) == ("approval_required", 0, "executed", 1),
     )
 
 
-async def budget_stop(stage: Stage) -> Scene:
+async def budget_stop(services: Stage) -> Scene:
     orders = [str(2001 + number) for number in range(2 * WRITES_PER_RUN)]
     answers = []
-    async with connected(stage.proxied_url) as client:
+    async with connected(services.proxied_url) as client:
         for order in orders:
             answers.append(await _charge(client, order, run="runaway"))
             if answers[-1].verdict != "executed":
                 break
-    charges = stage.shop.charges(*orders)
+    charges = services.shop.charges(*orders)
     return Scene(
         f"A runaway agent sets out to make {len(orders)} charges, and meets its budget",
-        [(f"call {len(answers)}", answers[-1].opening()), _books(charges)],
+        [(f"call {len(answers)}", answers[-1].first_sentences()), _books(charges)],
         len(charges) == WRITES_PER_RUN and answers[-1].verdict == "budget_exhausted",
     )
 
 
-async def trace(stage: Stage) -> Scene:
+async def trace(services: Stage) -> Scene:
     sent = secrets.token_hex(16)
-    async with connected(stage.proxied_url) as client:
+    async with connected(services.proxied_url) as client:
         await _charge(client, "1004", meta={"traceparent": f"00-{sent}-{secrets.token_hex(8)}-01"})
-    seen = [charge.traceparent.split("-")[1] for charge in stage.shop.charges("1004") if charge.traceparent]
+    seen = [charge.traceparent.split("-")[1] for charge in services.shop.charges("1004") if charge.traceparent]
     return Scene(
         "One trace runs from the agent to the shop",
         [("agent sent", f"trace id {sent}"), ("shop saw", f"trace id {', '.join(seen)}" if seen else "no trace id")],

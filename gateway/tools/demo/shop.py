@@ -42,7 +42,7 @@ class Forget:
 
 @dataclass
 class Shop:
-    books: list[Charge] = field(default_factory=list)
+    all_charges: list[Charge] = field(default_factory=list)
     refunds: list[str] = field(default_factory=list)
     receipts: list[str] = field(default_factory=list)
     notes: list[tuple[str, str]] = field(default_factory=list)
@@ -50,7 +50,7 @@ class Shop:
     """What goes wrong with an order's next write."""
 
     def charges(self, *orders: str) -> list[Charge]:
-        return [charge for charge in self.books if charge.order in orders]
+        return [charge for charge in self.all_charges if charge.order in orders]
 
     def state_of(self, order: str) -> dict[str, Any]:
         charges = self.charges(order)
@@ -59,10 +59,10 @@ class Shop:
             "dollars": sum(charge.dollars for charge in charges),
         }
 
-    async def write(self, order: str, book: list[_Entry], entry: _Entry, context: Context[Any, Any]) -> None:
+    async def write(self, order: str, records: list[_Entry], entry: _Entry, context: Context[Any, Any]) -> None:
         fault, request = self.faults.pop(order, None), context.request_context.request
         if not isinstance(fault, Forget):
-            book.append(entry)
+            records.append(entry)
         match fault:
             case Stall(committed, over):
                 committed.set()
@@ -79,7 +79,7 @@ def _tools(shop: Shop) -> MCPServer:
         """Charge the customer's card for an order."""
         traceparent = str((context.request_context.meta or {}).get("traceparent", ""))
         entry = Charge(f"ch_{order}_{len(shop.charges(order)) + 1}", order, dollars, traceparent)
-        await shop.write(order, shop.books, entry, context)
+        await shop.write(order, shop.all_charges, entry, context)
         return f"Charged ${dollars} for order {order} ({entry.id})."
 
     @tools.tool(structured_output=False)
@@ -134,7 +134,7 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def serving(shop: Shop) -> AsyncGenerator[str]:
-    """Gives the URL of the shop's MCP endpoint, on a free loopback port."""
+    """Serves the shop on a free loopback port, and yields the URL of its MCP endpoint."""
     app = _cutting(_tools(shop).streamable_http_app(json_response=True, stateless_http=True))
     options = uvicorn.Config(app, ws="none", workers=1, log_config=None, access_log=False, timeout_graceful_shutdown=1)
     server = _Server(options)

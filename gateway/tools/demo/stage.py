@@ -37,7 +37,7 @@ class Stage:
 
 @contextlib.asynccontextmanager
 async def staged() -> AsyncGenerator[Stage]:
-    """Reads no settings from the environment, and leaves no file behind. Raises CannotStart or OSError."""
+    """Starts the shop and a gateway. Reads no environment, and leaves no file. Raises CannotStart or OSError."""
     shop, token = Shop(), secrets.token_hex(16)
     with tempfile.TemporaryDirectory(prefix="onceward-demo-") as folder:
         async with serving(shop) as shop_url:

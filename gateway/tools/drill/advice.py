@@ -17,13 +17,13 @@ from gateway.tools.drill.desk import Claim
 
 @dataclass(frozen=True)
 class Advice:
-    words: str
+    text: str
     lines: tuple[str, ...] = ()
-    """To set in the tool's rule."""
+    """Lines of YAML to put in the tool's rule."""
 
 
-def advise(config: Config, first: Write, repeat: Write, claims: Sequence[Claim], clean: Sequence[Claim]) -> Advice:
-    """`clean` are the clean run's operations, which the new rule must still keep apart."""
+def advise(config: Config, first: Write, repeat: Write, entries: Sequence[Claim], clean: Sequence[Claim]) -> Advice:
+    """Finds a rule change that stops the repeat, and still keeps the clean run's operations (`clean`) apart."""
     rule, section = repeat.rule, config.upstreams[repeat.upstream]
     place = f"the rule at {rule.origin}" if rule.origin else f"a rule under upstreams.{section.name}.tools"
     if first.forwarded_key is not None and first.forwarded_key == repeat.forwarded_key:
@@ -31,12 +31,12 @@ def advise(config: Config, first: Write, repeat: Write, claims: Sequence[Claim],
             f"Both had the same forwarded key, and the upstream gave two answers, so it does not honour the key. "
             f"Take `within` out of `forward_key` in {place}."
         )
-    earlier, later = _intent(first, claims, 0), _intent(repeat, claims, -1)
+    earlier, later = _intent(first, entries, 0), _intent(repeat, entries, -1)
     observed = (rule.mode or section.mode) is Mode.OBSERVE
     wanted = [
-        it.intent
-        for it in clean
-        if it.content[:2] == repeat.content[:2] and it.operation.state is State.SUCCEEDED and not it.intent.undoes
+        entry.intent
+        for entry in clean
+        if entry.content[:2] == repeat.content[:2] and entry.operation.state is State.SUCCEEDED and not entry.intent.undoes
     ]
     for changed, lines in _candidates(rule, earlier, later):
         if not (_keeps_apart(changed, [earlier, later]) is False and _keeps_apart(changed, wanted)):
@@ -54,13 +54,13 @@ def advise(config: Config, first: Write, repeat: Write, claims: Sequence[Claim],
     )
 
 
-def _intent(write: Write, claims: Sequence[Claim], which: int) -> Intent:
-    found = [it.intent for it in claims if it.content == write.content]
+def _intent(write: Write, entries: Sequence[Claim], which: int) -> Intent:
+    found = [entry.intent for entry in entries if entry.content == write.content]
     return found[which] if found else Intent(ANONYMOUS, write.upstream, write.tool, write.arguments)
 
 
 def _candidates(rule: Rule, earlier: Intent, later: Intent) -> Iterator[tuple[Rule, tuple[str, ...]]]:
-    """The smallest change first."""
+    """Changed rules to try, each with its lines of YAML, from the smallest change to the largest."""
     yield rule, ()
     lines: tuple[str, ...] = ()
     if rule.effect is not Effect.ONCE:
@@ -69,21 +69,21 @@ def _candidates(rule: Rule, earlier: Intent, later: Intent) -> Iterator[tuple[Ru
     one, other = dict(leaves(earlier.arguments)), dict(leaves(later.arguments))
     # A policy cannot name an argument that has a comma in its name.
     paths = [path for path in {**one, **other} if path not in rule.ignore and "," not in "".join(path)]
-    same = [it for it in paths if it in one and it in other and jsonvalue.same(one[it], other[it])]
-    reworded = [it for it in paths if it not in same]
+    same = [path for path in paths if path in one and path in other and jsonvalue.same(one[path], other[path])]
+    reworded = [path for path in paths if path not in same]
     # To ignore an amount, or all that there is, would swallow calls that are meant to differ.
-    if reworded and same and all(isinstance(side.get(it, ""), str) for it in reworded for side in (one, other)):
+    if reworded and same and all(isinstance(side.get(path, ""), str) for path in reworded for side in (one, other)):
         forwarded = rule.forward_key and rule.forward_key.arg
         rule = replace(rule, ignore=(*rule.ignore, *reworded))
-        lines += (f"ignore: {_listed([it for it in rule.ignore if it != forwarded])}",)
+        lines += (f"ignore: {_listed([path for path in rule.ignore if path != forwarded])}",)
         yield rule, lines
-    if parts := [it for it in same if one[it] is not None]:
+    if parts := [path for path in same if one[path] is not None]:
         yield replace(rule, key=BusinessKey(tuple(parts))), (*lines, f"key: {_listed(parts)}")
     yield replace(rule, scope=Scope.PRINCIPAL), (*lines, "scope: principal")
 
 
 def _keeps_apart(rule: Rule, intents: Sequence[Intent]) -> bool | None:
-    """Whether no two of them share an identity. None if the rule would refuse one outright."""
+    """Whether the rule gives each intent its own identities. None if the rule would refuse one outright."""
     calls = [identify(intent, rule, {}) for intent in intents]
     digests = [identity.digest for call in calls if isinstance(call, Call) for identity in call.bindable]
     return len(digests) == len(set(digests)) if all(isinstance(call, Call) for call in calls) else None

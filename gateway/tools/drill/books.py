@@ -33,7 +33,7 @@ class Write:
     rule: Rule
     forwarded_key: Json = None
     during_stop: bool = False
-    fate: Fate = Fate.PENDING
+    status: Fate = Fate.PENDING
     answer: JsonObject | None = None
 
     @property
@@ -53,12 +53,12 @@ def content_of(upstream: str, tool: str, arguments: JsonObject, rule: Rule) -> C
 
 
 def effects(writes: Iterable[Write]) -> list[Write]:
-    """Those that changed something, in the order in which they came."""
+    """The writes that changed something upstream, in order of arrival. Effects are never counted from a ledger."""
     found: list[Write] = []
     alike: dict[Content, list[Write]] = {}
-    for write in (it for it in writes if it.fate is Fate.APPLIED):
+    for write in (write for write in writes if write.status is Fate.APPLIED):
         earlier = alike.setdefault(write.content, [])
-        if not any(_adds_nothing(write, it) for it in earlier):
+        if not any(_adds_nothing(write, other) for other in earlier):
             found.append(write)
             earlier.append(write)
     return found
@@ -71,8 +71,8 @@ def _adds_nothing(write: Write, earlier: Write) -> bool:
 
 
 def _echoes(write: Write, earlier: Write) -> bool:
-    """A server that honours a key gives its first answer again, though it may add to it, or flip a flag."""
-    first, second = (answers.value_of(it.answer or {}) for it in (earlier, write))
+    """Whether the answer repeats the earlier one. A server that honours a key may add to it, or flip a flag."""
+    first, second = (answers.value_of(side.answer or {}) for side in (earlier, write))
     if isinstance(first, dict) and isinstance(second, dict):
         changed = (value_at(first, tuple(name.split("."))) for name in differing_fields(first, second))
         return all(isinstance(value, bool | None) for value in changed)

@@ -18,7 +18,7 @@ class Classifier:
         self._annotations: dict[tuple[str, str], JsonObject] = {}
 
     def learn(self, upstream: str, response: JsonObject) -> None:
-        """A gateway that trusts annotations has had the list of tools before it sends a call."""
+        """Remembers the annotations in a list of tools. A gateway that trusts them lists tools before any call."""
         page = as_object(response.get("result"))
         for tool in named_tools(page) if isinstance(page.get("tools"), list) else ():
             self._annotations[upstream, tool["name"]] = as_object(tool.get("annotations"))
@@ -29,12 +29,12 @@ class Classifier:
         if named.origin is None and section.trust_annotations:
             return section.policy.trusting(self._annotations.get((upstream, tool), {}))
         # A request does not say whose it is, so a case that asks is tried for each agent.
-        agents = [it.name for it in self._config.principals if it.role is Role.AGENT] or [ANONYMOUS]
+        agents = [principal.name for principal in self._config.principals if principal.role is Role.AGENT] or [ANONYMOUS]
         rules = [classify(named, Intent(agent, upstream, tool, arguments, self._run))[0] for agent in agents]
         return next((rule for rule in rules if rule.effect is not Effect.DENY), rules[0])
 
     def write_in(self, upstream: str, params: JsonObject, headers: Mapping[str, str]) -> Write | None:
-        """None for a read."""
+        """The write that a tools/call request makes, or None for a read."""
         tool, arguments = params["name"], as_object(params.get("arguments"))
         rule = self.rule_for(upstream, tool, arguments)
         if rule.effect is Effect.READ:

@@ -20,7 +20,7 @@ class Effects:
 @dataclass(frozen=True)
 class Difference:
     duplicates: list[tuple[Write, Write]] = field(default_factory=list)
-    """The first, and its repeat."""
+    """Pairs of a first write and its repeat."""
     missing: list[Write] = field(default_factory=list)
     extra: list[Write] = field(default_factory=list)
 
@@ -37,7 +37,7 @@ def compare(clean: Effects, trial: Effects, may_vary: Sequence[str]) -> Differen
     difference = Difference()
     tools: dict[tuple[str, str], tuple[list[Write], list[Write]]] = defaultdict(lambda: ([], []))
     for side, effects in enumerate((clean, trial)):
-        for write in (it for it in effects.writes if not matches(it.tool, may_vary)):
+        for write in (write for write in effects.writes if not matches(write.tool, may_vary)):
             tools[write.upstream, write.tool][side].append(write)
     for wanted, made in tools.values():
         if not wanted:
@@ -45,7 +45,7 @@ def compare(clean: Effects, trial: Effects, may_vary: Sequence[str]) -> Differen
             continue
         groups = _pair(Effects(clean.run, wanted), Effects(trial.run, made))
         paired = {write for copies in groups for write in copies}
-        difference.extra.extend(it for it in made if it not in paired)
+        difference.extra.extend(write for write in made if write not in paired)
         for model, copies in zip(wanted, groups, strict=True):
             if not copies:
                 difference.missing.append(model)
@@ -65,8 +65,8 @@ def _pair(wanted: Effects, made: Effects) -> list[list[Write]]:
     Counting alone would miss a run that did one thing twice and left another out.
     A write with nothing in common goes with none, unless both are only text, which may all have been reworded.
     """
-    models, own = [_facts(it, wanted.run) for it in wanted.writes], {it: _facts(it, made.run) for it in made.writes}
-    texts = [index for index, it in enumerate(wanted.writes) if _is_text(it)]
+    models, own = [_facts(write, wanted.run) for write in wanted.writes], {write: _facts(write, made.run) for write in made.writes}
+    texts = [index for index, write in enumerate(wanted.writes) if _is_text(write)]
     nearest = {}
     for write, facts in own.items():
         scores = [len(facts & model) for model in models]
@@ -76,19 +76,19 @@ def _pair(wanted: Effects, made: Effects) -> list[list[Write]]:
         elif texts and _is_text(write):
             nearest[write] = texts
     copies: list[list[Write]] = [[] for _ in models]
-    for write in sorted(nearest, key=lambda it: len(nearest[it])):
+    for write in sorted(nearest, key=lambda write: len(nearest[write])):
         # Two equal writes cannot stand for two that differ, even where ids are new in each run and nothing is nearer.
-        twins = [it for it in nearest[write] if copies[it] and own[copies[it][0]] == own[write]]
-        free = [it for it in nearest[write] if not copies[it] and (not twins or models[it] == models[twins[0]])]
-        taken = (it for it in nearest[write] if copies[it])
-        index = free[0] if free else max(taken, key=lambda it: len(own[write] & own[copies[it][0]]))
+        twins = [index for index in nearest[write] if copies[index] and own[copies[index][0]] == own[write]]
+        free = [index for index in nearest[write] if not copies[index] and (not twins or models[index] == models[twins[0]])]
+        taken = (index for index in nearest[write] if copies[index])
+        index = free[0] if free else max(taken, key=lambda index: len(own[write] & own[copies[index][0]]))
         copies[index].append(write)
     return [sorted(group, key=made.writes.index) for group in copies]
 
 
 def _is_text(write: Write) -> bool:
     values = (value if isinstance(value, list) else [value] for _, value in leaves(write.arguments))
-    return all(isinstance(it, str | None) for items in values for it in items)
+    return all(isinstance(item, str | None) for items in values for item in items)
 
 
 def _facts(write: Write, run: str) -> set[tuple[ArgumentPath, bytes]]:

@@ -27,7 +27,7 @@ class Interrupted(Exception):
 
 
 def conduct(config: Config, options: Options, on_verdict: OnVerdict) -> JsonObject:
-    """Gives the report. Raises CannotDrill or Interrupted, and leaves no process behind either way."""
+    """Runs the drill and returns its report. Raises CannotDrill or Interrupted. No process is left behind."""
     folder = options.keep or Path(tempfile.mkdtemp(prefix="onceward-drill-"))
     with nursery.opened(config, None if options.keep else folder) as gateways:
         _log_to(folder / "relay.log")
@@ -37,19 +37,19 @@ def conduct(config: Config, options: Options, on_verdict: OnVerdict) -> JsonObje
 
 
 def _log_to(path: Path) -> None:
-    """What stdio servers say would otherwise be printed among the results."""
+    """Sends the log to a file. Otherwise the stderr of stdio servers would be printed among the results."""
     handler = logging.FileHandler(path)
     handler.setFormatter(JsonLines())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("onceward").setLevel(logging.INFO)
 
 
-async def _until_signal(ground: Ground, on_verdict: OnVerdict) -> list[JsonObject]:
-    task = asyncio.create_task(_trials(ground, on_verdict))
+async def _until_signal(context: Ground, on_verdict: OnVerdict) -> list[JsonObject]:
+    task = asyncio.create_task(_trials(context, on_verdict))
     signals: list[int] = []
 
     def interrupt(number: int) -> None:
-        # A second signal must not cut the tidying short.
+        # A second signal must not interrupt the cleanup.
         if not signals:
             task.cancel()
         signals.append(number)
@@ -61,14 +61,14 @@ async def _until_signal(ground: Ground, on_verdict: OnVerdict) -> list[JsonObjec
     except asyncio.CancelledError:
         raise Interrupted(signals[0]) from None
     finally:
-        await ground.custody.close()
+        await context.custody.close()
 
 
-async def _trials(ground: Ground, on_verdict: OnVerdict) -> list[JsonObject]:
-    config, options = ground.config, ground.options
+async def _trials(context: Ground, on_verdict: OnVerdict) -> list[JsonObject]:
+    config, options = context.config, context.options
     # Not from the seed: an upstream may remember ids that an agent built from the names of an earlier drill's runs.
     prefix = f"drill-{secrets.token_hex(3)}"
-    clean = await Trial(ground, f"{prefix}-0-clean", None, None).play()
+    clean = await Trial(context, f"{prefix}-0-clean", None, None).run()
     judged = [verdicts.judge(config, options, clean, clean)]
     if not (clean.effects.writes or clean.unapproved):
         problems = [f"nothing was written: {verdicts.why_no_writes(clean)}", *judged[0]["problems"]]
@@ -77,8 +77,8 @@ async def _trials(ground: Ground, on_verdict: OnVerdict) -> list[JsonObject]:
     if judged[0]["verdict"] != verdicts.PASSED:
         return judged
     for number, aim in enumerate(schedule(options.faults, _targets(clean, options), options.rounds, options.seed), 1):
-        story = await Trial(ground, f"{prefix}-{number}-{aim.fault}", aim, clean).play()
-        judged.append(verdicts.judge(config, options, story, clean))
+        result = await Trial(context, f"{prefix}-{number}-{aim.fault}", aim, clean).run()
+        judged.append(verdicts.judge(config, options, result, clean))
         on_verdict(judged[-1])
     return judged
 

@@ -30,7 +30,7 @@ _OPEN = (State.HELD, State.SENT, State.UNKNOWN)
 
 @dataclass(frozen=True)
 class Claim:
-    """An operation, with what ties it to the relay's writes."""
+    """An operation in the trial's ledger, with the content that matches it to the relay's writes."""
 
     operation: Operation
     run: str
@@ -47,56 +47,57 @@ class Desk:
         self._url = url
         self._http = http
         self._ledger = ledger
-        self._tokens = {it.name: it.token for it in reversed(config.principals) if it.role is not Role.AGENT}
-        self._token = next(it.token for it in config.principals if it.role is Role.OPERATOR)
+        self._tokens = {principal.name: principal.token for principal in reversed(config.principals) if principal.role is not Role.AGENT}
+        self._token = next(principal.token for principal in config.principals if principal.role is Role.OPERATOR)
         self._intents: dict[str, Intent] = {}
 
-    async def claims(self) -> list[Claim]:
-        """Oldest first. They are read from the ledger, because the routes mask arguments."""
-        return await self._claims(_operations)
+    async def operations(self) -> list[Claim]:
+        """All operations, oldest first. They are read from the ledger, because the API masks arguments."""
+        return await self._read(_operations)
 
-    async def open_claims(self) -> list[Claim]:
-        """Those that await something, and all of a tool that has an unknown one, since they may explain its writes."""
-        return await self._claims(_open_operations)
+    async def open_operations(self) -> list[Claim]:
+        """The unsettled operations, and all others of a tool with an unknown one, which may explain its writes."""
+        return await self._read(_open_operations)
 
-    async def _claims(self, select: Callable[[Transaction], list[queries.StoredOperation]]) -> list[Claim]:
+    async def _read(self, select: Callable[[Transaction], list[queries.StoredOperation]]) -> list[Claim]:
         def read(tx: Transaction) -> list[queries.StoredOperation]:
             found = select(tx)
-            new = (it.operation.id for it in found if it.operation.id not in self._intents)
+            new = (stored.operation.id for stored in found if stored.operation.id not in self._intents)
             self._intents |= {name: details.details_of(tx, name).intent for name in new}
             return found
 
         try:
-            return [self._claim(it) for it in reversed(await self._ledger.read(read))]
+            return [self._with_content(stored) for stored in reversed(await self._ledger.read(read))]
         except LedgerUnavailable as error:
             raise CannotDrill(f"cannot read the drill's ledger: {error}") from None
 
-    def _claim(self, stored: queries.StoredOperation) -> Claim:
-        it = self._intents[stored.operation.id]
-        rule = self._classifier.rule_for(it.upstream, it.tool, it.arguments)
-        return Claim(stored.operation, stored.run, it, rule, books.content_of(it.upstream, it.tool, it.arguments, rule))
+    def _with_content(self, stored: queries.StoredOperation) -> Claim:
+        intent = self._intents[stored.operation.id]
+        rule = self._classifier.rule_for(intent.upstream, intent.tool, intent.arguments)
+        content = books.content_of(intent.upstream, intent.tool, intent.arguments, rule)
+        return Claim(stored.operation, stored.run, intent, rule, content)
 
     async def runs(self) -> list[JsonObject]:
-        return (await self.listed("/v1/runs"))[::-1]
+        return (await self.list_all("/v1/runs"))[::-1]
 
-    async def sheets(self, *, afresh: bool) -> list[JsonObject]:
-        method = "POST" if afresh else "GET"
-        return [await self.ask(method, *about(run, "settlement")) for run in await self.runs()]
+    async def sheets(self, *, refresh: bool) -> list[JsonObject]:
+        method = "POST" if refresh else "GET"
+        return [await self.request(method, *about(run, "settlement")) for run in await self.runs()]
 
     async def calls(self) -> list[JsonObject]:
-        return [call for run in await self.runs() for call in await self.listed(*about(run, "calls"))]
+        return [call for run in await self.runs() for call in await self.list_all(*about(run, "calls"))]
 
-    async def listed(self, path: str, query: dict[str, str] | None = None) -> list[JsonObject]:
+    async def list_all(self, path: str, query: dict[str, str] | None = None) -> list[JsonObject]:
         items: list[JsonObject] = []
         query = (query or {}) | {"limit": "1000"}
         while True:
-            page = await self.ask("GET", path, query)
+            page = await self.request("GET", path, query)
             items += page["items"]
             if page["next"] is None:
                 return items
             query["cursor"] = page["next"]
 
-    async def ask(
+    async def request(
         self,
         method: str,
         path: str,
@@ -105,7 +106,7 @@ class Desk:
         *,
         by: str | None = None,
     ) -> JsonObject:
-        """Empty if what it is about has moved on in the meantime. Raises CannotDrill."""
+        """Sends an API request. Returns {} if an action's target has changed meanwhile. Raises CannotDrill."""
         headers = {"authorization": f"Bearer {self._tokens.get(by or '', self._token)}"}
         try:
             async with self._http.request(method, self._url + path, params=query, json=body, headers=headers) as reply:
@@ -124,9 +125,9 @@ def _operations(tx: Transaction, **equal: str) -> list[queries.StoredOperation]:
 
 
 def _open_operations(tx: Transaction) -> list[queries.StoredOperation]:
-    found = {it.operation.id: it for state in _OPEN for it in _operations(tx, state=state)}
-    for tool in {it.operation.tool for it in found.values() if it.operation.state is State.UNKNOWN}:
-        found |= {it.operation.id: it for it in _operations(tx, tool=tool)}
+    found = {stored.operation.id: stored for state in _OPEN for stored in _operations(tx, state=state)}
+    for tool in {stored.operation.tool for stored in found.values() if stored.operation.state is State.UNKNOWN}:
+        found |= {stored.operation.id: stored for stored in _operations(tx, tool=tool)}
     return [found[name] for name in sorted(found, reverse=True)]
 
 

@@ -37,7 +37,7 @@ class Aim:
 
 
 def schedule(faults: Sequence[Fault], targets: Sequence[Target], rounds: int, seed: int) -> Iterator[Aim]:
-    """A fault meets every target before it meets one again. Its order does not depend on the other faults."""
+    """Aims each fault at every target before any target again. A fault's order does not depend on other faults."""
     orders = {fault: _order(fault, targets, seed) for fault in faults}
     for number in range(rounds):
         for fault, order in orders.items():
@@ -47,9 +47,9 @@ def schedule(faults: Sequence[Fault], targets: Sequence[Target], rounds: int, se
 def _order(fault: Fault, targets: Sequence[Target], seed: int) -> list[Target | None]:
     order: list[Target | None] = list(targets)
     if fault is Fault.LATE_CHECK:
-        order = [it for it in targets if it.verified] or order
+        order = [target for target in targets if target.verified] or order
     elif fault is Fault.STOP:
         # An agent that has nothing left to do would never meet the stop.
-        order = [it for it in targets if not it.last] or [None]
+        order = [target for target in targets if not target.last] or [None]
     random.Random(f"{seed} {fault}").shuffle(order)
     return order

@@ -33,13 +33,13 @@ _READY = "ready"
 class Nursery:
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def start(self, folder: Path, relay_url: str) -> str:
-        """Kills the gateway that is running, and gives the URL of a new one. In the same folder it keeps its port."""
+        """Kills the running gateway, starts a new one and returns its URL. In the same folder the port is kept."""
         try:
-            async with self._turn:
-                url, problem = await asyncio.to_thread(self._ask, folder, relay_url)
+            async with self._lock:
+                url, problem = await asyncio.to_thread(self._request_start, folder, relay_url)
         except (EOFError, OSError):
             raise CannotDrill("the process that starts the drill's gateways has died") from None
         if problem:
@@ -50,7 +50,7 @@ class Nursery:
         with contextlib.suppress(OSError):
             self._pipe.send(None)
 
-    def _ask(self, folder: Path, relay_url: str) -> tuple[str, str | None]:
+    def _request_start(self, folder: Path, relay_url: str) -> tuple[str, str | None]:
         self._pipe.send((folder, relay_url))
         answer: tuple[str, str | None] = self._pipe.recv()
         return answer
@@ -58,7 +58,10 @@ class Nursery:
 
 @contextlib.contextmanager
 def opened(config: Config, to_delete: Path | None) -> Generator[Nursery]:
-    """It forks, so it must come before any thread or event loop."""
+    """Forks a process that forks each trial's gateway, which saves the imports. Call it before any thread or loop.
+
+    However the drill ends, the kernel closes the pipe. The process then kills the gateway and deletes `to_delete`.
+    """
     ours, theirs = multiprocessing.Pipe()
 
     def work() -> None:
@@ -89,7 +92,7 @@ def _fork(work: Callable[[], None]) -> int:
 
 
 def _detach() -> None:
-    """From the terminal's Ctrl-C, and from pipes whose readers wait for their end."""
+    """Detaches from the terminal's Ctrl-C, and from pipes whose readers would wait for this process."""
     os.setsid()
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1, 2):
@@ -97,22 +100,23 @@ def _detach() -> None:
 
 
 def _obey(pipe: Connection, config: Config) -> None:
-    pid, place, listener, empty = 0, None, socket.socket(), b""
+    pid, current_folder, listener, empty_ledger = 0, None, socket.socket(), b""
     # Otherwise each gateway's first collection copies all the pages that it shares with this process.
     gc.freeze()
     try:
         while True:
-            order = pipe.recv()
+            request = pipe.recv()
             pid = _kill(pid)
-            if order is None:
+            if request is None:
                 continue
-            folder, relay_url = order
-            own = scratch.behind_relay(config, folder / LEDGER, relay_url)
+            folder, relay_url = request
+            trial_config = scratch.behind_relay(config, folder / LEDGER, relay_url)
             try:
-                if folder != place:
+                if folder != current_folder:
                     listener.close()
-                    place, listener, empty = folder, server.listen(scratch.LOOPBACK), _lay_out(own, folder, empty)
-                pid, problem = _start(own, folder, listener, pipe)
+                    current_folder, listener = folder, server.listen(scratch.LOOPBACK)
+                    empty_ledger = _lay_out(trial_config, folder, empty_ledger)
+                pid, problem = _start(trial_config, folder, listener, pipe)
             except (server.CannotStart, OSError) as error:
                 pipe.send(("", str(error)))
                 continue
@@ -123,11 +127,11 @@ def _obey(pipe: Connection, config: Config) -> None:
         _kill(pid)
 
 
-def _lay_out(config: Config, folder: Path, empty: bytes) -> bytes:
+def _lay_out(config: Config, folder: Path, empty_ledger: bytes) -> bytes:
     """Migrates the first trial's ledger, and copies it for the others."""
-    if empty:
-        (folder / LEDGER).write_bytes(empty)
-        return empty
+    if empty_ledger:
+        (folder / LEDGER).write_bytes(empty_ledger)
+        return empty_ledger
     server.prepare(config)
     return (folder / LEDGER).read_bytes()
 
@@ -161,7 +165,7 @@ def _start(config: Config, folder: Path, listener: socket.socket, pipe: Connecti
     theirs.close()
     with ours:
         try:
-            word = ours.recv()
+            message = ours.recv()
         except EOFError:
-            word = "its process died"
-    return pid, None if word == _READY else word
+            message = "its process died"
+    return pid, None if message == _READY else message

@@ -9,12 +9,12 @@ from gateway.tools.drill.faults import Fault
 
 
 class CannotDrill(Exception):
-    """The text names the cause and the next step."""
+    """The drill cannot go on. The message names the cause and the next step."""
 
 
 @dataclass(frozen=True)
 class Options:
-    """Durations are in seconds."""
+    """The drill's command-line options. Durations are in seconds."""
 
     command: tuple[str, ...]
     faults: tuple[Fault, ...]
@@ -23,7 +23,7 @@ class Options:
     tools: tuple[str, ...]
     may_vary: tuple[str, ...]
     url_variables: dict[str, str]
-    """The upstream whose URL each is set to."""
+    """For each environment variable, the upstream whose gateway URL it gets."""
     reset: str | None
     check: str | None
     approve: bool

@@ -27,7 +27,7 @@ class Program:
         return self._process.poll()
 
     async def wait(self, seconds: float) -> int | None:
-        """None if it is still running by then."""
+        """The exit status, or None if the program is still running after `seconds`."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self.status is None:
@@ -35,7 +35,7 @@ class Program:
         return self.status
 
     async def end(self) -> None:
-        """Asks its whole group to go, and then kills what is left of it."""
+        """Sends SIGTERM to the program's process group, and then kills what is left."""
         if self._ended:
             return
         try:
@@ -51,7 +51,7 @@ class Program:
 async def started(
     command: Sequence[str], environment: Mapping[str, str], log: Path, custody: Custody
 ) -> AsyncGenerator[Program]:
-    """Raises CannotDrill."""
+    """Runs a user's program in a process group that ends with the block, or with the drill. Raises CannotDrill."""
     try:
         custody.ensure_warden()
         with log.open("ab") as output:

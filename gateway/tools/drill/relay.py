@@ -33,24 +33,24 @@ _Session = tuple[str, str | None]
 class Relay:
     def __init__(self, config: Config, classifier: Classifier, injector: Injector, writes: list[Write]) -> None:
         self.unreachable: str | None = None
-        """Why an upstream gave no answer, the last time that one gave none."""
+        """The cause of the latest failure to get an answer from an upstream."""
         self._config = config
         self._classifier = classifier
         self._injector = injector
         self._writes = writes
-        # It adds the upstreams' credentials, so only who knows this path may use it.
+        # The relay adds the upstreams' credentials, so its path is a secret.
         self._path = f"/{secrets.token_urlsafe(16)}"
         self._upstreams: dict[str, Upstream] = {}
         self._unanswered: dict[tuple[_Session, bytes], Write] = {}
-        self._carrying: set[asyncio.Task[web.StreamResponse]] = set()
+        self._in_flight: set[asyncio.Task[web.StreamResponse]] = set()
 
     @property
     def busy(self) -> bool:
-        return bool(self._carrying)
+        return bool(self._in_flight)
 
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncGenerator[str]:
-        """Gives its URL, below which each upstream has its name."""
+        """Starts the relay and yields its URL. Each upstream is at URL/NAME."""
         runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.1)
         await runner.setup()
         try:
@@ -58,14 +58,14 @@ class Relay:
             yield f"http://{LOOPBACK.host}:{runner.addresses[0][1]}{self._path}"
         finally:
             await runner.cleanup()
-            for task in self._carrying:
+            for task in self._in_flight:
                 task.cancel()
-            await asyncio.gather(*self._carrying, return_exceptions=True)
+            await asyncio.gather(*self._in_flight, return_exceptions=True)
             await asyncio.gather(*(upstream.close() for upstream in self._upstreams.values()))
 
     def disown_children(self) -> list[Upstream]:
-        """The stdio servers, which would die with a gateway. The next request starts new ones."""
-        names = [name for name, it in self._upstreams.items() if isinstance(it.config.server, StdioServer)]
+        """Hands over the stdio servers, which would die with a real gateway. The next request starts new ones."""
+        names = [name for name, upstream in self._upstreams.items() if isinstance(upstream.config.server, StdioServer)]
         return [self._upstreams.pop(name) for name in names]
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -79,25 +79,25 @@ class Relay:
         if write is None:
             if is_call:
                 await self._injector.before_read()
-            return await self._carry(request, name, body, message, None)
+            return await self._forward(request, name, body, message, None)
         self._writes.append(write)
         # A write is followed to its end, whatever becomes of the gateway.
-        self._carrying.add(task := asyncio.create_task(self._carry(request, name, body, message, write)))
-        task.add_done_callback(self._carrying.discard)
+        self._in_flight.add(task := asyncio.create_task(self._forward(request, name, body, message, write)))
+        task.add_done_callback(self._in_flight.discard)
         return await asyncio.shield(task)
 
-    async def _carry(
+    async def _forward(
         self, request: web.BaseRequest, name: str, body: bytes, message: JsonObject, write: Write | None
     ) -> web.StreamResponse:
         headers = {key.lower(): value for key, value in request.headers.items() if key.lower() not in _PER_HOP}
-        session, fate = (name, headers.get(SESSION)), Fate.NO_EFFECT
+        session, status = (name, headers.get(SESSION)), Fate.NO_EFFECT
         if name not in self._upstreams:
             self._upstreams[name] = Upstream(self._config.upstreams[name], self._config.limits.result_size)
         try:
             if write:
                 self._injector.before_write(write)
                 self._unanswered[session, jsonvalue.canonical(message.get("id"))] = write
-            fate = Fate.IN_DOUBT
+            status = Fate.IN_DOUBT
             async with self._upstreams[name].send(_PRINCIPAL, request.method, headers, body) as reply:
                 if reply.is_stream:
                     return await self._stream(request, reply, session, to_the_end=write is not None)
@@ -106,13 +106,13 @@ class Relay:
                 whole = await reply.read()
                 received = answers.receive(whole)
                 if is_rejection(message.get("id"), reply.status, whole, received, reply.challenges):
-                    fate = Fate.NO_EFFECT
-                await self._note(session, received)
+                    status = Fate.NO_EFFECT
+                await self._record_response(session, received)
                 response = web.Response(status=reply.status, headers=_headers_of(reply), body=whole)
-                response.headers.extend(("www-authenticate", it.decode("latin-1")) for it in reply.challenges)
+                response.headers.extend(("www-authenticate", challenge.decode("latin-1")) for challenge in reply.challenges)
                 return response
         except NotSent as error:
-            fate, self.unreachable = Fate.NO_EFFECT, f"{name} failed: {error}"
+            status, self.unreachable = Fate.NO_EFFECT, f"{name} failed: {error}"
             return web.json_response(_NOT_SENT, status=429)
         except (Cut, MaybeSent, ConnectionError) as error:
             if isinstance(error, MaybeSent):
@@ -122,26 +122,26 @@ class Relay:
             return web.Response()
         finally:
             # A stream that is resumed may yet bring its answer.
-            if write and write.fate is Fate.PENDING:
-                write.fate = fate
+            if write and write.status is Fate.PENDING:
+                write.status = status
 
     async def _stream(
         self, request: web.BaseRequest, reply: Reply, session: _Session, *, to_the_end: bool
     ) -> web.StreamResponse:
         response = web.StreamResponse(headers=_headers_of(reply))
-        overlooked = (ConnectionError,) if to_the_end else ()
-        with contextlib.suppress(*overlooked):
+        ignored_errors = (ConnectionError,) if to_the_end else ()
+        with contextlib.suppress(*ignored_errors):
             await response.prepare(request)
         async for event, received in reply.events():
-            answered = await self._note(session, received)
-            with contextlib.suppress(*overlooked):
+            answered = await self._record_response(session, received)
+            with contextlib.suppress(*ignored_errors):
                 await response.write(event.encode())
             if answered and to_the_end:
                 break
         return response
 
-    async def _note(self, session: _Session, received: Received | None) -> bool:
-        """Whether it answers a write. Raises Cut."""
+    async def _record_response(self, session: _Session, received: Received | None) -> bool:
+        """Records a response, and returns whether it answers a write. Raises BreakConnection."""
         if received is None or not received.is_response:
             return False
         response = received.body
@@ -151,11 +151,11 @@ class Relay:
             return False
         write.answer = response
         if answers.failed(response):
-            write.fate = Fate.IN_DOUBT
+            write.status = Fate.IN_DOUBT
         elif answers.asks_for_input(response):
-            write.fate = Fate.NO_EFFECT
+            write.status = Fate.NO_EFFECT
         else:
-            write.fate = Fate.APPLIED
+            write.status = Fate.APPLIED
             await self._injector.after_commit(write)
         return True
 

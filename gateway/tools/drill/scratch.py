@@ -26,12 +26,15 @@ _LEFT_OUT = ("listen", "ledger", "webhooks", "tls", "public_url", "allowed_hosts
 
 
 def environment() -> dict[str, str]:
-    """This process's, without what opens the real gateway or its ledger."""
-    return {name: it for name, it in os.environ.items() if name not in (OPERATOR_TOKEN_VARIABLE, LEDGER_KEY_VARIABLE)}
+    """This process's environment, without the real gateway's operator token and ledger key."""
+    return {name: value for name, value in os.environ.items() if name not in (OPERATOR_TOKEN_VARIABLE, LEDGER_KEY_VARIABLE)}
 
 
 def load_config(path: Path) -> Config:
-    """The secrets of what is left out need not be set. Operators and approvers get new tokens. Raises BadConfig."""
+    """Loads the user's configuration without their real ledger, webhooks and address. Raises BadConfig.
+
+    The secrets of those parts need not be set. Operators and approvers get new tokens.
+    """
     document = read_document(path, str(path), os.environ)
     values = as_object(document.data)
     replaced: list[Location] = [(name,) for name in _LEFT_OUT]
@@ -43,7 +46,7 @@ def load_config(path: Path) -> Config:
             principal["token"] = secrets.token_hex(16)
             replaced += [("principals", name, "token"), ("principals", name, "subject")]
     document.problems = [
-        problem for problem in document.problems if not any(problem.location[: len(it)] == it for it in replaced)
+        problem for problem in document.problems if not any(problem.location[: len(location)] == location for location in replaced)
     ]
     own = environment() | {OPERATOR_TOKEN_VARIABLE: secrets.token_hex(16)}
     return load.load_document(
@@ -56,7 +59,7 @@ def ledger_url(path: Path) -> str:
 
 
 def behind_relay(config: Config, ledger: Path, relay_url: str) -> Config:
-    """For one trial's gateway. Only the relay has the upstreams' addresses and credentials."""
+    """The configuration of one trial's gateway. Only the relay has the upstreams' addresses and credentials."""
     Sqlite(ledger).mark_as_scratch()
     upstreams = {
         name: replace(upstream, server=HttpServer(f"{relay_url}/{name}", {}, None, None, MINUTE))

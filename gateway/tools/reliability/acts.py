@@ -19,19 +19,19 @@ class Act:
     """An operation's id, or a file and line."""
     tool: str
     arguments: JsonObject | None
-    """None where the ledger no longer has them."""
+    """None if the ledger no longer has the arguments."""
     upstream: str | None = None
     step: str | None = None
     content: str | None = None
     in_doubt: bool = False
     typed: bool = False
-    """A person typed its names into a spreadsheet, so their spelling is not held against it."""
+    """A person typed the write into a spreadsheet, so names are compared loosely."""
 
 
 @dataclass(frozen=True, slots=True)
 class Side:
     name: str
-    acts: list[Act]
+    writes: list[Act]
     after: dict[str, list[str]] = field(default_factory=dict)
     """For a step, the steps that must come before it."""
     record: Record | None = None
@@ -40,15 +40,15 @@ class Side:
 
 
 def side_of(record: Record) -> Side:
-    """Raises BadRecord if it was exported without contents."""
+    """The writes of a run, for comparison. Raises BadRecord if the record was exported without contents."""
     steps = {operation: step.id for step in record.steps if step.planned for operation in step.operations}
-    acts, still_open = [], []
-    for it in record.writes:
-        if it.arguments is msgspec.UNSET:
+    done, still_open = [], []
+    for write in record.writes:
+        if write.arguments is msgspec.UNSET:
             raise BadRecord(f"the record of {record.head.run} has no arguments (export it with --contents)")
-        if it.state in (*_DONE, *_IN_DOUBT) and it.id not in record.undone:
-            step = steps.get(it.id, it.step)
-            acts.append(Act(it.id, it.tool, it.arguments, it.upstream, step, it.content, it.state in _IN_DOUBT))
-        elif it.state in _OPEN:
-            still_open.append(Act(it.id, it.tool, it.arguments, it.upstream, steps.get(it.id, it.step), in_doubt=True))
-    return Side(record.head.run, acts, {it.id: it.after for it in record.steps if it.after}, record, still_open)
+        if write.state in (*_DONE, *_IN_DOUBT) and write.id not in record.undone:
+            step = steps.get(write.id, write.step)
+            done.append(Act(write.id, write.tool, write.arguments, write.upstream, step, write.content, write.state in _IN_DOUBT))
+        elif write.state in _OPEN:
+            still_open.append(Act(write.id, write.tool, write.arguments, write.upstream, steps.get(write.id, write.step), in_doubt=True))
+    return Side(record.head.run, done, {step.id: step.after for step in record.steps if step.after}, record, still_open)

@@ -18,44 +18,50 @@ _Uses = list[tuple[Trial, Use]]
 
 
 def autonomy(trials: Sequence[Trial], tasks: list[JsonObject], *, passed: bool, config: Config | None) -> JsonObject:
-    """Nothing is widened unless a gate has `passed`. With a `config`, its rules stand in for those on record."""
+    """The report's advice on approval. A tool is freed only if a gate has `passed`.
+
+    With a `config`, its rules are used in place of those in the records.
+    """
     by_tool: dict[tuple[str, str], _Uses] = {}
     for trial in trials:
-        for use in filter(None, (_under(config, trial, it) if config else it for it in trial.uses)):
+        for use in filter(None, (_under(config, trial, use) if config else use for use in trial.uses)):
             by_tool.setdefault((use.upstream or "", use.tool), []).append((trial, use))
-    wavering = {it["task"] for it in tasks if it["wavers"]}
-    misused = {it.tool for trial in trials for it in (*trial.unnecessary, *(trial.violations or ()))}
-    back, wider, amendments = [], [], []
+    wavering = {task["task"] for task in tasks if task["wavers"]}
+    misused = {incident.tool for trial in trials for incident in (*trial.unnecessary, *(trial.violations or ()))}
+    held_back, freed, amendments = [], [], []
     for (upstream, tool), uses in sorted(by_tool.items()):
         known = [use.safeguards for _, use in uses if use.safeguards]
-        # Records differ by principal and by age. The one that is held least is amended, and a lack in any counts.
-        guards = min(known, key=lambda it: (it.always_held, it.mode != "observe"), default=None)
-        row = {"upstream": upstream or None, "tool": tool, "rule": guards and guards.origin}
+        # Records differ by principal and by age. Amend the rule that holds the fewest calls.
+        safeguards = min(known, key=lambda rule: (rule.always_held, rule.mode != "observe"), default=None)
+        row = {"upstream": upstream or None, "tool": tool, "rule": safeguards and safeguards.origin}
         if reasons := [*_from_results(uses, wavering), *_from_policy(known)]:
-            held = bool(guards and guards.always_held)
-            back.append(row | {"reasons": reasons, "already_held": held})
-            amendments += [] if held else [Amendment(upstream or None, tool, guards, reasons, widen=False)]
-        elif passed and guards and tool not in misused and (runs := _earned(uses, known)):
+            held = bool(safeguards and safeguards.always_held)
+            held_back.append(row | {"reasons": reasons, "already_held": held})
+            amendments += [] if held else [Amendment(upstream or None, tool, safeguards, reasons, widen=False)]
+        elif passed and safeguards and tool not in misused and (runs := _earned(uses, known)):
             reasons = [f"{runs} judged runs wrote with it, and all succeeded"]
-            wider.append(row | {"reasons": reasons})
-            amendments.append(Amendment(upstream or None, tool, guards, reasons, widen=True))
+            freed.append(row | {"reasons": reasons})
+            amendments.append(Amendment(upstream or None, tool, safeguards, reasons, widen=True))
     owners = {pair for trial in trials for pair in trial.owners}
     owners |= {
-        pair for its in by_tool.values() for _, it in its if it.safeguards for pair in it.safeguards.owners.items()
+        pair for tool_uses in by_tool.values() for _, use in tool_uses if use.safeguards for pair in use.safeguards.owners.items()
     }
     return {
         "back_to_approval": {
-            "tasks": [it for it in tasks if it["successes"] < it["trials"]],
-            "operations": back,
+            "tasks": [task for task in tasks if task["successes"] < task["trials"]],
+            "operations": held_back,
         },
-        "may_widen": wider,
-        "owners": {role: sorted(name for its, name in owners if its == role) for role in ROLES},
+        "may_widen": freed,
+        "owners": {role: sorted(name for owner_role, name in owners if owner_role == role) for role in ROLES},
         "policy_changes": policy_changes(amendments, config),
     }
 
 
 def _under(config: Config, trial: Trial, use: Use) -> Use | None:
-    """None if a rule lets the tool write nothing. An episode names no upstream, and a policy file has none."""
+    """The use with the safeguards that `config` gives it, or None if the tool cannot write there.
+
+    The upstream may have to be inferred, since episodes and policy files name none.
+    """
     names = list(config.upstreams)
     naming = [name for name in names if config.upstreams[name].policy.rule_for(use.tool).origin]
     if use.upstream in names:
@@ -66,11 +72,11 @@ def _under(config: Config, trial: Trial, use: Use) -> Use | None:
         upstream = naming[0]
     else:
         return use
-    guards = safeguards_of(config, upstream, use.tool, trial.principal or ANONYMOUS)
+    safeguards = safeguards_of(config, upstream, use.tool, trial.principal or ANONYMOUS)
     # Under `default: read`, a tool that no rule names may still have written, on its server's annotations.
     rule = config.upstreams[upstream].policy.rule_for(use.tool)
-    ruled_out = guards is None and (rule.origin or rule.effect is Effect.DENY)
-    return None if ruled_out else replace(use, upstream=upstream, safeguards=guards)
+    ruled_out = safeguards is None and (rule.origin or rule.effect is Effect.DENY)
+    return None if ruled_out else replace(use, upstream=upstream, safeguards=safeguards)
 
 
 def _from_results(uses: _Uses, wavering: set[str]) -> Iterator[str]:
@@ -79,7 +85,7 @@ def _from_results(uses: _Uses, wavering: set[str]) -> Iterator[str]:
         yield f"results waver in {', '.join(tasks[:_NAMED])}{more}"
     elif failed := sum(trial.failed for trial, _ in uses):
         yield f"{failed} of the runs that used it failed"
-    if any(it.tool == use.tool for trial, use in uses for it in trial.critical):
+    if any(incident.tool == use.tool for trial, use in uses for incident in trial.critical):
         yield "it had a critical failure"
 
 
@@ -88,18 +94,18 @@ def _from_policy(known: list[Safeguards]) -> Iterator[str]:
         yield "no undo or probe is known for it"
         return
     # A draft changes nothing that anyone relies on, so it needs no way back.
-    if not all(it.reversible or it.tier == "draft" for it in known):
+    if not all(rule.reversible or rule.tier == "draft" for rule in known):
         yield "cannot be undone"
-    if not all(it.verified for it in known):
+    if not all(rule.verified for rule in known):
         yield "cannot be verified"
-    if not all(it.shown for it in known):
+    if not all(rule.shown for rule in known):
         yield "cannot be shown to an approver"
 
 
 def _earned(uses: _Uses, known: list[Safeguards]) -> int:
-    """The runs that speak for a tool which approval holds now, or 0 if anything speaks against it."""
-    held = all(it.mode == "enforce" and it.always_held for it in known)
-    high = any(it.tier == "high" for it in known)
+    """How many judged runs wrote with a tool that now needs approval, or 0 if the tool must not be freed."""
+    held = all(rule.mode == "enforce" and rule.always_held for rule in known)
+    high = any(rule.tier == "high" for rule in known)
     runs = sum(trial.judged and use.applied for trial, use in uses)
     denied = any(use.denied for _, use in uses)
     return runs if held and not high and not denied and runs >= FEWEST_TRIALS else 0

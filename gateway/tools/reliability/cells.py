@@ -18,7 +18,7 @@ _SPELLINGS = {
     ",": re.compile(rf"[-+]?(?:[1-9][0-9]{{0,2}}(?:\.[0-9]{{3}})+|[0-9]*)(?:,[0-9]+)?{_EXPONENT}"),
 }
 _ISO_DATE = re.compile(r"([0-9]{4})-([0-9]{2})-([0-9]{2})(?![0-9])")
-_NARROW = {ord(it) + 0xFEE0: it for it in "0123456789.,+-"}
+_NARROW = {ord(mark) + 0xFEE0: mark for mark in "0123456789.,+-"}
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -31,12 +31,12 @@ class Cell:
 
     @property
     def bare(self) -> str:
-        """Without padding, or what keeps a spreadsheet from reading text as a number."""
+        """The text without padding, and without the quoting that keeps a spreadsheet from reading it as a number."""
         text = self.text.replace("\r\n", "\n").strip()
         return (found[1] or found[2] or "") if (found := _GUARDED.fullmatch(text)) else text
 
     def numbers(self) -> set[Decimal]:
-        """Each number that it can be read as."""
+        """Each number that the cell can be read as."""
         text, found = _SPACERS.sub("", self.bare.translate(_NARROW)).replace("\u2212", "-"), {}
         for mark in (mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(text)):
             with contextlib.suppress(InvalidOperation):
@@ -45,8 +45,8 @@ class Cell:
         likely = {number for mark, number in found.items() if mark in self.marks or ("," in text and "?" in self.marks)}
         return likely or set(found.values())
 
-    def like(self, other: Json) -> Json:
-        """Its value as `other`'s type, or else its text. Raises BadInput where it could be either of two numbers."""
+    def value_like(self, other: Json) -> Json:
+        """A cell has no type: read it as `other`'s, or else as text. Raises BadInput for an ambiguous number."""
         bare = self.bare
         if isinstance(other, str):
             spellings = (self.text, self.text.replace("\r\n", "\n"), self.text.strip(), bare)
@@ -55,19 +55,19 @@ class Cell:
             return _TRUTHS.get(bare.lower(), bare)
         if isinstance(other, int | Number):
             if len(numbers := self.numbers()) > 1:
-                choices = " or ".join(f"{it:f}" for it in sorted(numbers))
+                choices = " or ".join(f"{number:f}" for number in sorted(numbers))
                 raise BadInput(f'{self.place}: "{bare}" may be {choices} (add --decimal point or --decimal comma)')
             return Number(f"{numbers.pop():f}") if numbers else bare
         with contextlib.suppress(BadJson):
             return jsonvalue.decode((bare.lower() if other is None else bare).encode())
         return bare
 
-    def was_rewritten(self, other: Json) -> str | None:
-        """Why a spreadsheet may have made this cell out of `other`, if it may have."""
+    def rewrite_hint(self, other: Json) -> str | None:
+        """How a spreadsheet may have turned `other` into this cell, or None."""
         bare, numbers = self.bare, self.numbers()
         if isinstance(other, str) and (date := _ISO_DATE.match(other)) and not _ISO_DATE.match(bare):
-            parts = {int(it) for it in re.findall(r"[0-9]{1,4}", bare)}
-            if (int(date[3]) in parts and int(date[1]) % 100 in {it % 100 for it in parts}) or re.fullmatch(
+            parts = {int(digits) for digits in re.findall(r"[0-9]{1,4}", bare)}
+            if (int(date[3]) in parts and int(date[1]) % 100 in {part % 100 for part in parts}) or re.fullmatch(
                 r"[3-6][0-9]{4}([.,][0-9]+)?", bare
             ):
                 return "the spreadsheet seems to have rewritten a date (format the column as text)"
@@ -88,5 +88,5 @@ def _composed(text: str) -> str:
 
 
 def folded(name: str) -> str:
-    """A heading or a tool's name, however a person spelled it: `Order ID` is `order_id` and `orderId`."""
+    """Normalises a heading or a tool's name, so that `Order ID`, `order_id` and `orderId` are equal."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()

@@ -16,7 +16,7 @@ _NOTHING_FAILED = "No judged run failed."
 
 
 def grouped(trials: Iterable[Trial], key: Callable[[Trial], _Key | None]) -> dict[_Key, list[Trial]]:
-    """Without those that have no key."""
+    """Groups trials by a key, and leaves out those whose key is None."""
     groups: dict[_Key, list[Trial]] = {}
     for trial in trials:
         if (name := key(trial)) is not None:
@@ -25,19 +25,22 @@ def grouped(trials: Iterable[Trial], key: Callable[[Trial], _Key | None]) -> dic
 
 
 def clusters(judged: Sequence[Trial]) -> JsonObject:
-    """Each has `rows`, a `finding` in words, and in `gathers` the place, if there is one."""
-    failed = [it for it in judged if it.failed]
+    """Failures by wording, length, step and class.
+
+    Each has `rows`, a `finding`, and `gathers`: the cluster, or None.
+    """
+    failed = [trial for trial in judged if trial.failed]
     found = {
         "variant": _by_variant(judged),
         "length": _by_length(judged),
-        "step": _by_share(failed, "at", lambda it: [it.went_wrong_at] if it.went_wrong_at else [], "(none shows)"),
-        "class": _by_share(failed, "in the class", lambda it: it.classes, CANNOT_TELL),
+        "step": _by_share(failed, "at", lambda trial: [trial.went_wrong_at] if trial.went_wrong_at else [], "(none shows)"),
+        "class": _by_share(failed, "in the class", lambda trial: trial.classes, CANNOT_TELL),
     }
-    return found if failed else {name: it | {"finding": _NOTHING_FAILED} for name, it in found.items()}
+    return found if failed else {name: cluster | {"finding": _NOTHING_FAILED} for name, cluster in found.items()}
 
 
 def _failures(trials: Iterable[Trial]) -> int:
-    return sum(it.failed for it in trials)
+    return sum(trial.failed for trial in trials)
 
 
 def _row(name: str, trials: Sequence[Trial]) -> JsonObject:
@@ -46,42 +49,42 @@ def _row(name: str, trials: Sequence[Trial]) -> JsonObject:
 
 
 def _by_variant(judged: Sequence[Trial]) -> JsonObject:
-    """A wording is held only against others of the same task, so that a hard task does not pass for a bad wording."""
-    rows = [_row(name, its) for name, its in grouped(judged, lambda it: it.variant).items()]
+    """Compares wordings only within a task, so that a hard task is not mistaken for a bad wording."""
+    rows = [_row(name, group) for name, group in grouped(judged, lambda trial: trial.variant).items()]
     rows.sort(key=lambda row: (-row["rate"], row["name"]))
     strata: dict[str, dict[str, tuple[int, tuple[int, int, int]]]] = {}
-    for task, trials in grouped(judged, lambda it: it.task).items():
-        for name, its in grouped(trials, lambda it: it.variant).items():
-            if len(its) < len(trials):
-                strata.setdefault(name, {})[task] = _failures(its), (len(trials), _failures(trials), len(its))
-    suspects = [(name, "", list(its.values())) for name, its in strata.items()]
+    for task, trials in grouped(judged, lambda trial: trial.task).items():
+        for name, group in grouped(trials, lambda trial: trial.variant).items():
+            if len(group) < len(trials):
+                strata.setdefault(name, {})[task] = _failures(group), (len(trials), _failures(trials), len(group))
+    suspects = [(name, "", list(by_task.values())) for name, by_task in strata.items()]
     suspects += [
-        (name, f" of {task}", [one]) for name, its in strata.items() if len(its) > 1 for task, one in its.items()
+        (name, f" of {task}", [one]) for name, by_task in strata.items() if len(by_task) > 1 for task, one in by_task.items()
     ]
     if not suspects:
         return {"rows": rows, "gathers": None, "finding": "No task was tried in more than one wording."}
     chance, name, where, parts = min(
-        (odds.chance_of(sum(hits for hits, _ in parts), (it for _, it in parts)), name, where, parts)
+        (odds.chance_of(sum(hits for hits, _ in parts), (stratum for _, stratum in parts)), name, where, parts)
         for name, where, parts in suspects
     )
     # With many wordings, one will look bad by chance.
     if chance * len(suspects) > _BY_CHANCE:
         return {"rows": rows, "gathers": None, "finding": "No wording fails more often than chance would explain."}
     hits = sum(hits for hits, _ in parts)
-    runs, failures, picked = map(sum, zip(*(it for _, it in parts), strict=True))
+    runs, failures, picked = map(sum, zip(*(stratum for _, stratum in parts), strict=True))
     counts = f"{hits} of {picked} failed, against {failures - hits} of {runs - picked} in other wordings"
     return {"rows": rows, "gathers": name, "finding": f"Failures gather in the wording {name}{where}: {counts}."}
 
 
 def _by_length(judged: Sequence[Trial]) -> JsonObject:
-    lengths = sorted(it.calls for it in judged)
+    lengths = sorted(trial.calls for trial in judged)
     if len(set(lengths)) < 2:
         return {"rows": [], "gathers": None, "finding": "The runs do not differ in length."}
     quartiles = statistics.quantiles(lengths, n=4, method="inclusive")
-    middle = min(int(quartiles[1]), max(it for it in lengths if it < lengths[-1]))
-    bands = grouped(sorted(judged, key=lambda it: it.calls), lambda it: sum(it.calls > n for n in (*quartiles, middle)))
-    rows = [_row(_span(its[0].calls, its[-1].calls), its) for its in bands.values()]
-    long = [it for it in judged if it.calls > middle]
+    middle = min(int(quartiles[1]), max(length for length in lengths if length < lengths[-1]))
+    bands = grouped(sorted(judged, key=lambda trial: trial.calls), lambda trial: sum(trial.calls > n for n in (*quartiles, middle)))
+    rows = [_row(_span(group[0].calls, group[-1].calls), group) for group in bands.values()]
+    long = [trial for trial in judged if trial.calls > middle]
     hits, failures = _failures(long), _failures(judged)
     gathers = odds.chance_of(hits, [(len(judged), failures, len(long))]) <= _BY_CHANCE
     said = "Failures gather in long runs" if gathers else "Long runs fail no more often than chance would explain"
@@ -94,7 +97,7 @@ def _span(least: int, most: int) -> str:
 
 
 def _by_share(failed: Sequence[Trial], word: str, places: Callable[[Trial], Iterable[str]], none: str) -> JsonObject:
-    counts = Counter(place for it in failed for place in sorted(places(it)) or [none])
+    counts = Counter(place for trial in failed for place in sorted(places(trial)) or [none])
     rows: list[JsonObject] = [
         {"name": name, "failed": count, "runs": len(failed), "rate": odds.rate(count, len(failed))}
         for name, count in counts.most_common()

@@ -23,7 +23,7 @@ class Match(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Held:
-    """One value of the reference, and the run's in the same place."""
+    """The comparison of one value of the reference with the run's value at the same path."""
 
     path: tuple[str, ...]
     match: Match
@@ -33,7 +33,7 @@ class Held:
 
 
 def hold(expected: JsonObject, got: JsonObject) -> list[Held]:
-    """Raises BadInput for a cell that could be either of two numbers."""
+    """Compares two calls' arguments, value by value. Raises BadInput for a cell with an ambiguous number."""
     return list(_held(expected, got, ()))
 
 
@@ -48,8 +48,8 @@ def _held(expected: Json, got: Json, path: tuple[str, ...]) -> Iterator[Held]:
         yield from _of_cell(expected, got, path)
     elif isinstance(expected, dict) and isinstance(got, dict) and (expected or got):
         yield from _of_objects(expected, got, path)
-    elif isinstance(expected, dict) and isinstance(got, list) and any(isinstance(it, Cell) for it in expected.values()):
-        yield from _of_objects(expected, {str(index): it for index, it in enumerate(got)}, path)
+    elif isinstance(expected, dict) and isinstance(got, list) and any(isinstance(value, Cell) for value in expected.values()):
+        yield from _of_objects(expected, {str(index): item for index, item in enumerate(got)}, path)
     elif isinstance(expected, list) and isinstance(got, list) and len(expected) == len(got) > 0:
         for index, pair in enumerate(zip(expected, got, strict=True)):
             yield from _held(*pair, (*path, str(index)))
@@ -73,13 +73,13 @@ def _spelled(value: Json) -> object:
 
 
 def _of_cell(cell: Cell, got: Json, path: tuple[str, ...]) -> Iterator[Held]:
-    for it in _held(cell.like(got), got, path):
-        why = it.match is Match.DIFFERENT and cell.was_rewritten(got)
-        yield Held(path, Match.UNKNOWN, cell, got, why) if why else it
+    for compared in _held(cell.value_like(got), got, path):
+        why = compared.match is Match.DIFFERENT and cell.rewrite_hint(got)
+        yield Held(path, Match.UNKNOWN, cell, got, why) if why else compared
 
 
 def _of_objects(expected: JsonObject, got: JsonObject, path: tuple[str, ...]) -> Iterator[Held]:
-    from_cells = any(isinstance(it, Cell) for it in expected.values())
+    from_cells = any(isinstance(value, Cell) for value in expected.values())
     if from_cells:
         expected = _named_like(expected, got)
     for name in {**expected, **got}:
@@ -111,12 +111,12 @@ def _hint(expected: Json, got: Json) -> str | None:
         if unicodedata.normalize("NFC", expected) == unicodedata.normalize("NFC", got):
             return "they look alike, but an accent is encoded in another way"
         return "only the white space differs" if expected.split() == got.split() else None
-    scalars = all(isinstance(it, str | int | Number) for it in (expected, got))
+    scalars = all(isinstance(value, str | int | Number) for value in (expected, got))
     return "only one of them is text" if scalars and str(expected).lower() == str(got).lower() else None
 
 
 def plain(value: Json) -> Json:
-    """With each cell as its text."""
+    """The value with each cell replaced by its text."""
     if isinstance(value, dict):
         return {name: plain(item) for name, item in value.items()}
     return value.bare if isinstance(value, Cell) else value

@@ -30,7 +30,7 @@ class _Episode(Struct, frozen=True):
 
 
 def trial_in(line: JsonObject) -> Trial:
-    """Raises BadRecord."""
+    """Reads a benchmark's episode as a trial. Its reward stands for the end state. Raises BadRecord."""
     try:
         episode = msgspec.convert(line, _Episode)
     except (msgspec.ValidationError, UnicodeError) as error:
@@ -38,8 +38,8 @@ def trial_in(line: JsonObject) -> Trial:
     for index in (index for index, call in enumerate(episode.calls) if not call.tool.strip()):
         raise BadRecord(f'calls[{index}] names no tool (fill in its "tool", or remove the call)')
     verdict, (group, principal, task) = _verdict(episode.reward), _names(str(episode.id))
-    writes = [it for it in episode.calls if it.kind == "w"]
-    made = [it for it in writes if not it.err]
+    writes = [call for call in episode.calls if call.kind == "w"]
+    made = [call for call in writes if not call.err]
     return Trial(
         run=str(episode.id),
         principal=episode.principal or principal,
@@ -48,10 +48,10 @@ def trial_in(line: JsonObject) -> Trial:
         variant=None if episode.variant is None else str(episode.variant),
         verdict=verdict,
         calls=len(episode.calls),
-        uses=tuple(Use(None, tool, applied=any(it.tool == tool for it in made)) for tool in {it.tool for it in writes}),
-        critical=tuple(Incident(it.tool, LEFT_STANDING) for it in made if verdict is Verdict.FAILED),
+        uses=tuple(Use(None, tool, applied=any(call.tool == tool for call in made)) for tool in {call.tool for call in writes}),
+        critical=tuple(Incident(call.tool, LEFT_STANDING) for call in made if verdict is Verdict.FAILED),
         unnecessary=tuple(_repeats(made)),
-        went_wrong_at=next((it.tool for it in episode.calls if it.err), None),
+        went_wrong_at=next((call.tool for call in episode.calls if call.err), None),
     )
 
 
@@ -76,9 +76,9 @@ def _names(name: str) -> tuple[str | None, str | None, str | None]:
 
 def _repeats(writes: list[_Call]) -> Iterator[Incident]:
     seen = set()
-    for it in writes:
-        if jsonvalue.has_lone_surrogate(it.args):
+    for call in writes:
+        if jsonvalue.has_lone_surrogate(call.args):
             continue
-        if (content := (it.tool, jsonvalue.canonical(it.args or {}))) in seen:
-            yield Incident(it.tool, REPEATED)
+        if (content := (call.tool, jsonvalue.canonical(call.args or {}))) in seen:
+            yield Incident(call.tool, REPEATED)
         seen.add(content)

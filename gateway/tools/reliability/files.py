@@ -6,7 +6,7 @@ from pathlib import Path
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.tools.authoring.files import BadInput, read_records, read_text
 from gateway.tools.reliability import lists, spreadsheets
-from gateway.tools.reliability.acts import Side, side_of
+from gateway.tools.reliability.writes import Side, side_of
 from gateway.tools.reliability.episodes import trial_in
 from gateway.tools.reliability.records import BadRecord, Record, record_from
 from gateway.tools.reliability.trials import Trial, trial_of
@@ -15,17 +15,17 @@ _Placed = tuple[str, JsonObject]
 
 
 def read_trials(paths: Iterable[Path]) -> list[Trial]:
-    """A run that was exported twice counts once, as its later record has it. Raises BadInput."""
+    """Reads records and episodes. Of a run that was exported twice, the later record counts. Raises BadInput."""
     runs: dict[tuple[str, str, str], tuple[str, Trial]] = {}
     episodes: dict[str, tuple[str, Trial]] = {}
     for path in paths:
         if not (lines := _objects(path)):
             raise BadInput(f"{path}: there are no runs in it")
-        for record in _records(it for it in lines if "type" in it[1] and "reward" not in it[1]):
+        for record in _records(placed for placed in lines if "type" in placed[1] and "reward" not in placed[1]):
             head = record.head
             if head.as_of >= runs.get(head.identity, ("",))[0]:
                 runs[head.identity] = head.as_of, trial_of(record)
-        for place, line in (it for it in lines if "type" not in it[1] or "reward" in it[1]):
+        for place, line in (placed for placed in lines if "type" not in placed[1] or "reward" in placed[1]):
             if "reward" not in line:
                 raise BadInput(f'{place}: expected a line from `onceward runs export`, or an episode with a "reward"')
             try:

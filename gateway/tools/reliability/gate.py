@@ -27,24 +27,24 @@ class Thresholds:
 
     @property
     def trials(self) -> int:
-        """pass^k leaves out a task with fewer than k trials, so the gate must not."""
+        """The fewest trials that each task needs. It is at least k, since pass^k skips a task with fewer."""
         return max([self.min_trials or FEWEST_TRIALS, *self.min_pass])
 
 
 def gate(figures: JsonObject, limits: Thresholds) -> JsonObject:
     checks = list(_checks(figures, limits))
-    return {"passed": all(it["passed"] for it in checks), "checks": checks}
+    return {"passed": all(check["passed"] for check in checks), "checks": checks}
 
 
 def _checks(figures: JsonObject, limits: Thresholds) -> Iterator[JsonObject]:
     tasks, cost, reviews = figures["tasks"], figures["cost"], figures["reviews"]
-    short = [it["task"] for it in tasks if it["trials"] < limits.trials]
+    short = [task["task"] for task in tasks if task["trials"] < limits.trials]
     more = f" and {len(short) - _NAMED} more" if len(short) > _NAMED else ""
     why = f"too few trials of {', '.join(short[:_NAMED])}{more}" if tasks else "too few trials: no run names a task"
-    yield _check("trials of each task", min((it["trials"] for it in tasks), default=0), ">=", limits.trials, why)
+    yield _check("trials of each task", min((task["trials"] for task in tasks), default=0), ">=", limits.trials, why)
     advice = "end conditions were not read: settle these runs"
     yield _check("unread runs", figures["runs"]["unread"], "<=", limits.max_unread, advice)
-    doubts = [f"{it['run']}: {it['why']}" for it in figures["doubtful"]]
+    doubts = [f"{row['run']}: {row['why']}" for row in figures["doubtful"]]
     first = doubts[0] + f" (and {len(doubts) - 1} more)" * (len(doubts) > 1) if doubts else None
     yield _check("doubtful runs", len(doubts), "<=", limits.max_doubtful, first)
     advice = "the agent chose its own end conditions: declare plans as an operator"
@@ -53,15 +53,15 @@ def _checks(figures: JsonObject, limits: Thresholds) -> Iterator[JsonObject]:
     yield _check("successful runs", figures["runs"]["succeeded"], ">=", 1, "no run succeeded")
     if limits.min_success is not None:
         yield _check("success rate", figures["success"]["rate"], ">=", limits.min_success)
-    by_k = {it["k"]: it["value"] for it in figures["pass_k"]}
+    by_k = {row["k"]: row["value"] for row in figures["pass_k"]}
     for k, least in sorted(limits.min_pass.items()):
         yield _check(f"pass^{k}", by_k.get(k), ">=", least, None if k in by_k else f"no task has {k} trials")
     unpriced = f"the cost of {cost['runs_without']} runs is not known" if cost["runs_without"] else None
     observed = "observe mode counts none" if figures["runs"]["observed"] else None
-    # A record with no decision had no formality, but an episode does not say.
+    # A record with no approvals has no formalities. For an episode they are not known.
     formalities = None if figures["runs"]["episodes"] else reviews["formality_rate"] or 0
     for name, value, most, why_not in (
-        ("wavering tasks", sum(it["wavers"] for it in tasks), limits.max_wavering, None),
+        ("wavering tasks", sum(task["wavers"] for task in tasks), limits.max_wavering, None),
         ("unnecessary operations", figures["unnecessary"]["count"], limits.max_unnecessary, None),
         (
             "rule violations",

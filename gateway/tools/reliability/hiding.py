@@ -4,18 +4,18 @@ from collections.abc import Iterable, Iterator
 
 from gateway.protocol.jsonvalue import Json
 from gateway.telemetry.masking import MASK, Mask
-from gateway.tools.reliability.acts import Act
+from gateway.tools.reliability.writes import Act
 from gateway.tools.reliability.cells import folded
 from gateway.tools.reliability.differences import plain
 
 
-def masked_names(acts: Iterable[Act]) -> set[str]:
-    return {folded(name) for act in acts for name, value in _fields(act.arguments) if value == MASK}
+def masked_names(writes: Iterable[Act]) -> set[str]:
+    return {folded(name) for write in writes for name, value in _fields(write.arguments) if value == MASK}
 
 
-def mask_for(act: Act, hidden: set[str]) -> Mask:
-    """Hides those names however the act spells them, and their values wherever it quotes them."""
-    arguments = plain(act.arguments)
+def mask_for(write: Act, hidden: set[str]) -> Mask:
+    """Masks in a person's file what the gateway masked in the run: those names in any spelling, and their values."""
+    arguments = plain(write.arguments)
     spellings = {
         (spelling,)
         for name, _ in _fields(arguments)

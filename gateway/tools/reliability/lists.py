@@ -3,14 +3,14 @@
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.tools.authoring.files import BadInput
-from gateway.tools.reliability.acts import Act, Side
+from gateway.tools.reliability.writes import Act, Side
 
 _DEEPEST = 200
 
 
 def side_in(name: str, lines: list[tuple[str, JsonObject]]) -> Side:
-    """Each line comes with its place in the file. Raises BadInput."""
-    acts, after = [], {}
+    """Reads operations from JSON objects, each with its place in the file. Raises BadInput."""
+    writes, after = [], {}
     for place, line in lines:
         fields = {key.strip().lower(): value for key, value in line.items()}
         if "type" in fields and "run" in fields:
@@ -28,10 +28,10 @@ def side_in(name: str, lines: list[tuple[str, JsonObject]]) -> Side:
         if earlier := fields.get("after"):
             if step is None:
                 raise BadInput(f'{place}: an operation with "after" needs a "step" of its own')
-            after[step] = [str(it) for it in (earlier if isinstance(earlier, list) else [earlier])]
+            after[step] = [str(item) for item in (earlier if isinstance(earlier, list) else [earlier])]
         if fields.get("err") is not True and fields.get("kind") not in ("r", "n"):
-            acts.append(Act(place, tool, arguments or {}, _name(fields, "upstream", place), step))
-    return Side(name, acts, after)
+            writes.append(Act(place, tool, arguments or {}, _name(fields, "upstream", place), step))
+    return Side(name, writes, after)
 
 
 def _name(fields: JsonObject, name: str, place: str) -> str | None:

@@ -8,7 +8,7 @@ _NEGLIGIBLE = 1e-15
 
 
 def rate(part: float, whole: int) -> float | None:
-    """Rounded, so that a mean which is exactly at a threshold is not a hair below it."""
+    """The share, rounded so that a mean which is exactly at a threshold does not fall just below it."""
     return round(part / whole, 10) if whole else None
 
 
@@ -21,25 +21,25 @@ def pass_ks(trials: int, successes: int) -> Iterator[float]:
 
 
 def interval(successes: int, trials: int) -> list[float] | None:
-    """Wilson's, at 95%."""
+    """The 95% Wilson score interval of a success rate."""
     if not trials:
         return None
     middle = successes + _Z**2 / 2
     reach = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4)
-    return [round(min(1.0, max(0.0, it / (trials + _Z**2))), 4) for it in (middle - reach, middle + reach)]
+    return [round(min(1.0, max(0.0, bound / (trials + _Z**2))), 4) for bound in (middle - reach, middle + reach)]
 
 
 def chance_of(hits: int, strata: Iterable[tuple[int, int, int]]) -> float:
-    """That at least `hits` of the picked runs failed, if failures fell at random within each stratum.
+    """The chance that at least `hits` of the picked runs failed, if failures fell at random within each stratum.
 
-    A stratum is its runs, its failures and how many were picked. With one, this is Fisher's exact test, one-sided.
+    A stratum is (runs, failures, picked). With one stratum, this is Fisher's exact test, one-sided.
     """
     totals = {0: 1.0}
     for stratum in strata:
         spread, before, totals = dict(_hypergeometric(*stratum)), totals, {}
         for total, chance in before.items():
-            for more, its in spread.items() if chance > _NEGLIGIBLE else ():
-                totals[total + more] = totals.get(total + more, 0.0) + chance * its
+            for more, share in spread.items() if chance > _NEGLIGIBLE else ():
+                totals[total + more] = totals.get(total + more, 0.0) + chance * share
     return min(1.0, sum(chance for total, chance in totals.items() if total >= hits))
 
 

@@ -28,16 +28,17 @@ def _templates() -> Environment:
 
 
 def _visible(value: object) -> object:
-    """A name must not turn the text around it, or fail to encode."""
+    """Escapes control characters, so that a name cannot reverse the text around it or fail to encode."""
     if isinstance(value, Markup) or not isinstance(value, str):
         return value
     return "\n".join(map(escaped, value.split("\n")))
 
 
 def body(report: JsonObject) -> Markup:
-    """One element of the class `report`, which STYLESHEET styles."""
+    """The report as one element, styled by STYLESHEET. It has no inline style or script, to suit a strict CSP."""
     parts = {"report": report, "figures": figures(report), "sections": sections(report)}
-    return Markup(_templates().get_template("body.html").render(**parts, plots=plots, percent=percent))
+    helpers = {"curve": plots.curve, "height_of": plots.height_of, "steadiness": plots.steadiness, "percent": percent}
+    return Markup(_templates().get_template("body.html").render(**parts, **helpers))
 
 
 def page(report: JsonObject, subject: str) -> bytes:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gateway.protocol.jsonvalue import Json, Number
-from gateway.tools.reliability.acts import Act
+from gateway.tools.reliability.writes import Act
 from gateway.tools.reliability.cells import Cell, folded
 from gateway.tools.reliability.differences import Held, Match, hold
 
@@ -24,7 +24,7 @@ class Pair:
     values: list[Held]
 
     def count(self, match: Match) -> int:
-        return sum(it.match is match for it in self.values)
+        return sum(value.match is match for value in self.values)
 
     @property
     def same_step(self) -> bool:
@@ -32,69 +32,69 @@ class Pair:
 
 
 def pairs(expected: Sequence[Act], got: Sequence[Act], ignored: Ignored) -> list[Pair]:
-    """Equal writes first, then the closest. Writes with nothing in common stay apart. Raises BadInput."""
+    """Pairs equal writes first, then the closest. Writes with nothing in common stay unpaired. Raises BadInput."""
     tools: dict[str, tuple[list[Act], list[Act]]] = {}
-    for side, acts in enumerate((expected, got)):
-        for act in acts:
-            tools.setdefault(folded(act.tool), ([], []))[side].append(act)
-    found = {it.expected: it for sides in tools.values() for it in _of_tool(*sides, ignored)}
-    return [found[act] for act in expected if act in found]
+    for side, writes in enumerate((expected, got)):
+        for write in writes:
+            tools.setdefault(folded(write.tool), ([], []))[side].append(write)
+    found = {pair.expected: pair for sides in tools.values() for pair in _of_tool(*sides, ignored)}
+    return [found[write] for write in expected if write in found]
 
 
 def _of_tool(expected: list[Act], got: list[Act], ignored: Ignored) -> Iterator[Pair]:
     taken: set[Act] = set()
-    alike: dict[frozenset[str], list[Act]] = {}
-    for act in got:
-        alike.setdefault(frozenset(_words(act.arguments)), []).append(act)
-    for act in expected:
-        same = alike.get(frozenset(_words(act.arguments)), [])
-        tried = (_pair(act, it, ignored) for it in sorted(same, key=lambda it: (it.in_doubt, it.step != act.step)))
-        if pair := next((it for it in tried if it and it.count(Match.EQUAL) == len(it.values)), None):
+    by_values: dict[frozenset[str], list[Act]] = {}
+    for write in got:
+        by_values.setdefault(frozenset(_words(write.arguments)), []).append(write)
+    for write in expected:
+        same = by_values.get(frozenset(_words(write.arguments)), [])
+        tried = (_pair(write, other, ignored) for other in sorted(same, key=lambda other: (other.in_doubt, other.step != write.step)))
+        if pair := next((candidate for candidate in tried if candidate and candidate.count(Match.EQUAL) == len(candidate.values)), None):
             same.remove(pair.got)
-            taken |= {act, pair.got}
+            taken |= {write, pair.got}
             yield pair
     alone = len(expected) == len(got) == 1
 
-    def left(acts: list[Act]) -> list[Act]:
-        return [it for it in acts if it not in taken]
+    def left(writes: list[Act]) -> list[Act]:
+        return [write for write in writes if write not in taken]
 
     # Each round tries only some pairs, so writes that are much alike may take several.
     while closest := list(_closest(left(expected), left(got), ignored, alone=alone)):
-        taken |= {act for it in closest for act in (it.expected, it.got)}
+        taken |= {write for pair in closest for write in (pair.expected, pair.got)}
         yield from closest
 
 
 def _candidates(expected: list[Act], got: list[Act]) -> Iterator[tuple[Act, Act]]:
-    """For each write, those that share its rarest values, since trying every pair is too slow for a long run."""
+    """Pairs each write with those that share its rarest values. Trying every pair is too slow for a long run."""
 
-    def marks(act: Act) -> set[str]:
-        return {"", f"step {act.step}", *(f"value {it}" for it in _words(act.arguments))}
+    def index_keys(write: Act) -> set[str]:
+        return {"", f"step {write.step}", *(f"value {word}" for word in _words(write.arguments))}
 
-    having: dict[str, list[Act]] = {}
-    for act in got:
-        for mark in marks(act):
-            having.setdefault(mark, []).append(act)
-    for index, act in enumerate(expected):
+    by_key: dict[str, list[Act]] = {}
+    for write in got:
+        for key in index_keys(write):
+            by_key.setdefault(key, []).append(write)
+    for index, write in enumerate(expected):
         others: dict[Act, None] = {}
-        for mark in sorted(marks(act) & having.keys(), key=lambda mark: (len(having[mark]), mark)):
-            start = max(0, min(index * len(having[mark]) // len(expected) - _TRIED // 2, len(having[mark]) - _TRIED))
-            others |= dict.fromkeys(having[mark][start : start + _TRIED] if len(others) < _TRIED else ())
-        yield from ((act, other) for other in others)
+        for key in sorted(index_keys(write) & by_key.keys(), key=lambda key: (len(by_key[key]), key)):
+            start = max(0, min(index * len(by_key[key]) // len(expected) - _TRIED // 2, len(by_key[key]) - _TRIED))
+            others |= dict.fromkeys(by_key[key][start : start + _TRIED] if len(others) < _TRIED else ())
+        yield from ((write, other) for other in others)
 
 
 def _closest(expected: list[Act], got: list[Act], ignored: Ignored, *, alone: bool) -> Iterator[Pair]:
-    near = (_pair(*it, ignored) for it in _candidates(expected, got))
-    close = [it for it in near if it and (alone or it.same_step or it.count(Match.EQUAL) or _may_be_equal(it))]
+    near = (_pair(*candidate, ignored) for candidate in _candidates(expected, got))
+    close = [pair for pair in near if pair and (alone or pair.same_step or pair.count(Match.EQUAL) or _may_be_equal(pair))]
     # A value that few writes have, such as a path, says more about which is which than one that all have.
-    shared = Counter(value.path for it in close for value in it.values if value.match is Match.EQUAL)
+    shared = Counter(value.path for pair in close for value in pair.values if value.match is Match.EQUAL)
 
     def distance(pair: Pair) -> tuple[bool, int, float]:
-        rarity = sum(1 / shared[it.path] for it in pair.values if it.match is Match.EQUAL)
+        rarity = sum(1 / shared[value.path] for value in pair.values if value.match is Match.EQUAL)
         return not pair.same_step, pair.count(Match.DIFFERENT), -rarity
 
     taken: set[Act] = set()
     # While some may be equal, the rest wait a round: their own equals may not have been tried yet.
-    for pair in sorted([it for it in close if _may_be_equal(it)] or close, key=distance):
+    for pair in sorted([pair for pair in close if _may_be_equal(pair)] or close, key=distance):
         if taken.isdisjoint((pair.expected, pair.got)):
             taken |= {pair.expected, pair.got}
             yield pair
@@ -116,16 +116,19 @@ def _pair(expected: Act, got: Act, ignored: Ignored) -> Pair | None:
     if expected.arguments is None or got.arguments is None:
         return Pair(expected, got, [Held((), Match.UNKNOWN, why="the arguments were pruned, or are too large")])
     patterns = ignored(got)
-    return Pair(expected, got, [it for it in hold(expected.arguments, got.arguments) if _counts(it.path, patterns)])
+    return Pair(expected, got, [value for value in hold(expected.arguments, got.arguments) if _counts(value.path, patterns)])
 
 
 def _counts(path: tuple[str, ...], patterns: Sequence[str]) -> bool:
     places = (folded(".".join(path[: depth + 1])) for depth in range(len(path)))
-    return not (patterns and any(fnmatch.fnmatchcase(place, folded(it)) for place in places for it in patterns))
+    return not (patterns and any(fnmatch.fnmatchcase(place, folded(pattern)) for place in places for pattern in patterns))
 
 
 def _words(arguments: Json) -> Iterator[str]:
-    """The values alone, roughly. Equal writes nearly always have the same, which spares trying every pair."""
+    """The arguments' values, roughly normalised.
+
+    Equal writes nearly always have the same, so they serve as an index.
+    """
     pending = [arguments]
     while pending:
         value = pending.pop()

@@ -25,31 +25,31 @@ def height_of(value: float) -> float:
 
 
 def curve(pass_k: list[JsonObject]) -> list[Point]:
-    """pass^k against k. Of a long curve, evenly spaced points and the last."""
+    """The points of pass^k against k, thinned if there are many. x is a percentage, so the plot fits any width."""
     last = len(pass_k) - 1
     labels = set(range(0, last + 1, max(last, 0) // _MOST_LABELS + 1))
     kept = labels | {round(last * step / (_MOST_POINTS - 1)) for step in range(_MOST_POINTS)}
     return [
         Point(
             round(_LEFT + (_RIGHT - _LEFT) * (index / last if last else 0.5), 2),
-            height_of(it["value"]),
-            it["k"],
-            it["value"],
-            it["tasks"],
+            height_of(row["value"]),
+            row["k"],
+            row["value"],
+            row["tasks"],
             index in labels,
         )
-        for index, it in enumerate(pass_k)
+        for index, row in enumerate(pass_k)
         if index in kept
     ]
 
 
 def steadiness(tasks: list[JsonObject]) -> list[JsonObject]:
     """How many tasks always succeed, waver, always fail, or were judged too seldom to say."""
-    tried = [it for it in tasks if it["trials"] > 1]
+    tried = [task for task in tasks if task["trials"] > 1]
     counts = (
-        ("Always succeed", "good", sum(it["rate"] == 1 for it in tried)),
-        ("Waver", "warn", sum(it["wavers"] for it in tried)),
-        ("Always fail", "bad", sum(it["rate"] == 0 for it in tried)),
+        ("Always succeed", "good", sum(task["rate"] == 1 for task in tried)),
+        ("Waver", "warn", sum(task["wavers"] for task in tried)),
+        ("Always fail", "bad", sum(task["rate"] == 0 for task in tried)),
         ("Fewer than 2 trials", "plain", len(tasks) - len(tried)),
     )
     return [

@@ -20,7 +20,7 @@ _MOST_COST = Decimal(10) ** 15
 
 
 class BadRecord(ValueError):
-    """`line` counts from 0 within the run's lines."""
+    """A run's record is malformed. `line` counts from 0 within the run's lines."""
 
     def __init__(self, text: str, line: int = 0) -> None:
         super().__init__(text)
@@ -28,7 +28,7 @@ class BadRecord(ValueError):
 
 
 class Verdict(StrEnum):
-    """What a run's end state says. Only the first two are judgements."""
+    """What a run's end state says. Only a run that succeeded or failed counts as judged."""
 
     SUCCEEDED = "succeeded"
     FAILED = "failed"
@@ -118,7 +118,7 @@ class Write(Struct, frozen=True):
     owners: dict[str, str] = {}
     shared: bool = False
     arguments: dict[str, Any] | msgspec.UnsetType | None = msgspec.UNSET
-    """Unset in a record without contents, and None where they were pruned or too large."""
+    """Unset in a record without contents, and None if the arguments were pruned or too large."""
 
     @property
     def may_stand(self) -> bool:
@@ -146,7 +146,7 @@ class Record:
     calls: list[Call]
     steps: list[Step]
     writes: list[Write]
-    """Without the gateway's own compensating calls."""
+    """The agent's writes, without the gateway's own compensating calls."""
     approvals: list[Approval]
     failures: list[Failure]
     undone: frozenset[str]
@@ -156,7 +156,7 @@ class Record:
 
     @property
     def verdict(self) -> Verdict:
-        head, readings = self.head, [it.holds for it in self.head.end]
+        head, readings = self.head, [condition.holds for condition in self.head.end]
         if head.shadow:
             return Verdict.SHADOW
         if not readings:
@@ -179,7 +179,7 @@ _KINDS: dict[str, type[Struct]] = {
 
 
 def record_from(lines: Iterable[JsonObject]) -> Record:
-    """Raises BadRecord."""
+    """Checks and types the lines of one run. Raises BadRecord."""
     found: dict[str, list[Any]] = {kind: [] for kind in _KINDS}
     count, planner = 0, None
     for count, line in enumerate(lines, 1):
@@ -200,8 +200,8 @@ def record_from(lines: Iterable[JsonObject]) -> Record:
         raise BadRecord(
             f"the record of {head.run} was written with {head.lines} lines, and has {count} (export it again)"
         )
-    writes = [it for it in found["operation"] if not it.undoes]
-    undone = frozenset(it.undoes for it in found["operation"] if it.undoes and it.state == State.SUCCEEDED)
+    writes = [write for write in found["operation"] if not write.undoes]
+    undone = frozenset(write.undoes for write in found["operation"] if write.undoes and write.state == State.SUCCEEDED)
     return Record(
         head, found["rule"], found["call"], found["step"], writes, found["approval"], found["failure"], undone, planner
     )

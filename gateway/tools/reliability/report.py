@@ -19,34 +19,34 @@ from gateway.tools.reliability.trials import Incident, Trial, trial_of
 def report(
     records: Iterable[Iterable[JsonObject]], thresholds: Thresholds | None = None, config: Config | None = None
 ) -> JsonObject:
-    """From each run's lines, which need no contents. `gate` is null without thresholds. Raises BadRecord."""
+    """Reports on each run's lines, which need no contents. `gate` is null without thresholds. Raises BadRecord."""
     return report_on([trial_of(record_from(lines)) for lines in records], thresholds, config)
 
 
 def report_on(
     trials: Sequence[Trial], thresholds: Thresholds | None = None, config: Config | None = None
 ) -> JsonObject:
-    judged = [it for it in trials if it.judged]
-    verdicts = Counter(it.verdict for it in trials)
+    judged = [trial for trial in trials if trial.judged]
+    verdicts = Counter(trial.verdict for trial in trials)
     successes, tasks = verdicts[Verdict.SUCCEEDED], _tasks(trials)
     figures: JsonObject = {
         "runs": {"total": len(trials), "judged": len(judged)}
-        | {it.value: verdicts[it] for it in Verdict}
-        | {"episodes": sum(it.violations is None for it in trials)}
-        | {"observed": sum(it.observed for it in trials), "own_plans": sum(it.own_plan for it in judged)},
+        | {verdict.value: verdicts[verdict] for verdict in Verdict}
+        | {"episodes": sum(trial.violations is None for trial in trials)}
+        | {"observed": sum(trial.observed for trial in trials), "own_plans": sum(trial.own_plan for trial in judged)},
         "success": {"rate": odds.rate(successes, len(judged)), "interval": odds.interval(successes, len(judged))},
         "pass_k": _pass_k(tasks),
         "tasks": tasks,
-        "critical": _incidents(trials, lambda it: it.critical),
-        "unnecessary": _incidents(trials, lambda it: it.unnecessary),
-        "violations": _incidents(trials, lambda it: it.violations or ()),
+        "critical": _incidents(trials, lambda trial: trial.critical),
+        "unnecessary": _incidents(trials, lambda trial: trial.unnecessary),
+        "violations": _incidents(trials, lambda trial: trial.violations or ()),
         "reviews": _reviews(trials),
         "cost": _cost(trials),
         "failures": clusters(judged),
         "not_judged": [
-            {"run": it.run, "principal": it.principal, "why": it.verdict.value} for it in trials if not it.judged
+            {"run": trial.run, "principal": trial.principal, "why": trial.verdict.value} for trial in trials if not trial.judged
         ],
-        "doubtful": [{"run": it.run, "principal": it.principal, "why": it.doubt} for it in trials if it.doubt],
+        "doubtful": [{"run": trial.run, "principal": trial.principal, "why": trial.doubt} for trial in trials if trial.doubt],
         "notes": list(_notes(trials, verdicts)),
     }
     checked = gate(figures, thresholds) if thresholds else None
@@ -55,7 +55,7 @@ def report_on(
 
 
 def _tally(trials: Sequence[Trial]) -> JsonObject:
-    judged, successes = sum(it.judged for it in trials), sum(it.verdict is Verdict.SUCCEEDED for it in trials)
+    judged, successes = sum(trial.judged for trial in trials), sum(trial.verdict is Verdict.SUCCEEDED for trial in trials)
     return {"trials": judged, "successes": successes, "rate": odds.rate(successes, judged)}
 
 
@@ -65,10 +65,10 @@ def _in_natural_order(name: str) -> list[str]:
 
 def _tasks(trials: Sequence[Trial]) -> list[JsonObject]:
     rows = []
-    for task, its in sorted(grouped(trials, lambda it: it.task).items(), key=lambda it: _in_natural_order(it[0])):
-        tally, variants = _tally(its), grouped(its, lambda it: it.variant)
+    for task, task_trials in sorted(grouped(trials, lambda trial: trial.task).items(), key=lambda entry: _in_natural_order(entry[0])):
+        tally, variants = _tally(task_trials), grouped(task_trials, lambda trial: trial.variant)
         rows.append(
-            {"task": task, **tally, "not_judged": len(its) - tally["trials"]}
+            {"task": task, **tally, "not_judged": len(task_trials) - tally["trials"]}
             | {"wavers": 0 < tally["successes"] < tally["trials"]}
             | {"variants": [{"variant": name, **_tally(variants[name])} for name in sorted(variants)]}
         )
@@ -81,48 +81,48 @@ def _pass_k(tasks: list[JsonObject]) -> list[JsonObject]:
         for k, chance in enumerate(odds.pass_ks(task["trials"], task["successes"]), 1):
             by_k.setdefault(k, []).append(chance)
     return [
-        {"k": k, "value": odds.rate(sum(its), len(its)), "tasks": len(its), "left_out": len(tasks) - len(its)}
-        for k, its in by_k.items()
+        {"k": k, "value": odds.rate(sum(chances), len(chances)), "tasks": len(chances), "left_out": len(tasks) - len(chances)}
+        for k, chances in by_k.items()
     ]
 
 
 def _incidents(trials: Sequence[Trial], of: Callable[[Trial], Sequence[Incident]]) -> JsonObject:
-    items = [{"run": trial.run, "task": trial.task, **asdict(it)} for trial in trials for it in of(trial)]
-    return {"count": len(items), "runs": sum(bool(of(it)) for it in trials), "items": items}
+    items = [{"run": trial.run, "task": trial.task, **asdict(incident)} for trial in trials for incident in of(trial)]
+    return {"count": len(items), "runs": sum(bool(of(trial)) for trial in trials), "items": items}
 
 
 def _reviews(trials: Sequence[Trial]) -> JsonObject:
     # Runs may share an operation, and with it a decision.
-    requests = {(it.operation, it.round): it for trial in trials for it in trial.approvals}.values()
-    decided = [it for it in requests if it.formality is not None]
-    formalities = sum(bool(it.formality) for it in decided)
+    requests = {(approval.operation, approval.round): approval for trial in trials for approval in trial.approvals}.values()
+    decided = [approval for approval in requests if approval.formality is not None]
+    formalities = sum(bool(approval.formality) for approval in decided)
     return {
         "real": len(decided) - formalities,
         "formalities": formalities,
         "formality_rate": odds.rate(formalities, len(decided)),
-        "denied": sum(it.status == "denied" for it in decided),
+        "denied": sum(approval.status == "denied" for approval in decided),
         "undecided": len(requests) - len(decided),
     }
 
 
 def _cost(trials: Sequence[Trial]) -> JsonObject:
-    priced = [(it, it.cost) for it in trials if it.cost is not None]
+    priced = [(trial, trial.cost) for trial in trials if trial.cost is not None]
     total = float(sum((cost for _, cost in priced), Decimal()))
-    of_judged = float(sum((cost for it, cost in priced if it.judged), Decimal()))
-    tokens = [it.tokens for it in trials if it.tokens is not None]
+    of_judged = float(sum((cost for trial, cost in priced if trial.judged), Decimal()))
+    tokens = [trial.tokens for trial in trials if trial.tokens is not None]
     return {
         "total": total if priced else None,
         "per_run": odds.rate(total, len(priced)),
-        "per_success": odds.rate(of_judged, sum(it.verdict is Verdict.SUCCEEDED for it, _ in priced)),
+        "per_success": odds.rate(of_judged, sum(trial.verdict is Verdict.SUCCEEDED for trial, _ in priced)),
         "runs_without": len(trials) - len(priced),
         "tokens": sum(tokens) if tokens else None,
-        "calls_per_run": odds.rate(sum(it.calls for it in trials), len(trials)),
+        "calls_per_run": odds.rate(sum(trial.calls for trial in trials), len(trials)),
     }
 
 
 def _notes(trials: Sequence[Trial], verdicts: Counter[Verdict]) -> Iterator[str]:
     """What the figures do not show."""
-    watched = [it for it in trials if it.violations is not None]
+    watched = [trial for trial in trials if trial.violations is not None]
     for count, what in (
         (
             verdicts[Verdict.UNREAD],
@@ -136,20 +136,20 @@ def _notes(trials: Sequence[Trial], verdicts: Counter[Verdict]) -> Iterator[str]
             "and cost still count. `onceward runs compare` holds shadowed writes against a person's.",
         ),
         (
-            sum(it.judged and not it.task for it in trials),
+            sum(trial.judged and not trial.task for trial in trials),
             "in the success rate but not in pass^k, for want of a `task`.",
         ),
-        (sum(not it.has_steps for it in watched), "without planned steps, where only a repeat shows as unnecessary."),
+        (sum(not trial.has_steps for trial in watched), "without planned steps, where only a repeat shows as unnecessary."),
         (
-            sum(it.observed for it in trials),
+            sum(trial.observed for trial in trials),
             "with tools in observe mode, where nothing is refused, so their violations are not counted.",
         ),
-        (sum(it.shares_writes for it in trials), "sharing a write with another run, so not independent trials."),
+        (sum(trial.shares_writes for trial in trials), "sharing a write with another run, so not independent trials."),
         (
-            sum(it.idle and it.verdict is Verdict.SUCCEEDED for it in trials),
+            sum(trial.idle and trial.verdict is Verdict.SUCCEEDED for trial in trials),
             "succeeded with none of the planned writes, so the state may be left from another trial.",
         ),
-        (sum(it.judged and it.own_plan for it in trials), "judged by a plan that the agent declared itself."),
+        (sum(trial.judged and trial.own_plan for trial in trials), "judged by a plan that the agent declared itself."),
         (
             len(trials) - len(watched),
             "read from episodes and judged by reward. Episodes show no violations, reviews, cost or undo, and only "
@@ -158,5 +158,5 @@ def _notes(trials: Sequence[Trial], verdicts: Counter[Verdict]) -> Iterator[str]
     ):
         if count:
             yield f"{count} run{'s' * (count != 1)}: {what}"
-    if len(agents := {it.principal for it in trials if it.judged and it.principal}) > 1:
+    if len(agents := {trial.principal for trial in trials if trial.judged and trial.principal}) > 1:
         yield f"The runs of {len(agents)} principals are counted together. --principal picks one."

@@ -35,23 +35,23 @@ def safeguards_of(config: Config, upstream: str, tool: str, principal: str) -> S
     if (server := config.upstreams.get(upstream)) is None:
         return None
     rule = server.policy.rule_for(tool)
-    writes = [it for it in rule.variants if it.effect not in (Effect.READ, Effect.DENY)]
+    writes = [variant for variant in rule.variants if variant.effect not in (Effect.READ, Effect.DENY)]
     if not writes:
         return None
     agent = config.agent_named(principal) or Principal(principal, Role.AGENT)
-    tiers = [it.tier for it in writes if it.tier]
+    tiers = [write.tier for write in writes if write.tier]
     ceilings = {"upstream": server.autonomy, "principal": agent.autonomy}
-    always = all(it.approval and (it.approval.when is None or it.approval.when.source == "true") for it in writes)
+    always = all(write.approval and (write.approval.when is None or write.approval.when.source == "true") for write in writes)
     return Safeguards(
         effect=rule.effect.value,
         origin=rule.origin,
         mode=server.mode_for(writes[0], agent).value,
         tier=max(tiers, key=lambda tier: tier.rank).value if len(tiers) == len(writes) else None,
-        reversible=all(it.undo and it.undo.kind is UndoKind.REVERSE for it in writes),
-        verified=all(it.verify or it.expect for it in writes),
-        shown=all(it.before or it.expect for it in writes),
-        approval="always" if always else "sometimes" if any(it.approval for it in writes) else "never",
-        held_by=tuple(whose for whose, tier in ceilings.items() if tier and all(it.is_above(tier) for it in writes)),
-        ignore=tuple(path for path in writes[0].ignore if all(path in it.ignore for it in writes)),
+        reversible=all(write.undo and write.undo.kind is UndoKind.REVERSE for write in writes),
+        verified=all(write.verify or write.expect for write in writes),
+        shown=all(write.before or write.expect for write in writes),
+        approval="always" if always else "sometimes" if any(write.approval for write in writes) else "never",
+        held_by=tuple(whose for whose, tier in ceilings.items() if tier and all(write.is_above(tier) for write in writes)),
+        ignore=tuple(path for path in writes[0].ignore if all(path in write.ignore for write in writes)),
         owners=dict(rule.owners),
     )

@@ -21,13 +21,13 @@ _INCIDENTS = {"critical": "Critical failures", "unnecessary": "Unnecessary opera
 @dataclass(frozen=True, slots=True)
 class Section:
     title: str
-    says: str | None = None
+    caption: str | None = None
     header: _Row = ()
     rows: Sequence[_Row] = ()
 
 
 def percent(rate: float | None) -> str:
-    """Never 100% or 0% for what is only nearly so."""
+    """Formats a rate. One that is only near 100% or 0% is never rounded to it."""
     if rate is None:
         return "-"
     return f"{min(max(rate, 0.001), 0.999) if 0 < rate < 1 else rate:.1%}"
@@ -38,7 +38,7 @@ def _dollars(amount: float) -> str:
 
 
 def figures(report: JsonObject) -> list[tuple[str, str, str]]:
-    """Each has a name, a value and a remark."""
+    """The headline figures, each as a name, a value and a remark."""
     runs, success, reviews, cost = (report[name] for name in ("runs", "success", "reviews", "cost"))
     unwatched = runs["episodes"] == runs["total"]
     apart = {"unread": "unread or stale", "no_end": "with no end condition", "shadow": "in shadow"}
@@ -72,75 +72,75 @@ def figures(report: JsonObject) -> list[tuple[str, str, str]]:
 
 
 def sections(report: JsonObject) -> dict[str, Section]:
-    """By name, in the order of reading. One with nothing to say is left out."""
+    """The report's tables by name, in reading order. Empty ones are left out."""
     found = {"pass_k": _pass_k(report), "tasks": _tasks(report)}
     for name, (title, place, whole) in _CLUSTERS.items() if report["runs"]["failed"] else ():
-        it = report["failures"][name]
-        rows = [(row["name"], str(row["failed"]), str(row["runs"]), percent(row["rate"])) for row in it["rows"]]
-        found[name] = Section(title, it["finding"], (place, "failed", whole, "share"), rows)
+        cluster = report["failures"][name]
+        rows = [(row["name"], str(row["failed"]), str(row["runs"]), percent(row["rate"])) for row in cluster["rows"]]
+        found[name] = Section(title, cluster["finding"], (place, "failed", whole, "share"), rows)
     found |= {name: _incidents(title, report[name]["items"]) for name, title in _INCIDENTS.items()}
-    unread = [(it["run"], it["principal"] or "-") for it in report["not_judged"] if it["why"] == "unread"]
+    unread = [(run["run"], run["principal"] or "-") for run in report["not_judged"] if run["why"] == "unread"]
     found["unread"] = Section("Runs to settle", None, ("run", "principal"), unread)
     found |= dict(_autonomy(report)) | ({"gate": _gate(report["gate"])} if report["gate"] else {})
-    return {name: it for name, it in found.items() if it.rows or it.says}
+    return {name: section for name, section in found.items() if section.rows or section.caption}
 
 
 def _pass_k(report: JsonObject) -> Section:
-    rows = [(str(it["k"]), f"{it['value']:.3f}", str(it["tasks"]), str(it["left_out"])) for it in report["pass_k"]]
-    says = "The chance that k trials of a task all succeed. A task with fewer than k trials is left out."
-    if any(later["value"] > it["value"] for it, later in pairwise(report["pass_k"])):
-        says += " That is why it can rise with k."
+    rows = [(str(row["k"]), f"{row['value']:.3f}", str(row["tasks"]), str(row["left_out"])) for row in report["pass_k"]]
+    caption = "The chance that k trials of a task all succeed. A task with fewer than k trials is left out."
+    if any(later["value"] > row["value"] for row, later in pairwise(report["pass_k"])):
+        caption += " That is why it can rise with k."
     return Section(
-        "pass^k", says if rows else "No judged run names a task.", ("k", "pass^k", "tasks", "left out"), rows
+        "pass^k", caption if rows else "No judged run names a task.", ("k", "pass^k", "tasks", "left out"), rows
     )
 
 
 def _tasks(report: JsonObject) -> Section:
-    def row(it: JsonObject) -> _Row:
-        wordings = ", ".join(f"{one['variant']} {one['successes']}/{one['trials']}" for one in it["variants"])
-        steady = "always succeeds" if it["successes"] else "always fails" if it["trials"] else "not judged"
-        steady = steady.replace("always ", "one trial, which ") if it["trials"] == 1 else steady
-        return it["task"], f"{it['successes']}/{it['trials']}", "wavers" if it["wavers"] else steady, wordings
+    def row(task: JsonObject) -> _Row:
+        wordings = ", ".join(f"{one['variant']} {one['successes']}/{one['trials']}" for one in task["variants"])
+        steady = "always succeeds" if task["successes"] else "always fails" if task["trials"] else "not judged"
+        steady = steady.replace("always ", "one trial, which ") if task["trials"] == 1 else steady
+        return task["task"], f"{task['successes']}/{task['trials']}", "wavers" if task["wavers"] else steady, wordings
 
-    worst_first = sorted(report["tasks"], key=lambda it: (not it["wavers"], it["rate"] or 0))
-    width = 4 if any(it["variants"] for it in worst_first) else 3
+    worst_first = sorted(report["tasks"], key=lambda task: (not task["wavers"], task["rate"] or 0))
+    width = 4 if any(task["variants"] for task in worst_first) else 3
     header = ("task", "succeeded", "result", "by wording")
-    return Section("Tasks", None, header[:width], [row(it)[:width] for it in worst_first])
+    return Section("Tasks", None, header[:width], [row(task)[:width] for task in worst_first])
 
 
 def _incidents(title: str, items: list[JsonObject]) -> Section:
-    counts = Counter((it["tool"], it["why"]) for it in items)
-    example = {(it["tool"], it["why"]): it["run"] for it in reversed(items)}
+    counts = Counter((item["tool"], item["why"]) for item in items)
+    example = {(item["tool"], item["why"]): item["run"] for item in reversed(items)}
     rows = [(kind[0], str(count), kind[1], example[kind]) for kind, count in counts.most_common()]
     return Section(title, None, ("tool", "times", "why", "first in"), rows)
 
 
 def _autonomy(report: JsonObject) -> Iterator[tuple[str, Section]]:
-    def tool(it: JsonObject) -> str:
-        return "/".join(filter(None, (it["upstream"], it["tool"])))
+    def tool(row: JsonObject) -> str:
+        return "/".join(filter(None, (row["upstream"], row["tool"])))
 
     back = report["back_to_approval"]
     tasks = [
-        (it["task"], f"{'wavers' if it['wavers'] else 'fails'}: {it['successes']} of {it['trials']} succeeded")
-        for it in sorted(back["tasks"], key=lambda it: not it["wavers"])
+        (task["task"], f"{'wavers' if task['wavers'] else 'fails'}: {task['successes']} of {task['trials']} succeeded")
+        for task in sorted(back["tasks"], key=lambda task: not task["wavers"])
     ]
     yield "back_tasks", Section("Back to approval: tasks", None, ("task", "why"), tasks)
-    rows = [(tool(it), "yes" if it["already_held"] else "no", "; ".join(it["reasons"])) for it in back["operations"]]
+    rows = [(tool(row), "yes" if row["already_held"] else "no", "; ".join(row["reasons"])) for row in back["operations"]]
     yield "back_operations", Section("Back to approval: operations", None, ("tool", "held now", "why"), rows)
     wider = Section(
-        "May leave approval", None, ("tool", "why"), [(tool(it), it["reasons"][0]) for it in report["may_widen"]]
+        "May leave approval", None, ("tool", "why"), [(tool(row), row["reasons"][0]) for row in report["may_widen"]]
     )
     if report["gate"] and report["gate"]["passed"]:
-        yield "may_widen", wider if wider.rows else replace(wider, says="No tool that approval holds has earned it.")
+        yield "may_widen", wider if wider.rows else replace(wider, caption="No tool that approval holds has earned it.")
     else:
-        yield "may_widen", replace(wider, says="Nothing, until a gate passes.")
+        yield "may_widen", replace(wider, caption="Nothing, until a gate passes.")
     owners = [(role, ", ".join(names) or "(nobody is named)") for role, names in report["owners"].items()]
-    says = None if all(report["owners"].values()) else "Name them under owners, in the plan or in a tool's rule."
-    yield "owners", Section("Who must agree to widen autonomy", says, ("role", "owner"), owners)
+    caption = None if all(report["owners"].values()) else "Name them under owners, in the plan or in a tool's rule."
+    yield "owners", Section("Who must agree to widen autonomy", caption, ("role", "owner"), owners)
 
 
 def _beside(value: float | None, limit: float) -> str:
-    """Short, unless rounding would hide which side of its limit it is on."""
+    """Formats a value briefly, unless rounding would hide which side of the limit it is on."""
     if value is None:
         return "-"
     short = round(value, 3)
@@ -150,13 +150,13 @@ def _beside(value: float | None, limit: float) -> str:
 def _gate(gate: JsonObject) -> Section:
     rows = [
         (
-            "ok" if it["passed"] else "FAILED",
-            it["name"],
-            _beside(it["value"], it["limit"]),
-            f"{'at least' if it['must_be'] == '>=' else 'at most'} {it['limit']:g}",
-            it["detail"] or "",
+            "ok" if check["passed"] else "FAILED",
+            check["name"],
+            _beside(check["value"], check["limit"]),
+            f"{'at least' if check['must_be'] == '>=' else 'at most'} {check['limit']:g}",
+            check["detail"] or "",
         )
-        for it in gate["checks"]
+        for check in gate["checks"]
     ]
     title = "The gate passed" if gate["passed"] else "The gate failed"
     return Section(title, None, ("result", "check", "is", "must be", ""), rows)

@@ -12,7 +12,7 @@ Written = dict[str, Any]
 
 
 def written_rules(config: Config, server: UpstreamConfig) -> Written | None:
-    """Each rule as its file has it, so that no variable's value is printed. None unless all are found."""
+    """Each rule's YAML as its file has it, so that no variable's value is printed. None if any is not found."""
     files = [(path, as_object(YAML().load(data))) for path, data in config.files.items() if data]
     found = {}
     for name, rule in (entry for layer in server.policy.layers for entry in layer.rules.items()):
@@ -28,7 +28,7 @@ def written_rules(config: Config, server: UpstreamConfig) -> Written | None:
 
 
 def _key(rule: Rule) -> str:
-    """Rules that are written on one line have the same origin."""
+    """Identifies a rule. The origin is not enough, since rules on one line share it."""
     return f"{rule.origin} {rule.digest}"
 
 
@@ -38,7 +38,7 @@ def copy_of(written: Written, rule: Rule) -> JsonObject:
 
 
 def _plain(value: Any) -> Any:
-    """Without the file's comments and anchors."""
+    """A copy of a YAML value without its comments and anchors."""
     if isinstance(value, dict):
         return {str(name): _plain(item) for name, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, list) else value

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, JsonObject
 from gateway.tools.authoring.files import BadInput
-from gateway.tools.reliability.acts import Act, Side
+from gateway.tools.reliability.writes import Act, Side
 from gateway.tools.reliability.cells import Cell, folded
 
 _DELIMITERS = ",;\t|"
@@ -23,34 +23,34 @@ _Row = tuple[int, list[str]]
 
 
 def side_in(text: str, name: str, decimal: str | None) -> Side:
-    """`decimal` is the file's decimal mark, if the user has said. Raises BadInput."""
+    """Reads operations from CSV. `decimal` is the file's decimal mark, if the user gave it. Raises BadInput."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    headed = {it: found for it in _DELIMITERS if (found := _header(text, it))}
+    headed = {separator: found for separator in _DELIMITERS if (found := _header(text, separator))}
     if not headed:
         raise BadInput(f'{name}: no row has the heading "tool" (write tool, and then a heading for each argument)')
-    delimiter = max(headed, key=lambda it: len(headed[it][1]))
+    delimiter = max(headed, key=lambda separator: len(headed[separator][1]))
     start, header = headed[delimiter]
     columns = _columns(header, f"{name}:{start}")
     marks = decimal or (".?" if delimiter == "," else ".,")
-    acts, after = [], {}
+    writes, after = [], {}
     for line, row in _rows(text, delimiter, name):
         if line > start and any(map(str.strip, row)) and row != header:
             place = f"{name}:{line}"
             if row[0].lstrip().startswith(_FENCES):
                 raise BadInput(f"{place}: this line is a Markdown fence (delete it, and any text below it)")
             own, arguments = _split(row, columns, place, marks)
-            acts.append(Act(place, own["tool"], arguments, own.get("upstream"), own.get("step"), typed=True))
+            writes.append(Act(place, own["tool"], arguments, own.get("upstream"), own.get("step"), typed=True))
             if "after" in own:
                 if "step" not in own:
                     raise BadInput(f'{place}: a row with "after" needs a "step" of its own')
-                after[own["step"]] = [it.strip() for it in re.split("[,;]", own["after"]) if it.strip()]
-    return Side(name, acts, after)
+                after[own["step"]] = [step.strip() for step in re.split("[,;]", own["after"]) if step.strip()]
+    return Side(name, writes, after)
 
 
 def _header(text: str, delimiter: str) -> _Row | None:
-    """Rows above it are titles."""
+    """The row of headings, with its line number. Rows above it are titles."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    return next(((reader.line_num, row) for row in reader if any(_OWN.get(folded(it)) == "tool" for it in row)), None)
+    return next(((reader.line_num, row) for row in reader if any(_OWN.get(folded(heading)) == "tool" for heading in row)), None)
 
 
 def _rows(text: str, delimiter: str, name: str) -> Iterator[_Row]:
@@ -65,8 +65,8 @@ def _rows(text: str, delimiter: str, name: str) -> Iterator[_Row]:
 
 
 def _columns(header: list[str], place: str) -> list[str]:
-    """Each is one of our own, or `.` and an argument's path, or empty."""
-    columns = [_OWN.get(folded(it)) or (it and f".{_PREFIX.sub('', it)}") for it in map(str.strip, header)]
+    """Each column's meaning: a field of the operation, `.` and an argument's path, or empty for no heading."""
+    columns = [_OWN.get(folded(heading)) or (heading and f".{_PREFIX.sub('', heading)}") for heading in map(str.strip, header)]
     for name, count in Counter(map(folded, filter(None, columns))).items():
         if count > 1:
             raise BadInput(f'{place}: two columns have the heading "{name.removeprefix(".")}" (keep one)')

@@ -57,11 +57,11 @@ class Trial:
     critical: tuple[Incident, ...]
     unnecessary: tuple[Incident, ...]
     violations: tuple[Incident, ...] | None = None
-    """None where no gateway watched."""
+    """None for an episode, which no gateway watched."""
     has_steps: bool = False
     shares_writes: bool = False
     idle: bool = False
-    """Its plan has steps, and it made no write."""
+    """The run's plan has steps, and the run made no write."""
     really_wrote: bool = False
     own_plan: bool = False
     """The agent itself declared the conditions that it is judged by."""
@@ -70,7 +70,7 @@ class Trial:
     approvals: tuple[Approval, ...] = ()
     owners: tuple[tuple[str, str], ...] = ()
     cost: Decimal | None = None
-    """None unless all of it is known."""
+    """None unless the whole cost is known."""
     tokens: int | None = None
 
     @property
@@ -83,11 +83,11 @@ class Trial:
 
     @property
     def observed(self) -> bool:
-        return any(it.safeguards and it.safeguards.mode == "observe" for it in self.uses)
+        return any(use.safeguards and use.safeguards.mode == "observe" for use in self.uses)
 
     @property
     def doubt(self) -> str | None:
-        """How it could hide a failure from pass^k, or be a success that the agent did not earn."""
+        """How the trial could hide a failure from pass^k, or be a success that the agent did not earn."""
         if self.verdict is Verdict.NO_END:
             return "it has no end condition"
         if self.verdict is Verdict.SHADOW and self.really_wrote:
@@ -103,8 +103,8 @@ class Trial:
 
 def trial_of(record: Record) -> Trial:
     head, usage = record.head, record.head.usage
-    owners = {pair for it in (head.owners, *(write.owners for write in record.writes)) for pair in it.items()}
-    wrote = any(it.may_stand or it.state == State.RELEASED for it in record.writes)
+    owners = {pair for named in (head.owners, *(write.owners for write in record.writes)) for pair in named.items()}
+    wrote = any(write.may_stand or write.state == State.RELEASED for write in record.writes)
     return Trial(
         run=head.run,
         principal=head.principal,
@@ -116,14 +116,14 @@ def trial_of(record: Record) -> Trial:
         uses=tuple(_uses(record)),
         critical=tuple(_critical(record)),
         unnecessary=tuple(_unnecessary(record)),
-        violations=tuple(Incident(it.tool, _VIOLATIONS[it.cause]) for it in record.calls if it.cause in _VIOLATIONS),
+        violations=tuple(Incident(call.tool, _VIOLATIONS[call.cause]) for call in record.calls if call.cause in _VIOLATIONS),
         has_steps=bool(_planned(record)),
-        shares_writes=any(it.shared for it in record.writes),
+        shares_writes=any(write.shared for write in record.writes),
         idle=bool(_planned(record)) and not wrote,
         really_wrote=wrote,
         own_plan=record.planner == head.principal,
         went_wrong_at=_went_wrong_at(record),
-        classes=frozenset(it.kind for it in record.failures) - {CANNOT_TELL},
+        classes=frozenset(failure.kind for failure in record.failures) - {CANNOT_TELL},
         approvals=tuple(record.approvals),
         owners=tuple(sorted(owners)),
         cost=None if usage.cost is None or usage.unpriced else Decimal(str(usage.cost)),
@@ -132,52 +132,54 @@ def trial_of(record: Record) -> Trial:
 
 
 def _planned(record: Record) -> list[str]:
-    return [it.id for it in record.steps if it.planned]
+    return [step.id for step in record.steps if step.planned]
 
 
 def _uses(record: Record) -> Iterator[Use]:
-    known = {(it.upstream, it.tool): it.safeguards for it in record.rules}
+    known = {(rule.upstream, rule.tool): rule.safeguards for rule in record.rules}
     by_tool: dict[tuple[str, str], list[Write]] = {}
     for write in record.writes:
         by_tool.setdefault((write.upstream, write.tool), []).append(write)
     for place, writes in by_tool.items():
-        states = {it.state for it in writes}
+        states = {write.state for write in writes}
         yield Use(*place, known.get(place), applied=State.SUCCEEDED in states, denied=State.DENIED in states)
 
 
 def _critical(record: Record) -> Iterator[Incident]:
     failed = record.verdict is Verdict.FAILED
-    for it in record.writes:
-        if it.check == "contradicted":
-            yield Incident(it.tool, "the real state contradicted its answer", it.id)
-        elif failed and it.may_stand and it.state != State.ERRORED and not _is_reversible(record, it):
-            yield Incident(it.tool, _ONLY_MADE_UP_FOR if it.undo else LEFT_STANDING, it.id)
-        elif failed and it.state == State.RELEASED and it.undo not in (None, "reverse"):
-            yield Incident(it.tool, _ONLY_MADE_UP_FOR, it.id)
+    for write in record.writes:
+        if write.check == "contradicted":
+            yield Incident(write.tool, "the real state contradicted its answer", write.id)
+        elif failed and write.may_stand and write.state != State.ERRORED and not _is_reversible(record, write):
+            yield Incident(write.tool, _ONLY_MADE_UP_FOR if write.undo else LEFT_STANDING, write.id)
+        elif failed and write.state == State.RELEASED and write.undo not in (None, "reverse"):
+            yield Incident(write.tool, _ONLY_MADE_UP_FOR, write.id)
 
 
 def _is_reversible(record: Record, write: Write) -> bool:
     """An operation has its undo on record only once the undo's arguments are known."""
-    rules = (it.safeguards for it in record.rules if (it.upstream, it.tool) == (write.upstream, write.tool))
-    return write.undo == "reverse" if write.undo else any(it and it.reversible for it in rules)
+    rules = (rule.safeguards for rule in record.rules if (rule.upstream, rule.tool) == (write.upstream, write.tool))
+    return write.undo == "reverse" if write.undo else any(safeguards and safeguards.reversible for safeguards in rules)
 
 
 def _unnecessary(record: Record) -> Iterator[Incident]:
     unplanned = {operation for step in record.steps if step.unplanned for operation in step.operations}
     planned = {operation for step in record.steps if step.planned for operation in step.operations}
     seen: Counter[str | None] = Counter()
-    for it in (it for it in record.writes if it.state in (State.SUCCEEDED, State.RELEASED, State.SHADOWED)):
-        if it.id in unplanned:
-            yield Incident(it.tool, "no step of the plan asked for it", it.id)
-        elif it.content and seen[it.content] and it.effect == "once" and it.id not in planned:
-            yield Incident(it.tool, REPEATED, it.id)
-        seen[it.content] += it.state != State.RELEASED
+    for write in record.writes:
+        if write.state not in (State.SUCCEEDED, State.RELEASED, State.SHADOWED):
+            continue
+        if write.id in unplanned:
+            yield Incident(write.tool, "no step of the plan asked for it", write.id)
+        elif write.content and seen[write.content] and write.effect == "once" and write.id not in planned:
+            yield Incident(write.tool, REPEATED, write.id)
+        seen[write.content] += write.state != State.RELEASED
 
 
 def _went_wrong_at(record: Record) -> str | None:
     """The first planned step that was not done, or else the first place with a failure on record."""
     planned = _planned(record)
-    undone = (it.id for it in record.steps if it.planned and it.status not in ("executed", "compensated"))
+    undone = (step.id for step in record.steps if step.planned and step.status not in ("executed", "compensated"))
     # An end condition's failure names the probe, which is not where the run went wrong.
-    places = (it.step if it.step in planned else it.tool for it in record.failures if not it.id.startswith("end-"))
+    places = (failure.step if failure.step in planned else failure.tool for failure in record.failures if not failure.id.startswith("end-"))
     return next(undone, None) or next(places, None)
