@@ -12,7 +12,7 @@ from gateway.cli.runs import SettleOption, fetch_record
 from gateway.cli.terminal import FAILED, WRONG_CALL, ConfigOption, JsonOption, fail, json_text, print_table, visible
 
 if TYPE_CHECKING:
-    from gateway.tools.reliability.acts import Side
+    from gateway.tools.reliability.pairing import Side
 
 app = typer.Typer()
 
@@ -20,7 +20,7 @@ _FILE_ENDINGS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".xlsx", 
 _LONGEST = 200
 
 
-class Mark(StrEnum):
+class DecimalMark(StrEnum):
     POINT = "point"
     COMMA = "comma"
 
@@ -34,7 +34,9 @@ def compare(
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="ARGUMENT", help="An argument or column to leave out. Repeatable.")
     ] = None,
-    decimal: Annotated[Mark | None, typer.Option(help="The CSV file's decimal mark, where 1,234 leaves doubt.")] = None,
+    decimal: Annotated[
+        DecimalMark | None, typer.Option(help="The CSV file's decimal mark, where 1,234 leaves doubt.")
+    ] = None,
     settle: SettleOption = False,
     principal: Annotated[str | None, typer.Option(metavar="NAME", help="Whose RUN is meant.")] = None,
     against_principal: Annotated[str | None, typer.Option(metavar="NAME", help="Whose other run is meant.")] = None,
@@ -43,13 +45,13 @@ def compare(
 ) -> None:
     """Hold a run's writes against what a person did. Exits with 1 unless the outcome is the same."""
     from gateway.tools.authoring.files import BadInput
-    from gateway.tools.reliability.compare import Outcome
+    from gateway.tools.reliability.compare import ComparisonResult
     from gateway.tools.reliability.compare import compare as compared
     from gateway.tools.reliability.records import BadRecord
 
     if settle and _is_file(run):
         fail("--settle asks the gateway, so name the run and not a file")
-    mark = {Mark.POINT: ".", Mark.COMMA: ",", None: None}[decimal]
+    mark = {DecimalMark.POINT: ".", DecimalMark.COMMA: ",", None: None}[decimal]
     try:
         sides = _side(run, principal, config, mark, settle=settle), _side(against, against_principal, config, mark)
         found = compared(*sides, ignore or ())
@@ -59,7 +61,7 @@ def compare(
         print(json_text(found))
     else:
         _print(found)
-    raise typer.Exit(0 if found["outcome"] == Outcome.SAME else FAILED)
+    raise typer.Exit(0 if found["outcome"] == ComparisonResult.SAME else FAILED)
 
 
 def _is_file(name: str) -> bool:
@@ -71,8 +73,8 @@ def _is_file(name: str) -> bool:
 
 def _side(name: str, principal: str | None, config: Path | None, mark: str | None, *, settle: bool = False) -> "Side":
     from gateway.cli.remote import Declined
-    from gateway.tools.reliability.acts import side_of
-    from gateway.tools.reliability.files import read_side
+    from gateway.tools.reliability.pairing import side_of
+    from gateway.tools.reliability.readers import read_side
 
     if _is_file(name):
         return read_side(Path(name), mark)
@@ -89,11 +91,11 @@ def _short(value: object) -> str:
     return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}... (--json has all)"
 
 
-def _acts(items: list[dict[str, Any]]) -> Iterator[list[object]]:
+def _write_rows(items: list[dict[str, Any]]) -> Iterator[list[object]]:
     return ([item["at"], item["tool"], _short(item["arguments"])] for item in items)
 
 
-def _values(items: list[dict[str, Any]]) -> Iterator[list[object]]:
+def _value_rows(items: list[dict[str, Any]]) -> Iterator[list[object]]:
     for item in items:
         for argument in item["arguments"]:
             expected, got = (_short(argument[side]) if side in argument else "nothing" for side in ("expected", "got"))
@@ -108,12 +110,12 @@ def _print(found: dict[str, Any]) -> None:
     order = found["out_of_order"]
     for title, rows in (
         ("End conditions that do not hold", ([detail] for detail in found["unmet"])),
-        ("Missing", _acts(found["missing"])),
-        ("Differing arguments", _values(found["differing"])),
-        ("Unnecessary", _acts(found["unnecessary"])),
+        ("Missing", _write_rows(found["missing"])),
+        ("Differing arguments", _value_rows(found["differing"])),
+        ("Unnecessary", _write_rows(found["unnecessary"])),
         ("Out of order", ([row["at"], row["tool"], f"{row['step']} must come after {row['after']}"] for row in order)),
-        ("Not compared", _values(found["not_compared"])),
-        ("May or may not have happened", _acts(found["in_doubt"])),
+        ("Not compared", _value_rows(found["not_compared"])),
+        ("May or may not have happened", _write_rows(found["in_doubt"])),
         ("Did not succeed", ([row["at"], row["tool"], row["why"]] for row in found["unsuccessful"])),
     ):
         if listed := list(rows):

@@ -13,8 +13,8 @@ import typer
 from gateway.cli.terminal import FAILED, fail, visible
 
 if TYPE_CHECKING:
-    from gateway.tools.demo.scenes import Scene
-    from gateway.tools.demo.stage import Stage
+    from gateway.tools.demo.scenarios import ScenarioResult
+    from gateway.tools.demo.services import DemoServices
 
 _WIDEST = 100
 _MARGIN = 17
@@ -54,16 +54,16 @@ async def _run(keep: bool) -> str | None:
     """What went wrong, if anything did."""
     import asyncio
 
-    from gateway.tools.demo import backlog
-    from gateway.tools.demo.scenes import SCENES
-    from gateway.tools.demo.stage import staged
+    from gateway.tools.demo import sample_runs
+    from gateway.tools.demo.scenarios import SCENARIOS
+    from gateway.tools.demo.services import start_services
 
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with staged() as services:
+    async with start_services() as services:
         print(_INTRODUCTION, flush=True)
-        for position, scenario in enumerate(SCENES, 1):
+        for position, scenario in enumerate(SCENARIOS, 1):
             if stop.is_set():
                 return "the demo was stopped before its end"
             try:
@@ -75,7 +75,7 @@ async def _run(keep: bool) -> str | None:
                 return f"the demo failed: step {position} does not show what it claims"
         if keep:
             try:
-                await asyncio.wait_for(backlog.leave(services), _SCENE_SECONDS)
+                await asyncio.wait_for(sample_runs.add_sample_runs(services), _SCENE_SECONDS)
             except Exception as error:
                 return f"the demo failed to fill the console: {_cause(error)!r}"
             _print_directions(services)
@@ -89,7 +89,7 @@ def _cause(error: BaseException) -> BaseException:
     return _cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
-def _print_scene(position: int, result: "Scene") -> None:
+def _print_scene(position: int, result: "ScenarioResult") -> None:
     width = max(2 * _MARGIN, min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST))
     print(f"\n{position}. {result.title}")
     for label, text in result.lines:
@@ -97,10 +97,10 @@ def _print_scene(position: int, result: "Scene") -> None:
         print(f"   {label}".ljust(_MARGIN) + f"\n{' ' * _MARGIN}".join(lines), flush=True)
 
 
-def _print_directions(services: "Stage") -> None:
+def _print_directions(services: "DemoServices") -> None:
     from gateway.cli.remote import URL_VARIABLE
     from gateway.config.config import OPERATOR_TOKEN_VARIABLE
-    from gateway.tools.demo.stage import WRITES_PER_RUN
+    from gateway.tools.demo.services import WRITES_PER_RUN
 
     print(f"\nServing the shop through the gateway at {services.proxied_url}")
     print(f"A run may make {WRITES_PER_RUN} writes. A few more runs have left work for an operator.\n")

@@ -13,8 +13,8 @@ from gateway.cli.terminal import FAILED, ConfigOption, JsonOption, config_path, 
 
 if TYPE_CHECKING:
     from gateway.config.config import Config
+    from gateway.tools.drill.configuration import DrillOptions
     from gateway.tools.drill.faults import Fault
-    from gateway.tools.drill.options import Options
 
 app = typer.Typer()
 
@@ -22,7 +22,7 @@ _ROW = "{:<13} {:<10} {:<8} {:<11} {:<11} {}"
 _LONGEST_ARGUMENTS = 400
 
 
-def _many(metavar: str, words: str) -> Any:
+def _repeatable(metavar: str, words: str) -> Any:
     return typer.Option(metavar=metavar, help=f"{words} Repeat it for more.")
 
 
@@ -36,11 +36,15 @@ def drill(
     check: Annotated[
         str | None, typer.Option(metavar="COMMAND", help="A shell command that must succeed after each trial.")
     ] = None,
-    url_env: Annotated[list[str] | None, _many("NAME[=UPSTREAM]", "Put the gateway's URL in this variable.")] = None,
-    fault: Annotated[list[str] | None, _many("NAME", "Inject only this fault.")] = None,
-    skip: Annotated[list[str] | None, _many("NAME", "Leave this fault out.")] = None,
-    tool: Annotated[list[str] | None, _many("PATTERN", "Aim only at these tools.")] = None,
-    may_vary: Annotated[list[str] | None, _many("PATTERN", "Do not hold these tools against the clean run.")] = None,
+    url_env: Annotated[
+        list[str] | None, _repeatable("NAME[=UPSTREAM]", "Put the gateway's URL in this variable.")
+    ] = None,
+    fault: Annotated[list[str] | None, _repeatable("NAME", "Inject only this fault.")] = None,
+    skip: Annotated[list[str] | None, _repeatable("NAME", "Leave this fault out.")] = None,
+    tool: Annotated[list[str] | None, _repeatable("PATTERN", "Aim only at these tools.")] = None,
+    may_vary: Annotated[
+        list[str] | None, _repeatable("PATTERN", "Do not hold these tools against the clean run.")
+    ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Chooses the write that each fault hits.")] = 1,
     rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Trials of each fault.")] = 1,
     restarts: Annotated[int, typer.Option(min=1, metavar="N", help="The most restarts of the agent in a trial.")] = 2,
@@ -66,9 +70,9 @@ def drill(
         fail(f"cannot run {command[0]}: there is no such program (no shell runs it, so give each argument by itself)")
     settings = _load(config)
 
-    from gateway.tools.drill.options import Options
+    from gateway.tools.drill.configuration import DrillOptions
 
-    options = Options(
+    options = DrillOptions(
         command=tuple(command),
         faults=faults,
         seed=seed,
@@ -88,7 +92,7 @@ def drill(
     _warn(settings, options)
     if not (yes or confirmed("Go on?")):
         fail("nothing was run" + ("" if sys.stdin.isatty() else " (with no terminal to ask on, agree with --yes)"))
-    report = _conduct(settings, options, quiet=as_json)
+    report = _run(settings, options, quiet=as_json)
     print(json_text(report) if as_json else f"\n{_summary(report)}")
     raise typer.Exit(0 if report["passed"] else FAILED)
 
@@ -114,7 +118,7 @@ def _seconds(option: str, text: str) -> float:
 
 def _load(given: Path | None) -> "Config":
     from gateway.config.document import BadConfig
-    from gateway.tools.drill.scratch import load_config
+    from gateway.tools.drill.configuration import load_config
 
     path = config_path(given) or fail("there is no onceward.yaml here: name one with a test upstream, with -c FILE")
     try:
@@ -134,7 +138,7 @@ def _url_variable(given: str, config: "Config") -> tuple[str, str]:
     return name, upstream
 
 
-def _warn(config: "Config", options: "Options") -> None:
+def _warn(config: "Config", options: "DrillOptions") -> None:
     from gateway.config.config import HttpServer
 
     trials = len(options.faults) * options.rounds + 1
@@ -149,14 +153,14 @@ def _warn(config: "Config", options: "Options") -> None:
     print("\n".join(map(visible, lines)), file=sys.stderr, flush=True)
 
 
-def _conduct(config: "Config", options: "Options", *, quiet: bool) -> dict[str, Any]:
-    from gateway.tools.drill.course import Interrupted, conduct
-    from gateway.tools.drill.options import CannotDrill
+def _run(config: "Config", options: "DrillOptions", *, quiet: bool) -> dict[str, Any]:
+    from gateway.tools.drill.configuration import CannotDrill
+    from gateway.tools.drill.runner import Interrupted, run_drill
 
     try:
         if options.keep:
             options.keep.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return conduct(config, options, (lambda _: None) if quiet else _print_trial)
+        return run_drill(config, options, (lambda _: None) if quiet else _print_trial)
     except BrokenPipeError:
         raise
     except (CannotDrill, OSError) as error:
@@ -172,12 +176,16 @@ def _print_trial(trial: dict[str, Any]) -> None:
     verdict = trial["verdict"] if trial["verdict"] == "passed" else trial["verdict"].replace("_", " ").upper()
     settlement = "honest" if trial["honest"] else "WRONG"
     lines = [
-        _ROW.format(trial["fault"] or "none", verdict, resumed, len(trial["duplicates"]), settlement, _gist(trial))
+        _ROW.format(
+            trial["fault"] or "none", verdict, resumed, len(trial["duplicates"]), settlement, _what_happened(trial)
+        )
     ]
     for duplicate in trial["duplicates"]:
         differs = f"The repeat differs in {', '.join(duplicate['differs'])}." if duplicate["differs"] else ""
         lines.append(f"    {duplicate['tool']} on {duplicate['upstream']} took effect again. {differs}".rstrip())
-        lines += [f"      {side + ':':<8}{json_text(duplicate[side])[:_LONGEST_ARGUMENTS]}" for side in ("first", "repeat")]
+        lines += [
+            f"      {side + ':':<8}{json_text(duplicate[side])[:_LONGEST_ARGUMENTS]}" for side in ("first", "repeat")
+        ]
         lines += [f"    {duplicate['advice']}", *(f"      {line}" for line in duplicate["policy"])]
     lines += [f"    {problem}" for problem in trial["problems"]]
     if trial["output"] and not (trial["resumed"] and trial["fired"]):
@@ -185,7 +193,7 @@ def _print_trial(trial: dict[str, Any]) -> None:
     print("\n".join(map(visible, lines)), flush=True)
 
 
-def _gist(trial: dict[str, Any]) -> str:
+def _what_happened(trial: dict[str, Any]) -> str:
     target = trial["target"]
     parts = [
         trial["fault"] is None and f"{trial['effects']} write{'s' * (trial['effects'] != 1)}",

@@ -11,8 +11,8 @@ import typer
 from gateway.cli.terminal import USUAL_FILE, JsonOption, fail, json_text, owner_only, print_table, visible
 
 if TYPE_CHECKING:
-    from gateway.tools.authoring.adoption import Adoption
-    from gateway.tools.authoring.clients import ClientConfig
+    from gateway.tools.authoring.client_config import ClientConfig
+    from gateway.tools.authoring.initial_config import ConfigDraft
 
 _NO_OVERWRITING = "{} exists, and init overwrites nothing (name another file with -o FILE)"
 
@@ -46,14 +46,18 @@ def init(
     if os.path.lexists(output):
         fail(_NO_OVERWRITING.format(output))
 
-    from gateway.tools.authoring import adoption, clients, draft
+    from gateway.tools.authoring import client_config, initial_config
     from gateway.tools.authoring.files import BadInput
 
     try:
-        client = clients.read_client_config(source) if source else _lone(server or [], name, header or [], env or [])
-        adopted = adoption.adopt(client, output.absolute().parent)
+        client = (
+            client_config.read_client_config(source)
+            if source
+            else _single_server(server or [], name, header or [], env or [])
+        )
+        adopted = initial_config.draft_config(client, output.absolute().parent)
         with open(output, "x", encoding="utf-8", opener=owner_only) as file:
-            file.write(draft.config_text(adopted.surveyed, adopted.variables, accept=accept_annotations))
+            file.write(initial_config.config_text(adopted.surveyed, adopted.variables, accept=accept_annotations))
     except BadInput as error:
         fail(error)
     except FileExistsError:
@@ -67,8 +71,8 @@ def init(
         _print_summary(summary)
 
 
-def _lone(words: list[str], name: str | None, headers: list[str], variables: list[str]) -> "ClientConfig":
-    from gateway.tools.authoring.clients import ClientConfig, name_for
+def _single_server(words: list[str], name: str | None, headers: list[str], variables: list[str]) -> "ClientConfig":
+    from gateway.tools.authoring.client_config import ClientConfig, name_for
 
     if "://" in words[0]:
         if len(words) > 1 or variables or not all(":" in header for header in headers):
@@ -88,7 +92,7 @@ def _lone(words: list[str], name: str | None, headers: list[str], variables: lis
     return ClientConfig({label: {"command": words[0], "args": words[1:], "env": env}}, Path.cwd())
 
 
-def _summary(adopted: "Adoption", output: Path, accepted: bool) -> dict[str, Any]:
+def _summary(adopted: "ConfigDraft", output: Path, accepted: bool) -> dict[str, Any]:
     return {
         "file": str(output),
         "upstreams": [
@@ -123,7 +127,13 @@ def _print_summary(summary: dict[str, Any]) -> None:
     file, upstreams = summary["file"], summary["upstreams"]
     print(visible(f"Wrote {file}."), end="\n\n")
     rows = (
-        (upstream["name"], upstream["tools"], upstream["preset"], "all" if upstream["problem"] else len(upstream["unclassified"])) for upstream in upstreams
+        (
+            upstream["name"],
+            upstream["tools"],
+            upstream["preset"],
+            "all" if upstream["problem"] else len(upstream["unclassified"]),
+        )
+        for upstream in upstreams
     )
     print_table([("UPSTREAM", "TOOLS", "PRESET", "UNCLASSIFIED"), *rows], indent="  ")
     notes = [
@@ -138,7 +148,11 @@ def _print_summary(summary: dict[str, Any]) -> None:
     if summary["variables"]:
         print("\nSet these variables. Their values were not written anywhere:\n")
         print_table(
-            ((variable["name"], "set" if variable["set"] else "not set", variable["meaning"]) for variable in summary["variables"]), "  "
+            (
+                (variable["name"], "set" if variable["set"] else "not set", variable["meaning"])
+                for variable in summary["variables"]
+            ),
+            "  ",
         )
     option = "" if file == str(USUAL_FILE) else f" -c {shlex.quote(file)}"
     print(f"\nStart the gateway:\n\n  onceward serve{visible(option)}")

@@ -8,9 +8,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gateway.cli import policy_text
 from gateway.cli.operating import connected
-from gateway.cli.terminal import FAILED, WRONG_CALL, ConfigOption, JsonOption, config_path, fail, json_text, visible
+from gateway.cli.terminal import (
+    FAILED,
+    WRONG_CALL,
+    ConfigOption,
+    JsonOption,
+    config_path,
+    fail,
+    json_text,
+    print_items,
+    print_table,
+    visible,
+)
 from gateway.text import counted
 
 if TYPE_CHECKING:
@@ -27,12 +37,12 @@ class FileKind(StrEnum):
     POLICY = "policy"
 
 
-def _of_the_call(what: str) -> Any:
+def _call_option(what: str) -> Any:
     return typer.Option(f"--{what}", metavar=what.upper(), help=f"The call's {what}.")
 
 
 @contextlib.contextmanager
-def _reading() -> Generator[None]:
+def _failing_on_bad_input() -> Generator[None]:
     from gateway.config.document import BadConfig
     from gateway.tools.authoring.files import BadInput
 
@@ -46,7 +56,7 @@ def _file(given: Path | None) -> Path:
     return config_path(given) or fail("there is no onceward.yaml here: name the file")
 
 
-def _chosen(config: "Config", upstream: str | None) -> str | None:
+def _chosen_upstream(config: "Config", upstream: str | None) -> str | None:
     """None if there are several and none was named."""
     if upstream is not None and upstream not in config.upstreams:
         fail(f'there is no upstream "{upstream}" (the upstreams are {", ".join(config.upstreams)})')
@@ -64,7 +74,7 @@ def check(
 
     from gateway.config import load
     from gateway.config.document import BadConfig
-    from gateway.tools.authoring.review import review
+    from gateway.tools.authoring.review import check_files
 
     path = _file(file)
     lone = load.is_policy_file(path)
@@ -77,11 +87,11 @@ def check(
             fail(error)
         print(json_text({"errors": [str(problem) for problem in error.problems], "findings": []}))
         raise typer.Exit(WRONG_CALL) from None
-    findings = review(config)
+    findings = check_files(config)
     if live:
-        from gateway.tools.authoring.live import review_live
+        from gateway.tools.authoring.review import check_live
 
-        findings += review_live(config)
+        findings += check_live(config)
     if json:
         print(json_text({"errors": [], "findings": [asdict(finding) for finding in findings]}))
     else:
@@ -96,10 +106,10 @@ def explain(
     tool: Annotated[str, typer.Argument(metavar="TOOL")],
     arguments: Annotated[str, typer.Argument(metavar="ARGUMENTS", help="A JSON object.")] = "{}",
     upstream: _Upstream = None,
-    run: Annotated[str | None, _of_the_call("run")] = None,
-    key: Annotated[str | None, _of_the_call("key")] = None,
-    step: Annotated[str | None, _of_the_call("step")] = None,
-    principal: Annotated[str, _of_the_call("principal")] = "anonymous",
+    run: Annotated[str | None, _call_option("run")] = None,
+    key: Annotated[str | None, _call_option("key")] = None,
+    step: Annotated[str | None, _call_option("step")] = None,
+    principal: Annotated[str, _call_option("principal")] = "anonymous",
     config: Annotated[Path | None, typer.Option("--config", "-c", metavar="FILE", help=_FILE_HELP)] = None,
     json: JsonOption = False,
 ) -> None:
@@ -121,14 +131,14 @@ def explain(
         fail(error)
     if not isinstance(parsed, dict) or jsonvalue.has_lone_surrogate(parsed):
         fail("""ARGUMENTS must be a JSON object, as in '{"order_id": 7}'""")
-    with _reading():
+    with _failing_on_bad_input():
         settings = load_rules(_file(config))
-    name = _chosen(settings, upstream) or fail(f"choose with --upstream: {', '.join(settings.upstreams)}")
+    name = _chosen_upstream(settings, upstream) or fail(f"choose with --upstream: {', '.join(settings.upstreams)}")
     found = authoring_explain.explain(settings.upstreams[name], Intent(principal, name, tool, parsed, run, key, step))
     if json:
         print(json_text(found))
     else:
-        policy_text.print_explanation(found)
+        _print_explanation(found)
 
 
 @app.command()
@@ -147,15 +157,15 @@ def replay(
     from gateway.tools.authoring import recordings
     from gateway.tools.authoring import replay as authoring_replay
 
-    with _reading():
+    with _failing_on_bad_input():
         config = load_rules(policy)
-        recorded = recordings.read_calls(calls, config.upstreams, _chosen(config, upstream))
+        recorded = recordings.read_calls(calls, config.upstreams, _chosen_upstream(config, upstream))
         recorded = recordings.with_expectations(recorded, expect) if expect else recorded
     report = authoring_replay.report(authoring_replay.replay(config, recorded), strict=strict)
     if json:
         print(json_text(report))
     else:
-        policy_text.print_replay(report)
+        _print_replay(report)
     raise typer.Exit(FAILED if report["mismatches"] else 0)
 
 
@@ -173,10 +183,10 @@ def pin(
     from gateway.config.load import load_file
     from gateway.tools.authoring import live, pinning
 
-    with _reading():
+    with _failing_on_bad_input():
         settings = load_file(_file(config))
-        _chosen(settings, upstream)
-        answers = live.list_all(server for name, server in settings.upstreams.items() if upstream in (None, name))
+        _chosen_upstream(settings, upstream)
+        answers = live.list_tools_of(server for name, server in settings.upstreams.items() if upstream in (None, name))
         listed = {name: tools for name, tools in answers.items() if isinstance(tools, dict)}
         unreachable = {name: str(error) for name, error in answers.items() if name not in listed}
         missing = [name for name in tool or () if not any(name in tools for tools in listed.values())]
@@ -188,7 +198,7 @@ def pin(
         file = str(settings.pins_file)
         print(json_text({"file": file, "written": written, "changes": changes, "unreachable": unreachable}))
     else:
-        policy_text.print_pins(changes, unreachable)
+        _print_pins(changes, unreachable)
         done = f"Wrote {settings.pins_file}." if written else "Nothing was written."
         print(visible(f"{counted(len(changes), 'change')} since the last pin. {done}"))
     drifted = dry_run and any(change["change"] != "gone" for change in changes)
@@ -218,4 +228,74 @@ def observed(config: ConfigOption = None, json: JsonOption = False) -> None:
     if json:
         print(json_text({"items": items, "next": None}))
     else:
-        policy_text.print_observed(items)
+        _print_observed(items)
+
+
+def _print_explanation(found: dict[str, Any]) -> None:
+    unnamed = (
+        "none, so the server's annotations or the default" if found["left_to_annotations"] else "none: the default"
+    )
+    rows = [
+        *((name, found[name]) for name in ("upstream", "tool", "effect", "mode")),
+        ("rule", found["rule"] or unnamed),
+        ("case", found["case"]),
+        ("overrides", ", ".join(found["overrides"])),
+        *((name, value if isinstance(value, str) else json_text(value)) for name, value in found["settings"].items()),
+        ("refused", found["refused"] and ": ".join(filter(None, found["refused"].values()))),
+        ("content", None if found["content"] is None else json_text(found["content"])),
+    ]
+    print_table(row for row in rows if row[1])
+    if found["identities"]:
+        print()
+        lines = (
+            (row["kind"], ", ".join(row["made_of"]), row["lasts"], row["digest"][:16]) for row in found["identities"]
+        )
+        print_table([("IDENTITY", "MADE OF", "LASTS", "DIGEST"), *lines])
+
+
+def _print_replay(report: dict[str, Any]) -> None:
+    from gateway.core.operation import State
+
+    def because_of(row: dict[str, Any]) -> str | None:
+        if (earlier := row["earlier"]) is None:
+            return None
+        return f"call {earlier['call']}" + ("" if earlier["run"] == row["run"] else f" of {earlier['run'] or '-'}")
+
+    columns, stopped = ("run", "call", "tool", "decision", "recorded"), report["stopped"]
+    if stopped:
+        rows = ([*(row[name] for name in columns), because_of(row)] for row in stopped)
+        print_table([[*map(str.upper, columns), "BECAUSE OF"], *rows])
+        print()
+    for warning in report["warnings"]:
+        print(visible(warning))
+    succeeded = sum(row["recorded"] == State.SUCCEEDED for row in stopped)
+    print(
+        f"{counted(report['calls'], 'call')} in {counted(report['runs'], 'run')}: "
+        f"{len(stopped):,} stopped, of which {succeeded:,} had succeeded."
+    )
+    for row in report["mismatches"]:
+        print(visible(f"{row['place']}: {row['tool']}: expected {row['expect']}, and got {row['decision']}"))
+    if expected := report["expectations"]:
+        print(f"{expected - len(report['mismatches']):,} of {counted(expected, 'expectation')} met.")
+
+
+def _print_pins(changes: list[dict[str, Any]], unreachable: dict[str, str]) -> None:
+    for change in changes:
+        print(visible(f"{change['change']:7}  {change['upstream']}/{change['tool']}"))
+        sides = ((name, *side) for name, both in change["fields"].items() for side in both.items())
+        print_table(((name, when, json_text(value)) for name, when, value in sides), indent="    ")
+    for name, cause in unreachable.items():
+        print(visible(f"cannot list the tools of {name}, so its pins stay as they were: {cause}"))
+
+
+def _print_observed(items: list[dict[str, Any]]) -> None:
+    if not items:
+        print("Enforcing would have stopped nothing so far. Only calls under `mode: observe` are counted.")
+        return
+    print_items(items, ("upstream", "tool", "would", "count", "last_at", "last_run"))
+    total = sum(item["count"] for item in items)
+    replayed = sum(item["count"] for item in items if item["would"] == "replayed")
+    print(
+        f"\nEnforcing would have stopped {counted(total, 'call')}: {replayed:,} replayed, "
+        f"{total - replayed:,} refused. Where a repeat was wanted, give that tool another effect."
+    )

@@ -82,8 +82,8 @@ def report(
     Any threshold turns the gate on, and then it exits with 1 unless every check passes.
     """
     from gateway.tools.authoring.files import BadInput
-    from gateway.tools.reliability.files import read_trials
     from gateway.tools.reliability.gate import Thresholds
+    from gateway.tools.reliability.readers import read_trials
     from gateway.tools.reliability.records import BadRecord
     from gateway.tools.reliability.report import report_on
 
@@ -101,9 +101,9 @@ def report(
     rules = _rules(config) if config else None
     try:
         trials = (
-            [trial for trial in read_trials(files) if _fits(trial, filters)]
+            [trial for trial in read_trials(files) if _matches(trial, filters)]
             if files
-            else list(_fetched(config, filters, settle=settle))
+            else list(_fetch_trials(config, filters, settle=settle))
         )
     except (BadInput, BadRecord) as error:
         fail(error)
@@ -141,11 +141,11 @@ def _rules(path: Path) -> "Config":
     return replace(rules, files={**rules.files, path: path.read_bytes()}) if path.is_file() else rules
 
 
-def _fits(trial: "Trial", filters: dict[str, str]) -> bool:
+def _matches(trial: "Trial", filters: dict[str, str]) -> bool:
     return all(getattr(trial, name) == value for name, value in filters.items())
 
 
-def _fetched(config: Path | None, filters: dict[str, str], *, settle: bool) -> Iterator["Trial"]:
+def _fetch_trials(config: Path | None, filters: dict[str, str], *, settle: bool) -> Iterator["Trial"]:
     from gateway.tools.reliability.records import Verdict
     from gateway.tools.reliability.trials import trial_of
 
@@ -153,14 +153,14 @@ def _fetched(config: Path | None, filters: dict[str, str], *, settle: bool) -> I
     with connected(config) as gateway:
         for row in reversed(list(gateway.every("/v1/runs", query))):
             run = (gateway, row["run"], row["principal"])
-            if _fits(trial := trial_of(fetch_record(*run, contents=False, settle=False)), filters):
+            if _matches(trial := trial_of(fetch_record(*run, contents=False, settle=False)), filters):
                 again = settle and trial.verdict is Verdict.UNREAD
                 yield trial_of(fetch_record(*run, contents=False, settle=True)) if again else trial
 
 
 def _save_page(path: Path, found: dict[str, Any], subject: str) -> None:
     """Replaces an earlier report, and no other file."""
-    from gateway.tools.reliability.page import SIGNATURE, page
+    from gateway.tools.reliability.render import SIGNATURE, page
 
     try:
         if path.is_file() and (earlier := path.read_bytes()) and SIGNATURE not in earlier[:200]:
@@ -173,9 +173,9 @@ def _save_page(path: Path, found: dict[str, Any], subject: str) -> None:
 
 
 def _print(found: dict[str, Any], most: int | None) -> None:
-    from gateway.tools.reliability.sections import Section, figures, sections
+    from gateway.tools.reliability.render import ReportSection, figures, sections
 
-    def show(table: Section, most: int | None) -> None:
+    def show(table: ReportSection, most: int | None) -> None:
         print(f"\n{table.title}", *([f"  {visible(table.caption)}"] if table.caption else []), sep="\n")
         if table.rows:
             print_table([[name.upper() for name in table.header], *table.rows[:most]], "  ")

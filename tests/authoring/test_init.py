@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gateway.config.load import load_file
-from gateway.tools.authoring.presets import load_presets, matching_preset
+from gateway.tools.authoring.initial_config import load_presets, matching_preset
 from gateway.tools.authoring.review import named_rules
 from gateway.tools.authoring.variables import Variables
 from tests.support.commands import onceward

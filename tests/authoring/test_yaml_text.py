@@ -4,9 +4,9 @@ from gateway.config.document import read_document
 from gateway.config.load import load_rules
 from gateway.config.rules import Effect
 from gateway.operator.console.pages.tools import _line
-from gateway.tools.authoring import draft, yaml_text
-from gateway.tools.authoring.clients import Server
-from gateway.tools.reliability.amendments import Amendment, policy_changes
+from gateway.tools.authoring import initial_config, yaml_text
+from gateway.tools.authoring.client_config import ServerEntry
+from gateway.tools.reliability.autonomy import RuleChange, policy_changes
 
 NAMES = [
     *"a,b a:b a: \u201ca\u201d a\u200bb a\xadb \ufeffa".split(),
@@ -16,8 +16,10 @@ NAMES = [
 
 
 def of_init():
-    server = Server("s", {"url": "http://127.0.0.1:1"}, ())
-    return draft.config_text([draft.Surveyed(server, suggested=dict.fromkeys(NAMES, Effect.ONCE))], {}, accept=True)
+    server = ServerEntry("s", {"url": "http://127.0.0.1:1"}, ())
+    return initial_config.config_text(
+        [initial_config.SurveyedServer(server, suggested=dict.fromkeys(NAMES, Effect.ONCE))], {}, accept=True
+    )
 
 
 def of_the_console():
@@ -25,7 +27,7 @@ def of_the_console():
 
 
 def of_the_report():
-    return policy_changes([Amendment(None, name, None, ["a reason"], False) for name in NAMES], None)[0]["yaml"]
+    return policy_changes([RuleChange(None, name, None, ["a reason"], False) for name in NAMES], None)[0]["yaml"]
 
 
 @pytest.mark.parametrize("suggested", [of_init, of_the_console, of_the_report])

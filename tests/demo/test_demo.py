@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.tools.demo.clients import connected
+from gateway.tools.demo.services import connected
 from tests.support.client import Client
 
 DEMO = (sys.executable, "-m", "gateway", "demo")
@@ -87,8 +87,8 @@ async def test_demo_charges_twice_directly_and_once_through_the_gateway(start, t
 
 async def test_demo_fails_when_the_gateway_lets_the_retry_through(start, tmp_path):
     (policy := tmp_path / "wrong.yaml").write_text("tools: {charge: read}")
-    imports = "from gateway.cli.main import main; from gateway.tools.demo import stage"
-    with_a_wrong_policy = f"{imports}; stage.POLICY = {str(policy)!r}; main()"
+    imports = "from gateway.cli.main import main; from gateway.tools.demo import services"
+    with_a_wrong_policy = f"{imports}; services.POLICY = {str(policy)!r}; main()"
     async with start(sys.executable, "-c", with_a_wrong_policy, "demo") as process:
         status, out, err = await finish(process)
 

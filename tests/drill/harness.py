@@ -11,7 +11,7 @@ from pathlib import Path
 AGENT = Path(__file__).with_name("agent.py")
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["gateway.cli.main", "gateway.tools.drill.course", "pytest"])
+_FORKS.set_forkserver_preload(["gateway.cli.main", "gateway.tools.drill.runner", "pytest"])
 
 
 def agent(*manner):

@@ -11,16 +11,14 @@ from gateway.config.load import load_values
 from gateway.config.rules import Effect, Rule
 from gateway.core.identity import Intent
 from gateway.core.operation import State
-from gateway.tools.drill.advice import advise
-from gateway.tools.drill.books import Fate, Write, effects
-from gateway.tools.drill.classifying import Classifier
-from gateway.tools.drill.comparing import Effects, compare
+from gateway.tools.drill.duplicates import Effects, advise, compare
 from gateway.tools.drill.faults import Fault, Target, schedule
+from gateway.tools.drill.writes import RelayedWrite, WriteClassifier, WriteStatus, effects_of
 from tests.support.commands import onceward
 
 
 def made(tool="charge", rule=None, **arguments):
-    return Write("shop", tool, arguments, rule or Rule(), status=Fate.APPLIED)
+    return RelayedWrite("shop", tool, arguments, rule or Rule(), status=WriteStatus.APPLIED)
 
 
 def compared(clean, trial, may_vary=()):
@@ -52,7 +50,7 @@ def test_tool_that_the_clean_run_never_called_is_extra_unless_it_may_vary():
 
 def test_setting_a_state_again_is_one_effect():
     rule = Rule(Effect.IDEMPOTENT)
-    assert len(effects([made(rule=rule, path="a"), made(rule=rule, path="a"), made(rule=rule, path="b")])) == 2
+    assert len(effects_of([made(rule=rule, path="a"), made(rule=rule, path="a"), made(rule=rule, path="b")])) == 2
 
 
 @pytest.mark.parametrize(("again", "count"), [({"id": 1, "replayed": True}, 1), ({"id": 2, "replayed": False}, 2)])
@@ -60,12 +58,12 @@ def test_second_send_under_a_forwarded_key_is_an_effect_if_its_answer_is_new(aga
     writes = [made(), made()]
     for write, value in zip(writes, ({"id": 1, "replayed": False}, again), strict=True):
         write.forwarded_key, write.answer = "op_1", {"result": {"structuredContent": value}}
-    assert len(effects(writes)) == count
+    assert len(effects_of(writes)) == count
 
 
 def test_reads_are_told_by_cases_and_by_trusted_annotations():
     tools = {"query": {"cases": [{"when": "args.dry", "effect": "read"}]}}
-    classifier = Classifier(configured(tools=tools, trust_annotations="true"), "run")
+    classifier = WriteClassifier(configured(tools=tools, trust_annotations="true"), "run")
     classifier.learn("shop", {"result": {"tools": [{"name": "peek", "annotations": {"readOnlyHint": True}}]}})
     calls = [("query", {"dry": True}), ("query", {"dry": False}), ("peek", {}), ("poke", {})]
     writes = [classifier.write_in("shop", {"name": name, "arguments": it}, {}) for name, it in calls]
@@ -157,7 +155,7 @@ def test_answer_that_only_starts_like_the_first_is_a_new_effect(again, count):
     writes = [made(), made()]
     for write, text in zip(writes, ("Made charge 1", again), strict=True):
         write.forwarded_key, write.answer = "op_1", {"result": {"content": [{"type": "text", "text": text}]}}
-    assert len(effects(writes)) == count
+    assert len(effects_of(writes)) == count
 
 
 def test_write_with_nothing_in_common_does_not_stand_for_the_clean_one():

@@ -6,9 +6,9 @@ from itertools import combinations
 import pytest
 from ruamel.yaml import YAML
 
-from gateway.tools.reliability import odds
+from gateway.tools.reliability import stats
 from gateway.tools.reliability.gate import Thresholds
-from gateway.tools.reliability.page import body, page
+from gateway.tools.reliability.render import body, page
 from gateway.tools.reliability.report import report
 from tests.reliability.records import SAFE, run, saved
 from tests.support.commands import onceward
@@ -54,7 +54,7 @@ def test_chance_of_a_cluster_agrees_with_counting_every_case():
     ]
     for hits in range(7):
         counted = Fraction(sum(it >= hits for it in cases), len(cases))
-        assert odds.chance_of(hits, [(7, 3, 3), (5, 2, 2)]) == pytest.approx(float(counted))
+        assert stats.p_value(hits, [(7, 3, 3), (5, 2, 2)]) == pytest.approx(float(counted))
 
 
 def test_bad_wording_is_found_and_a_hard_task_does_not_pass_for_one():

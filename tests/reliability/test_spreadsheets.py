@@ -2,7 +2,7 @@ import pytest
 
 from gateway.tools.authoring.files import BadInput
 from gateway.tools.reliability.compare import compare
-from gateway.tools.reliability.files import read_side
+from gateway.tools.reliability.readers import read_side
 from tests.reliability.records import run, saved
 
 WRITES = [

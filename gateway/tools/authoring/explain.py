@@ -59,8 +59,8 @@ def explain(upstream: UpstreamConfig, intent: Intent) -> JsonObject:
     found = (layer.find(intent.tool) for layer in reversed(upstream.policy.layers))
     write = call if isinstance(call, Call) else None
     identities = filter(None, (write.primary, write.business)) if write else ()
-    settings = {name: _shown(name, getattr(as_written(rule), name)) for name in settings_of(rule, Rule())}
-    refusal = _objection(upstream, call) if isinstance(call, Call) else call
+    settings = {name: _setting_as_json(name, getattr(as_written(rule), name)) for name in settings_of(rule, Rule())}
+    refusal = _refusal_for(upstream, call) if isinstance(call, Call) else call
     return {
         "upstream": upstream.name,
         "tool": intent.tool,
@@ -73,11 +73,11 @@ def explain(upstream: UpstreamConfig, intent: Intent) -> JsonObject:
         "settings": settings | ({"autonomy": upstream.autonomy} if write and upstream.autonomy else {}),
         "refused": {"reason": refusal.cause.reason, "detail": refusal.detail.strip()} if refusal else None,
         "content": without(intent.arguments, rule.ignore) if write else None,
-        "identities": [_described(identity, write) for identity in identities if write],
+        "identities": [_describe_identity(identity, write) for identity in identities if write],
     }
 
 
-def _objection(upstream: UpstreamConfig, call: Call) -> Refusal | None:
+def _refusal_for(upstream: UpstreamConfig, call: Call) -> Refusal | None:
     """The refusal that a new write would get, as far as that can be told with no ledger and no probe."""
     rule = call.rule
     if refusal := not_allowed(rule, call.intent):
@@ -95,7 +95,7 @@ def _objection(upstream: UpstreamConfig, call: Call) -> Refusal | None:
     return Refusal(Cause.APPROVAL_REQUIRED, detail=need.why)
 
 
-def _shown(name: str, value: Json) -> Json:
+def _setting_as_json(name: str, value: Json) -> Json:
     if name in _PATHS and value is not None:
         return [spelled(path) for path in value]
     if name in _FORMULAS:
@@ -104,11 +104,14 @@ def _shown(name: str, value: Json) -> Json:
         return spelled(value)
     if isinstance(value, Approval):
         # Its `by` is a list of names, and a sum's is a path.
-        return {member.name: _shown("", getattr(value, member.name)) for member in fields(value)}
+        return {member.name: _setting_as_json("", getattr(value, member.name)) for member in fields(value)}
     if is_dataclass(value):
-        return {_AS_WRITTEN.get(member.name, member.name): _shown(member.name, getattr(value, member.name)) for member in fields(value)}
+        return {
+            _AS_WRITTEN.get(member.name, member.name): _setting_as_json(member.name, getattr(value, member.name))
+            for member in fields(value)
+        }
     if isinstance(value, tuple):
-        return [_shown(name, item) for item in value]
+        return [_setting_as_json(name, item) for item in value]
     if isinstance(value, Decimal):
         return amounts.as_json(value)
     if isinstance(value, re.Pattern):
@@ -116,19 +119,19 @@ def _shown(name: str, value: Json) -> Json:
     return format_duration(value) if type(value) is int and name != "max_size" else value
 
 
-def _described(identity: Identity, call: Call) -> JsonObject:
+def _describe_identity(identity: Identity, call: Call) -> JsonObject:
     lasts = "for good" if identity.window is None else format_duration(identity.window)
     if identity not in call.bindable:
         lasts = "while in flight" if call.rule.effect is Effect.IDEMPOTENT else "while its answer is missed"
     return {
         "kind": identity.kind,
-        "made_of": _made_of(identity.kind, call.intent, call.rule),
+        "made_of": _identity_parts(identity.kind, call.intent, call.rule),
         "lasts": lasts,
         "digest": identity.digest.hex(),
     }
 
 
-def _made_of(kind: IdentityKind, intent: Intent, rule: Rule) -> list[str]:
+def _identity_parts(kind: IdentityKind, intent: Intent, rule: Rule) -> list[str]:
     run = ["run"] if intent.run else []
     if kind is IdentityKind.KEY:
         return ["principal", "upstream", "key"]

@@ -89,7 +89,7 @@ def _flattened(path: Path) -> Iterator[tuple[str, JsonObject]]:
     for place, record in read_records(path):
         if not isinstance(record, dict):
             raise BadInput(f'{place}: expected a call, as in {{"tool": "pay", "args": {{}}}}')
-        if record.get("type") in _NOT_CALLS or (record.get("type") == "call" and _met_the_world(record)):
+        if record.get("type") in _NOT_CALLS or (record.get("type") == "call" and _refused_for_outside_cause(record)):
             continue
         if record.get("type") == "call" and "args" not in record and "content" in record:
             # Calls that were identical stay so, though their arguments were not captured.
@@ -106,7 +106,7 @@ def _flattened(path: Path) -> Iterator[tuple[str, JsonObject]]:
             yield f"{place}: calls[{index}]", {"run": run} | as_object(call)
 
 
-def _met_the_world(call: JsonObject) -> bool:
+def _refused_for_outside_cause(call: JsonObject) -> bool:
     """Whether the call was refused because of a state, a plan, a person or an outage. A replay has none of these."""
     reasons = ("precondition_failed", "run_stopped", "approval_denied", "ledger_unavailable", "overloaded")
     return call.get("reason") in reasons or call.get("cause") in ("off_plan", "upstream_unavailable")

@@ -17,7 +17,7 @@ from gateway.config.credentials import (
     names_a_secret,
 )
 
-_NAMED = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
+_ENV_REFERENCE = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
 _SCHEME = re.compile(r"(?:(?:Bearer|Basic|Token) +)?", re.IGNORECASE)
 _SET_EVERYWHERE = {"PATH", "HOME", "USER", "LANG", "SHELL", "PWD", "TMPDIR", "TZ"}
 
@@ -30,7 +30,7 @@ class Variable:
     """Known only while `init` runs, to ask the server for its tools."""
 
 
-def escaped(text: str) -> str:
+def escape_references(text: str) -> str:
     return text.replace("${", "$${")
 
 
@@ -40,7 +40,7 @@ class Variables:
     def __init__(self, workspace: Path, environment: Mapping[str, str], taken: str = "") -> None:
         self.found: dict[str, Variable] = {}
         self._environment = environment
-        self._reserved = _SET_EVERYWHERE | {name for name, _ in _NAMED.findall(taken)}
+        self._reserved = _SET_EVERYWHERE | {name for name, _ in _ENV_REFERENCE.findall(taken)}
         self._editor_variables = {
             "${workspaceFolder}": str(workspace),
             "${workspaceRoot}": str(workspace),
@@ -52,7 +52,9 @@ class Variables:
 
     def plain(self, text: str) -> str:
         parts = self._parts(text)
-        return "".join(self._reference(part, secret=False) if refers else escaped(part) for part, refers in parts)
+        return "".join(
+            self._reference(part, secret=False) if refers else escape_references(part) for part, refers in parts
+        )
 
     def secret(self, text: str, names: Sequence[str], meaning: str) -> str:
         """Replaces the text by variables, except for a leading `Bearer` and the punctuation between references."""
@@ -64,7 +66,9 @@ class Variables:
         def hidden(part: str) -> str:
             return part if len(parts) > 1 and re.fullmatch(r"[ :/,;=@-]+", part) else self.add(names, meaning, part)
 
-        return scheme + "".join(self._reference(part, secret=True) if is_reference else hidden(part) for part, is_reference in parts)
+        return scheme + "".join(
+            self._reference(part, secret=True) if is_reference else hidden(part) for part, is_reference in parts
+        )
 
     def setting(self, name: str, text: str, names: Sequence[str], meaning: str) -> str:
         """Converts the value of a variable or a header, which is a secret unless it is clearly a setting."""
@@ -73,7 +77,7 @@ class Variables:
         has_fallback = ":-" in text
         if fixed and not has_fallback and credentials.is_a_setting(name, fixed):
             return self.plain(text)
-        if (found := _NAMED.fullmatch(text)) and found[2] and credentials.is_a_setting(name, found[2]):
+        if (found := _ENV_REFERENCE.fullmatch(text)) and found[2] and credentials.is_a_setting(name, found[2]):
             return self.plain(text)
         return self.secret(text, names, meaning)
 
@@ -121,7 +125,9 @@ class Variables:
     def arguments(self, words: Sequence[str], owner: str, program: str = "") -> Iterator[str]:
         command = [program, *map(self._with_editor_variables, words)]
         for position, argument in enumerate(credentials.classify_arguments(command), 1):
-            yield escaped(argument.prefix) + self._argument_value(argument, owner, f"argument {position} of {owner}")
+            yield escape_references(argument.prefix) + self._argument_value(
+                argument, owner, f"argument {position} of {owner}"
+            )
 
     def _argument_value(self, argument: CommandArgument, owner: str, place: str) -> str:
         value, name, names = argument.value, argument.name, [f"{owner}_{argument.name or 'ARGUMENT'}"]
@@ -161,7 +167,7 @@ class Variables:
         return [(part, bool(index % 2)) for index, part in enumerate(REFERENCE.split(text)) if part]
 
     def _reference(self, text: str, *, secret: bool) -> str:
-        if (found := _NAMED.fullmatch(text)) is None:
+        if (found := _ENV_REFERENCE.fullmatch(text)) is None:
             inner = text[2:-1]
             return self.add([inner.removeprefix("input:")], f"what the client fills in for {inner}", None)
         name, fallback = found.groups()

@@ -12,7 +12,7 @@ from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_CUT = "shop.cut_reply"
+_DISCONNECT = "shop.cut_reply"
 _Entry = TypeVar("_Entry")
 
 
@@ -32,7 +32,7 @@ class Stall:
     over: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Cut:
+class Disconnect:
     """The write is made, and the connection breaks before its reply is through."""
 
 
@@ -46,7 +46,7 @@ class Shop:
     refunds: list[str] = field(default_factory=list)
     receipts: list[str] = field(default_factory=list)
     notes: list[tuple[str, str]] = field(default_factory=list)
-    faults: dict[str, Stall | Cut | Forget] = field(default_factory=dict)
+    faults: dict[str, Stall | Disconnect | Forget] = field(default_factory=dict)
     """What goes wrong with an order's next write."""
 
     def charges(self, *orders: str) -> list[Charge]:
@@ -67,8 +67,8 @@ class Shop:
             case Stall(committed, over):
                 committed.set()
                 await over.wait()
-            case Cut() if request is not None:
-                request.scope[_CUT] = True
+            case Disconnect() if request is not None:
+                request.scope[_DISCONNECT] = True
 
 
 def _tools(shop: Shop) -> MCPServer:
@@ -113,11 +113,11 @@ def _tools(shop: Shop) -> MCPServer:
     return tools
 
 
-def _cutting(app: ASGIApp) -> ASGIApp:
+def _with_disconnects(app: ASGIApp) -> ASGIApp:
     async def cutting(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_unless_cut(message: Message) -> None:
             # uvicorn closes the connection of a response that was begun and never finished.
-            if not (scope.get(_CUT) and message["type"] == "http.response.body"):
+            if not (scope.get(_DISCONNECT) and message["type"] == "http.response.body"):
                 await send(message)
 
         await app(scope, receive, send_unless_cut)
@@ -125,7 +125,7 @@ def _cutting(app: ASGIApp) -> ASGIApp:
     return cutting
 
 
-class _Server(uvicorn.Server):
+class _ShopServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None]:
         """The demo handles signals, so that the gateway stops before the shop does."""
@@ -135,9 +135,9 @@ class _Server(uvicorn.Server):
 @contextlib.asynccontextmanager
 async def serving(shop: Shop) -> AsyncGenerator[str]:
     """Serves the shop on a free loopback port, and yields the URL of its MCP endpoint."""
-    app = _cutting(_tools(shop).streamable_http_app(json_response=True, stateless_http=True))
+    app = _with_disconnects(_tools(shop).streamable_http_app(json_response=True, stateless_http=True))
     options = uvicorn.Config(app, ws="none", workers=1, log_config=None, access_log=False, timeout_graceful_shutdown=1)
-    server = _Server(options)
+    server = _ShopServer(options)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         task = asyncio.create_task(server.serve([listener]))
         try:

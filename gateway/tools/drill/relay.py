@@ -1,4 +1,4 @@
-"""Stands between a trial's gateway and the real upstreams, keeps the books, and lets an injector get in the way."""
+"""A proxy between a trial's gateway and the real upstreams, which records writes and injects faults."""
 
 import asyncio
 import contextlib
@@ -15,10 +15,9 @@ from gateway.protocol.answers import Received
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.protocol.messages import TOOLS_CALL
-from gateway.tools.drill.books import Fate, Write
-from gateway.tools.drill.classifying import Classifier
-from gateway.tools.drill.injection import Cut, Injector
-from gateway.tools.drill.scratch import LOOPBACK
+from gateway.tools.drill.configuration import LOOPBACK
+from gateway.tools.drill.faults import BreakConnection, Injector
+from gateway.tools.drill.writes import RelayedWrite, WriteClassifier, WriteStatus
 from gateway.upstreams.failures import MaybeSent, NotSent
 from gateway.upstreams.upstream import Reply, Upstream
 
@@ -27,11 +26,13 @@ _PER_HOP = ("host", "content-length", "connection", "transfer-encoding")
 # The gateway takes this, under HTTP 429, as proof that nothing was done.
 _NOT_SENT = {"jsonrpc": "2.0", "id": None, "error": {"code": -32000, "message": "Too Many Requests"}}
 
-_Session = tuple[str, str | None]
+_SessionKey = tuple[str, str | None]
 
 
 class Relay:
-    def __init__(self, config: Config, classifier: Classifier, injector: Injector, writes: list[Write]) -> None:
+    def __init__(
+        self, config: Config, classifier: WriteClassifier, injector: Injector, writes: list[RelayedWrite]
+    ) -> None:
         self.unreachable: str | None = None
         """The cause of the latest failure to get an answer from an upstream."""
         self._config = config
@@ -41,7 +42,7 @@ class Relay:
         # The relay adds the upstreams' credentials, so its path is a secret.
         self._path = f"/{secrets.token_urlsafe(16)}"
         self._upstreams: dict[str, Upstream] = {}
-        self._unanswered: dict[tuple[_Session, bytes], Write] = {}
+        self._unanswered: dict[tuple[_SessionKey, bytes], RelayedWrite] = {}
         self._in_flight: set[asyncio.Task[web.StreamResponse]] = set()
 
     @property
@@ -87,17 +88,17 @@ class Relay:
         return await asyncio.shield(task)
 
     async def _forward(
-        self, request: web.BaseRequest, name: str, body: bytes, message: JsonObject, write: Write | None
+        self, request: web.BaseRequest, name: str, body: bytes, message: JsonObject, write: RelayedWrite | None
     ) -> web.StreamResponse:
         headers = {key.lower(): value for key, value in request.headers.items() if key.lower() not in _PER_HOP}
-        session, status = (name, headers.get(SESSION)), Fate.NO_EFFECT
+        session, status = (name, headers.get(SESSION)), WriteStatus.NO_EFFECT
         if name not in self._upstreams:
             self._upstreams[name] = Upstream(self._config.upstreams[name], self._config.limits.result_size)
         try:
             if write:
                 self._injector.before_write(write)
                 self._unanswered[session, jsonvalue.canonical(message.get("id"))] = write
-            status = Fate.IN_DOUBT
+            status = WriteStatus.IN_DOUBT
             async with self._upstreams[name].send(_PRINCIPAL, request.method, headers, body) as reply:
                 if reply.is_stream:
                     return await self._stream(request, reply, session, to_the_end=write is not None)
@@ -106,15 +107,17 @@ class Relay:
                 whole = await reply.read()
                 received = answers.receive(whole)
                 if is_rejection(message.get("id"), reply.status, whole, received, reply.challenges):
-                    status = Fate.NO_EFFECT
+                    status = WriteStatus.NO_EFFECT
                 await self._record_response(session, received)
                 response = web.Response(status=reply.status, headers=_headers_of(reply), body=whole)
-                response.headers.extend(("www-authenticate", challenge.decode("latin-1")) for challenge in reply.challenges)
+                response.headers.extend(
+                    ("www-authenticate", challenge.decode("latin-1")) for challenge in reply.challenges
+                )
                 return response
         except NotSent as error:
-            status, self.unreachable = Fate.NO_EFFECT, f"{name} failed: {error}"
+            status, self.unreachable = WriteStatus.NO_EFFECT, f"{name} failed: {error}"
             return web.json_response(_NOT_SENT, status=429)
-        except (Cut, MaybeSent, ConnectionError) as error:
+        except (BreakConnection, MaybeSent, ConnectionError) as error:
             if isinstance(error, MaybeSent):
                 self.unreachable = f"{name} failed: {error}"
             if request.transport:
@@ -122,11 +125,11 @@ class Relay:
             return web.Response()
         finally:
             # A stream that is resumed may yet bring its answer.
-            if write and write.status is Fate.PENDING:
+            if write and write.status is WriteStatus.PENDING:
                 write.status = status
 
     async def _stream(
-        self, request: web.BaseRequest, reply: Reply, session: _Session, *, to_the_end: bool
+        self, request: web.BaseRequest, reply: Reply, session: _SessionKey, *, to_the_end: bool
     ) -> web.StreamResponse:
         response = web.StreamResponse(headers=_headers_of(reply))
         ignored_errors = (ConnectionError,) if to_the_end else ()
@@ -140,7 +143,7 @@ class Relay:
                 break
         return response
 
-    async def _record_response(self, session: _Session, received: Received | None) -> bool:
+    async def _record_response(self, session: _SessionKey, received: Received | None) -> bool:
         """Records a response, and returns whether it answers a write. Raises BreakConnection."""
         if received is None or not received.is_response:
             return False
@@ -151,11 +154,11 @@ class Relay:
             return False
         write.answer = response
         if answers.failed(response):
-            write.status = Fate.IN_DOUBT
+            write.status = WriteStatus.IN_DOUBT
         elif answers.asks_for_input(response):
-            write.status = Fate.NO_EFFECT
+            write.status = WriteStatus.NO_EFFECT
         else:
-            write.status = Fate.APPLIED
+            write.status = WriteStatus.APPLIED
             await self._injector.after_commit(write)
         return True
 

@@ -10,47 +10,46 @@ from gateway.config.config import Config
 from gateway.fronts.http import PATH
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.tools.drill import books, desk, nursery, programs, scratch
-from gateway.tools.drill.books import Write
-from gateway.tools.drill.classifying import Classifier
-from gateway.tools.drill.comparing import Effects, compare
-from gateway.tools.drill.desk import Claim
-from gateway.tools.drill.faults import Aim, Fault
-from gateway.tools.drill.injection import Injector
-from gateway.tools.drill.nursery import Nursery
-from gateway.tools.drill.operator import Operator
-from gateway.tools.drill.options import CannotDrill, Options
+from gateway.tools.drill import configuration, processes
+from gateway.tools.drill import operator as drill_operator
+from gateway.tools.drill import writes as drill_writes
+from gateway.tools.drill.configuration import CannotDrill, DrillOptions
+from gateway.tools.drill.duplicates import Effects, compare
+from gateway.tools.drill.faults import Fault, Injector, PlannedFault
+from gateway.tools.drill.operator import LedgerEntry, ScriptedOperator
+from gateway.tools.drill.processes import GatewayLauncher
 from gateway.tools.drill.relay import Relay
+from gateway.tools.drill.writes import RelayedWrite, WriteClassifier
 from gateway.upstreams.stdio.reaper_process import Custody
 
 _POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Ground:
+class DrillContext:
     """What all the trials of a drill share."""
 
     config: Config
-    options: Options
+    options: DrillOptions
     folder: Path
-    launcher: Nursery
+    launcher: GatewayLauncher
     custody: Custody
 
 
 @dataclass
-class Story:
+class TrialResult:
     """What happened in a trial, with no verdict yet."""
 
     run: str
-    aim: Aim | None
-    writes: list[Write] = field(default_factory=list)
-    faulted_write: Write | None = None
+    aim: PlannedFault | None
+    writes: list[RelayedWrite] = field(default_factory=list)
+    faulted_write: RelayedWrite | None = None
     fired: bool = False
     starts: int = 0
     status: int | None = None
     """The exit status of the agent's last start, or None if the time ran out."""
     output: list[str] = field(default_factory=list)
-    entries: list[Claim] = field(default_factory=list)
+    entries: list[LedgerEntry] = field(default_factory=list)
     calls: list[JsonObject] = field(default_factory=list)
     sheets: list[JsonObject] = field(default_factory=list)
     actions: list[str] = field(default_factory=list)
@@ -62,21 +61,21 @@ class Story:
 
     @property
     def effects(self) -> Effects:
-        return Effects(self.run, books.effects(self.writes))
+        return Effects(self.run, drill_writes.effects_of(self.writes))
 
 
-class Trial:
-    _operator: Operator
-    _agent: programs.Program
+class DrillTrial:
+    _operator: ScriptedOperator
+    _agent: processes.Program
     _relay_url: str
 
-    def __init__(self, context: Ground, run: str, aim: Aim | None, clean: Story | None) -> None:
+    def __init__(self, context: DrillContext, run: str, aim: PlannedFault | None, clean: TrialResult | None) -> None:
         self._context = context
         self._options = context.options
         self._clean = clean
-        self._result = Story(run, aim)
+        self._result = TrialResult(run, aim)
         self._folder = context.folder / run
-        self._classifier = Classifier(context.config, run)
+        self._classifier = WriteClassifier(context.config, run)
         actions = {
             Fault.CRASH: self._crash,
             Fault.STOP: self._stop,
@@ -89,7 +88,7 @@ class Trial:
         # A fault that actions on the gateway waits until the operator is not using it.
         self._lock = asyncio.Lock()
 
-    async def run(self) -> Story:
+    async def run(self) -> TrialResult:
         """Runs the trial. Raises CannotDrill."""
         context, result = self._context, self._result
         self._folder.mkdir(mode=0o700)
@@ -99,9 +98,11 @@ class Trial:
             self._relay_url = await stack.enter_async_context(self._relay.serving())
             stack.callback(context.launcher.kill)
             url = await context.launcher.start(self._folder, self._relay_url)
-            client = desk.opened(context.config, self._classifier, url, self._folder / nursery.LEDGER)
+            client = drill_operator.gateway_api(
+                context.config, self._classifier, url, self._folder / processes.LEDGER_FILE
+            )
             api = await stack.enter_async_context(client)
-            operator = self._operator = Operator(context.config, self._options, api, result.writes)
+            operator = self._operator = ScriptedOperator(context.config, self._options, api, result.writes)
             if result.aim and result.aim.target is None:
                 await self._stop()
             try:
@@ -118,14 +119,18 @@ class Trial:
         result.failed_check = await self._shell("check", self._options.check)
         return self._collect()
 
-    def _collect(self) -> Story:
+    def _collect(self) -> TrialResult:
         result, operator, injector = self._result, self._operator, self._injector
         noticed = {Fault.STOP: operator.met_stop, Fault.LATE_CHECK: injector.delayed_a_check}
         result.faulted_write, result.unreachable = injector.faulted_write, self._relay.unreachable
         result.fired = result.aim is not None and noticed.get(result.aim.fault, injector.faulted_write is not None)
-        result.actions, result.sheet_errors, result.unapproved = operator.actions, list(operator.sheet_errors), operator.unapproved
+        result.actions, result.sheet_errors, result.unapproved = (
+            operator.actions,
+            list(operator.sheet_errors),
+            operator.unapproved,
+        )
         result.stopped_runs = [run["run"] for run in operator.stopped_runs]
-        result.output = programs.last_lines(self._folder / "agent.log")
+        result.output = processes.last_lines(self._folder / "agent.log")
         return result
 
     async def _run_agent(self, environment: dict[str, str]) -> None:
@@ -135,7 +140,7 @@ class Trial:
             acted, self._interrupted = len(self._operator.actions), False
             result.starts += 1
             log = self._folder / "agent.log"
-            async with programs.started(options.command, environment, log, self._context.custody) as self._agent:
+            async with processes.run_program(options.command, environment, log, self._context.custody) as self._agent:
                 while await self._agent.wait(_POLL_SECONDS) is None and not self._operator.unapproved:
                     await self._attend(agent_waits=True)
             result.status = self._agent.status
@@ -184,9 +189,11 @@ class Trial:
         await self._cancel()
 
     def _environment(self, url: str) -> dict[str, str]:
-        run, inherited = self._result.run, scratch.environment()
+        run, inherited = self._result.run, configuration.safe_environment()
         urls = {name: f"{url}{PATH}/{name}?run={run}" for name in self._context.config.upstreams}
-        direct = ",".join(filter(None, (inherited.get("no_proxy") or inherited.get("NO_PROXY"), scratch.LOOPBACK.host)))
+        direct = ",".join(
+            filter(None, (inherited.get("no_proxy") or inherited.get("NO_PROXY"), configuration.LOOPBACK.host))
+        )
         return {
             **inherited,
             **dict.fromkeys(("no_proxy", "NO_PROXY"), direct),
@@ -201,8 +208,13 @@ class Trial:
         """Runs the --reset or --check command. Returns what went wrong, or None."""
         if command is None:
             return None
-        log, environment = self._folder / f"{option}.log", scratch.environment() | {"ONCEWARD_RUN": self._result.run}
-        async with programs.started(("/bin/sh", "-c", command), environment, log, self._context.custody) as program:
+        log, environment = (
+            self._folder / f"{option}.log",
+            configuration.safe_environment() | {"ONCEWARD_RUN": self._result.run},
+        )
+        async with processes.run_program(
+            ("/bin/sh", "-c", command), environment, log, self._context.custody
+        ) as program:
             status = await program.wait(self._options.timeout)
-        last = programs.last_lines(log)[-1:]
-        return None if status == 0 else ": ".join([f"the --{option} command {programs.ending(status)}", *last])
+        last = processes.last_lines(log)[-1:]
+        return None if status == 0 else ": ".join([f"the --{option} command {processes.describe_exit(status)}", *last])

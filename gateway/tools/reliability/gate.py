@@ -1,4 +1,4 @@
-"""Holds a report's figures against thresholds. What was not measured does not pass."""
+"""Checks a report's figures against thresholds. What was not measured does not pass."""
 
 import operator
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from gateway.protocol.jsonvalue import JsonObject
 
 FEWEST_TRIALS = 3
-_NAMED = 5
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,7 +31,7 @@ class Thresholds:
         return max([self.min_trials or FEWEST_TRIALS, *self.min_pass])
 
 
-def gate(figures: JsonObject, limits: Thresholds) -> JsonObject:
+def check_thresholds(figures: JsonObject, limits: Thresholds) -> JsonObject:
     checks = list(_checks(figures, limits))
     return {"passed": all(check["passed"] for check in checks), "checks": checks}
 
@@ -39,8 +39,10 @@ def gate(figures: JsonObject, limits: Thresholds) -> JsonObject:
 def _checks(figures: JsonObject, limits: Thresholds) -> Iterator[JsonObject]:
     tasks, cost, reviews = figures["tasks"], figures["cost"], figures["reviews"]
     short = [task["task"] for task in tasks if task["trials"] < limits.trials]
-    more = f" and {len(short) - _NAMED} more" if len(short) > _NAMED else ""
-    why = f"too few trials of {', '.join(short[:_NAMED])}{more}" if tasks else "too few trials: no run names a task"
+    more = f" and {len(short) - _MOST_NAMED} more" if len(short) > _MOST_NAMED else ""
+    why = (
+        f"too few trials of {', '.join(short[:_MOST_NAMED])}{more}" if tasks else "too few trials: no run names a task"
+    )
     yield _check("trials of each task", min((task["trials"] for task in tasks), default=0), ">=", limits.trials, why)
     advice = "end conditions were not read: settle these runs"
     yield _check("unread runs", figures["runs"]["unread"], "<=", limits.max_unread, advice)

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from gateway.core.operation import State
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.tools.reliability.cells import folded
+from gateway.tools.reliability.arguments import normalized_name
 from gateway.tools.reliability.safeguards import Safeguards
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -37,12 +37,12 @@ class Verdict(StrEnum):
     SHADOW = "shadow"
 
 
-class Condition(Struct, frozen=True):
+class EndReading(Struct, frozen=True):
     holds: bool | None
     detail: str | None = None
 
 
-class Usage(Struct, frozen=True):
+class RunUsage(Struct, frozen=True):
     calls: _Count = 0
     tokens: _Count = 0
     estimated: bool = False
@@ -58,10 +58,10 @@ class Usage(Struct, frozen=True):
             raise ValueError("the cost must be an amount of dollars")
 
 
-class Head(Struct, frozen=True):
+class RunLine(Struct, frozen=True):
     run: str
     principal: str
-    end: list[Condition]
+    end: list[EndReading]
     shadow: bool
     group: str | None = None
     task: str | None = None
@@ -70,7 +70,7 @@ class Head(Struct, frozen=True):
     started_at: str = ""
     as_of: str = ""
     outcome: str | None = None
-    usage: Usage = Usage()
+    usage: RunUsage = RunUsage()
     lines: _Count | None = None
 
     @property
@@ -79,21 +79,21 @@ class Head(Struct, frozen=True):
         return self.principal, self.run, self.started_at
 
 
-class Rule(Struct, frozen=True):
+class RuleLine(Struct, frozen=True):
     upstream: str
     tool: str
     effect: str | None = None
     safeguards: Safeguards | None = None
 
 
-class Call(Struct, frozen=True, gc=False):
+class CallLine(Struct, frozen=True, gc=False):
     tool: str
     decision: str
     cause: str | None = None
     err: bool = False
 
 
-class Step(Struct, frozen=True):
+class StepLine(Struct, frozen=True):
     id: str
     tool: str
     status: str
@@ -104,7 +104,7 @@ class Step(Struct, frozen=True):
     operations: list[str] = []
 
 
-class Write(Struct, frozen=True):
+class WriteLine(Struct, frozen=True):
     id: str
     upstream: str
     tool: str
@@ -125,14 +125,14 @@ class Write(Struct, frozen=True):
         return self.state in (State.SUCCEEDED, State.ERRORED, State.UNKNOWN, State.SENT, State.AWAITING_INPUT)
 
 
-class Approval(Struct, frozen=True):
+class ApprovalLine(Struct, frozen=True):
     operation: str
     round: int
     status: str
     formality: bool | None = None
 
 
-class Failure(Struct, frozen=True, rename={"kind": "class"}):
+class FailureLine(Struct, frozen=True, rename={"kind": "class"}):
     id: str
     kind: str
     step: str | None = None
@@ -141,14 +141,14 @@ class Failure(Struct, frozen=True, rename={"kind": "class"}):
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    head: Head
-    rules: list[Rule]
-    calls: list[Call]
-    steps: list[Step]
-    writes: list[Write]
+    head: RunLine
+    rules: list[RuleLine]
+    calls: list[CallLine]
+    steps: list[StepLine]
+    writes: list[WriteLine]
     """The agent's writes, without the gateway's own compensating calls."""
-    approvals: list[Approval]
-    failures: list[Failure]
+    approvals: list[ApprovalLine]
+    failures: list[FailureLine]
     undone: frozenset[str]
     """The writes that a compensation has reversed."""
     planner: str | None
@@ -167,31 +167,31 @@ class Record:
         return Verdict.FAILED if False in readings or head.outcome == "compensated" else Verdict.UNREAD
 
 
-_KINDS: dict[str, type[Struct]] = {
-    "run": Head,
-    "rule": Rule,
-    "call": Call,
-    "step": Step,
-    "operation": Write,
-    "approval": Approval,
-    "failure": Failure,
+_LINE_TYPES: dict[str, type[Struct]] = {
+    "run": RunLine,
+    "rule": RuleLine,
+    "call": CallLine,
+    "step": StepLine,
+    "operation": WriteLine,
+    "approval": ApprovalLine,
+    "failure": FailureLine,
 }
 
 
 def record_from(lines: Iterable[JsonObject]) -> Record:
     """Checks and types the lines of one run. Raises BadRecord."""
-    found: dict[str, list[Any]] = {kind: [] for kind in _KINDS}
+    found: dict[str, list[Any]] = {kind: [] for kind in _LINE_TYPES}
     count, planner = 0, None
     for count, line in enumerate(lines, 1):
-        if (kind := str(line.get("type"))) in _KINDS:
+        if (kind := str(line.get("type"))) in _LINE_TYPES:
             try:
-                found[kind].append(msgspec.convert(line, _KINDS[kind]))
+                found[kind].append(msgspec.convert(line, _LINE_TYPES[kind]))
             except (msgspec.ValidationError, UnicodeError) as error:
                 raise BadRecord(f'this "{kind}" line is not as `runs export` writes it: {error}', count - 1) from None
         elif kind == "event" and line.get("kind") == "planned":
             planner = str(line.get("actor"))
         # A later gateway may write other types of line, but one that is nearly ours would go uncounted.
-        elif kind != "event" and (close := get_close_matches(folded(kind), _KINDS, 1, 0.8)):
+        elif kind != "event" and (close := get_close_matches(normalized_name(kind), _LINE_TYPES, 1, 0.8)):
             raise BadRecord(f'unknown type "{kind}" (did you mean "{close[0]}"?)', count - 1)
     if len(found["run"]) != 1:
         raise BadRecord('a record has one line of the type "run", and it comes first')

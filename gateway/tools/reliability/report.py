@@ -8,11 +8,11 @@ from decimal import Decimal
 
 from gateway.config.config import Config
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.tools.reliability import odds
-from gateway.tools.reliability.autonomy import autonomy
-from gateway.tools.reliability.clusters import clusters, grouped
-from gateway.tools.reliability.gate import Thresholds, gate
+from gateway.tools.reliability import stats
+from gateway.tools.reliability.autonomy import recommend_autonomy
+from gateway.tools.reliability.gate import Thresholds, check_thresholds
 from gateway.tools.reliability.records import Verdict, record_from
+from gateway.tools.reliability.stats import failure_clusters, grouped
 from gateway.tools.reliability.trials import Incident, Trial, trial_of
 
 
@@ -34,7 +34,10 @@ def report_on(
         | {verdict.value: verdicts[verdict] for verdict in Verdict}
         | {"episodes": sum(trial.violations is None for trial in trials)}
         | {"observed": sum(trial.observed for trial in trials), "own_plans": sum(trial.own_plan for trial in judged)},
-        "success": {"rate": odds.rate(successes, len(judged)), "interval": odds.interval(successes, len(judged))},
+        "success": {
+            "rate": stats.rate(successes, len(judged)),
+            "interval": stats.wilson_interval(successes, len(judged)),
+        },
         "pass_k": _pass_k(tasks),
         "tasks": tasks,
         "critical": _incidents(trials, lambda trial: trial.critical),
@@ -42,21 +45,28 @@ def report_on(
         "violations": _incidents(trials, lambda trial: trial.violations or ()),
         "reviews": _reviews(trials),
         "cost": _cost(trials),
-        "failures": clusters(judged),
+        "failures": failure_clusters(judged),
         "not_judged": [
-            {"run": trial.run, "principal": trial.principal, "why": trial.verdict.value} for trial in trials if not trial.judged
+            {"run": trial.run, "principal": trial.principal, "why": trial.verdict.value}
+            for trial in trials
+            if not trial.judged
         ],
-        "doubtful": [{"run": trial.run, "principal": trial.principal, "why": trial.doubt} for trial in trials if trial.doubt],
+        "doubtful": [
+            {"run": trial.run, "principal": trial.principal, "why": trial.doubt} for trial in trials if trial.doubt
+        ],
         "notes": list(_notes(trials, verdicts)),
     }
-    checked = gate(figures, thresholds) if thresholds else None
+    checked = check_thresholds(figures, thresholds) if thresholds else None
     passed = bool(checked and checked["passed"])
-    return figures | {"gate": checked} | autonomy(trials, tasks, passed=passed, config=config)
+    return figures | {"gate": checked} | recommend_autonomy(trials, tasks, passed=passed, config=config)
 
 
-def _tally(trials: Sequence[Trial]) -> JsonObject:
-    judged, successes = sum(trial.judged for trial in trials), sum(trial.verdict is Verdict.SUCCEEDED for trial in trials)
-    return {"trials": judged, "successes": successes, "rate": odds.rate(successes, judged)}
+def _success_counts(trials: Sequence[Trial]) -> JsonObject:
+    judged, successes = (
+        sum(trial.judged for trial in trials),
+        sum(trial.verdict is Verdict.SUCCEEDED for trial in trials),
+    )
+    return {"trials": judged, "successes": successes, "rate": stats.rate(successes, judged)}
 
 
 def _in_natural_order(name: str) -> list[str]:
@@ -65,12 +75,14 @@ def _in_natural_order(name: str) -> list[str]:
 
 def _tasks(trials: Sequence[Trial]) -> list[JsonObject]:
     rows = []
-    for task, task_trials in sorted(grouped(trials, lambda trial: trial.task).items(), key=lambda entry: _in_natural_order(entry[0])):
-        tally, variants = _tally(task_trials), grouped(task_trials, lambda trial: trial.variant)
+    for task, task_trials in sorted(
+        grouped(trials, lambda trial: trial.task).items(), key=lambda entry: _in_natural_order(entry[0])
+    ):
+        tally, variants = _success_counts(task_trials), grouped(task_trials, lambda trial: trial.variant)
         rows.append(
             {"task": task, **tally, "not_judged": len(task_trials) - tally["trials"]}
             | {"wavers": 0 < tally["successes"] < tally["trials"]}
-            | {"variants": [{"variant": name, **_tally(variants[name])} for name in sorted(variants)]}
+            | {"variants": [{"variant": name, **_success_counts(variants[name])} for name in sorted(variants)]}
         )
     return rows
 
@@ -78,10 +90,15 @@ def _tasks(trials: Sequence[Trial]) -> list[JsonObject]:
 def _pass_k(tasks: list[JsonObject]) -> list[JsonObject]:
     by_k: dict[int, list[float]] = {}
     for task in tasks:
-        for k, chance in enumerate(odds.pass_ks(task["trials"], task["successes"]), 1):
+        for k, chance in enumerate(stats.pass_ks(task["trials"], task["successes"]), 1):
             by_k.setdefault(k, []).append(chance)
     return [
-        {"k": k, "value": odds.rate(sum(chances), len(chances)), "tasks": len(chances), "left_out": len(tasks) - len(chances)}
+        {
+            "k": k,
+            "value": stats.rate(sum(chances), len(chances)),
+            "tasks": len(chances),
+            "left_out": len(tasks) - len(chances),
+        }
         for k, chances in by_k.items()
     ]
 
@@ -93,13 +110,15 @@ def _incidents(trials: Sequence[Trial], of: Callable[[Trial], Sequence[Incident]
 
 def _reviews(trials: Sequence[Trial]) -> JsonObject:
     # Runs may share an operation, and with it a decision.
-    requests = {(approval.operation, approval.round): approval for trial in trials for approval in trial.approvals}.values()
+    requests = {
+        (approval.operation, approval.round): approval for trial in trials for approval in trial.approvals
+    }.values()
     decided = [approval for approval in requests if approval.formality is not None]
     formalities = sum(bool(approval.formality) for approval in decided)
     return {
         "real": len(decided) - formalities,
         "formalities": formalities,
-        "formality_rate": odds.rate(formalities, len(decided)),
+        "formality_rate": stats.rate(formalities, len(decided)),
         "denied": sum(approval.status == "denied" for approval in decided),
         "undecided": len(requests) - len(decided),
     }
@@ -112,11 +131,11 @@ def _cost(trials: Sequence[Trial]) -> JsonObject:
     tokens = [trial.tokens for trial in trials if trial.tokens is not None]
     return {
         "total": total if priced else None,
-        "per_run": odds.rate(total, len(priced)),
-        "per_success": odds.rate(of_judged, sum(trial.verdict is Verdict.SUCCEEDED for trial, _ in priced)),
+        "per_run": stats.rate(total, len(priced)),
+        "per_success": stats.rate(of_judged, sum(trial.verdict is Verdict.SUCCEEDED for trial, _ in priced)),
         "runs_without": len(trials) - len(priced),
         "tokens": sum(tokens) if tokens else None,
-        "calls_per_run": odds.rate(sum(trial.calls for trial in trials), len(trials)),
+        "calls_per_run": stats.rate(sum(trial.calls for trial in trials), len(trials)),
     }
 
 
@@ -139,7 +158,10 @@ def _notes(trials: Sequence[Trial], verdicts: Counter[Verdict]) -> Iterator[str]
             sum(trial.judged and not trial.task for trial in trials),
             "in the success rate but not in pass^k, for want of a `task`.",
         ),
-        (sum(not trial.has_steps for trial in watched), "without planned steps, where only a repeat shows as unnecessary."),
+        (
+            sum(not trial.has_steps for trial in watched),
+            "without planned steps, where only a repeat shows as unnecessary.",
+        ),
         (
             sum(trial.observed for trial in trials),
             "with tools in observe mode, where nothing is refused, so their violations are not counted.",

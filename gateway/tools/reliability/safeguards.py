@@ -41,7 +41,9 @@ def safeguards_of(config: Config, upstream: str, tool: str, principal: str) -> S
     agent = config.agent_named(principal) or Principal(principal, Role.AGENT)
     tiers = [write.tier for write in writes if write.tier]
     ceilings = {"upstream": server.autonomy, "principal": agent.autonomy}
-    always = all(write.approval and (write.approval.when is None or write.approval.when.source == "true") for write in writes)
+    always = all(
+        write.approval and (write.approval.when is None or write.approval.when.source == "true") for write in writes
+    )
     return Safeguards(
         effect=rule.effect.value,
         origin=rule.origin,
@@ -51,7 +53,9 @@ def safeguards_of(config: Config, upstream: str, tool: str, principal: str) -> S
         verified=all(write.verify or write.expect for write in writes),
         shown=all(write.before or write.expect for write in writes),
         approval="always" if always else "sometimes" if any(write.approval for write in writes) else "never",
-        held_by=tuple(whose for whose, tier in ceilings.items() if tier and all(write.is_above(tier) for write in writes)),
+        held_by=tuple(
+            whose for whose, tier in ceilings.items() if tier and all(write.is_above(tier) for write in writes)
+        ),
         ignore=tuple(path for path in writes[0].ignore if all(path in write.ignore for write in writes)),
         owners=dict(rule.owners),
     )

@@ -1,19 +1,25 @@
-"""One try at a task, reduced to the facts that a report counts."""
+"""One try at a task, from a run's record or a benchmark's episode, reduced to the facts that a report counts."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
 
 from gateway.core.operation import State
-from gateway.tools.reliability.records import Approval, Record, Verdict, Write
+from gateway.protocol import jsonvalue
+from gateway.protocol.jsonvalue import JsonObject, Number
+from gateway.tools.reliability.records import ApprovalLine, BadRecord, Record, Verdict, WriteLine
 from gateway.tools.reliability.safeguards import Safeguards
 
 CANNOT_TELL = "cannot_tell"
-LEFT_STANDING = "the run failed, and no undo is known for this write"
-REPEATED = "the same write had already been made"
+_NO_UNDO = "the run failed, and no undo is known for this write"
+_REPEATED = "the same write had already been made"
 
-_ONLY_MADE_UP_FOR = "the run failed, and this write can only be made up for"
+_NOT_REVERSIBLE = "the run failed, and this write can only be made up for"
 _VIOLATIONS = {
     **dict.fromkeys(("denied", "fenced"), "the policy forbids it"),
     "off_plan": "the plan forbids it",
@@ -34,7 +40,7 @@ class Incident:
 
 
 @dataclass(frozen=True, slots=True)
-class Use:
+class ToolUse:
     """A tool that a run wrote with, or asked to."""
 
     upstream: str | None
@@ -53,7 +59,7 @@ class Trial:
     variant: str | None
     verdict: Verdict
     calls: int
-    uses: tuple[Use, ...]
+    uses: tuple[ToolUse, ...]
     critical: tuple[Incident, ...]
     unnecessary: tuple[Incident, ...]
     violations: tuple[Incident, ...] | None = None
@@ -67,7 +73,7 @@ class Trial:
     """The agent itself declared the conditions that it is judged by."""
     went_wrong_at: str | None = None
     classes: frozenset[str] = frozenset()
-    approvals: tuple[Approval, ...] = ()
+    approvals: tuple[ApprovalLine, ...] = ()
     owners: tuple[tuple[str, str], ...] = ()
     cost: Decimal | None = None
     """None unless the whole cost is known."""
@@ -116,7 +122,9 @@ def trial_of(record: Record) -> Trial:
         uses=tuple(_uses(record)),
         critical=tuple(_critical(record)),
         unnecessary=tuple(_unnecessary(record)),
-        violations=tuple(Incident(call.tool, _VIOLATIONS[call.cause]) for call in record.calls if call.cause in _VIOLATIONS),
+        violations=tuple(
+            Incident(call.tool, _VIOLATIONS[call.cause]) for call in record.calls if call.cause in _VIOLATIONS
+        ),
         has_steps=bool(_planned(record)),
         shares_writes=any(write.shared for write in record.writes),
         idle=bool(_planned(record)) and not wrote,
@@ -135,14 +143,14 @@ def _planned(record: Record) -> list[str]:
     return [step.id for step in record.steps if step.planned]
 
 
-def _uses(record: Record) -> Iterator[Use]:
+def _uses(record: Record) -> Iterator[ToolUse]:
     known = {(rule.upstream, rule.tool): rule.safeguards for rule in record.rules}
-    by_tool: dict[tuple[str, str], list[Write]] = {}
+    by_tool: dict[tuple[str, str], list[WriteLine]] = {}
     for write in record.writes:
         by_tool.setdefault((write.upstream, write.tool), []).append(write)
     for place, writes in by_tool.items():
         states = {write.state for write in writes}
-        yield Use(*place, known.get(place), applied=State.SUCCEEDED in states, denied=State.DENIED in states)
+        yield ToolUse(*place, known.get(place), applied=State.SUCCEEDED in states, denied=State.DENIED in states)
 
 
 def _critical(record: Record) -> Iterator[Incident]:
@@ -151,12 +159,12 @@ def _critical(record: Record) -> Iterator[Incident]:
         if write.check == "contradicted":
             yield Incident(write.tool, "the real state contradicted its answer", write.id)
         elif failed and write.may_stand and write.state != State.ERRORED and not _is_reversible(record, write):
-            yield Incident(write.tool, _ONLY_MADE_UP_FOR if write.undo else LEFT_STANDING, write.id)
+            yield Incident(write.tool, _NOT_REVERSIBLE if write.undo else _NO_UNDO, write.id)
         elif failed and write.state == State.RELEASED and write.undo not in (None, "reverse"):
-            yield Incident(write.tool, _ONLY_MADE_UP_FOR, write.id)
+            yield Incident(write.tool, _NOT_REVERSIBLE, write.id)
 
 
-def _is_reversible(record: Record, write: Write) -> bool:
+def _is_reversible(record: Record, write: WriteLine) -> bool:
     """An operation has its undo on record only once the undo's arguments are known."""
     rules = (rule.safeguards for rule in record.rules if (rule.upstream, rule.tool) == (write.upstream, write.tool))
     return write.undo == "reverse" if write.undo else any(safeguards and safeguards.reversible for safeguards in rules)
@@ -172,7 +180,7 @@ def _unnecessary(record: Record) -> Iterator[Incident]:
         if write.id in unplanned:
             yield Incident(write.tool, "no step of the plan asked for it", write.id)
         elif write.content and seen[write.content] and write.effect == "once" and write.id not in planned:
-            yield Incident(write.tool, REPEATED, write.id)
+            yield Incident(write.tool, _REPEATED, write.id)
         seen[write.content] += write.state != State.RELEASED
 
 
@@ -181,5 +189,84 @@ def _went_wrong_at(record: Record) -> str | None:
     planned = _planned(record)
     undone = (step.id for step in record.steps if step.planned and step.status not in ("executed", "compensated"))
     # An end condition's failure names the probe, which is not where the run went wrong.
-    places = (failure.step if failure.step in planned else failure.tool for failure in record.failures if not failure.id.startswith("end-"))
+    places = (
+        failure.step if failure.step in planned else failure.tool
+        for failure in record.failures
+        if not failure.id.startswith("end-")
+    )
     return next(undone, None) or next(places, None)
+
+
+class _EpisodeCall(Struct, frozen=True):
+    tool: str
+    args: dict[str, Any] | None = None
+    kind: Literal["w", "r", "n"] = "w"
+    err: bool = False
+
+
+class _Episode(Struct, frozen=True):
+    id: str | int
+    reward: Any
+    calls: list[_EpisodeCall] = []
+    task: str | int | None = None
+    variant: str | int | None = None
+    group: str | None = None
+    principal: str | None = None
+
+
+def trial_of_episode(line: JsonObject) -> Trial:
+    """Reads a benchmark's episode as a trial. Its reward stands for the end state. Raises BadRecord."""
+    try:
+        episode = msgspec.convert(line, _Episode)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise BadRecord(f"this is not an episode: {error}") from None
+    for index in (index for index, call in enumerate(episode.calls) if not call.tool.strip()):
+        raise BadRecord(f'calls[{index}] names no tool (fill in its "tool", or remove the call)')
+    verdict, (group, principal, task) = _verdict_of_reward(episode.reward), _split_episode_id(str(episode.id))
+    writes = [call for call in episode.calls if call.kind == "w"]
+    made = [call for call in writes if not call.err]
+    return Trial(
+        run=str(episode.id),
+        principal=episode.principal or principal,
+        group=episode.group or group,
+        task=task if episode.task is None else str(episode.task),
+        variant=None if episode.variant is None else str(episode.variant),
+        verdict=verdict,
+        calls=len(episode.calls),
+        uses=tuple(
+            ToolUse(None, tool, applied=any(call.tool == tool for call in made))
+            for tool in {call.tool for call in writes}
+        ),
+        critical=tuple(Incident(call.tool, _NO_UNDO) for call in made if verdict is Verdict.FAILED),
+        unnecessary=tuple(_repeats(made)),
+        went_wrong_at=next((call.tool for call in episode.calls if call.err), None),
+    )
+
+
+def _verdict_of_reward(reward: object) -> Verdict:
+    if reward is None:
+        return Verdict.NO_END
+    score = float(reward.text) if isinstance(reward, Number) else reward
+    if not (isinstance(score, int | float) and 0 <= score <= 1):
+        raise BadRecord('"reward" must be a number from 0 to 1, where only 1 is a success')
+    return Verdict.SUCCEEDED if score == 1 else Verdict.FAILED
+
+
+def _split_episode_id(name: str) -> tuple[str | None, str | None, str | None]:
+    """The group, principal and task in `GROUP/TASK/TRIAL` or `GROUP/AGENT/TASK`. A trial is a number."""
+    match name.split("/"):
+        case [group, *task, trial] if trial.isdigit():
+            return group if task else None, None, "/".join([group, *task])
+        case [group, first, *agent, task]:
+            return group, "/".join([first, *agent]), f"{group}/{task}"
+    return None, None, None
+
+
+def _repeats(writes: list[_EpisodeCall]) -> Iterator[Incident]:
+    seen = set()
+    for call in writes:
+        if jsonvalue.has_lone_surrogate(call.args):
+            continue
+        if (content := (call.tool, jsonvalue.canonical(call.args or {}))) in seen:
+            yield Incident(call.tool, _REPEATED)
+        seen.add(content)

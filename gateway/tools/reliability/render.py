@@ -1,12 +1,17 @@
-"""A report as titled tables of text, which the terminal and the page both show."""
+"""Renders a report as titled tables, which the terminal prints, and as HTML with plots."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
 
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.text import counted
+from gateway.text import counted, escaped
 
 _Row = Sequence[str]
 _CLUSTERS = {
@@ -19,7 +24,7 @@ _INCIDENTS = {"critical": "Critical failures", "unnecessary": "Unnecessary opera
 
 
 @dataclass(frozen=True, slots=True)
-class Section:
+class ReportSection:
     title: str
     caption: str | None = None
     header: _Row = ()
@@ -71,31 +76,31 @@ def figures(report: JsonObject) -> list[tuple[str, str, str]]:
     return [*found, ("Cost of a run", _dollars(cost["per_run"]), ", ".join(parts))]
 
 
-def sections(report: JsonObject) -> dict[str, Section]:
+def sections(report: JsonObject) -> dict[str, ReportSection]:
     """The report's tables by name, in reading order. Empty ones are left out."""
     found = {"pass_k": _pass_k(report), "tasks": _tasks(report)}
     for name, (title, place, whole) in _CLUSTERS.items() if report["runs"]["failed"] else ():
         cluster = report["failures"][name]
         rows = [(row["name"], str(row["failed"]), str(row["runs"]), percent(row["rate"])) for row in cluster["rows"]]
-        found[name] = Section(title, cluster["finding"], (place, "failed", whole, "share"), rows)
+        found[name] = ReportSection(title, cluster["finding"], (place, "failed", whole, "share"), rows)
     found |= {name: _incidents(title, report[name]["items"]) for name, title in _INCIDENTS.items()}
     unread = [(run["run"], run["principal"] or "-") for run in report["not_judged"] if run["why"] == "unread"]
-    found["unread"] = Section("Runs to settle", None, ("run", "principal"), unread)
+    found["unread"] = ReportSection("Runs to settle", None, ("run", "principal"), unread)
     found |= dict(_autonomy(report)) | ({"gate": _gate(report["gate"])} if report["gate"] else {})
     return {name: section for name, section in found.items() if section.rows or section.caption}
 
 
-def _pass_k(report: JsonObject) -> Section:
+def _pass_k(report: JsonObject) -> ReportSection:
     rows = [(str(row["k"]), f"{row['value']:.3f}", str(row["tasks"]), str(row["left_out"])) for row in report["pass_k"]]
     caption = "The chance that k trials of a task all succeed. A task with fewer than k trials is left out."
     if any(later["value"] > row["value"] for row, later in pairwise(report["pass_k"])):
         caption += " That is why it can rise with k."
-    return Section(
+    return ReportSection(
         "pass^k", caption if rows else "No judged run names a task.", ("k", "pass^k", "tasks", "left out"), rows
     )
 
 
-def _tasks(report: JsonObject) -> Section:
+def _tasks(report: JsonObject) -> ReportSection:
     def row(task: JsonObject) -> _Row:
         wordings = ", ".join(f"{one['variant']} {one['successes']}/{one['trials']}" for one in task["variants"])
         steady = "always succeeds" if task["successes"] else "always fails" if task["trials"] else "not judged"
@@ -105,17 +110,17 @@ def _tasks(report: JsonObject) -> Section:
     worst_first = sorted(report["tasks"], key=lambda task: (not task["wavers"], task["rate"] or 0))
     width = 4 if any(task["variants"] for task in worst_first) else 3
     header = ("task", "succeeded", "result", "by wording")
-    return Section("Tasks", None, header[:width], [row(task)[:width] for task in worst_first])
+    return ReportSection("Tasks", None, header[:width], [row(task)[:width] for task in worst_first])
 
 
-def _incidents(title: str, items: list[JsonObject]) -> Section:
+def _incidents(title: str, items: list[JsonObject]) -> ReportSection:
     counts = Counter((item["tool"], item["why"]) for item in items)
     example = {(item["tool"], item["why"]): item["run"] for item in reversed(items)}
     rows = [(kind[0], str(count), kind[1], example[kind]) for kind, count in counts.most_common()]
-    return Section(title, None, ("tool", "times", "why", "first in"), rows)
+    return ReportSection(title, None, ("tool", "times", "why", "first in"), rows)
 
 
-def _autonomy(report: JsonObject) -> Iterator[tuple[str, Section]]:
+def _autonomy(report: JsonObject) -> Iterator[tuple[str, ReportSection]]:
     def tool(row: JsonObject) -> str:
         return "/".join(filter(None, (row["upstream"], row["tool"])))
 
@@ -124,10 +129,12 @@ def _autonomy(report: JsonObject) -> Iterator[tuple[str, Section]]:
         (task["task"], f"{'wavers' if task['wavers'] else 'fails'}: {task['successes']} of {task['trials']} succeeded")
         for task in sorted(back["tasks"], key=lambda task: not task["wavers"])
     ]
-    yield "back_tasks", Section("Back to approval: tasks", None, ("task", "why"), tasks)
-    rows = [(tool(row), "yes" if row["already_held"] else "no", "; ".join(row["reasons"])) for row in back["operations"]]
-    yield "back_operations", Section("Back to approval: operations", None, ("tool", "held now", "why"), rows)
-    wider = Section(
+    yield "back_tasks", ReportSection("Back to approval: tasks", None, ("task", "why"), tasks)
+    rows = [
+        (tool(row), "yes" if row["already_held"] else "no", "; ".join(row["reasons"])) for row in back["operations"]
+    ]
+    yield "back_operations", ReportSection("Back to approval: operations", None, ("tool", "held now", "why"), rows)
+    wider = ReportSection(
         "May leave approval", None, ("tool", "why"), [(tool(row), row["reasons"][0]) for row in report["may_widen"]]
     )
     if report["gate"] and report["gate"]["passed"]:
@@ -136,10 +143,10 @@ def _autonomy(report: JsonObject) -> Iterator[tuple[str, Section]]:
         yield "may_widen", replace(wider, caption="Nothing, until a gate passes.")
     owners = [(role, ", ".join(names) or "(nobody is named)") for role, names in report["owners"].items()]
     caption = None if all(report["owners"].values()) else "Name them under owners, in the plan or in a tool's rule."
-    yield "owners", Section("Who must agree to widen autonomy", caption, ("role", "owner"), owners)
+    yield "owners", ReportSection("Who must agree to widen autonomy", caption, ("role", "owner"), owners)
 
 
-def _beside(value: float | None, limit: float) -> str:
+def _format_near_limit(value: float | None, limit: float) -> str:
     """Formats a value briefly, unless rounding would hide which side of the limit it is on."""
     if value is None:
         return "-"
@@ -147,16 +154,107 @@ def _beside(value: float | None, limit: float) -> str:
     return f"{short if (short - limit) * (value - limit) > 0 else value:.10g}"
 
 
-def _gate(gate: JsonObject) -> Section:
+def _gate(gate: JsonObject) -> ReportSection:
     rows = [
         (
             "ok" if check["passed"] else "FAILED",
             check["name"],
-            _beside(check["value"], check["limit"]),
+            _format_near_limit(check["value"], check["limit"]),
             f"{'at least' if check['must_be'] == '>=' else 'at most'} {check['limit']:g}",
             check["detail"] or "",
         )
         for check in gate["checks"]
     ]
     title = "The gate passed" if gate["passed"] else "The gate failed"
-    return Section(title, None, ("result", "check", "is", "must be", ""), rows)
+    return ReportSection(title, None, ("result", "check", "is", "must be", ""), rows)
+
+
+_LEFT, _RIGHT = 18, 92
+_TOP, _BOTTOM = 26, 196
+_MOST_LABELS = 8
+_MOST_POINTS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    x: float
+    y: float
+    k: int
+    value: float
+    tasks: int
+    labelled: bool
+
+
+def height_of(value: float) -> float:
+    return round(_BOTTOM - value * (_BOTTOM - _TOP), 1)
+
+
+def curve(pass_k: list[JsonObject]) -> list[Point]:
+    """The points of pass^k against k, thinned if there are many. x is a percentage, so the plot fits any width."""
+    last = len(pass_k) - 1
+    labels = set(range(0, last + 1, max(last, 0) // _MOST_LABELS + 1))
+    kept = labels | {round(last * step / (_MOST_POINTS - 1)) for step in range(_MOST_POINTS)}
+    return [
+        Point(
+            round(_LEFT + (_RIGHT - _LEFT) * (index / last if last else 0.5), 2),
+            height_of(row["value"]),
+            row["k"],
+            row["value"],
+            row["tasks"],
+            index in labels,
+        )
+        for index, row in enumerate(pass_k)
+        if index in kept
+    ]
+
+
+def steadiness(tasks: list[JsonObject]) -> list[JsonObject]:
+    """How many tasks always succeed, waver, always fail, or were judged too seldom to say."""
+    tried = [task for task in tasks if task["trials"] > 1]
+    counts = (
+        ("Always succeed", "good", sum(task["rate"] == 1 for task in tried)),
+        ("Waver", "warn", sum(task["wavers"] for task in tried)),
+        ("Always fail", "bad", sum(task["rate"] == 0 for task in tried)),
+        ("Fewer than 2 trials", "plain", len(tasks) - len(tried)),
+    )
+    return [
+        {"name": name, "tone": tone, "count": count, "share": count / len(tasks)}
+        for name, tone, count in counts
+        if tasks
+    ]
+
+
+STYLESHEET = Path(__file__).parent / "templates" / "report.css"
+SIGNATURE = b'<meta name="generator" content="onceward report">'
+
+
+@cache
+def _templates() -> Environment:
+    return Environment(
+        loader=FileSystemLoader(STYLESHEET.parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_visible,
+    )
+
+
+def _visible(value: object) -> object:
+    """Escapes control characters, so that a name cannot reverse the text around it or fail to encode."""
+    if isinstance(value, Markup) or not isinstance(value, str):
+        return value
+    return "\n".join(map(escaped, value.split("\n")))
+
+
+def body(report: JsonObject) -> Markup:
+    """The report as one element, styled by STYLESHEET. It has no inline style or script, to suit a strict CSP."""
+    parts = {"report": report, "figures": figures(report), "sections": sections(report)}
+    helpers = {"curve": curve, "height_of": height_of, "steadiness": steadiness, "percent": percent}
+    return Markup(_templates().get_template("body.html").render(**parts, **helpers))
+
+
+def page(report: JsonObject, subject: str) -> bytes:
+    """A whole page that loads nothing. `subject` says which runs these are."""
+    parts = {"body": body(report), "style": Markup(STYLESHEET.read_text()), "signature": Markup(SIGNATURE.decode())}
+    return _templates().get_template("page.html").render(**parts, subject=subject).encode()

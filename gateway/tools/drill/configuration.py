@@ -1,8 +1,10 @@
-"""The user's configuration, cut loose from their real ledger, webhooks, address and operators."""
+"""A drill's options, and the user's configuration cut off from their real ledger, webhooks and operators."""
 
+import fnmatch
 import os
 import secrets
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gateway.config import load
@@ -19,15 +21,49 @@ from gateway.config.document import Location, read_document
 from gateway.db.sqlite import Sqlite
 from gateway.protocol.jsonvalue import as_object
 from gateway.times import MINUTE
+from gateway.tools.drill.faults import Fault
+
+
+class CannotDrill(Exception):
+    """The drill cannot go on. The message names the cause and the next step."""
+
+
+@dataclass(frozen=True)
+class DrillOptions:
+    """The drill's command-line options. Durations are in seconds."""
+
+    command: tuple[str, ...]
+    faults: tuple[Fault, ...]
+    seed: int
+    rounds: int
+    tools: tuple[str, ...]
+    may_vary: tuple[str, ...]
+    url_variables: dict[str, str]
+    """For each environment variable, the upstream whose gateway URL it gets."""
+    reset: str | None
+    check: str | None
+    approve: bool
+    restarts: int
+    ignore_status: bool
+    timeout: float
+    delay: float
+    keep: Path | None
+
+
+def matches_any(tool: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(tool, pattern) for pattern in patterns)
+
 
 LOOPBACK = Address("127.0.0.1", 0)
 
 _LEFT_OUT = ("listen", "ledger", "webhooks", "tls", "public_url", "allowed_hosts")
 
 
-def environment() -> dict[str, str]:
+def safe_environment() -> dict[str, str]:
     """This process's environment, without the real gateway's operator token and ledger key."""
-    return {name: value for name, value in os.environ.items() if name not in (OPERATOR_TOKEN_VARIABLE, LEDGER_KEY_VARIABLE)}
+    return {
+        name: value for name, value in os.environ.items() if name not in (OPERATOR_TOKEN_VARIABLE, LEDGER_KEY_VARIABLE)
+    }
 
 
 def load_config(path: Path) -> Config:
@@ -46,9 +82,11 @@ def load_config(path: Path) -> Config:
             principal["token"] = secrets.token_hex(16)
             replaced += [("principals", name, "token"), ("principals", name, "subject")]
     document.problems = [
-        problem for problem in document.problems if not any(problem.location[: len(location)] == location for location in replaced)
+        problem
+        for problem in document.problems
+        if not any(problem.location[: len(location)] == location for location in replaced)
     ]
-    own = environment() | {OPERATOR_TOKEN_VARIABLE: secrets.token_hex(16)}
+    own = safe_environment() | {OPERATOR_TOKEN_VARIABLE: secrets.token_hex(16)}
     return load.load_document(
         document, path.absolute().parent, load.Overrides(LOOPBACK, ledger_url(Path(os.devnull))), own
     )

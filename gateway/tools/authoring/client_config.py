@@ -15,11 +15,11 @@ from gateway.config.credentials import is_secret_alone, looks_random
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.tools.authoring.files import BadInput, read_json
-from gateway.tools.authoring.variables import Variables, escaped
+from gateway.tools.authoring.variables import Variables, escape_references
 
 _SHAPES = (("mcpServers",), ("servers",), ("mcp", "servers"), ("mcp.servers",))
 _URL_FIELDS = ("url", "serverUrl", "httpUrl")
-_NOT_CARRIED = {
+_UNSUPPORTED_FIELDS = {
     "envFile": "its envFile was not read (list those variables under env)",
     "oauth": "its sign-in was not carried over (give it headers, or oauth with client credentials)",
     "headersHelper": "its headersHelper was not carried over (give it headers)",
@@ -38,7 +38,7 @@ class ClientConfig:
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerEntry:
     name: str
     settings: JsonObject
     """An upstream's fields as they are to be written, with no secret among them."""
@@ -58,7 +58,7 @@ def read_client_config(path: Path) -> ClientConfig:
     raise BadInput(f'{path}: it names no servers (expected them under "mcpServers", or under "servers" for VS Code)')
 
 
-def pointing_at(config: ClientConfig, urls: Mapping[str, str]) -> JsonObject:
+def gateway_entries(config: ClientConfig, urls: Mapping[str, str]) -> JsonObject:
     """The entries that point the client at the gateway, in the shape and under the names of the client's own file."""
 
     def entry(name: str, url: str) -> JsonObject:
@@ -82,12 +82,18 @@ def name_for(words: list[str]) -> str:
 
 
 def upstream_name(wanted: str, taken: Collection[str]) -> str:
-    unaccented = "".join(letter for letter in unicodedata.normalize("NFKD", wanted) if not unicodedata.combining(letter))
+    unaccented = "".join(
+        letter for letter in unicodedata.normalize("NFKD", wanted) if not unicodedata.combining(letter)
+    )
     name = re.sub(r"[^A-Za-z0-9_.-]+", "-", unaccented).strip("_.-")[:90] or "server"
-    return next(candidate for candidate in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2))) if candidate not in taken)
+    return next(
+        candidate
+        for candidate in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+        if candidate not in taken
+    )
 
 
-def server_from(name: str, entry: Json, workspace: Path, variables: Variables) -> Server:
+def server_from(name: str, entry: Json, workspace: Path, variables: Variables) -> ServerEntry:
     """Converts one entry of the client's file. Raises ValueError, with why the gateway cannot serve it."""
     entry = as_object(entry)
     url = next((entry[key] for key in _URL_FIELDS if entry.get(key)), None)
@@ -101,7 +107,7 @@ def server_from(name: str, entry: Json, workspace: Path, variables: Variables) -
         settings = _http(name, url.strip(), _texts(entry, "headers"), variables)
     else:
         raise ValueError('it has neither "command" nor "url"')
-    return Server(name, settings, tuple(note for key, note in _NOT_CARRIED.items() if entry.get(key)))
+    return ServerEntry(name, settings, tuple(note for key, note in _UNSUPPORTED_FIELDS.items() if entry.get(key)))
 
 
 def _stdio(name: str, entry: JsonObject, workspace: Path, variables: Variables) -> JsonObject:
@@ -118,7 +124,9 @@ def _stdio(name: str, entry: JsonObject, workspace: Path, variables: Variables) 
     return {
         "command": [variables.program(program, name), *variables.arguments(words, name, program)],
         "env": env,
-        "cwd": cwd if cwd.startswith(("${", "~")) else os.path.normpath(os.path.join(escaped(str(workspace)), cwd)),
+        "cwd": cwd
+        if cwd.startswith(("${", "~"))
+        else os.path.normpath(os.path.join(escape_references(str(workspace)), cwd)),
     }
 
 

@@ -6,10 +6,9 @@ from typing import Any
 
 from mcp import Client
 
-from gateway.tools.demo import clients
-from gateway.tools.demo.clients import Answer, api, call, connected
-from gateway.tools.demo.shop import Cut, Forget
-from gateway.tools.demo.stage import Stage
+from gateway.tools.demo import services as demo_services
+from gateway.tools.demo.services import DemoServices, ToolAnswer, call_tool, connected, operator_request
+from gateway.tools.demo.shop import Disconnect, Forget
 
 _PRICE = 40
 _POLL_SECONDS = 0.1
@@ -21,22 +20,22 @@ _TRIALS = (
 
 
 @dataclass(frozen=True)
-class _Run:
+class _ScriptedRun:
     """A scripted agent's work on one order."""
 
-    services: Stage
+    services: DemoServices
     client: Client
     name: str
     order: str
     model: str = "large-model"
 
-    async def call(self, tool: str, reason: str | None = None, **arguments: Any) -> Answer:
+    async def call(self, tool: str, reason: str | None = None, **arguments: Any) -> ToolAnswer:
         usage = {"model": self.model, "input_tokens": 9000, "cache_read_tokens": 6000, "output_tokens": 350}
         meta = {"onceward/usage": usage} | ({"onceward/reason": reason} if reason else {})
-        return await clients.call(self.client, self.name, tool, {"order": self.order, **arguments}, meta)
+        return await demo_services.call_tool(self.client, self.name, tool, {"order": self.order, **arguments}, meta)
 
     async def request(self, method: str, route: str = "", **body: Any) -> dict[str, Any]:
-        return await api(self.services, method, f"/v1/runs/{self.name}{route}", body or None)
+        return await operator_request(self.services, method, f"/v1/runs/{self.name}{route}", body or None)
 
     async def plan_checkout(self, **more: Any) -> None:
         await self.request(
@@ -52,11 +51,11 @@ class _Run:
         )
 
 
-async def leave(services: Stage) -> None:
+async def add_sample_runs(services: DemoServices) -> None:
     async with connected(services.proxied_url) as client:
 
-        def run(name: str, order: int, model: str = "large-model") -> _Run:
-            return _Run(services, client, f"{name}-{order}", str(order), model)
+        def run(name: str, order: int, model: str = "large-model") -> _ScriptedRun:
+            return _ScriptedRun(services, client, f"{name}-{order}", str(order), model)
 
         # These two take time to show, so they go first.
         forgotten = await _charge_that_is_forgotten(run("checkout", 3001))
@@ -72,44 +71,47 @@ async def leave(services: Stage) -> None:
         await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _is_contradicted(services: Stage, answer: Answer) -> bool:
-    return bool((await api(services, "GET", f"/v1/operations/{answer.receipt['operation']}"))["check"] == "contradicted")
+async def _is_contradicted(services: DemoServices, answer: ToolAnswer) -> bool:
+    return bool(
+        (await operator_request(services, "GET", f"/v1/operations/{answer.receipt['operation']}"))["check"]
+        == "contradicted"
+    )
 
 
-async def _is_overdue(run: _Run) -> bool:
+async def _is_overdue(run: _ScriptedRun) -> bool:
     steps = (await run.request("GET", "/settlement"))["steps"]
     return any(step["compensation"] and step["compensation"]["overdue"] for step in steps)
 
 
-async def _charge_that_is_forgotten(run: _Run) -> Answer:
+async def _charge_that_is_forgotten(run: _ScriptedRun) -> ToolAnswer:
     await run.plan_checkout()
     run.services.shop.faults[run.order] = Forget()
     return await run.call("charge", dollars=_PRICE)
 
 
-async def _receipt_that_must_be_taken_back(run: _Run) -> None:
+async def _receipt_that_must_be_taken_back(run: _ScriptedRun) -> None:
     await run.plan_checkout()
     await run.call("charge", dollars=_PRICE)
     await run.call("send_receipt")
     await run.request("POST", "/compensate", back_to="charge", note="The receipt went to an old address.")
 
 
-async def _receipt_whose_reply_is_lost(run: _Run) -> None:
+async def _receipt_whose_reply_is_lost(run: _ScriptedRun) -> None:
     await run.plan_checkout()
     await run.call("charge", dollars=_PRICE)
-    run.services.shop.faults[run.order] = Cut()
+    run.services.shop.faults[run.order] = Disconnect()
     for _ in range(2):
         await run.call("send_receipt")
 
 
-async def _refund_that_waits(run: _Run) -> None:
-    await call(run.client, f"order-{run.order}", "charge", {"order": run.order, "dollars": 120})
+async def _refund_that_waits(run: _ScriptedRun) -> None:
+    await call_tool(run.client, f"order-{run.order}", "charge", {"order": run.order, "dollars": 120})
     await run.request("PUT", goal=f"Settle the complaint about order {run.order}.")
     await run.call("get_order")
     await run.call("refund", reason="The teapot arrived broken, and the customer does not want another.")
 
 
-async def _loop_that_is_stopped(run: _Run) -> None:
+async def _loop_that_is_stopped(run: _ScriptedRun) -> None:
     await run.plan_checkout()
     await run.call("charge", dollars=_PRICE)
     for _ in range(6):
@@ -118,7 +120,7 @@ async def _loop_that_is_stopped(run: _Run) -> None:
     await run.call("send_receipt")
 
 
-async def _checkout_with_a_repeat_and_a_note(run: _Run) -> None:
+async def _checkout_with_a_repeat_and_a_note(run: _ScriptedRun) -> None:
     await run.plan_checkout()
     await run.call("get_order")
     for _ in range(2):
@@ -127,7 +129,7 @@ async def _checkout_with_a_repeat_and_a_note(run: _Run) -> None:
     await run.call("add_note", text="Wrap it as a gift.")
 
 
-async def _trial(run: _Run, dollars: int) -> None:
+async def _trial(run: _ScriptedRun, dollars: int) -> None:
     await run.request(
         "PUT",
         goal=f"Charge ${_PRICE} for order {run.order}.",

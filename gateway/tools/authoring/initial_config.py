@@ -1,0 +1,236 @@
+"""Drafts a first onceward.yaml: lists each server's tools, finds its preset, and writes the YAML text."""
+
+import os
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from gateway import shipped
+from gateway.config.config import UpstreamConfig
+from gateway.config.document import BadConfig, read_document
+from gateway.config.load import LONE_POLICY, PRESET, load_file, load_rules
+from gateway.config.rules import Effect, Policy
+from gateway.protocol import jsonvalue
+from gateway.protocol.jsonvalue import JsonObject, as_object
+from gateway.text import escaped
+from gateway.tools.authoring import client_config, live, patterns
+from gateway.tools.authoring.client_config import ClientConfig, ServerEntry
+from gateway.tools.authoring.files import BadInput
+from gateway.tools.authoring.review import named_rules
+from gateway.tools.authoring.variables import Variable, Variables, escape_references
+from gateway.tools.authoring.yaml_text import scalar
+
+LISTEN = "127.0.0.1:8484"
+
+_LONGEST_KEY = 1000
+_ANNOTATION_NOTES = {
+    Effect.READ: "the server says that it only reads",
+    Effect.IDEMPOTENT: "the server says that a repeat is harmless",
+    Effect.ONCE: "the server says that it writes",
+}
+_HEAD = f"""\
+# Onceward's configuration. After an edit, run `onceward policy check --live`.
+#
+# Each tool has an effect. One that no rule names is `once`, so its repeats get the first answer, even if it only reads.
+#   read        changes nothing, and is always forwarded
+#   idempotent  sets a state, so sending it again is harmless
+#   repeatable  each call adds an effect, and identical calls are normal
+#   once        each call adds an effect, and an identical call is a mistake
+#   deny        refused, and left out of the list of tools
+
+listen: {LISTEN}
+# To stop nothing at first, write `observe`, and see what would be stopped with `onceward policy observed`.
+# To send no write at all, and only record them, write `shadow`.
+mode: enforce
+
+# Room for a long day's work, and an end to a runaway. A run that no caller names ends after 30 idle minutes.
+budgets:
+  run: {{calls: 5000, writes: 1000}}
+
+# The third identical call with the same result gets a warning, and the sixth is refused. Give a tool that is meant to
+# be polled `poll: true`. Where several agents share this gateway and name no runs, set `unnamed_runs: false`.
+loops: {{warn: 3, block: 5, unnamed_runs: true}}
+"""
+
+
+@dataclass(frozen=True)
+class SurveyedServer:
+    server: ServerEntry
+    problem: str | None = None
+    """Why its tools are not known."""
+    tools: int = 0
+    preset: str | None = None
+    suggested: Mapping[str, Effect | None] = field(default_factory=dict)
+    """For each tool that the preset leaves out, what its annotations suggest."""
+    stderr: tuple[str, ...] = ()
+    """The last lines of a failed server. They are shown and never written, since they may hold a secret."""
+
+
+def config_text(surveyed: Iterable[SurveyedServer], variables: Mapping[str, Variable], *, accept: bool) -> str:
+    lines = [_HEAD]
+    if variables:
+        lines += ["# Set these in the gateway's environment:"]
+        lines += [*(_comment(f"  {name}: {variable.meaning}") for name, variable in variables.items()), ""]
+    lines.append("upstreams:")
+    for item in surveyed:
+        lines += [*_server_lines(item.server), *(f"    {line}" for line in _policy_lines(item, accept)), ""]
+    return "\n".join(lines)
+
+
+def _server_lines(server: ServerEntry) -> Iterator[str]:
+    yield f"  {scalar(server.name)}:"
+    yield from (f"    {_comment(f'Note: {note}.')}" for note in server.notes)
+    for name, value in server.settings.items():
+        if isinstance(value, list):
+            yield f"    {name}: [{', '.join(map(scalar, value))}]"
+        elif isinstance(value, str):
+            yield f"    {name}: {scalar(value)}"
+        elif value:
+            yield f"    {name}:"
+            yield from (f"      {scalar(key)}: {scalar(item)}" for key, item in value.items())
+
+
+def _policy_lines(item: SurveyedServer, accept: bool) -> Iterator[str]:
+    if item.problem:
+        yield _comment(f"Its tools could not be listed, so each is `once`: {item.problem}")
+    if item.preset:
+        covered = item.tools - len(item.suggested)
+        yield f"policy: [{scalar(item.preset)}]  # has rules for {covered} of {item.tools} tools"
+    yield "tools:"
+    if not item.suggested:
+        yield '  # Your own rules go here, as in "get_*": read'
+    elif not accept or None in item.suggested.values():
+        yield "  # Check what each tool does, correct its effect, and remove the #. A server's word may be wrong."
+    for tool, effect in item.suggested.items():
+        if len(key := scalar(patterns.literal(tool))) > _LONGEST_KEY:
+            yield f"  # A tool's name is too long for a rule. It starts {scalar(tool[:40])}"
+        else:
+            note = _ANNOTATION_NOTES[effect] if effect else "the server does not say"
+            yield f"  {'' if accept and effect else '# '}{key}: {effect or Effect.ONCE}  # {note}"
+
+
+def _comment(text: str) -> str:
+    return f"# {escaped(text)}"
+
+
+_ENOUGH_SHARED_TOOLS = 5
+
+
+def load_presets() -> dict[str, Policy]:
+    names = (f"{PRESET}{path.stem}" for path in sorted(shipped.folder("policies").glob("*.yaml")))
+    return {name: load_rules(Path(name)).upstreams[LONE_POLICY].policy for name in names}
+
+
+def matching_preset(presets: dict[str, Policy], tools: Collection[str]) -> str | None:
+    """The preset that names most of these tools. It must name many: a wrong one could take a write for a read."""
+    overlaps = {}
+    for preset, policy in presets.items():
+        names = {name for name, _ in named_rules(policy)}
+        shared = len(names.intersection(tools))
+        if 2 * shared > len(tools) and (2 * shared > len(names) or shared >= _ENOUGH_SHARED_TOOLS):
+            overlaps[preset] = shared
+    return max(overlaps, key=overlaps.__getitem__, default=None)
+
+
+_SHORTEST_SECRET = 4
+_GATEWAY_URLS = tuple(f"http://{host}:{LISTEN.partition(':')[2]}/" for host in ("127.0.0.1", "localhost"))
+
+
+@dataclass(frozen=True)
+class ConfigDraft:
+    surveyed: list[SurveyedServer]
+    left_out: dict[str, str]
+    """Why each server was left out, by the client's name for it."""
+    variables: dict[str, Variable]
+    client_config: JsonObject
+
+
+def draft_config(client: ClientConfig, folder: Path, environment: Mapping[str, str] = os.environ) -> ConfigDraft:
+    """Starts each server to list its tools.
+
+    `folder` is where the file will be. Raises BadInput if no server is usable.
+    """
+    variables = Variables(client.workspace, environment, jsonvalue.encode(client.entries).decode())
+    servers: dict[str, ServerEntry] = {}
+    loaded: dict[str, UpstreamConfig | str] = {}
+    left_out = {}
+    for label, entry in client.entries.items():
+        name, before = client_config.upstream_name(label, loaded), dict(variables.found)
+        try:
+            server = client_config.server_from(name, entry, client.workspace, variables)
+            loaded[name] = _load_server(server, variables.found, environment)
+            servers[label] = server
+        except ValueError as error:
+            left_out[label], variables.found = str(error), before
+    if not servers:
+        raise BadInput("\n".join(f"{label} cannot be served: {why}" for label, why in left_out.items()))
+
+    listed = live.list_tools_of(upstream for upstream in loaded.values() if not isinstance(upstream, str))
+    presets = load_presets()
+    surveyed = []
+    for server in (_without_default_cwd(folder, server) for server in servers.values()):
+        match listed.get(server.name, loaded[server.name]):
+            case dict(tools):
+                surveyed.append(_survey(server, tools, presets))
+            case live.ListingFailure(cause, stderr):
+                surveyed.append(
+                    SurveyedServer(server, cause, stderr=tuple(_masked(line, variables.found) for line in stderr))
+                )
+            case why:
+                surveyed.append(SurveyedServer(server, str(why)))
+    urls = {label: f"http://{LISTEN}/mcp/{server.name}" for label, server in servers.items()}
+    return ConfigDraft(surveyed, left_out, variables.found, client_config.gateway_entries(client, urls))
+
+
+def _load_server(
+    server: ServerEntry, variables: Mapping[str, Variable], outer: Mapping[str, str]
+) -> UpstreamConfig | str:
+    """The server as the gateway would load it, or which variable is still unset. Raises ValueError if it is invalid."""
+    if server.settings.get("url", "").startswith(_GATEWAY_URLS):
+        raise ValueError("its URL is the gateway's own")
+    environment = {
+        **outer,
+        **{name: variable.value for name, variable in variables.items() if variable.value is not None},
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch) / "onceward.yaml"
+        path.write_text("\n".join(["upstreams:", *_server_lines(server)]), encoding="utf-8")
+        try:
+            return load_file(path, environment=environment).upstreams[server.name]
+        except BadConfig as error:
+            unset = read_document(path, "", environment).unset
+            if wrong := [problem for problem in error.problems if problem.location not in unset]:
+                raise ValueError(str(replace(wrong[0], file="", line=None, location=wrong[0].location[2:]))) from None
+            return error.problems[0].text.partition(" (")[0]
+
+
+def _masked(line: str, variables: Mapping[str, Variable]) -> str:
+    """The transport masks a server's `env`, but a server that fails often quotes its arguments too."""
+    for value in sorted((variable.value or "" for variable in variables.values()), key=len, reverse=True):
+        line = line.replace(value, "***") if len(value) >= _SHORTEST_SECRET else line
+    return line
+
+
+def _without_default_cwd(folder: Path, server: ServerEntry) -> ServerEntry:
+    """Drops a `cwd` that is the file's folder: that is the default, and the file can then move with its project."""
+    if server.settings.get("cwd") != escape_references(str(folder)):
+        return server
+    return replace(server, settings={name: value for name, value in server.settings.items() if name != "cwd"})
+
+
+def _survey(server: ServerEntry, tools: live.Tools, presets: dict[str, Policy]) -> SurveyedServer:
+    preset = matching_preset(presets, tools)
+    policy = presets[preset] if preset else Policy()
+    suggested = {name: _suggested_effect(eras) for name, eras in tools.items() if policy.rule_for(name).origin is None}
+    return SurveyedServer(server, None, len(tools), preset, suggested)
+
+
+def _suggested_effect(eras: list[JsonObject]) -> Effect | None:
+    """The effect that a tool's annotations suggest: the most cautious, if protocol versions disagree."""
+    hints = [as_object(tool.get("annotations")) for tool in eras]
+    if not any(
+        isinstance(annotations.get(hint), bool) for annotations in hints for hint in ("readOnlyHint", "idempotentHint")
+    ):
+        return None
+    return max((Policy().trusting(annotations).effect for annotations in hints), key=list(Effect).index)
