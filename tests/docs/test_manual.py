@@ -11,14 +11,18 @@ from typer.testing import CliRunner
 
 from gateway.auth.authentication import METADATA_PATH
 from gateway.cli.main import app
-from gateway.config import checks as config_checks
-from gateway.config import config, rules
-from gateway.config.schema import checks, gateway, spending, tools
+from gateway.config import config, modes, rules, sections
 from gateway.config.webhooks import Topic
 from gateway.core.operation import State
 from gateway.core.refusals import Cause
+from gateway.features.approvals import settings as approvals
+from gateway.features.budgets import settings as budgets
+from gateway.features.costs import settings as costs
 from gateway.features.costs.settings import Usage
+from gateway.features.loops import settings as loops
 from gateway.features.plans import settings as plan_settings
+from gateway.features.probes import settings as probes
+from gateway.features.undo import settings as undo
 from gateway.operator.api import app as api_app
 from gateway.operator.api import openapi
 from gateway.operator.api.app import ROUTES
@@ -30,24 +34,24 @@ CHECKOUT = Path(__file__).parents[2]
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").rglob("*.md"))]
 SOURCE = "".join(path.read_text() for path in (CHECKOUT / "gateway").rglob("*.py"))
 SECTIONS = {
-    "Top level": ("configuration", gateway.ConfigFile),
-    "Capture": ("configuration", tools.CaptureSection),
-    "Sums": ("budgets", tools.SumSection),
-    "Loops": ("budgets", spending.LoopsSection),
-    "Prices": ("budgets", spending.PriceSection),
-    "Webhooks": ("operating", gateway.WebhookSection),
-    "Upstreams": ("configuration", gateway.UpstreamSection),
-    "Rules": ("configuration", tools.RuleSection),
-    "Business keys": ("configuration", tools.KeySection),
-    "Limits": ("configuration", gateway.LimitsSection),
-    "Principals": ("configuration", gateway.PrincipalSection),
-    "JWTs": ("configuration", gateway.JwtSection),
-    "forward_key": ("checks", checks.ForwardKeySection),
-    "verify": ("checks", checks.VerifySection),
-    "before": ("checks", checks.BeforeSection),
-    "Approvals": ("checks", checks.ApprovalSection),
-    "Owners": ("checks", checks.OwnersSection),
-    "undo": ("runs", checks.UndoSection),
+    "Top level": ("configuration", sections.ConfigFile),
+    "Capture": ("configuration", rules.Capture),
+    "Sums": ("budgets", budgets.Sum),
+    "Loops": ("budgets", loops.LoopRule),
+    "Prices": ("budgets", costs.PriceSection),
+    "Webhooks": ("operating", sections.WebhookSection),
+    "Upstreams": ("configuration", sections.UpstreamSection),
+    "Rules": ("configuration", sections.RuleSection),
+    "Business keys": ("configuration", rules.BusinessKey),
+    "Limits": ("configuration", config.Limits),
+    "Principals": ("configuration", sections.PrincipalSection),
+    "JWTs": ("configuration", sections.JwtSection),
+    "forward_key": ("checks", rules.ForwardKey),
+    "verify": ("checks", probes.Verify),
+    "before": ("checks", probes.Before),
+    "Approvals": ("checks", approvals.Approval),
+    "Owners": ("checks", approvals.OwnersSection),
+    "undo": ("runs", undo.Undo),
     "The plan": ("runs", plan_settings.Plan),
     "Steps": ("runs", plan_settings.Step),
     "Start and end conditions": ("runs", plan_settings.Condition),
@@ -93,7 +97,9 @@ def fields_in(shape):
 @pytest.mark.parametrize("heading", SECTIONS)
 def test_reference_lists_exactly_the_fields_of_a_section(heading):
     name, section = SECTIONS[heading]
-    assert first_column(name, heading) == set(section.model_fields)
+    assert first_column(name, heading) == set(
+        section.field_names() if hasattr(section, "field_names") else section.model_fields
+    )
 
 
 @pytest.mark.parametrize("kind", ["config", "policy"])
@@ -105,7 +111,9 @@ def test_reference_names_every_field_of_the_printed_schema(kind):
 
 
 def test_reference_names_every_choice():
-    classes = [it for module in (rules, config_checks, config) for it in vars(module).values() if isinstance(it, type)]
+    classes = [
+        it for module in (rules, config, approvals, modes, undo) for it in vars(module).values() if isinstance(it, type)
+    ]
     choices = {choice.value for it in classes if issubclass(it, StrEnum) for choice in it}
     assert "hold_run" in choices
     assert choices - reference() == set()
@@ -122,7 +130,7 @@ def test_webhook_events_are_listed():
 
 
 def test_tiers_statuses_and_failure_classes_are_listed():
-    assert first_column("checks", "Tiers") == set(config_checks.Tier)
+    assert first_column("checks", "Tiers") == set(approvals.Tier)
     assert first_column("runs", "Statuses") == set(steps.Status)
     assert first_column("runs", "Failure classes") == {*failures.Class, failures.CANNOT_TELL}
 
@@ -150,7 +158,7 @@ def test_routes_are_listed():
 def test_log_events_are_listed():
     calls = [call for path in (CHECKOUT / "gateway").rglob("*.py") for call in calls_in(path)]
     assert first_column("operating", "The log") == {
-        event for name, event in calls if re.search(r"^logs\.|\.log$", name)
+        event for name, event in calls if re.search(r"^logs\.|\.log(\.add_line)?$", name)
     }
 
 
