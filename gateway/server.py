@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from functools import partial
 from typing import cast
 
 import uvicorn
+from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
 from gateway.auth.authentication import Authenticator
@@ -33,8 +35,7 @@ from gateway.telemetry.span_export import SpanExport
 from gateway.times import Clock
 from gateway.upstreams.upstream import Upstream
 
-# Longer than clients keep an idle connection, so that it is never the gateway that closes one just as it is reused.
-_KEEP_ALIVE_SECONDS = 75
+_MAX_HEAD_BYTES = 256 * 1024
 
 
 class CannotStart(Exception):
@@ -148,6 +149,11 @@ def _principals(config: Config) -> tuple[Principal, ...]:
     return principals
 
 
+def _is_not_about_upgrades(record: logging.LogRecord) -> bool:
+    """Java's HttpClient offers h2c with each request, and uvicorn would warn of it each time."""
+    return not str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket"))
+
+
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None]:
@@ -161,13 +167,20 @@ async def _serving(gateway: Gateway, monitor: Monitor, listener: socket.socket) 
     routes, tls = api_app.build(gateway, monitor), gateway.config.tls
 
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if {b"content-length", b"transfer-encoding"} <= dict(scope["headers"]).keys():
+            # A proxy in front might end the body elsewhere than h11 does.
+            refusal = PlainTextResponse("the request is not valid HTTP/1.1", 400, {"connection": "close"})
+            return refusal(scope, receive, send)
         if scope["path"] == http.PATH or scope["path"].startswith(f"{http.PATH}/"):
             return http.serve(gateway, scope, receive, send, connections.wire_of(scope))
         return routes(scope, receive, send)
 
+    open_connections: set[connections.Connection] = set()
+    logging.getLogger("uvicorn.error").addFilter(_is_not_about_upgrades)
     options = uvicorn.Config(
         app,
-        http=cast(type[asyncio.Protocol], partial(connections.Connection, gateway.alarms)),
+        http=cast(type[asyncio.Protocol], partial(connections.Connection, open_connections)),
+        h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
         interface="asgi3",
         ws="none",
         lifespan="off",
@@ -175,7 +188,7 @@ async def _serving(gateway: Gateway, monitor: Monitor, listener: socket.socket) 
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=connections.IDLE_SECONDS,
         timeout_graceful_shutdown=3,
         ssl_certfile=tls.cert if tls else None,
         ssl_keyfile=tls.key if tls else None,
@@ -186,6 +199,7 @@ async def _serving(gateway: Gateway, monitor: Monitor, listener: socket.socket) 
         raise CannotStart(
             f"cannot use the certificate and key under tls: {error.strerror} (both must be PEM, and a pair)"
         ) from None
+    gateway.spawn(connections.close_stalled(open_connections))
     server = _Server(options)
     serving = asyncio.create_task(server.serve([listener]))
     while not (server.started or serving.done()):

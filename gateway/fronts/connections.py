@@ -1,4 +1,4 @@
-"""Where uvicorn would mistake one request on a connection for another, and so serve a body or answer the wrong one."""
+"""What ASGI cannot do with a caller's connection: see every hang-up, and cut off a caller that has stalled."""
 
 import asyncio
 import contextlib
@@ -6,78 +6,28 @@ import socket
 from collections.abc import Callable, Generator
 from typing import Any, cast
 
-import httptools
+import h11
 from starlette.types import Scope
-from uvicorn import Config
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
-from uvicorn.server import ServerState
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from gateway.alarms import Alarms
-from gateway.fronts.slow_callers import Transfer
+from gateway.telemetry import logs
 
-_INVALID = "the request is not valid HTTP/1.1"
+IDLE_SECONDS = 75
+"""Longer than clients keep an idle connection, so that it is never the gateway that closes one just as it is reused."""
+STALL_SECONDS = 30.0
+STALL_SECONDS_WHEN_FULL = 2.0
+MAX_HELD_BYTES = 128 * 1024 * 1024
+"""Once unfinished requests and answers hold more than this together, the large ones get the shorter time."""
+CHECK_SECONDS = 0.5
 
+_PROGRESS_BYTES = 32 * 1024
+"""Moving fewer than this is no progress, or a byte now and then would keep a connection for ever."""
+_MAX_PIPELINED_BYTES = 64 * 1024
+_MAX_UNSENT_IN_KERNEL = 128 * 1024
+_STATE_KEY = "onceward.wire"
 
-class Framing(HttpToolsProtocol):
-    _serving: RequestResponseCycle | None = None
-    """uvicorn's `cycle` is the latest request, which may be waiting behind this one."""
-    _spoilt = False
-    """What comes from here on cannot be read as requests."""
-
-    def data_received(self, data: bytes) -> None:
-        """The parser stops at the head of a request that offers another protocol. uvicorn would then serve it with
-        no body, and take the body for the next request. Here it is parsed again without the offer.
-        """
-        self._unset_keepalive_if_required()
-        while data and not self._spoilt:
-            try:
-                self.parser.feed_data(data)
-                return
-            except httptools.HttpParserUpgrade as stop:
-                if not self._offers_upgrade():  # A CONNECT, which is being turned down.
-                    self._spoilt, self.cycle.keep_alive = True, False
-                    return
-                data = self._head_without_offer() + data[stop.args[0] :]
-                self.parser = httptools.HttpRequestParser(self)
-                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
-            except httptools.HttpParserError:
-                self.logger.warning(_INVALID)
-                self._spoilt = True
-                # A request that came whole may be carried out, and would take a 400 for its own answer.
-                if not self._serving or self._serving.response_complete or self._serving.more_body:
-                    self.send_400_response(_INVALID)
-
-    def _offers_upgrade(self) -> bool:
-        return any(name == b"upgrade" for name, _ in self.headers)
-
-    def _should_upgrade(self) -> bool:
-        """uvicorn does not serve a request for which this holds."""
-        return self._offers_upgrade()
-
-    def _head_without_offer(self) -> bytes:
-        line = b"%b %b HTTP/%b\r\n" % (self.parser.get_method(), self.url, self.scope["http_version"].encode())
-        return line + b"".join(b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade") + b"\r\n"
-
-    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        self._serving = cycle
-        super()._start_asgi_task(cycle, app)
-
-    def on_response_complete(self) -> None:
-        if self._spoilt and not self.transport.is_closing():
-            self.send_400_response(_INVALID)
-        super().on_response_complete()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        if self._serving and not self._serving.response_complete:
-            self._serving.disconnected = True
-            self._serving.message_event.set()
-
-
-_KEY = "onceward.wire"
-_MOST_PIPELINED = 8
-"""Requests that are read while they wait for their turn."""
-_MOST_UNSENT_IN_KERNEL = 128 * 1024
+# What a connection may be waiting for, in the words of the log.
+_READER, _SENDER, _NEXT_REQUEST = "did not read its answer", "did not finish its request", "sent no request"
 
 
 class Wire:
@@ -87,9 +37,8 @@ class Wire:
         self.on_hangup: set[Callable[[], None]] = set()
         """A hang-up that came before its listener shows when the request's body is read."""
         self.body_follows = False
-        """The next write is a response's head, which can wait for the one after it."""
         self.transport: asyncio.Transport
-        self.answer = Transfer("did not read its answer", self.abort)
+        self.answer_bytes = 0
 
     def abort(self) -> None:
         self.transport.abort()
@@ -97,17 +46,11 @@ class Wire:
     @contextlib.contextmanager
     def sending(self, size: int) -> Generator[None]:
         """Around the sending of a large answer."""
-        if not self.transport.is_closing():
-            # The kernel would take megabytes of it unread, and the answer would count as heard.
-            with contextlib.suppress(OSError):
-                self.transport.get_extra_info("socket").setsockopt(
-                    socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_IN_KERNEL
-                )
-        self.answer.size = size
+        self.answer_bytes = size
         try:
             yield
         finally:
-            self.answer.size = 0
+            self.answer_bytes = 0
 
     def lose(self) -> None:
         while self.on_hangup:
@@ -115,97 +58,110 @@ class Wire:
 
 
 def wire_of(scope: Scope) -> Wire:
-    return cast(Wire, scope["state"][_KEY])
+    return cast(Wire, scope["state"][_STATE_KEY])
 
 
-class Connection(Framing):
-    def __init__(
-        self,
-        alarms: Alarms,
-        config: Config,
-        server_state: ServerState,
-        app_state: dict[str, Any],
-        _loop: asyncio.AbstractEventLoop | None = None,
-    ) -> None:
-        self._alarms, self._wire = alarms, Wire()
-        self._request = Transfer("did not finish its request", self._wire.abort)
-        self._in_request = False
-        super().__init__(config, server_state, app_state | {_KEY: self._wire}, _loop)
+class Connection(asyncio.Protocol):
+    """Passes a socket's events on to uvicorn, and keeps count of the caller's progress.
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.transport = cast(asyncio.Transport, _Joining(transport, self._wire))
-        self._wire.transport = transport
-        self._alarms.set(self.timeout_keep_alive, self.timeout_keep_alive_handler)
+    It uses uvicorn's h11 protocol. The httptools one drops the body of a request that offers an upgrade, and gives a
+    write's answer up for a 400 when a stray byte follows the write.
+    """
+
+    def __init__(self, open_connections: set["Connection"], *, app_state: dict[str, Any], **options: Any) -> None:
+        self.wire = Wire()
+        self.waiting_for: str | None = None
+        self.stalled_seconds = 0.0
+        self._open_connections = open_connections
+        self._http = H11Protocol(app_state=app_state | {_STATE_KEY: self.wire}, **options)
+        self._writing_paused = False
+        self._request_bytes = self._moved_bytes = self._buffered_bytes = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.wire.transport = cast(asyncio.Transport, transport)
+        self._open_connections.add(self)
+        self._http.connection_made(self.wire.transport)
+        # The kernel would take megabytes of an answer that nobody reads, and the answer would count as heard.
+        with contextlib.suppress(OSError):
+            tcp = transport.get_extra_info("socket")
+            tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_IN_KERNEL)
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._in_request and not self.pipeline:
-            self._request.size += len(data)
-            self._request.moved(len(data))
-            self._request.wait()
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._in_request = True
+        parser = self._http.conn
+        if parser.their_state is h11.MUST_CLOSE:
+            # After the last request, uvicorn would answer any byte with a 400 in place of that request's answer.
+            return
+        self._http.data_received(data)
+        if parser.their_state in (h11.IDLE, h11.SEND_BODY):
+            self._request_bytes += len(data)
+            self._moved_bytes += len(data)
+            return
+        self._request_bytes = 0
+        if not self._writing_paused:
+            self._note_progress()
+        # uvicorn stops reading at a large body and at a pipelined request, and so would not see the caller hang up.
+        if len(parser.trailing_data[0]) <= _MAX_PIPELINED_BYTES:
+            self.wire.transport.resume_reading()
+        else:
+            self.wire.transport.pause_reading()
 
     def pause_writing(self) -> None:
-        super().pause_writing()
-        self._wire.answer.wait(self._wire.transport.get_write_buffer_size)
+        self._writing_paused = True
+        self._http.pause_writing()
 
     def resume_writing(self) -> None:
-        super().resume_writing()
-        self._wire.answer.end()
+        self._writing_paused = False
+        self._note_progress()
+        self._http.resume_writing()
 
-    def on_headers_complete(self) -> None:
-        super().on_headers_complete()
-        if self.pipeline:
-            self._keep_reading()
+    def connection_lost(self, error: Exception | None) -> None:
+        self._open_connections.discard(self)
+        self._http.connection_lost(error)
+        self.wire.lose()
 
-    def on_message_complete(self) -> None:
-        super().on_message_complete()
-        self._in_request = False
-        if self._request.size:
-            self._request.size = 0
-            self._request.end()
-        self._keep_reading()
+    @property
+    def held_bytes(self) -> int:
+        """The memory that cutting the caller off would free."""
+        return max(self.wire.answer_bytes, self._buffered_bytes) if self.waiting_for == _READER else self._request_bytes
 
-    def _keep_reading(self) -> None:
-        """uvicorn stops at a large body and at a pipelined request, and so would not see the caller go."""
-        if len(self.pipeline) <= _MOST_PIPELINED:
-            self.flow.resume_reading()
-
-    def on_response_complete(self) -> None:
-        if self.pipeline or self._spoilt or self.transport.is_closing():
-            return super().on_response_complete()
-        self.flow.resume_reading()
-        self._alarms.set(self.timeout_keep_alive, self.timeout_keep_alive_handler)
-        return None
-
-    def _unset_keepalive_if_required(self) -> None:
-        self._alarms.clear(self.timeout_keep_alive_handler)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._unset_keepalive_if_required()
-        self._request.end()
-        self._wire.answer.end()
-        self._wire.lose()
-
-
-class _Joining:
-    """A transport that holds back a response's head, and writes it together with the body."""
-
-    def __init__(self, transport: asyncio.Transport, wire: Wire) -> None:
-        self.is_closing = transport.is_closing
-        self._transport, self._wire, self._head = transport, wire, b""
-
-    def write(self, data: bytes) -> None:
-        if self._wire.body_follows:
-            self._wire.body_follows, self._head = False, data
+    def check_progress(self) -> None:
+        """Checks are counted, not seconds, so that a pause of the gateway's own is not held against the caller."""
+        parser, before = self._http.conn, (self.waiting_for, self._buffered_bytes)
+        self._buffered_bytes = self.wire.transport.get_write_buffer_size() if self._writing_paused else 0
+        self._moved_bytes += max(before[1] - self._buffered_bytes, 0)
+        if self._writing_paused:
+            self.waiting_for = _READER
+        elif parser.their_state is h11.IDLE and not parser.trailing_data[0]:
+            self.waiting_for, self._request_bytes = _NEXT_REQUEST, 0
         else:
-            data, self._head = self._head + data, b""
-            self._transport.write(data)
+            self.waiting_for = _SENDER if parser.their_state in (h11.IDLE, h11.SEND_BODY) else None
+        if self.waiting_for != before[0] or self._moved_bytes >= _PROGRESS_BYTES:
+            self._note_progress()
+        else:
+            self.stalled_seconds += CHECK_SECONDS
 
-    def close(self) -> None:
-        self._transport.close()
+    def _note_progress(self) -> None:
+        self.stalled_seconds, self._moved_bytes = 0, 0
+
+
+async def close_stalled(open_connections: set[Connection]) -> None:
+    """Runs until cancelled. uvicorn has no timeout for a request, for an answer, or for a connection's first byte."""
+    while True:
+        await asyncio.sleep(CHECK_SECONDS)
+        with logs.surviving("connection_check_failed"):
+            _check_all(open_connections)
+
+
+def _check_all(open_connections: set[Connection]) -> None:
+    for connection in open_connections:
+        connection.check_progress()
+    total = sum(connection.held_bytes for connection in open_connections)
+    for connection in list(open_connections):
+        waiting_for, seconds, held = connection.waiting_for, connection.stalled_seconds, connection.held_bytes
+        limit = STALL_SECONDS_WHEN_FULL if total > MAX_HELD_BYTES and held > _PROGRESS_BYTES else STALL_SECONDS
+        if waiting_for == _NEXT_REQUEST and seconds >= IDLE_SECONDS:
+            connection.wire.abort()
+        elif waiting_for in (_READER, _SENDER) and seconds >= limit:
+            logs.warning("caller_too_slow", cause=f"it {waiting_for} for {seconds:g} s", bytes=held)
+            connection.wire.abort()
+            total -= held

@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 import json
 import re
-from unittest.mock import Mock
 
 import pytest
 
-from gateway.fronts.connections import Connection
+from gateway.fronts import connections
 from tests.support.client import request, until
 from tests.support.upstream import Gate
 
@@ -42,7 +41,7 @@ def post(tool):
 async def test_pipelined_requests_are_answered_in_order_and_an_idle_connection_is_closed(
     gateways, upstream, monkeypatch
 ):
-    monkeypatch.setattr("gateway.server._KEEP_ALIVE_SECONDS", 0.3)
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.3)
     agent, slow = await gateways.start(), upstream.next("slow", Gate())
     reader, writer = await asyncio.open_connection("127.0.0.1", agent.http.base_url.port)
 
@@ -56,17 +55,22 @@ async def test_pipelined_requests_are_answered_in_order_and_an_idle_connection_i
     assert b" ".join(re.findall(rb"(?<=HTTP/1.1 )\d+|executed", received)) == b"200 executed 405 200 executed"
 
 
-async def test_connection_is_not_closed_as_idle_during_its_next_call(gateways, upstream):
+async def test_connection_is_not_closed_as_idle_during_its_next_call(gateways, upstream, monkeypatch):
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.3)
+    monkeypatch.setattr(connections, "CHECK_SECONDS", 0.05)
     agent, slow = await gateways.start(), upstream.next("slow", Gate())
-    await agent.call("first")
-    (closing,) = [ring for ring in agent.gateway.alarms._due if "keep_alive" in repr(ring)]
-
-    calling = asyncio.create_task(agent.call("slow"))
+    reader, writer = await asyncio.open_connection("127.0.0.1", agent.http.base_url.port)
+    writer.write(post("first"))
+    await reader.readuntil(b"executed")
+    writer.write(post("slow"))
     await slow.reached.wait()
-    armed = closing in agent.gateway.alarms._due
+
+    # A connection that never sends anything is closed meanwhile.
+    assert await exchanged(agent) == b""
     slow.open()
 
-    assert (armed, (await calling).verdict) == (False, "executed")
+    await reader.readuntil(b"executed")
+    writer.close()
 
 
 @pytest.mark.parametrize(
@@ -107,13 +111,14 @@ async def exchanged(agent, *packets):
 
 @pytest.mark.parametrize("protocol", [b"h2c", b"websocket"])
 @pytest.mark.parametrize("cut", ["nowhere", "in the head", "before the body"])
-async def test_offer_of_another_protocol_is_ignored(gateways, upstream, protocol, cut):
+async def test_offer_of_another_protocol_is_ignored(gateways, upstream, caplog, protocol, cut):
     """Java's HttpClient and `curl --http2` offer h2c with a plain POST."""
     sent = offering(protocol, post("first")) + offering(protocol, post("second"), b"Upgrade, close")
     at = {"nowhere": 0, "in the head": 50, "before the body": sent.index(b"{")}[cut]
 
     assert await exchanged(await gateways.start(), sent[:at], sent[at:]) == b"200 executed 200 executed"
     assert upstream.effects == [("first", {}), ("second", {})]
+    assert "upgrade" not in caplog.text
 
 
 async def test_body_that_follows_such_an_offer_is_not_taken_for_a_request(gateways, upstream):
@@ -127,7 +132,7 @@ async def test_body_that_follows_such_an_offer_is_not_taken_for_a_request(gatewa
 
 
 async def test_request_for_a_tunnel_is_turned_down(gateways):
-    tunnel = offering(b"h2c", b"CONNECT /mcp HTTP/1.1\r\nhost: localhost\r\n\r\n")
+    tunnel = offering(b"h2c", b"CONNECT /mcp HTTP/1.1\r\nhost: localhost\r\n\r\n", b"Upgrade, close")
 
     assert await exchanged(await gateways.start(), tunnel) == b"405"
 
@@ -139,7 +144,7 @@ async def test_body_of_a_request_for_a_tunnel_is_not_taken_for_a_request(gateway
 
     writer.write(head)
     answer = await reader.readuntil(b"\r\n\r\n")
-    writer.write(body)
+    writer.write(body + b"HEAD /mcp HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n")
     with contextlib.suppress(ConnectionError):
         await reader.read()
     writer.close()
@@ -166,16 +171,21 @@ async def test_body_that_is_not_http_is_turned_down(gateways):
     assert await exchanged(await gateways.start(), badly_chunked("pay")) == b"400"
 
 
-async def test_answer_leaves_in_one_write(gateways, monkeypatch):
-    written, made = [], Connection.connection_made
+async def test_last_write_on_a_connection_gets_its_answer_though_a_stray_byte_comes_later(gateways, upstream):
+    agent, slow = await gateways.start(), upstream.next("pay", Gate())
+    reader, writer = await asyncio.open_connection("127.0.0.1", agent.http.base_url.port)
+    writer.write(post("pay").replace(b"\r\n", b"\r\nconnection: close\r\n", 1))
+    await slow.reached.wait()
+    writer.write(b"\r\n")
+    await agent.call("other")
+    slow.open()
 
-    def spied(connection, transport):
-        spy = Mock(wraps=transport)
-        made(connection, spy)
-        written.append(spy.write)
+    assert b"executed" in await reader.read()
+    writer.close()
 
-    agent = await gateways.start()
-    monkeypatch.setattr(Connection, "connection_made", spied)
 
-    assert await exchanged(agent, post("pay").replace(b"\r\n", b"\r\nconnection: close\r\n", 1)) == b"200 executed"
-    assert [write.call_count for write in written] == [1]
+async def test_request_that_gives_its_length_in_two_ways_is_turned_down(gateways, upstream):
+    head, _, body = post("pay").partition(b"\r\n\r\n")
+    sent = b"%b\r\ntransfer-encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" % (head, len(body), body)
+
+    assert (await exchanged(await gateways.start(), sent), upstream.effects) == (b"400", [])
