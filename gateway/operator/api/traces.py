@@ -24,16 +24,16 @@ _SPANS_PER_TRANSACTION = 50
 _TOO_MANY_WAITING = "too many spans are waiting for a call to carry their trace: name the run in onceward.run"
 
 
-async def receive_traces(asked: ApiRequest) -> Response:
+async def receive_traces(request: ApiRequest) -> Response:
     """Counts the usage in an OTLP/HTTP export of spans, which is protobuf or JSON."""
-    media_type = asked.request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    media_type = request.request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type not in (otlp.PROTOBUF, otlp.JSON):
         return _failure(otlp.JSON, 415, f"the Content-Type must be {otlp.PROTOBUF} or {otlp.JSON}")
-    whose = asked.whose
+    whose = request.whose
     try:
-        found, rejected = await asyncio.to_thread(_usage_spans, asked, await _read_body(asked), media_type)
-        for principal, own in (await _by_principal(asked, whose, found, rejected)).items():
-            rejected += Counter({_TOO_MANY_WAITING: await _store(asked, principal, own)})
+        found, rejected = await asyncio.to_thread(_usage_spans, request, await _read_body(request), media_type)
+        for principal, own in (await _by_principal(request, whose, found, rejected)).items():
+            rejected += Counter({_TOO_MANY_WAITING: await _store(request, principal, own)})
     except BadExport as error:
         return _failure(media_type, error.status, str(error))
     except LedgerUnavailable:
@@ -41,7 +41,7 @@ async def receive_traces(asked: ApiRequest) -> Response:
     reason = "; ".join(cause for cause, _ in rejected.most_common(5))
     if rejected:
         # Few exporters show a partial success to anyone.
-        logs.warning("spans_rejected", principal=asked.principal.name, spans=rejected.total(), cause=reason)
+        logs.warning("spans_rejected", principal=request.principal.name, spans=rejected.total(), cause=reason)
     return Response(otlp.success_body(media_type, rejected.total(), reason), media_type=media_type)
 
 
@@ -51,25 +51,25 @@ def _failure(media_type: str, status: int, reason: str) -> Response:
     )
 
 
-async def _read_body(asked: ApiRequest) -> bytes:
+async def _read_body(request: ApiRequest) -> bytes:
     body = bytearray()
-    async for chunk in asked.request.stream():
+    async for chunk in request.request.stream():
         body += chunk
         if len(body) > otlp.MOST_BYTES:
             raise BadExport(413, f"the body is larger than the limit of {otlp.MOST_BYTES} bytes. {otlp.SIZE_ADVICE}")
     return bytes(body)
 
 
-def _usage_spans(asked: ApiRequest, body: bytes, media_type: str) -> tuple[list[UsageSpan], Counter[str]]:
-    body = otlp.decompress(body, asked.request.headers.get("content-encoding", "").strip().lower())
-    prices = asked.gateway.config.allowance_of(asked.principal.name).prices
+def _usage_spans(request: ApiRequest, body: bytes, media_type: str) -> tuple[list[UsageSpan], Counter[str]]:
+    body = otlp.decompress(body, request.request.headers.get("content-encoding", "").strip().lower())
+    prices = request.gateway.config.allowance_of(request.principal.name).prices
     found, rejected = cost_rules.spans_with_usage(
         export_decoding.decode(body, media_type, cost_rules.ATTRIBUTES), prices
     )
     if found:
         cost_settings.load_price_list()
     # Only a JWT's pin puts a run in the query.
-    if pinned := asked.query.get("run"):
+    if pinned := request.query.get("run"):
         own = [span for span in found if span.named in (None, pinned)]
         rejected += Counter({"the JWT is pinned to another run than onceward.run names": len(found) - len(own)})
         # The spans get a trace id of their own, so that they cannot displace another run's spans.
@@ -78,18 +78,18 @@ def _usage_spans(asked: ApiRequest, body: bytes, media_type: str) -> tuple[list[
 
 
 async def _by_principal(
-    asked: ApiRequest, whose: dict[str, str], found: list[UsageSpan], rejected: Counter[str]
+    request: ApiRequest, whose: dict[str, str], found: list[UsageSpan], rejected: Counter[str]
 ) -> dict[str, list[UsageSpan]]:
     if not found:
         return {}
     # Reads outside any budget are recorded in the background, and the lookup below needs their trace ids.
-    await asked.gateway.call_recorder.flush()
-    if whose or not asked.gateway.config.has_agents:
+    await request.gateway.call_recorder.flush()
+    if whose or not request.gateway.config.has_agents:
         return {whose.get("principal", ANONYMOUS): found}
     alike = {(span.trace, span.named, span.conversation): span for span in found}
     owners, by_principal = {}, dict[str, list[UsageSpan]]()
     for key, span in alike.items():
-        owners[key] = await asked.gateway.ledger.read(partial(span_store.owners, span=span))
+        owners[key] = await request.gateway.ledger.read(partial(span_store.owners, span=span))
     for span in found:
         match owners[span.trace, span.named, span.conversation]:
             case [principal]:
@@ -99,9 +99,9 @@ async def _by_principal(
     return by_principal
 
 
-async def _store(asked: ApiRequest, principal: str, found: list[UsageSpan]) -> int:
+async def _store(request: ApiRequest, principal: str, found: list[UsageSpan]) -> int:
     """Stores the spans, and returns how many were dropped because too many are waiting for their trace."""
-    ledger, allowance, dropped = asked.gateway.ledger, asked.gateway.config.allowance_of(principal), 0
+    ledger, allowance, dropped = request.gateway.ledger, request.gateway.config.allowance_of(principal), 0
     for start in range(0, len(found), _SPANS_PER_TRANSACTION):
         batch = found[start : start + _SPANS_PER_TRANSACTION]
         locks = await ledger.read(partial(span_store.locks_of, principal=principal, batch=batch, allowance=allowance))
