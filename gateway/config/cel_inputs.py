@@ -9,8 +9,8 @@ from gateway.protocol.answers import MOST_CHARACTERS, MOST_VALUES, TOO_LARGE, Cu
 from gateway.protocol.jsonvalue import Json, Number, starting_with
 from gateway.protocol.large import Large, LargeObject, LargeScalar
 
-Wanted = dict[str, Any]
-"""The named fields, each with its own. None stands for all of one, and no fields for only whether it is there."""
+UsedFields = dict[str, Any]
+"""A tree of field names. A leaf is None if the whole value is read, and {} if only its presence is tested."""
 
 LIMIT = f"a condition can read at most {MOST_VALUES:,} values and {MOST_CHARACTERS:,} characters"
 
@@ -24,12 +24,12 @@ _TOKEN = re.compile(
 _FIELD = re.compile(rf"""({_NAME})|\[["']([^"']*)["']\]""")
 
 
-class PastLimit(Exception):
+class TooLarge(Exception):
     pass
 
 
 def tokens(source: str, start: int = 0) -> Iterator[re.Match[str]]:
-    """Its paths and parentheses, apart from any in strings or comments."""
+    """The paths and parentheses in CEL source, other than those in strings or comments."""
     return (token for token in _TOKEN.finditer(source, start) if token["path"] or token[0] in "()")
 
 
@@ -37,9 +37,9 @@ def fields_of(path: str) -> list[str]:
     return [name or quoted for name, quoted in _FIELD.findall(path)]
 
 
-def wanted_by(source: str) -> Wanted:
-    """It may name more than the expression reads, and never less."""
-    wanted: Wanted = {}
+def fields_used_by(source: str) -> UsedFields:
+    """The result may name more than the expression reads, but never less."""
+    used: UsedFields = {}
     in_has = -1
     for token in tokens(source):
         if token["path"] == "has" and token["call"]:
@@ -47,42 +47,42 @@ def wanted_by(source: str) -> Wanted:
         elif token["path"]:
             only_presence = token.start() == in_has and source.startswith(")", token.end()) and not token["call"]
             fields = fields_of(token["path"])
-            _add(wanted, fields[:-1] if token["call"] else fields, only_presence)
-    return wanted
+            _add(used, fields[:-1] if token["call"] else fields, only_presence)
+    return used
 
 
-def _add(wanted: Wanted, fields: list[str], only_presence: bool) -> None:
+def _add(used: UsedFields, fields: list[str], only_presence: bool) -> None:
     if len(fields) == 1 and not only_presence:
-        wanted[fields[0]] = None
-    elif fields and (inner := wanted.setdefault(fields[0], {})) is not None:
+        used[fields[0]] = None
+    elif fields and (inner := used.setdefault(fields[0], {})) is not None:
         _add(inner, fields[1:], only_presence)
 
 
 class Converter:
-    """For one evaluation. Raises PastLimit, or ValueError for a value that CEL would misread."""
+    """Converts the inputs of one evaluation. Raises TooLarge, or ValueError for a value that CEL would misread."""
 
     def __init__(self) -> None:
-        self._values, self._characters = MOST_VALUES, MOST_CHARACTERS
+        self._values_left, self._characters_left = MOST_VALUES, MOST_CHARACTERS
 
     @property
     def values(self) -> int:
-        """How many it has converted."""
-        return MOST_VALUES - self._values
+        """How many values have been converted."""
+        return MOST_VALUES - self._values_left
 
-    def convert(self, value: Json, wanted: Wanted | None) -> Json:
-        if wanted == {}:
+    def convert(self, value: Json, used: UsedFields | None) -> Json:
+        if used == {}:
             return True
-        if wanted is None or not isinstance(value, dict):
+        if used is None or not isinstance(value, dict):
             # A value that is no object has no fields, and CEL fails in the same way on any other.
-            return self._whole(value) if wanted is None else None
+            return self._convert_all(value) if used is None else None
         if value is TOO_LARGE:
-            raise PastLimit
+            raise TooLarge
         # A server that cuts strings at NUL would take such a key for the field.
-        if any(starting_with(value, f"{name}\0") for name in wanted):
+        if any(starting_with(value, f"{name}\0") for name in used):
             raise ValueError
         return {
             name: True if inner == {} else self.convert(self._member(value, name), inner)
-            for name, inner in wanted.items()
+            for name, inner in used.items()
             if name in value
         }
 
@@ -92,24 +92,24 @@ class Converter:
         return value[name]
 
     def _spend(self, values: int, characters: int) -> None:
-        self._values -= values
-        self._characters -= characters
-        if self._values < 0 or self._characters < 0:
-            raise PastLimit
+        self._values_left -= values
+        self._characters_left -= characters
+        if self._values_left < 0 or self._characters_left < 0:
+            raise TooLarge
 
-    def _whole(self, value: Json) -> Json:
+    def _convert_all(self, value: Json) -> Json:
         if not isinstance(value, Large):
-            return self._converted(value)
+            return self._to_cel(value)
         # A call meets several conditions, which often read the same list.
         if value.for_conditions is None:
             _check_size(value)
             own = Converter()
-            value.for_conditions = own._converted(value), own.values, MOST_CHARACTERS - own._characters
+            value.for_conditions = own._to_cel(value), own.values, MOST_CHARACTERS - own._characters_left
         converted, values, characters = value.for_conditions
         self._spend(values, characters)
         return converted
 
-    def _converted(self, value: Json) -> Json:
+    def _to_cel(self, value: Json) -> Json:
         kind = type(value)
         if kind is int:
             return value if -(2**63) <= value < 2**63 else float(value)
@@ -118,26 +118,26 @@ class Converter:
         if isinstance(value, str):
             self._spend(0, len(value))
             if kind is CutText:
-                raise PastLimit
+                raise TooLarge
             # CEL cuts a string at NUL, and cannot take a lone surrogate, on which `encode` raises.
             if "\0" in value or not (value.isascii() or value.encode()):
                 raise ValueError
         elif isinstance(value, list):
             self._spend(len(value), 0)
-            return [self._converted(item) for item in value]
+            return [self._to_cel(item) for item in value]
         elif isinstance(value, dict):
             if value is TOO_LARGE:
-                raise PastLimit
+                raise TooLarge
             self._spend(len(value), 0)
-            return {self._converted(key): self._converted(item) for key, item in value.items()}
+            return {self._to_cel(key): self._to_cel(item) for key, item in value.items()}
         return value
 
 
 def _check_size(value: Large) -> None:
-    """Refuses, without decoding it, what is far past the limits."""
+    """Refuses a value that is far past the limits, without decoding it."""
     is_string = isinstance(value, LargeScalar) and value.is_string
     if value.size > MOST_CHARACTERS * (3 if is_string else 2):
-        raise PastLimit
+        raise TooLarge
 
 
 def _number(number: Number) -> int | float:

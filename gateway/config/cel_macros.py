@@ -1,14 +1,16 @@
-"""Runs CEL's macros over long lists, which the library does badly in two ways and has no settings for.
+"""Runs CEL's macros over long lists. The library has two faults there, and no setting for either.
 
-It stops an evaluation at 10,000 steps. So a macro over a variable's list is evaluated on one stretch of the list at a
-time, and replaced by its result. And `map` and `filter` copy their result at each step, which takes seconds for 9,000
-items. So they are rewritten to work on short pieces.
+- It stops an evaluation after 10,000 steps. `evaluate_in_batches` runs a macro on one batch of its list at a time.
+- `map` and `filter` copy their result at each step, which takes seconds for 9,000 items. `with_chunked_maps` rewrites
+  them to work on short chunks.
 """
 
 import functools
+import itertools
 import operator
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 import cel_expr_python.cel as cel
 
@@ -17,144 +19,124 @@ from gateway.protocol.answers import MOST_VALUES
 from gateway.protocol.jsonvalue import Json
 
 LIMIT = f"a condition can go through at most {MOST_VALUES:,} items, and 10,000 inside each of them"
-
 UNBOUND: Json = object()
 """The value of a variable that is declared and has none."""
 
 _MACROS = ("all", "exists", "exists_one", "filter", "map")
-_STRETCH = 9_000
-_PIECE = 20
-# Pieces pass through Python, and only JSON's types come back as they were.
+_BATCH, _MOST_BATCHES, _CHUNK = 9_000, 40, 100
+# Chunks pass through Python, and only JSON's types come back as they were.
 _MAY_MAP_TO_OTHER_TYPES = re.compile(
     r"""\bmap\s*\(.*(\b(timestamp|duration|uint|bytes|type)\s*\(|\du\b|\bb["'])""", re.I | re.S
 )
-_MOST_EVALUATIONS = 40
 
-Evaluate = Callable[[str, dict[str, Json]], Json]
-"""Raises TooManySteps or Failed."""
+_Evaluate = Callable[[str, dict[str, Json]], Json]
 
 
 class TooManySteps(Exception):
     pass
 
 
-class Failed(Exception):
+class EvaluationError(Exception):
     pass
 
 
-def _split(items: list[Json]) -> list[list[list[Json]]]:
-    pieces = [items[start : start + _PIECE] for start in range(0, len(items), _PIECE)]
-    return [pieces[start : start + _PIECE] for start in range(0, len(pieces), _PIECE)]
+class _Macro(NamedTuple):
+    """In `args.items.all(i, i > 0)`, the target is `args.items` and the arguments are `i, i > 0`."""
+
+    start: int
+    end: int
+    target: list[str]
+    name: str
+    name_start: int
+    arguments: str
 
 
-def _split_keys(members: dict[Json, Json]) -> list[list[list[Json]]]:
-    return _split(list(members))
+def _macros_in(source: str) -> list[_Macro]:
+    """In the order in which they start."""
+    unclosed, found = [], []
+    for token in tokens(source):
+        if token["call"] or token[0] == "(":
+            unclosed.append(token)
+        elif token[0] == ")" and (call := unclosed.pop())["call"]:
+            *target, name = fields_of(call["path"])
+            arguments = source[call.end() : token.start()]
+            found.append(_Macro(call.start(), token.end(), target, name, call.end("path") - len(name), arguments))
+    return sorted(macro for macro in found if macro.name in _MACROS)
 
 
-def _join(groups: list[list[list[Json]]]) -> list[Json]:
-    return [item for pieces in groups for piece in pieces for item in piece]
+def _split(items: Json) -> Json:
+    items = list(items)
+    return [items[start : start + _CHUNK] for start in range(0, len(items), _CHUNK)]
 
 
-def _method(name: str, *ways: tuple[cel.Type, Callable[[Json], Json]]) -> cel.FunctionDecl:
-    overloads = [cel.Overload(f"{name}{n}", cel.Type.DYN, [of], True, impl) for n, (of, impl) in enumerate(ways)]
-    return cel.FunctionDecl(name, overloads)
+def _join(chunks: Json) -> Json:
+    return list(itertools.chain.from_iterable(chunks))
 
 
-def functions() -> list[cel.FunctionDecl]:
-    """Those that `in_pieces` uses."""
-    a_list, a_map = cel.Type.List(cel.Type.DYN), cel.Type.Map(cel.Type.DYN, cel.Type.DYN)
-    return [
-        _method("onceward_split", (a_list, _split), (a_map, _split_keys)),
-        _method("onceward_join", (a_list, _join)),
-    ]
+def chunk_functions() -> list[cel.FunctionDecl]:
+    """The methods that `with_chunked_maps` writes into an expression."""
+    dyn = cel.Type.DYN
+    split = [cel.Overload("split_list", dyn, [cel.Type.List(dyn)], True, _split)]
+    split += [cel.Overload("split_keys", dyn, [cel.Type.Map(dyn, dyn)], True, _split)]
+    join = [cel.Overload("join_lists", dyn, [cel.Type.List(dyn)], True, _join)]
+    return [cel.FunctionDecl("onceward_split", split), cel.FunctionDecl("onceward_join", join)]
 
 
-def in_pieces(source: str) -> str:
+def with_chunked_maps(source: str) -> str:
     """The same expression, with each `map` and `filter` taking time in proportion to its list."""
     if _MAY_MAP_TO_OTHER_TYPES.search(source):
         return source
-    written, position, closers = [], 0, []
-    for token in tokens(source):
-        if token["call"] and (macro := fields_of(token["path"])[-1]) in ("map", "filter"):
-            name_at = token.end("path") - len(macro)
-            opening = "onceward_split().map(onceward_group, onceward_group.map(onceward_piece, onceward_piece."
-            written += [source[position:name_at], opening]
-            position = name_at
-            closers.append(")).onceward_join()")
-        elif token["call"] or token[0] == "(":
-            closers.append("")
-        elif token[0] == ")":
-            written += [source[position : token.end()], closers.pop()]
-            position = token.end()
-    return "".join([*written, source[position:]])
+    macros = [macro for macro in _macros_in(source) if macro.name in ("map", "filter")]
+    insertions = [(macro.name_start, "onceward_split().map(onceward_chunk, onceward_chunk.") for macro in macros]
+    insertions += [(macro.end, ").onceward_join()") for macro in macros]
+    for position, text in sorted(insertions, reverse=True):
+        source = source[:position] + text + source[position:]
+    return source
 
 
-def in_stretches(source: str, variables: dict[str, Json], evaluate: Evaluate) -> Json:
-    """For an expression that has raised TooManySteps. Raises that again, or Failed."""
-    variables, allowed = dict(variables), iter(range(_MOST_EVALUATIONS))
+def evaluate_in_batches(source: str, variables: dict[str, Json], evaluate: _Evaluate) -> Json:
+    """Replaces each outermost macro over a variable's list by its result. Raises TooManySteps or EvaluationError."""
+    variables, batches, position = dict(variables), itertools.count(1), 0
 
-    def counted(source: str, variables: dict[str, Json]) -> Json:
-        if next(allowed, None) is None:
+    def evaluate_batch(source: str, items: list[Json]) -> Json:
+        if next(batches) > _MOST_BATCHES:
             raise TooManySteps
-        return evaluate(source, variables)
+        return evaluate(source, variables | {"onceward_items": items})
 
-    done = position = 0
-    while found := _next_macro(source, position):
-        start, end, fields, macro, arguments = found
+    while macro := next((macro for macro in _macros_in(source) if macro.start >= position), None):
+        before, position = source[: macro.start], macro.end
         try:
-            items = functools.reduce(operator.getitem, fields, variables)
+            items = functools.reduce(operator.getitem, macro.target, variables)
         except (KeyError, TypeError):
-            items = None
-        if not isinstance(items, list | dict):
-            position = end
             continue
-        name, done = f"onceward_macro_{done}", done + 1
-        try:
-            variables[name] = _apply(macro, arguments, list(items), variables, counted)
-        except Failed:
-            # Reading an unbound variable is an error too, which `&&` and `||` may yet overlook.
-            variables[name] = UNBOUND
-        source, position = source[:start] + name + source[end:], start
+        # After a dot, the target is a field of some other expression, and not a variable.
+        if isinstance(items, list | dict) and not before.rstrip().endswith("."):
+            name = f"onceward_macro_{len(variables)}"
+            variables[name] = _run_macro(macro, list(items), evaluate_batch)
+            source, position = before + name + source[macro.end :], macro.start
     return evaluate(source, variables)
 
 
-def _next_macro(source: str, position: int) -> tuple[int, int, list[str], str, str] | None:
-    """Where the next macro that is inside no other starts and ends, its list's path, its name, and its arguments."""
-    opening, level = None, 0
-    for token in tokens(source, position):
-        if opening is None:
-            if token["call"] and fields_of(token["path"])[-1] in _MACROS:
-                opening, level = token, 1
-        elif (level := level + bool(token["call"] or token[0] == "(") - (token[0] == ")")) == 0:
-            *fields, macro = fields_of(opening["path"])
-            of_an_expression = source[: opening.start()].rstrip().endswith(".")
-            arguments = source[opening.end() : token.start()]
-            return opening.start(), token.end(), [""] if of_an_expression or not fields else fields, macro, arguments
-    return None
-
-
-def _apply(macro: str, arguments: str, items: list[Json], variables: dict[str, Json], evaluate: Evaluate) -> Json:
-    source = f"onceward_items.{'filter' if macro == 'exists_one' else macro}({arguments})"
-    results, failed, start, stretch = [], False, 0, _STRETCH
+def _run_macro(macro: _Macro, items: list[Json], evaluate_batch: Callable[[str, list[Json]], Json]) -> Json:
+    """UNBOUND if it fails. Reading that is an error too, which `&&` and `||` can still overlook."""
+    source = f"onceward_items.{'filter' if macro.name == 'exists_one' else macro.name}({macro.arguments})"
+    results, start, size = [], 0, _BATCH
     while start < len(items):
         try:
-            result = evaluate(source, variables | {"onceward_items": items[start : start + stretch]})
+            results.append(evaluate_batch(source, items[start : start + size]))
+        except EvaluationError:
+            results.append(UNBOUND)
         except TooManySteps:
-            if stretch == 1:
+            if size == 1:
                 raise
-            stretch = max(stretch // 3, 1)
+            size = max(size // 3, 1)
             continue
-        except Failed:
-            failed = True
-        else:
-            # As in CEL, one item that decides outweighs an error at another.
-            if macro in ("all", "exists") and result is (macro == "exists"):
-                return result
-            results.append(result)
-        start += stretch
-    if failed:
-        raise Failed
-    if macro in ("all", "exists"):
-        return macro == "all"
-    joined = [item for result in results for item in result]
-    return len(joined) == 1 if macro == "exists_one" else joined
+        # As in CEL, one item that decides the answer outweighs an error at another.
+        if macro.name in ("all", "exists") and results[-1] is (macro.name == "exists"):
+            return results[-1]
+        start += size
+    if UNBOUND in results:
+        return UNBOUND
+    if macro.name in ("all", "exists"):
+        return macro.name == "all"
+    return len(_join(results)) == 1 if macro.name == "exists_one" else _join(results)

@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 import cel_expr_python.cel as cel
 
 from gateway.config import cel_inputs, cel_macros
-from gateway.config.cel_macros import Failed, TooManySteps
+from gateway.config.cel_macros import EvaluationError, TooManySteps
 from gateway.protocol.jsonvalue import Json, Number
 
+# The variables that an expression can use, by when it is evaluated.
 ON_CALL = ("args", "principal", "run")
 ON_ANSWER = (*ON_CALL, "operation", "result", "text")
 ON_RELEASE = (*ON_ANSWER, "earlier")
@@ -21,7 +22,7 @@ ON_BEFORE = (*ON_CALL, "state", "before")
 ON_SENT = (*ON_ANSWER, "before")
 ON_STATE = (*ON_SENT, "state")
 
-_FEW_VALUES = 300
+_MOST_SMALL_INPUT_VALUES = 300
 _PLAIN_PATH = re.compile(r"[a-z]+(\.[A-Za-z_][A-Za-z0-9_]*)*")
 _TYPES = {"principal": cel.Type.STRING, "run": cel.Type.STRING}
 _ARITHMETIC: dict[str, Callable[[float, float], float]] = {
@@ -33,10 +34,11 @@ _ARITHMETIC: dict[str, Callable[[float, float], float]] = {
 
 
 class CannotEvaluate(Exception):
-    """Its text names the condition and quotes no value, so it may be logged."""
+    """The message names the condition and quotes no value, so it is safe to log."""
 
 
-def _mixed(name: str, apply: Callable[[float, float], float]) -> cel.FunctionDecl:
+def _mixed_operator(name: str, apply: Callable[[float, float], float]) -> cel.FunctionDecl:
+    """CEL has no arithmetic between an int and a double, and JSON does not tell them apart."""
     orders = ([cel.Type.INT, cel.Type.DOUBLE], [cel.Type.DOUBLE, cel.Type.INT])
     overloads = [cel.Overload(f"{name}mixed{n}", cel.Type.DOUBLE, order, impl=apply) for n, order in enumerate(orders)]
     return cel.FunctionDecl(name, overloads)
@@ -44,8 +46,8 @@ def _mixed(name: str, apply: Callable[[float, float], float]) -> cel.FunctionDec
 
 @functools.cache
 def _environment(variables: tuple[str, ...]) -> cel.Env:
-    numbers = cel.CelExtension("mixed_numbers", [_mixed(name, apply) for name, apply in _ARITHMETIC.items()])
-    extensions = [numbers, cel.CelExtension("long_lists", cel_macros.functions())]
+    numbers = cel.CelExtension("mixed_numbers", [_mixed_operator(name, apply) for name, apply in _ARITHMETIC.items()])
+    extensions = [numbers, cel.CelExtension("long_lists", cel_macros.chunk_functions())]
     return cel.NewEnv(variables={name: _TYPES.get(name, cel.Type.DYN) for name in variables}, extensions=extensions)
 
 
@@ -54,40 +56,40 @@ class Expression:
     source: str
     _compiled: cel.Expression = field(compare=False, repr=False)
     _variables: tuple[str, ...] = field(compare=False, repr=False)
-    _wanted: cel_inputs.Wanted = field(compare=False, repr=False)
+    _used: cel_inputs.UsedFields = field(compare=False, repr=False)
 
     def value(self, variables: dict[str, Json]) -> Json:
         """Raises CannotEvaluate."""
         inputs, converter, cause = {}, cel_inputs.Converter(), "a value is missing or cannot be used in that way"
-        for name, wanted in self._wanted.items():
+        for name, used in self._used.items():
             # A variable that is left out fails the expression only if it is needed.
             try:
                 if name in variables:
-                    inputs[name] = converter.convert(variables[name], wanted)
-            except cel_inputs.PastLimit:
+                    inputs[name] = converter.convert(variables[name], used)
+            except cel_inputs.TooLarge:
                 cause = f"`{name}` is too large ({cel_inputs.LIMIT})"
             except (ValueError, RecursionError, OverflowError):
                 pass
         try:
             try:
-                if converter.values > _FEW_VALUES:
-                    return self._evaluate_part(self.source, inputs)
+                if converter.values > _MOST_SMALL_INPUT_VALUES:
+                    return self._evaluate_large(self.source, inputs)
                 return _evaluate(self._compiled, inputs)
             except TooManySteps:
-                return cel_macros.in_stretches(self.source, inputs, self._evaluate_part)
+                return cel_macros.evaluate_in_batches(self.source, inputs, self._evaluate_large)
         except TooManySteps:
             cause = f"it takes too many steps ({cel_macros.LIMIT})"
-        except Failed:
+        except EvaluationError:
             pass
         raise CannotEvaluate(f"`{self.source}` cannot be evaluated: {cause}")
 
-    def _evaluate_part(self, source: str, variables: dict[str, Json]) -> Json:
+    def _evaluate_large(self, source: str, variables: dict[str, Json]) -> Json:
         declared = (*self._variables, *(name for name in variables if name not in self._variables))
         bound = {name: value for name, value in variables.items() if value is not cel_macros.UNBOUND}
-        return _evaluate(_compiled_part(source, declared), bound)
+        return _evaluate(_compile_for_large_input(source, declared), bound)
 
     def exactly(self, variables: dict[str, Json]) -> Json:
-        """Its value as JSON. Raises CannotEvaluate."""
+        """The value as JSON, with numbers kept exact where they are only copied. Raises CannotEvaluate."""
         # A plain path is followed outside CEL, which would round a long number.
         if _PLAIN_PATH.fullmatch(self.source):
             with contextlib.suppress(KeyError, TypeError):
@@ -111,8 +113,8 @@ def compile_expression(source: str, variables: tuple[str, ...], *, condition: bo
         raise ValueError(f"not a valid CEL expression: {cause}{hint}") from None
     if condition and compiled.return_type() not in (cel.Type.BOOL, cel.Type.DYN):
         raise ValueError(f"a condition must give true or false, and this gives {compiled.return_type().name().lower()}")
-    wanted = {name: fields for name, fields in cel_inputs.wanted_by(source).items() if name in variables}
-    return Expression(source, compiled, variables, wanted)
+    used = {name: fields for name, fields in cel_inputs.fields_used_by(source).items() if name in variables}
+    return Expression(source, compiled, variables, used)
 
 
 def prepare(**variables: Json) -> dict[str, Json]:
@@ -128,12 +130,12 @@ def _evaluate(compiled: cel.Expression, variables: dict[str, Json]) -> Json:
     except (RuntimeError, ValueError, TypeError) as error:
         if "Iteration budget exceeded" in str(error):
             raise TooManySteps from None
-    raise Failed
+    raise EvaluationError
 
 
 @functools.lru_cache(256)
-def _compiled_part(source: str, variables: tuple[str, ...]) -> cel.Expression:
-    return _environment(variables).compile(cel_macros.in_pieces(source))
+def _compile_for_large_input(source: str, variables: tuple[str, ...]) -> cel.Expression:
+    return _environment(variables).compile(cel_macros.with_chunked_maps(source))
 
 
 def from_cel(value: Json) -> Json:

@@ -1,11 +1,11 @@
 import pytest
 
-from gateway.config.conditions import ON_CALL, CannotEvaluate, compile_expression, prepare
+from gateway.config.conditions import ON_CALL, CannotEvaluate, compile_expression
 from gateway.protocol import jsonvalue
 
 
 def holds(source, arguments):
-    variables = prepare(args=jsonvalue.decode(arguments.encode()), principal="p", run="r")
+    variables = {"args": jsonvalue.decode(arguments.encode()), "principal": "p", "run": "r"}
     return compile_expression(source, ON_CALL).holds(variables)
 
 
