@@ -8,7 +8,7 @@ from decimal import Decimal
 from gateway.protocol.jsonvalue import Json, Number
 
 ZERO = Decimal(0)
-# Wide enough that real amounts are never rounded. Absurd ones are rounded up, and so buy no room.
+# Wide enough that real amounts are never rounded. Absurd ones are rounded up, so rounding never evades a cap.
 EXACT = decimal.Context(prec=80, rounding=decimal.ROUND_UP)
 
 _LARGEST, _SMALLEST = Decimal("1e40"), Decimal("1e-30")
@@ -32,7 +32,7 @@ def total(amounts: Iterable[Decimal]) -> Decimal:
 
 
 def spelled(amount: Decimal | int) -> str:
-    """With no exponent and no trailing zero."""
+    """The amount as text, with no exponent and no trailing zero."""
     return f"{EXACT.normalize(amount):f}"
 
 

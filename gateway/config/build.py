@@ -64,7 +64,7 @@ def build_config(
     environment: Mapping[str, str],
 ) -> Config:
     pins_file = folder / (file.pins or f"{Path(document.name).stem if document.path else 'onceward'}.pins.json")
-    pins_contents, sources = contents_of(pins_file), [document, *(policy for policy, _ in policies.values())]
+    pins_contents, documents = contents_of(pins_file), [document, *(policy for policy, _ in policies.values())]
     pinned = read_pins(pins_file, document.problems) if document.path else {}
     prices = Prices({model: Price(**asdict(price)) for model, price in file.prices.items()})
     allowance = Allowance(prices=prices).overlaid(file.budgets)
@@ -74,16 +74,15 @@ def build_config(
     named_ledger = (
         _absolute_ledger(overrides.ledger, Path.cwd()) if overrides.ledger else _absolute_ledger(file.ledger, folder)
     )
+    source = COMMAND_LINE
+    if document.path:
+        source = "" if named_ledger else str(folder.resolve() / document.path.name)
     config = Config(
         folder=folder,
         listen=overrides.listen or file.listen,
         ledger=named_ledger or locations.default_ledger(folder, upstreams.values()),
         ledger_is_default=named_ledger is None,
-        source=COMMAND_LINE
-        if document.path is None
-        else ""
-        if named_ledger
-        else str(folder.resolve() / document.path.name),
+        source=source,
         token_file=locations.token_file(folder, named_ledger),
         ledger_keys=_ledger_keys(document, environment),
         retention=file.retention,
@@ -104,7 +103,7 @@ def build_config(
         tls=_tls(document, folder, file),
         public_url=file.public_url.rstrip("/") if file.public_url else None,
         pins_file=pins_file,
-        files={source.path: source.contents for source in sources if source.path} | {pins_file: pins_contents},
+        files={read.path: read.contents for read in documents if read.path} | {pins_file: pins_contents},
     )
     _check_exposure(document, config)
     return config

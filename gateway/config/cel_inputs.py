@@ -24,7 +24,7 @@ _TOKEN = re.compile(
 _FIELD = re.compile(rf"""({_NAME})|\[["']([^"']*)["']\]""")
 
 
-class TooLarge(Exception):
+class InputTooLarge(Exception):
     pass
 
 
@@ -59,7 +59,7 @@ def _add(used: UsedFields, fields: list[str], only_presence: bool) -> None:
 
 
 class Converter:
-    """Converts the inputs of one evaluation. Raises TooLarge, or ValueError for a value that CEL would misread."""
+    """Converts the inputs of one evaluation. Raises InputTooLarge, or ValueError for a value that CEL would misread."""
 
     def __init__(self) -> None:
         self._values_left, self._characters_left = MOST_VALUES, MOST_CHARACTERS
@@ -76,7 +76,7 @@ class Converter:
             # A value that is no object has no fields, and CEL fails in the same way on any other.
             return self._convert_all(value) if used is None else None
         if value is TOO_LARGE:
-            raise TooLarge
+            raise InputTooLarge
         # A server that cuts strings at NUL would take such a key for the field.
         if any(starting_with(value, f"{name}\0") for name in used):
             raise ValueError
@@ -95,7 +95,7 @@ class Converter:
         self._values_left -= values
         self._characters_left -= characters
         if self._values_left < 0 or self._characters_left < 0:
-            raise TooLarge
+            raise InputTooLarge
 
     def _convert_all(self, value: Json) -> Json:
         if not isinstance(value, Large):
@@ -118,7 +118,7 @@ class Converter:
         if isinstance(value, str):
             self._spend(0, len(value))
             if kind is CutText:
-                raise TooLarge
+                raise InputTooLarge
             # CEL cuts a string at NUL, and cannot take a lone surrogate, on which `encode` raises.
             if "\0" in value or not (value.isascii() or value.encode()):
                 raise ValueError
@@ -127,7 +127,7 @@ class Converter:
             return [self._to_cel(item) for item in value]
         elif isinstance(value, dict):
             if value is TOO_LARGE:
-                raise TooLarge
+                raise InputTooLarge
             self._spend(len(value), 0)
             return {self._to_cel(key): self._to_cel(item) for key, item in value.items()}
         return value
@@ -137,7 +137,7 @@ def _check_size(value: Large) -> None:
     """Refuses a value that is far past the limits, without decoding it."""
     is_string = isinstance(value, LargeScalar) and value.is_string
     if value.size > MOST_CHARACTERS * (3 if is_string else 2):
-        raise TooLarge
+        raise InputTooLarge
 
 
 def _number(number: Number) -> int | float:

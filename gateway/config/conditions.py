@@ -66,7 +66,7 @@ class Expression:
             try:
                 if name in variables:
                     inputs[name] = converter.convert(variables[name], used)
-            except cel_inputs.TooLarge:
+            except cel_inputs.InputTooLarge:
                 cause = f"`{name}` is too large ({cel_inputs.LIMIT})"
             except (ValueError, RecursionError, OverflowError):
                 pass

@@ -134,7 +134,7 @@ class Gauge(Struct, frozen=True, gc=False):
     limit: int | Decimal
     used: int | Decimal
     per: int | None = None
-    """Set for a principal's limit."""
+    """The period of a principal's limit. None for a run's."""
     estimated: bool = False
 
     def stops(self, cost: Spent) -> bool:
@@ -149,10 +149,12 @@ class Gauge(Struct, frozen=True, gc=False):
 
     @property
     def reached(self) -> str:
+        """The message for a call that this limit refuses."""
         return f"{self._subject} has reached its limit of {self._limit_text}"
 
     @property
     def share(self) -> str:
+        """The warning for a limit that is nearly used up."""
         return f"{self._subject} has used {self.used * 100 // self.limit}% of its limit of {self._limit_text}"
 
     @property
