@@ -92,15 +92,15 @@ def _is_resolved_as(state: str, operation: "Operation") -> bool:
     return operation.state == state and operation.owner is None and not operation.landed_late
 
 
-def _why_not_applied(facts: OperationFacts) -> str | None:
+def _why_not_resolve(facts: OperationFacts) -> str | None:
     if facts.operation.state in _RESOLVABLE or facts.operation.landed_late:
         return None
     return _wrong_state(facts.operation, f"is {', '.join(_RESOLVABLE)}", "resolved")
 
 
-def _why_not_unapplied(facts: OperationFacts) -> str | None:
+def _why_not_resolve_as_not_applied(facts: OperationFacts) -> str | None:
     contradicted_success = facts.operation.state == "succeeded" and facts.operation.checked == "contradicted"
-    return None if contradicted_success else _why_not_applied(facts)
+    return None if contradicted_success else _why_not_resolve(facts)
 
 
 def _why_not_release(facts: OperationFacts) -> str | None:
@@ -135,14 +135,14 @@ RESOLVE_APPLIED = OperatorAction[OperationFacts](
     f"{OPERATION}/resolve",
     body={"outcome": "applied"},
     is_needless=lambda facts: _is_resolved_as("succeeded", facts.operation),
-    why_not_now=_why_not_applied,
+    why_not_now=_why_not_resolve,
 )
 RESOLVE_NOT_APPLIED = OperatorAction[OperationFacts](
     "not_applied",
     f"{OPERATION}/resolve",
     body={"outcome": "not_applied"},
     is_needless=lambda facts: _is_resolved_as("not_applied", facts.operation),
-    why_not_now=_why_not_unapplied,
+    why_not_now=_why_not_resolve_as_not_applied,
 )
 RELEASE = OperatorAction[OperationFacts](
     "release",
@@ -176,11 +176,11 @@ class ApprovalFacts:
     actor: str
     now: int
 
-    def actor_has_made_it(self, *statuses: str) -> bool:
+    def actor_decided(self, *statuses: str) -> bool:
         return self.request.decided_by == self.actor and self.request.status in statuses
 
 
-def _why_no_approver(facts: ApprovalFacts) -> str | None:
+def _why_actor_may_not_decide(facts: ApprovalFacts) -> str | None:
     approvers = facts.request.terms.by
     if facts.actor == facts.held.principal:
         return "whoever asked for a call cannot decide on it"
@@ -202,8 +202,8 @@ APPROVE = OperatorAction[ApprovalFacts](
     APPROVAL,
     OPERATORS_AND_APPROVERS,
     body={"decision": "approve"},
-    why_forbidden=_why_no_approver,
-    is_needless=lambda facts: facts.actor_has_made_it("approved", "used"),
+    why_forbidden=_why_actor_may_not_decide,
+    is_needless=lambda facts: facts.actor_decided("approved", "used"),
     why_not_now=lambda facts: _why_not_decidable(facts, "waiting"),
 )
 DENY = OperatorAction[ApprovalFacts](
@@ -211,8 +211,8 @@ DENY = OperatorAction[ApprovalFacts](
     APPROVAL,
     OPERATORS_AND_APPROVERS,
     body={"decision": "deny"},
-    why_forbidden=_why_no_approver,
-    is_needless=lambda facts: facts.actor_has_made_it("denied"),
+    why_forbidden=_why_actor_may_not_decide,
+    is_needless=lambda facts: facts.actor_decided("denied"),
     # An approval that has not been used can still be taken back.
     why_not_now=lambda facts: _why_not_decidable(facts, "waiting", "approved"),
 )
@@ -241,14 +241,6 @@ DECLARE_PLAN = _RunAction("plan", RUN, OPERATORS_AND_AGENTS, "PUT")
 _SwitchAction = OperatorAction[set[str]]
 
 
-def _is_stopped(causes: set[str]) -> bool:
-    return "operator" in causes
-
-
-def _is_not_stopped(causes: set[str]) -> bool:
-    return "operator" not in causes
-
-
 def _why_not_resume_writes(causes: set[str]) -> str | None:
     if causes == {"ledger_in_doubt"}:
         return (
@@ -262,12 +254,15 @@ def _why_not_accept_ledger(causes: set[str]) -> str | None:
     return None if "ledger_in_doubt" in causes else "the ledger is not in doubt, so there is nothing to accept"
 
 
-STOP_GROUP = _SwitchAction("stop", f"{GROUP}/stop", is_needless=_is_stopped)
-RESUME_GROUP = _SwitchAction("resume", f"{GROUP}/resume", is_needless=_is_not_stopped)
+STOP_GROUP = _SwitchAction("stop", f"{GROUP}/stop", is_needless=lambda causes: "operator" in causes)
+RESUME_GROUP = _SwitchAction("resume", f"{GROUP}/resume", is_needless=lambda causes: "operator" not in causes)
 SETTLE_GROUP = _SwitchAction("settle", f"{GROUP}/settlement", OPERATORS_AND_AGENTS)
-STOP_WRITES = _SwitchAction("stop", "/v1/writes/stop", is_needless=_is_stopped)
+STOP_WRITES = _SwitchAction("stop", "/v1/writes/stop", is_needless=lambda causes: "operator" in causes)
 RESUME_WRITES = _SwitchAction(
-    "resume", "/v1/writes/resume", is_needless=_is_not_stopped, why_not_now=_why_not_resume_writes
+    "resume",
+    "/v1/writes/resume",
+    is_needless=lambda causes: "operator" not in causes,
+    why_not_now=_why_not_resume_writes,
 )
 ACCEPT_LEDGER = _SwitchAction("accept", "/v1/ledger/accept", why_not_now=_why_not_accept_ledger)
 ROTATE_KEY = OperatorAction[None]("rotate", "/v1/keys/rotate")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -73,9 +73,8 @@ async def body_of(request: Request, largest: int = _LARGEST_BODY) -> bytes:
     return bytes(body)
 
 
-class Noted(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+# Each body sets its `title`, which is its name in /v1/openapi.json.
+class NoteBody(BaseModel, title="Noted", extra="forbid"):
     note: Annotated[str, Field(max_length=4000, pattern=r"^[^\x00]*$")] | None = None
 
 

@@ -9,10 +9,9 @@ from starlette.responses import Response
 
 from gateway.config.config import ANONYMOUS, Config, Principal, Role
 from gateway.config.rules import Effect
-from gateway.config.schema import RunBudgetSection
 from gateway.core.call import RunContext, as_named
 from gateway.db.sql import Transaction
-from gateway.features.budgets.settings import UNLIMITED
+from gateway.features.budgets.settings import UNLIMITED, RunBudgetSection
 from gateway.features.plans import store as plan_store
 from gateway.features.plans.settings import Condition, Plan, Step
 from gateway.features.undo.store import CompensationScope
@@ -22,7 +21,7 @@ from gateway.ledger.runs import Run
 from gateway.operator import actions, resolutions
 from gateway.operator.actions import ALL_ROLES, GROUP, RUN
 from gateway.operator.api import views
-from gateway.operator.api.routing import PAGING, ApiError, ApiRequest, Noted, Route
+from gateway.operator.api.routing import PAGING, ApiError, ApiRequest, NoteBody, Route
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject, Number
 from gateway.runs import certificates, compensation, envelopes, failures, record, settlement
@@ -31,7 +30,9 @@ from gateway.runs.history import WITHHELD, sees_contents
 from gateway.telemetry import logs
 
 _T = TypeVar("_T")
+_Part = TypeVar("_Part", Step, Condition)
 
+_WHOSE = ("principal",)
 _MOST_NAMED = 10
 
 
@@ -41,7 +42,7 @@ def _as_in_yaml(limits: Any) -> Any:
     return {name: limit.text if isinstance(limit, Number) else limit for name, limit in limits.items()}
 
 
-class Resumption(Noted):
+class ResumeBody(NoteBody, title="Resumption"):
     budget: Annotated[RunBudgetSection | None, BeforeValidator(_as_in_yaml)] = None
 
 
@@ -65,6 +66,10 @@ async def read_run(request: ApiRequest, question: Callable[[Transaction, Run], _
 
     await request.gateway.call_recorder.flush()
     return await request.gateway.ledger.read(query)
+
+
+async def run_in_path(request: ApiRequest) -> Run:
+    return await read_run(request, lambda _, run: run)
 
 
 async def owner_of(request: ApiRequest, name: str) -> str:
@@ -92,10 +97,8 @@ async def list_runs(request: ApiRequest) -> JsonObject:
 
 async def show_run(request: ApiRequest) -> JsonObject:
     """A run's status, budgets, usage and events."""
-    return await read_run(
-        request,
-        lambda tx, run: views.run_in_full(tx, run, request.gateway.config, request.principal, request.most_events),
-    )
+    config, reader = request.gateway.config, request.principal
+    return await read_run(request, lambda tx, run: views.run_in_full(tx, run, config, reader, request.most_events))
 
 
 async def list_calls(request: ApiRequest) -> JsonObject:
@@ -112,8 +115,8 @@ async def list_calls(request: ApiRequest) -> JsonObject:
 
 async def stop_run(request: ApiRequest) -> JsonObject:
     """Refuses the run's calls from now on."""
-    body, actor = await request.body(Noted), request.principal.name
-    run = await read_run(request, lambda _, run: run)
+    body, actor = await request.body(NoteBody), request.principal.name
+    run = await run_in_path(request)
     await request.gateway.run_cache.change(lambda tx: stops.stop_run(tx, run, actor, body.note), [run.lock])
     logs.info("run_stopped", run=run.name, principal=run.principal, operator=actor)
     return await show_run(request)
@@ -121,8 +124,8 @@ async def stop_run(request: ApiRequest) -> JsonObject:
 
 async def resume_run(request: ApiRequest) -> JsonObject:
     """Lets a stopped run go on, with other limits if wanted."""
-    body, actor = await request.body(Resumption), request.principal.name
-    run, limits = await read_run(request, lambda _, run: run), body.budget.over() if body.budget else UNLIMITED
+    body, actor = await request.body(ResumeBody), request.principal.name
+    run, limits = await run_in_path(request), body.budget or UNLIMITED
 
     def resume(tx: Transaction) -> None:
         resolutions.resume_run(tx, run, actor, body.note)
@@ -133,9 +136,6 @@ async def resume_run(request: ApiRequest) -> JsonObject:
     await request.gateway.run_cache.change(resume, [run.lock])
     logs.info("run_resumed", run=run.name, principal=run.principal, operator=actor)
     return await show_run(request)
-
-
-_Part = TypeVar("_Part", Step, Condition)
 
 
 async def declare_plan(request: ApiRequest) -> JsonObject:
@@ -181,48 +181,38 @@ def _with_upstream(part: _Part, config: Config, declarer: Principal, place: str)
     }
     if isinstance(part, Step):
         if all(all(found) for found in reads.values()):
-            raise ApiError(
-                400,
-                f"{place}: {part.tool} is a read, and steps are writes (leave it out, or check it under start or end)",
-            )
+            advice = "leave it out, or check it under start or end"
+            raise ApiError(400, f"{place}: {part.tool} is a read, and steps are writes ({advice})")
     else:
         names = [name for name in names if any(reads[name])]
         if len(names) != 1:
-            raise ApiError(
-                400, f"{place}: {'name its upstream' if names else f'a probe must be a read, and {part.tool} is not'}"
-            )
+            cause = "name its upstream" if names else f"a probe must be a read, and {part.tool} is not"
+            raise ApiError(400, f"{place}: {cause}")
         if not (declarer.grant.has_upstream(names[0]) and declarer.grant.has_tool(names[0], part.tool)):
             raise ApiError(403, f"{place}: {declarer.name} may not call {part.tool}")
     return part.model_copy(update={"upstream": names[0]}) if len(names) == 1 else part
 
 
-_WHOSE = ("principal",)
-
-
-class Compensation(Noted):
+class CompensateBody(NoteBody, title="Compensation"):
     dry_run: StrictBool = False
     back_to: str | None = None
     include_shared: StrictBool = False
     only: frozenset[str] | None = None
 
 
-class Correction(Noted):
+class ClassifyBody(NoteBody, title="Correction"):
     failure: str
     name: Class = Field(alias="class")
 
 
-async def _run_in_path(request: ApiRequest) -> Run:
-    return await read_run(request, lambda _, run: run)
-
-
 async def show_settlement(request: ApiRequest) -> JsonObject:
     """The run's sheet, from what is on record."""
-    return await settlement.sheet_of(request.gateway, await _run_in_path(request), request.principal, afresh=False)
+    return await settlement.sheet_of(request.gateway, await run_in_path(request), request.principal, afresh=False)
 
 
 async def settle(request: ApiRequest) -> JsonObject:
     """The run's sheet, once its probes have been asked afresh."""
-    return await settlement.sheet_of(request.gateway, await _run_in_path(request), request.principal, afresh=True)
+    return await settlement.sheet_of(request.gateway, await run_in_path(request), request.principal, afresh=True)
 
 
 async def list_checkpoints(request: ApiRequest) -> JsonObject:
@@ -234,7 +224,7 @@ async def list_checkpoints(request: ApiRequest) -> JsonObject:
 
 async def compensate(request: ApiRequest) -> JsonObject:
     """Undoes the run's writes, latest first, and stops it from making others. With `dry_run`, only says how."""
-    body, run, actor = await request.body(Compensation), await _run_in_path(request), request.principal.name
+    body, run, actor = await request.body(CompensateBody), await run_in_path(request), request.principal.name
     scope = CompensationScope(body.back_to, body.include_shared, body.only)
     report = await compensation.compensate(request.gateway, run, scope, actor, body.note, dry_run=body.dry_run)
     if not body.dry_run:
@@ -244,23 +234,21 @@ async def compensate(request: ApiRequest) -> JsonObject:
 
 async def certify(request: ApiRequest) -> JsonObject:
     """Settles the run afresh, and gives its certificate as a DSSE envelope."""
-    return await certificates.certify(request.gateway, await _run_in_path(request), request.principal.name)
+    return await certificates.certify(request.gateway, await run_in_path(request), request.principal.name)
 
 
 async def export_record(request: ApiRequest) -> Response:
     """The run's record, as JSON Lines. `contents=true` adds the arguments and results of its writes."""
     if (contents := request.query.get("contents", "false")) not in ("true", "false"):
         raise ApiError(400, "contents must be true or false")
-    found = await record.record_of(request.gateway, await _run_in_path(request))
-    lines = record.lines_of(found, request.gateway.config, contents=contents == "true")
+    found = await record.record_of(request.gateway, await run_in_path(request))
+    config, reader = request.gateway.config, request.principal
+    lines = record.lines_of(found, config, contents=contents == "true")
 
     def shown(line: JsonObject) -> JsonObject:
         """Hides a planned change from a caller who may not call the probes, since it may quote their answers."""
-        quoted = line.get("planned_change")
-        closed = quoted and not request.gateway.config.probes_are_open_to(
-            request.principal, line["upstream"], line["tool"]
-        )
-        return line | {"planned_change": None} if closed else line
+        hidden = line.get("planned_change") and not config.probes_are_open_to(reader, line["upstream"], line["tool"])
+        return line | {"planned_change": None} if hidden else line
 
     body = await asyncio.to_thread(b"".join, (jsonvalue.encode(shown(line)) + b"\n" for line in lines))
     return Response(body, media_type="application/jsonl")
@@ -268,12 +256,12 @@ async def export_record(request: ApiRequest) -> Response:
 
 async def list_failures(request: ApiRequest) -> JsonObject:
     """What went wrong in the run, each with its class."""
-    return {"items": (await record.record_of(request.gateway, await _run_in_path(request))).failures, "next": None}
+    return {"items": (await record.record_of(request.gateway, await run_in_path(request))).failures, "next": None}
 
 
 async def classify(request: ApiRequest) -> JsonObject:
     """Corrects the class of one of the run's failures."""
-    body, run, actor = await request.body(Correction), await _run_in_path(request), request.principal.name
+    body, run, actor = await request.body(ClassifyBody), await run_in_path(request), request.principal.name
     if body.failure not in (failure["id"] for failure in (await list_failures(request))["items"]):
         raise ApiError(404, f"the run has no failure {body.failure[:255]!r}")
     await request.gateway.ledger.write(
@@ -303,7 +291,7 @@ async def settle_group(request: ApiRequest) -> JsonObject:
 
 
 async def _switch_group(request: ApiRequest, *, stopped: bool) -> JsonObject:
-    body, group, actor = await request.body(Noted), request.path("group"), request.principal.name
+    body, group, actor = await request.body(NoteBody), request.path("group"), request.principal.name
     await request.gateway.run_cache.change(lambda tx: stops.switch_group(tx, group, actor, body.note, stopped=stopped))
     logs.info("group_switched", group=group, stopped=stopped, operator=actor)
     return {"group": group, "stopped": stopped}
@@ -342,21 +330,21 @@ ROUTES = [
     Route("GET", f"{RUN}/settlement", show_settlement, ALL_ROLES, query=_WHOSE),
     Route.of(actions.SETTLE_RUN, settle, query=_WHOSE),
     Route("GET", f"{RUN}/checkpoints", list_checkpoints, ALL_ROLES, query=_WHOSE),
-    Route.of(actions.COMPENSATE, compensate, query=_WHOSE, body=Compensation),
+    Route.of(actions.COMPENSATE, compensate, query=_WHOSE, body=CompensateBody),
     Route.of(actions.CERTIFY, certify, query=_WHOSE),
     Route("GET", f"{RUN}/record", export_record, ALL_ROLES, needs_a_token=True, query=(*_WHOSE, "contents")),
     Route("GET", f"{RUN}/failures", list_failures, ALL_ROLES, query=_WHOSE),
-    Route.of(actions.CLASSIFY_FAILURE, classify, query=_WHOSE, body=Correction),
+    Route.of(actions.CLASSIFY_FAILURE, classify, query=_WHOSE, body=ClassifyBody),
     Route.of(actions.DECLARE_PLAN, declare_plan, query=_WHOSE, body=Plan),
     Route("GET", "/v1/runs", list_runs, ALL_ROLES, query=("group", "principal", *PAGING)),
     Route("GET", f"{RUN}/calls", list_calls, ALL_ROLES, query=("principal", *PAGING)),
-    Route.of(actions.STOP_RUN, stop_run, query=_WHOSE, body=Noted),
-    Route.of(actions.RESUME_RUN, resume_run, query=_WHOSE, body=Resumption),
+    Route.of(actions.STOP_RUN, stop_run, query=_WHOSE, body=NoteBody),
+    Route.of(actions.RESUME_RUN, resume_run, query=_WHOSE, body=ResumeBody),
     Route("GET", RUN, show_run, ALL_ROLES, query=_WHOSE),
     Route("GET", f"{GROUP}/settlement", show_group_settlement, ALL_ROLES, query=_WHOSE),
     Route.of(actions.SETTLE_GROUP, settle_group, query=_WHOSE),
-    Route.of(actions.STOP_GROUP, stop_group, body=Noted),
-    Route.of(actions.RESUME_GROUP, resume_group, body=Noted),
+    Route.of(actions.STOP_GROUP, stop_group, body=NoteBody),
+    Route.of(actions.RESUME_GROUP, resume_group, body=NoteBody),
     Route("GET", "/v1/keys", list_keys, public=True),
     Route.of(actions.ROTATE_KEY, rotate_key),
 ]

@@ -8,13 +8,13 @@ from gateway.db.sql import Transaction
 from gateway.features.modes import store as mode_store
 from gateway.ledger import continuity, stops
 from gateway.operator import actions, resolutions
-from gateway.operator.api.routing import ApiError, ApiRequest, Noted, Route
+from gateway.operator.api.routing import ApiError, ApiRequest, NoteBody, Route
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.telemetry import logs
 from gateway.times import format_time
 
 
-class Switching(Noted):
+class SwitchBody(NoteBody, title="Switching"):
     upstream: str | None = None
 
 
@@ -45,7 +45,7 @@ async def resume_writes(request: ApiRequest) -> JsonObject:
 
 
 async def _switch(request: ApiRequest, *, stopped: bool) -> JsonObject:
-    body, actor, ledger = await request.body(Switching), request.principal.name, request.gateway.ledger
+    body, actor, ledger = await request.body(SwitchBody), request.principal.name, request.gateway.ledger
     known = {*request.gateway.config.upstreams, *(stop.upstream for stop in await ledger.read(stops.switches))}
     if body.upstream is not None and body.upstream not in known:
         hint = suggestion(body.upstream, request.gateway.config.upstreams, "the upstreams are")
@@ -62,7 +62,7 @@ async def accept_ledger(request: ApiRequest) -> JsonObject:
 
     A retry of a write that the ledger has forgotten is then sent again.
     """
-    body, actor = await request.body(Noted), request.principal.name
+    body, actor = await request.body(NoteBody), request.principal.name
 
     def accept(tx: Transaction) -> int:
         resolutions.require_allowed(actions.ACCEPT_LEDGER, resolutions.switch_causes(tx, None))
@@ -89,8 +89,8 @@ async def list_observations(request: ApiRequest) -> JsonObject:
 
 ROUTES = [
     Route("GET", "/v1/writes", list_switches),
-    Route.of(actions.STOP_WRITES, stop_writes, body=Switching),
-    Route.of(actions.RESUME_WRITES, resume_writes, body=Switching),
-    Route.of(actions.ACCEPT_LEDGER, accept_ledger, body=Noted),
+    Route.of(actions.STOP_WRITES, stop_writes, body=SwitchBody),
+    Route.of(actions.RESUME_WRITES, resume_writes, body=SwitchBody),
+    Route.of(actions.ACCEPT_LEDGER, accept_ledger, body=NoteBody),
     Route("GET", "/v1/observations", list_observations),
 ]

@@ -12,8 +12,8 @@ from starlette.routing import Route as StarletteRoute
 from gateway.auth.authentication import Denied
 from gateway.links import PATH
 from gateway.operator.api.routing import ApiError, Route, as_api_error, body_of, require_name
-from gateway.operator.console import rendering, sessions, wording
-from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render
+from gateway.operator.console import sessions, wording
+from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, render_page, static_file
 from gateway.operator.console.pages import approval, inbox, lists, operation, overview, run, tools
 from gateway.operator.console.sessions import ConsoleSession, links_of
 from gateway.pipeline.gateway import Gateway
@@ -54,14 +54,14 @@ async def _answer(gateway: Gateway, path: str, handler: _Handler, request: Reque
         response = Response(status_code=400)
     except Exception as error:
         problem = as_api_error(error, PATH + path)
-        response = await rendering.page(gateway, Render("problem"), problem, **getattr(request.state, "frame", {}))
+        response = await render_page(gateway, Render("problem"), problem, **getattr(request.state, "frame", {}))
     for name, value in HEADERS.items():
         response.headers.setdefault(name, value)
     return response
 
 
 async def _static(_: Gateway, request: Request) -> Response:
-    return rendering.static(request.path_params["name"])
+    return static_file(request.path_params["name"])
 
 
 async def _no_page(_: PageRequest) -> Render:
@@ -103,7 +103,7 @@ async def _sign_in(gateway: Gateway, request: Request) -> Response:
             return wanted
     elif await session.principal():
         return wanted
-    response = await rendering.page(gateway, Render("sign_in"), problem, csrf=session.csrf)
+    response = await render_page(gateway, Render("sign_in"), problem, csrf=session.csrf)
     session.keep(response)
     return response
 
@@ -134,7 +134,7 @@ async def _visit(api: Sequence[Route], page: ConsolePage, gateway: Gateway, requ
     if isinstance(answer, Response):
         return answer
     notice = wording.NOTICES.get(request.cookies.get(_NOTICE, ""))
-    response = await rendering.page(gateway, answer, problem, **frame, query=query, form=form, notice=notice)
+    response = await render_page(gateway, answer, problem, **frame, query=query, form=form, notice=notice)
     if notice:
         sessions.set_cookie(gateway, response, _NOTICE, "", 0)
     return response

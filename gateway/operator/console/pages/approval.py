@@ -8,7 +8,7 @@ from gateway.db.sql import Transaction
 from gateway.ledger import runs
 from gateway.operator import actions
 from gateway.operator.actions import ApprovalFacts
-from gateway.operator.api import approvals, operations
+from gateway.operator.api import operations
 from gateway.operator.api.routing import ApiError
 from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render
 from gateway.protocol import jsonvalue
@@ -41,11 +41,11 @@ async def show(request: PageRequest) -> Render:
     unseen = http.headers.get("sec-fetch-dest", "document") != "document" or "sec-purpose" in http.headers
     if http.method == "HEAD" or unseen:
         raise ApiError(403, "evidence is given only to a browser that is showing it")
-    evidence = await approvals.show_approval(request.for_api(operation=operation))
+    evidence = await operations.show_approval(request.for_api(operation=operation))
 
     def query(tx: Transaction) -> dict[str, object]:
         held = operations.find(tx, request.for_api(), operation)
-        approval = approvals.latest_request(tx, held)
+        approval = operations.latest_request(tx, held)
         facts = ApprovalFacts(held, approval, request.principal.name, tx.now)
         return {
             "operation": held,

@@ -14,8 +14,7 @@ from gateway.ledger.runs import Run
 from gateway.operator import actions, resolutions, search
 from gateway.operator.api import runs, views
 from gateway.operator.api.routing import require_name
-from gateway.operator.console import rendering
-from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, refusing_stale_forms
+from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, download, refusing_stale_forms
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
 
@@ -103,7 +102,7 @@ async def compensate(request: PageRequest) -> Redirect | Render:
         shown = {"only": [item["operation"] for item in preview["items"] if item["undo"]]}
         report = await request.take(actions.COMPENSATE, scope | shown | request.note_body, **names)
         return Redirect("compensated" if report["done"] else "compensating")
-    run = await runs.read_run(request.for_api(**names), lambda _, run: run)
+    run = await runs.run_in_path(request.for_api(**names))
     facts = {"run": run, "items": preview["items"], "most": MOST_PREVIEWED, "digest": digest}
     return Render("compensation", scope | facts | {"changed": "previewed" in form})
 
@@ -115,12 +114,12 @@ def _digest(preview: JsonObject) -> str:
 
 async def certify(request: PageRequest) -> Response:
     names = _run_names(request)
-    return rendering.download(await request.take(actions.CERTIFY, **names), names["run"], "certificate")
+    return download(await request.take(actions.CERTIFY, **names), names["run"], "certificate")
 
 
 async def download_sheet(request: PageRequest) -> Response:
     names = _run_names(request)
-    return rendering.download(await runs.show_settlement(request.for_api(**names)), names["run"], "settlement")
+    return download(await runs.show_settlement(request.for_api(**names)), names["run"], "settlement")
 
 
 def _stops(tx: Transaction, request: PageRequest) -> object:
