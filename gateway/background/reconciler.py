@@ -1,4 +1,4 @@
-"""Attends to what no caller is waiting for: open checks, approvals, and compensations. Any replica may."""
+"""Starts the probes, approved calls and undos that are due with no caller waiting. Every replica runs it."""
 
 import asyncio
 import contextlib
@@ -33,9 +33,11 @@ async def keep_reconciling(gateway: Gateway) -> None:
 
 
 async def _start_what_is_due(gateway: Gateway) -> bool:
-    """True if there may be more."""
+    """Starts as many jobs as there is room for. True if more may be due."""
     room = max(_AT_ONCE - len(gateway.jobs), 1)
-    servers = tuple(upstream.id for upstream in gateway.config.upstreams.values())
+    upstreams = gateway.config.upstreams.values()
+    former_ids = [former.name for upstream in upstreams for former in upstream.former_ids]
+    servers = (*(upstream.id for upstream in upstreams), *former_ids)
     operations, compensating, overdue = await gateway.ledger.read_inline(
         lambda tx: (
             schedule.due_operations(tx, servers, room),
@@ -48,13 +50,13 @@ async def _start_what_is_due(gateway: Gateway) -> bool:
     if len(gateway.jobs) >= _AT_ONCE:
         return False
     for operation, lock in operations:
-        gateway.once(operation, partial(_attend, gateway, operation, lock))
+        gateway.once(operation, partial(_reconcile, gateway, operation, lock))
     for run in compensating:
         gateway.once(run, partial(undo_actions.advance, gateway, run))
     return len(operations) == room
 
 
-async def _attend(gateway: Gateway, operation_id: str, lock: bytes) -> None:
+async def _reconcile(gateway: Gateway, operation_id: str, lock: bytes) -> None:
     def take(tx: Transaction) -> OperationDetails | None:
         return details.details_of(tx, operation_id) if schedule.take_operation(tx, operation_id) else None
 
