@@ -213,7 +213,7 @@ def schema(
     """Print JSON Schema, for an editor to check and complete the file."""
     import json
 
-    from gateway.config.schema import ConfigFile, PolicyFile
+    from gateway.config.sections import ConfigFile, PolicyFile
     from gateway.tools.authoring.editors import json_schema
 
     model = ConfigFile if kind is FileKind.CONFIG else PolicyFile

@@ -64,7 +64,8 @@ async def test_careful_agent_passes_every_fault(tmp_path):
 
 
 async def test_rewording_agent_fails_and_the_line_that_is_named_stops_its_duplicate(tmp_path):
-    options, command = [*RESET, "--fault", "cancel", "--tool", "charge"], ["python", "rewording_agent.py"]
+    # The charge is answered before the stop ends the agent, so the gateway sees no missed answer to guard.
+    options, command = [*RESET, "--fault", "stop", "--tool", "charge"], ["python", "rewording_agent.py"]
     plain, mended, line = copied(tmp_path, "plain"), copied(tmp_path, "mended"), "ignore: [note]"
     with (mended / "onceward.yaml").open("a") as config:
         print(f"        {line}", file=config)

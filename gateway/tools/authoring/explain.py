@@ -1,28 +1,31 @@
 """How a policy sees one call: its rule, and its identities."""
 
 import re
+from collections.abc import Collection
 from dataclasses import fields, is_dataclass, replace
 from decimal import Decimal
+from typing import Any
 
 import msgspec
 
 from gateway import amounts
-from gateway.config.checks import Approval
 from gateway.config.conditions import Expression
 from gateway.config.config import UpstreamConfig
+from gateway.config.fields import Duration, Period
 from gateway.config.rules import Effect, Mode, Policy, Rule, Scope, spelled
 from gateway.core.call import Call, classify, identify, not_allowed
 from gateway.core.identity import Identity, IdentityKind, Intent, without
 from gateway.core.refusals import Cause, Refusal
 from gateway.features.approvals.rules import need_of
+from gateway.features.approvals.settings import Approval
 from gateway.features.probes.rules import Preflight
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.times import format_duration
 
 _NOT_SETTINGS = ("effect", "cases", "origin", "conflict")
 _PATHS = ("ignore", "sensitive", "mask", "parts", "compare")
-_FORMULAS = ("released_by", "args", "expect", "shadow_result", "owners")
-_AS_WRITTEN = {"parts": "of"}
+_NAMED_EXPRESSIONS = ("released_by", "args", "expect", "shadow_result", "owners")
+_DURATIONS = (Duration, Duration | None, Period)
 
 CEL_STRING = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _VARIABLE = re.compile(rf"{CEL_STRING}|(?<![\w.])([a-z]\w*)")
@@ -59,7 +62,7 @@ def explain(upstream: UpstreamConfig, intent: Intent) -> JsonObject:
     found = (layer.find(intent.tool) for layer in reversed(upstream.policy.layers))
     write = call if isinstance(call, Call) else None
     identities = filter(None, (write.primary, write.business)) if write else ()
-    settings = {name: _setting_as_json(name, getattr(as_written(rule), name)) for name in settings_of(rule, Rule())}
+    settings = _section_as_json(as_written(rule), settings_of(rule, Rule()))
     refusal = _refusal_for(upstream, call) if isinstance(call, Call) else call
     return {
         "upstream": upstream.name,
@@ -95,28 +98,35 @@ def _refusal_for(upstream: UpstreamConfig, call: Call) -> Refusal | None:
     return Refusal(Cause.APPROVAL_REQUIRED, detail=need.why)
 
 
+def _section_as_json(section: Any, only: Collection[str] | None = None) -> JsonObject:
+    """A rule or a part of one, with names and values as the YAML has them."""
+    shown = {}
+    for field in fields(section):
+        if only is None or field.name in only:
+            value = getattr(section, field.name)
+            if field.type in _DURATIONS and value is not None:
+                value = format_duration(value)
+            shown[field.metadata.get("alias", field.name)] = _setting_as_json(field.name, value)
+    return shown
+
+
 def _setting_as_json(name: str, value: Json) -> Json:
     if name in _PATHS and value is not None:
         return [spelled(path) for path in value]
-    if name in _FORMULAS:
+    if name in _NAMED_EXPRESSIONS:
         return {key: item if isinstance(item, str) else item.source for key, item in value}
     if isinstance(value, Expression) or (name in ("of", "by", "arg") and value):
         return spelled(value)
-    if isinstance(value, Approval):
-        # Its `by` is a list of names, and a sum's is a path.
-        return {member.name: _setting_as_json("", getattr(value, member.name)) for member in fields(value)}
     if is_dataclass(value):
-        return {
-            _AS_WRITTEN.get(member.name, member.name): _setting_as_json(member.name, getattr(value, member.name))
-            for member in fields(value)
-        }
+        # An approval's `by` is a list of names, where a sum's is a path.
+        return _section_as_json(value) | ({"by": list(value.by)} if isinstance(value, Approval) else {})
     if isinstance(value, tuple):
         return [_setting_as_json(name, item) for item in value]
     if isinstance(value, Decimal):
         return amounts.as_json(value)
     if isinstance(value, re.Pattern):
         return value.pattern
-    return format_duration(value) if type(value) is int and name != "max_size" else value
+    return value
 
 
 def _describe_identity(identity: Identity, call: Call) -> JsonObject:

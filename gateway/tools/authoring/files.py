@@ -1,10 +1,10 @@
 """Reads text and JSON as editors save them: in any Unicode encoding, with comments and trailing commas."""
 
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from gateway.config.document import decode_text
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, Json
 
@@ -51,7 +51,7 @@ def read_text(path: Path, save_as: str = "UTF-8") -> str:
         raw = path.read_bytes()
         if raw.startswith(_WORKBOOKS):
             raise BadInput(f"{path}: this is a workbook or an archive, and not text (save it as {save_as})")
-        return raw.decode(json.detect_encoding(raw)).lstrip("\ufeff")
+        return decode_text(raw)
     except OSError as error:
         raise BadInput(f"{path}: cannot read the file: {error.strerror}") from None
     except UnicodeDecodeError as error:

@@ -85,7 +85,7 @@ class DrillTrial:
         self._injector = Injector(aim, self._options.delay, self._result.writes, actions)
         self._relay = Relay(context.config, self._classifier, self._injector, self._result.writes)
         self._interrupted = False
-        # A fault that actions on the gateway waits until the operator is not using it.
+        # A fault that acts on the gateway waits until the operator is not using it.
         self._lock = asyncio.Lock()
 
     async def run(self) -> TrialResult:
