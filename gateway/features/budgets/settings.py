@@ -58,10 +58,9 @@ _LIMIT_NAMES = Budget.field_names()
 UNLIMITED = Budget()
 
 
-# The API's description shows this name, and would show a docstring.
+# The API's description of a budget has this name, and would show a docstring.
 class RunBudgetSection(Budget):
-    def over(self) -> Budget:
-        return UNLIMITED.overlaid(self)
+    pass
 
 
 class PrincipalBudgetSection(_SharedLimits):
