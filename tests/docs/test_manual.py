@@ -137,7 +137,9 @@ def test_tiers_statuses_and_failure_classes_are_listed():
 
 def test_policy_findings_are_listed():
     calls = [call for path in (CHECKOUT / "gateway" / "tools" / "authoring").glob("*.py") for call in calls_in(path)]
-    assert first_column("adopting", "Check a policy") - {"kind"} == {kind for name, kind in calls if name == "Finding"}
+    assert first_column("adopting", "Check a policy") - {"kind"} == {
+        kind for name, kind in calls if name == "PolicyFinding"
+    }
 
 
 def test_usage_fields_are_listed():
