@@ -1,32 +1,33 @@
-"""What the ledger needs from a database, and the ways in which a change can fail."""
+"""What the ledger needs from a database, and the errors that the ledger raises."""
 
-from collections.abc import Iterable
+import fcntl
+import hashlib
+import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 from sqlalchemy.engine import Dialect, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from gateway.db.sql import Transaction
 
-if TYPE_CHECKING:
-    from gateway.db.clock import SteadyClock
-    from gateway.ledger.continuity import Continuity
-
 HOW_TO_ACCEPT = (
     "An operator must check the upstreams for writes that it lacks, since a retry of one would be sent again, "
     "and then run `onceward ledger accept`."
 )
+"""Ends every message about a ledger that may have lost commits."""
 
 
 class BadLedger(Exception):
-    """The ledger cannot be opened. The text names it, the cause and the next step."""
+    """The ledger cannot be opened. The message names the ledger, the cause and the next step."""
 
 
 class LedgerUnavailable(Exception):
-    """The database is down, locked or full. `in_doubt`: the change may have been committed all the same.
+    """The database is down, locked or full.
 
-    `advice` is set if the ledger has been lost, which waiting will not mend. It says what was seen, and the way on.
+    `in_doubt` means that the change may have been committed anyway. `advice` is set if the ledger has been lost, which
+    waiting will not fix. It says what happened and what to do.
     """
 
     def __init__(self, cause: str, *, in_doubt: bool = False, advice: str | None = None) -> None:
@@ -36,78 +37,90 @@ class LedgerUnavailable(Exception):
 
 
 class WrongState(Exception):
-    """What was asked does not fit the state that the ledger holds. The text says what can be done instead."""
+    """The request does not fit the state that the ledger holds. The message says what can be done instead."""
 
 
 class Database(Protocol):
+    """SQLite or PostgreSQL."""
+
     name: str
     """For messages. It holds no password."""
     reach: str
-    """Which gateways this ledger protects against each other."""
-    group: int
-    """How many changes one transaction takes."""
+    """Says, for the log, which gateways deduplicate against each other through this ledger."""
+    max_group_size: int
+    """How many changes one transaction may commit."""
     dialect: Dialect
     error: type[Exception]
-    """The base of the driver's errors."""
-    server: object
-    """It changes when the latest transaction began on another server, or on one that has restarted."""
-    steady_clock: "SteadyClock | None"
-    continuity: "Continuity | None"
+    """The base class of the driver's errors."""
+    clock: Callable[[], int]
+    """This machine's wall clock, unless a test or a replay has given a substitute."""
 
-    def keep_time(self) -> None:
-        """Sets `steady_clock`, unless a clock was given to stand for the passing of time."""
-
-    def clock(self) -> int:
-        """The wall clock on this machine, or the clock that was given."""
-
-    def wall_clock(self, tx: Transaction) -> int:
-        """The database's own, at this moment."""
-
-    def signs_of_restore(self, tx: Transaction) -> str | None:
-        """What shows that this ledger is a restored copy. It is said once."""
-
-    def timeline(self, tx: Transaction) -> str:
-        """It changes when a standby is promoted. Empty if the database has no such thing."""
-
-    def advice_on(self, error: Exception) -> str | None:
-        """If this outage is the loss of the ledger: what was seen, and the way on."""
+    def keep_time(self) -> None: ...
 
     def prepare(self) -> None:
-        """Makes it ready to be migrated. Raises BadLedger."""
+        """Makes the database ready to be migrated. Raises BadLedger."""
 
     def connect(self) -> Any:
-        """A DB-API connection that begins no transaction by itself."""
+        """Returns a DB-API connection that begins no transaction by itself."""
 
     def begin(self, connection: Any, locks: Iterable[bytes]) -> Transaction:
         """Begins a transaction that may write."""
 
-    def reading(self, cursor: Any) -> Transaction:
-        """Wraps a cursor of the reading engine."""
+    def begin_read(self, cursor: Any) -> Transaction:
+        """Begins a transaction on a cursor of the reading engine."""
+
+    def wall_clock(self, tx: Transaction) -> int:
+        """Reads the wall clock of the machine that the database runs on."""
+
+    def detect_restore(self, tx: Transaction) -> str | None:
+        """Returns the evidence that this ledger is a restored copy. Each restore is reported once."""
+
+    def timeline(self, tx: Transaction) -> str:
+        """Returns an id that changes when a standby is promoted. Empty if the database has no standbys."""
 
     def is_outage(self, error: Exception) -> bool:
-        """Whether this is the database's trouble, and not that of one statement or one race."""
+        """Whether the database as a whole has failed, and not just one statement."""
 
     def is_broken(self, connection: Any) -> bool:
-        """Whether the connection itself has gone, which a new one may mend."""
+        """Whether the connection has closed, so that a new one may work."""
+
+    def advice_if_lost(self, error: Exception) -> str | None:
+        """If this outage means that the ledger is lost, says what happened and what to do."""
 
     def check(self) -> None:
-        """Raises BadLedger if it is damaged."""
+        """Raises BadLedger if the database is corrupt."""
 
     def back_up(self, target: Path) -> None:
         """Writes a consistent copy into an empty file, while others write. Raises BadLedger."""
 
     def inspection_engine(self) -> Engine:
-        """An engine for looking at a database that may not be ours to change."""
+        """Returns an engine for looking at a database that may belong to another program."""
 
     def migration_engine(self) -> Engine:
-        """An engine whose transactions shut out every other migration."""
+        """Returns an engine whose transactions exclude every other migration."""
 
     def reading_engine(self) -> AsyncEngine: ...
 
-    def announce(self, replica: str) -> None:
-        """Until `close`, this process is that replica: it keeps time and `continuity`, and `has_exited` sees it."""
+    def witness_folders(self) -> list[Path]:
+        """Where gateways record, outside the database, how many commits they have made in it."""
+
+    def register_replica(self, replica: str, on_loss: Callable[[str], None]) -> None:
+        """Marks this process as that replica until `close`. `on_loss` is told if the database's files are lost."""
 
     def has_exited(self, replica: str) -> bool:
-        """True only if it is certain, without waiting for the lease to end."""
+        """True only if the replica has certainly exited, so that nobody need wait for its lease to end."""
 
     def close(self) -> None: ...
+
+
+def witness_folder(root: Path, ledger_name: str) -> Path:
+    return root / "witnesses" / hashlib.sha256(os.fsencode(ledger_name)).hexdigest()[:32]
+
+
+def owner_has_exited(file: BinaryIO) -> bool:
+    """For a file that a process keeps locked while it runs. The kernel unlocks the file when the process dies."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -5,7 +5,7 @@ import hashlib
 import ipaddress
 import os
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,9 @@ from sqlalchemy.engine import Dialect, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from gateway import state
-from gateway.db.clock import SteadyClock
-from gateway.db.database import BadLedger
+from gateway.db.database import HOW_TO_ACCEPT, BadLedger, witness_folder
 from gateway.db.sql import Keyring, Transaction
 from gateway.db.tables import metadata
-from gateway.ledger import continuity, stops
-from gateway.ledger.continuity import Continuity
 from gateway.times import Clock, system_clock
 
 # A cut connection must be noticed well within a lease. The URL may set these otherwise.
@@ -45,24 +42,24 @@ _BEGIN = """
 """
 _NOW = "(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
 _LOCK = f"SELECT count(pg_advisory_xact_lock(name)), {_NOW} FROM unnest(%s::bigint[]) AS name"
-# A row that holds its own table's id and its own transaction's. A dump keeps the value, and a restore changes both ids.
+# A row that holds the ids of its own table and transaction. A restore keeps that value, but changes both real ids.
 _ORIGIN = "'settings'::regclass::oid || '/' || txid_current() % 4294967296"
 _MARK_ORIGIN = f"INSERT INTO settings VALUES ('ledger/origin', {_ORIGIN}) ON CONFLICT (name) DO NOTHING"
 _MOVE_ORIGIN = (
     f"UPDATE settings SET value = {_ORIGIN} WHERE name = 'ledger/origin' AND value <> tableoid || '/' || xmin"
 )
 _SERVER = "SELECT pg_postmaster_start_time(), host(inet_server_addr()), current_setting('port'), current_database()"
-_ONE_JOBS_OWN = (psycopg.IntegrityError, psycopg.DataError, errors.DeadlockDetected, errors.ProgramLimitExceeded)
+_JOB_ERRORS = (psycopg.IntegrityError, psycopg.DataError, errors.DeadlockDetected, errors.ProgramLimitExceeded)
 
 
 class Postgres:
     reach = "every gateway that uses this database"
-    # A group holds all its locks to its end. With large ones, replicas that meet the same retries take turns.
-    group = 8
+    # A group holds all its locks until it commits, so with large groups replicas would wait for each other.
+    max_group_size = 8
     dialect: Dialect = psycopg_dialect.dialect(paramstyle="pyformat")  # type: ignore[no-untyped-call]
     error: type[Exception] = psycopg.Error
 
-    def __init__(self, url: str, keys: Keyring, clock: Clock | None = None) -> None:
+    def __init__(self, url: str, clock: Clock, keys: Keyring) -> None:
         try:
             given = conninfo_to_dict(url)
         except psycopg.Error:
@@ -73,14 +70,10 @@ class Postgres:
         self._options: dict[str, Any] = _CONNECTION | given
         self.name = f"postgresql://{given.get('host', '')}:{given.get('port', 5432)}/{given.get('dbname', '')}"
         self._keys = keys
-        self._clock = clock
-        self._cursor: Any = None
-        self.server: object = None
-        self.steady_clock: SteadyClock | None = None
-        self.continuity: Continuity | None = None
+        self.clock: Clock = clock
 
     def prepare(self) -> None:
-        """The database is its administrator's to create."""
+        """An administrator creates the database."""
 
     def connect(self) -> psycopg.Connection[Any]:
         connection = psycopg.connect(**self._options)
@@ -98,44 +91,43 @@ class Postgres:
 
     def begin(self, connection: Any, locks: Iterable[bytes]) -> Transaction:
         cursor, locks = connection.execute(_BEGIN), list(locks)
-        self._cursor, self.server = cursor, cursor.fetchone()[0]
-        tx = Transaction(cursor, self.dialect, 0, self._keys, partial(_lock, cursor), held=locks)
-        now = _lock(cursor, locks)
-        tx.now = self._clock() if self._clock else now
-        return tx
+        (server,) = cursor.fetchone()
+        now = self._now(_lock(cursor, locks))
+        return Transaction(cursor, self.dialect, now, self._keys, partial(_lock, cursor), held=locks, server=server)
 
-    def reading(self, cursor: Any) -> Transaction:
+    def begin_read(self, cursor: Any) -> Transaction:
         cursor.execute(f"SELECT {_NOW}")
-        return Transaction(cursor, self.dialect, self._clock() if self._clock else cursor.fetchone()[0], self._keys)
+        return Transaction(cursor, self.dialect, self._now(cursor.fetchone()[0]), self._keys)
+
+    def _now(self, server_time: int) -> int:
+        """All replicas go by the server's clock, unless a substitute was given."""
+        return server_time if self.clock is system_clock else self.clock()
 
     def keep_time(self) -> None:
-        self.steady_clock = None if self._clock else SteadyClock()
-
-    def clock(self) -> int:
-        return (self._clock or system_clock)()
+        self.keeps_time = True
 
     def wall_clock(self, tx: Transaction) -> int:
-        return int(self._cursor.execute(f"SELECT {_NOW}").fetchone()[0])
+        return int(tx.cursor.execute(f"SELECT {_NOW}").fetchone()[0])
 
-    def signs_of_restore(self, tx: Transaction) -> str | None:
-        # This fails until the table has its primary key, so a restore that is under way is not written into.
-        self._cursor.execute(_MARK_ORIGIN)
-        return "It was restored from a dump." if self._cursor.execute(_MOVE_ORIGIN).rowcount else None
+    def detect_restore(self, tx: Transaction) -> str | None:
+        # This fails until the table has its primary key, so nothing is written while a restore is under way.
+        tx.cursor.execute(_MARK_ORIGIN)
+        return "It was restored from a dump." if tx.cursor.execute(_MOVE_ORIGIN).rowcount else None
 
     def timeline(self, tx: Transaction) -> str:
         # A service that has replaced PostgreSQL's storage may have no WAL to ask about.
         refusals = (psycopg.NotSupportedError, errors.ObjectNotInPrerequisiteState, errors.InsufficientPrivilege)
-        with contextlib.suppress(*refusals), self._cursor.connection.transaction():
-            return str(self._cursor.execute("SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8)").fetchone()[0])
+        with contextlib.suppress(*refusals), tx.cursor.connection.transaction():
+            return str(tx.cursor.execute("SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8)").fetchone()[0])
         return ""
 
-    def advice_on(self, error: Exception) -> str | None:
+    def advice_if_lost(self, error: Exception) -> str | None:
         if not isinstance(error, errors.UndefinedTable):
             return None
-        return f"Its tables are gone: restore them, or make new ones with `onceward ledger migrate`. {stops.WAY_ON}"
+        return f"Its tables are gone: restore them, or make new ones with `onceward ledger migrate`. {HOW_TO_ACCEPT}"
 
     def is_outage(self, error: Exception) -> bool:
-        return isinstance(error, psycopg.Error) and not isinstance(error, _ONE_JOBS_OWN)
+        return isinstance(error, psycopg.Error) and not isinstance(error, _JOB_ERRORS)
 
     def is_broken(self, connection: Any) -> bool:
         return bool(connection.closed)
@@ -203,18 +195,19 @@ class Postgres:
             "behind it cannot be reached from here. Give the server's own URL with --ledger"
         )
 
-    def announce(self, replica: str) -> None:
-        self.keep_time()
+    def witness_folders(self) -> list[Path]:
         # One database may hold several ledgers, in schemas that the user or the options choose.
-        place = " ".join([self.name, *(self._options.get(name, "") for name in ("service", "user", "options"))])
-        self.continuity = Continuity(replica, [continuity.folder_under(state.folder(), place)])
+        ledger_name = " ".join([self.name, *(self._options.get(name, "") for name in ("service", "user", "options"))])
+        return [witness_folder(state.folder(), ledger_name)]
+
+    def register_replica(self, replica: str, on_loss: Callable[[str], None]) -> None:
+        """Replicas may be on other machines, so only their leases show that they are alive."""
 
     def has_exited(self, replica: str) -> bool:
         return False
 
     def close(self) -> None:
-        if self.continuity:
-            self.continuity.close()
+        """The writer and the engines close their own connections."""
 
 
 def _adapt_to_pooler(connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any], pid: list[Any]) -> None:
@@ -227,7 +220,7 @@ def _adapt_to_pooler(connection: psycopg.Connection[Any] | psycopg.AsyncConnecti
 
 
 def _lock(cursor: Any, names: list[bytes]) -> int:
-    """Takes the locks in one order, so that two groups cannot deadlock, and gives the time after that."""
+    """Takes the locks in one order, so that two groups cannot deadlock, and returns the server's time after that."""
     numbers = {int.from_bytes(hashlib.sha256(name).digest()[:8], signed=True) for name in names}
     now: int = cursor.execute(_LOCK, ["{" + ",".join(map(str, sorted(numbers))) + "}"]).fetchone()[1]
     return now

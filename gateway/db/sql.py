@@ -26,7 +26,6 @@ from sqlalchemy import (
     tuple_,
 )
 from sqlalchemy.engine import Dialect
-from sqlalchemy.engine.interfaces import DBAPICursor
 from sqlalchemy.sql import ClauseElement
 
 _NONCE = 12
@@ -152,16 +151,19 @@ class Locks(Struct, frozen=True):
 class Transaction:
     def __init__(
         self,
-        cursor: DBAPICursor,
+        cursor: Any,
         dialect: Dialect,
         now: int,
         keys: Keyring,
         lock: Callable[[list[bytes]], object] | None = None,
         held: Iterable[bytes] = (),
+        server: str | None = None,
     ) -> None:
         self.now = now
         self.keys = keys
-        self._cursor = cursor
+        self.cursor = cursor
+        self.server = server
+        """Differs from the previous transaction's if the database server has restarted, or is another one."""
         self._dialect = dialect
         self._embedded = dialect.name == "sqlite"
         self._lock = lock
@@ -176,18 +178,18 @@ class Transaction:
     def append(self, statement: Statement, /, **parameters: Any) -> None:
         self.execute(statement, parameters)
 
-    def execute(self, statement: Statement, parameters: dict[str, Any]) -> DBAPICursor:
-        self._cursor.execute(*statement.bind(self._dialect, parameters))
-        return self._cursor
+    def execute(self, statement: Statement, parameters: dict[str, Any]) -> Any:
+        self.cursor.execute(*statement.bind(self._dialect, parameters))
+        return self.cursor
 
     def run(self, statement: Statement, /, **parameters: Any) -> int:
         """How many rows it changed."""
-        return self.execute(statement, parameters).rowcount
+        return int(self.execute(statement, parameters).rowcount)
 
     def rows(self, statement: Statement, /, **parameters: Any) -> list[Row]:
         if isinstance(statement, Seldom) and self._embedded and not self.execute(statement.any, parameters).fetchall():
             return []
-        return self.execute(statement, parameters).fetchall()  # type: ignore[return-value]
+        return list(self.execute(statement, parameters).fetchall())
 
     def row(self, statement: Statement, /, **parameters: Any) -> Row | None:
         rows = self.rows(statement, **parameters)

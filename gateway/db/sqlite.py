@@ -1,6 +1,7 @@
-"""Watches a SQLite ledger's files, and copies its write-ahead log (WAL) into the main one.
+"""SQLite as the ledger, shared by the gateways on one machine.
 
-SQLite goes on using files that were deleted, replaced or overwritten under it, and what it writes then is lost.
+SQLite goes on using files that were deleted, replaced or overwritten, and what it writes then is lost. So
+`_LedgerFiles` checks the files before each transaction, and also checkpoints the write-ahead log (WAL).
 """
 
 import contextlib
@@ -19,28 +20,21 @@ from sqlalchemy.engine import Dialect, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from gateway import state
-from gateway.config.rules import Effect, OnUnknown
-from gateway.core.operation import State, Verification
 from gateway.db import shared_values
-from gateway.db.clock import SteadyClock
-from gateway.db.database import BadLedger, LedgerUnavailable
+from gateway.db.database import HOW_TO_ACCEPT, BadLedger, LedgerUnavailable, owner_has_exited, witness_folder
 from gateway.db.sql import Keyring, Transaction
-from gateway.features.loops.rules import AnswerKind
-from gateway.ledger import continuity, stops
-from gateway.ledger.continuity import Continuity
-from gateway.ledger.payloads import Payload
 from gateway.times import Clock, format_time, system_clock
 
 # Each checkpoint copies the same few index pages again, so they are far apart.
-WAL_LIMIT = 16 << 20
+_WAL_LIMIT = 16 << 20
 _RETRY_AFTER_BYTES = 1 << 20
 
-RESTORED = "ledger/restored"
-"""The setting in which a file says that it is not the latest, until a gateway has stopped writes for that."""
-GENERATION = "ledger/generation"
+_RESTORED = "ledger/restored"
+"""The setting that marks a file as a restored copy, until a gateway has noticed and has stopped writes."""
+_GENERATION = "ledger/generation"
 """The setting that holds the number of the last complete checkpoint. The main file's header holds it too."""
 
-_GONE = (
+_REPLACED = (
     "Its file was deleted or replaced while a gateway ran.",
     "Its -wal file was deleted or replaced while a gateway ran.",
     "Its -shm file was deleted or replaced while a gateway ran.",
@@ -48,57 +42,57 @@ _GONE = (
 _OVERWRITTEN = "Its file was emptied, or overwritten with an older copy."
 
 
-class Displaced(Exception):
-    """The text says what happened to the files."""
+class _FilesLost(Exception):
+    """The message says what happened to the files."""
 
 
-class LedgerFiles:
-    """It never opens them but through SQLite: closing any other descriptor would drop this process's locks on them."""
+class _LedgerFiles:
+    """Opens the files only through SQLite, since closing any other descriptor would drop this process's locks."""
 
     def __init__(self, path: Path, connect: Callable[[], sqlite3.Connection]) -> None:
         self._path = path
         self._connect = connect
         self._names = (str(path), f"{path.resolve()}-wal", f"{path.resolve()}-shm")
-        self._keeper: sqlite3.Connection | None = None
+        self._open_connection: sqlite3.Connection | None = None
         self._inodes: list[int | None] = []
-        self._main_as_seen: tuple[int, int] | None = None
+        self._main_version: tuple[int, int] | None = None
         self._generation: int | None = None
-        self._checkpoint_at = WAL_LIMIT
+        self._checkpoint_at = _WAL_LIMIT
 
     def watch(self) -> None:
-        # SQLite itself deletes the -wal and -shm files when the last connection closes.
-        self._keeper = self._connect()
-        self._keeper.execute("PRAGMA user_version").fetchall()
+        # One connection stays open, since SQLite deletes the -wal and -shm files when the last one closes.
+        self._open_connection = self._connect()
+        self._open_connection.execute("PRAGMA user_version").fetchall()
         self._inodes = [found and found.st_ino for found in map(_stat, self._names)]
 
-    def need_upkeep(self) -> bool:
-        """Raises Displaced."""
+    def need_maintenance(self) -> bool:
+        """Raises _FilesLost."""
         main, wal, _ = found = list(map(_stat, self._names))
-        for inode, now, what in zip(self._inodes, found, _GONE, strict=False):
+        for inode, now, what in zip(self._inodes, found, _REPLACED, strict=False):
             if inode != (now and now.st_ino):
-                raise Displaced(what)
-        if wal and wal.st_size <= WAL_LIMIT:
-            self._checkpoint_at = WAL_LIMIT
-        changed = bool(self._inodes) and _version(main) != self._main_as_seen
+                raise _FilesLost(what)
+        if wal and wal.st_size <= _WAL_LIMIT:
+            self._checkpoint_at = _WAL_LIMIT
+        changed = bool(self._inodes) and _version(main) != self._main_version
         return changed or (wal is not None and wal.st_size > self._checkpoint_at)
 
     def check(self) -> int:
-        """Gives the main file's generation. Raises Displaced."""
-        self.need_upkeep()
+        """Returns the main file's generation. Raises _FilesLost."""
+        self.need_maintenance()
         generation = self._generation_on_disk()
         if generation is None or generation < (self._generation or 0):
-            raise Displaced(_OVERWRITTEN)
+            raise _FilesLost(_OVERWRITTEN)
         return generation
 
-    def upkeep(self, connection: sqlite3.Connection, tx: Transaction) -> None:
-        """Checks the main file, and checkpoints if that is due. It commits `tx`. Raises Displaced."""
+    def maintain(self, connection: sqlite3.Connection, tx: Transaction) -> None:
+        """Checks the main file, checkpoints if that is due, and commits `tx`. Raises _FilesLost."""
         main, generation, known = _stat(self._names[0]), self.check(), self._generation
-        if known is None and generation < int(shared_values.get(tx, GENERATION) or 0):
+        if known is None and generation < int(shared_values.get(tx, _GENERATION) or 0):
             # An older main file lies under the WAL that a killed gateway left.
-            shared_values.put(tx, RESTORED, _OVERWRITTEN)
+            shared_values.put(tx, _RESTORED, _OVERWRITTEN)
         # A new generation makes every copy that was taken until now recognisable as older.
-        by_another_program = generation == known and _version(main) != self._main_as_seen
-        self._generation, self._main_as_seen = generation, _version(main)
+        by_another_program = generation == known and _version(main) != self._main_version
+        self._generation, self._main_version = generation, _version(main)
         if known is None or by_another_program or self._wal_size() > self._checkpoint_at:
             connection.execute("PRAGMA shrink_memory")
             self._checkpoint(connection, tx)
@@ -117,17 +111,17 @@ class LedgerFiles:
         connection.execute("BEGIN IMMEDIATE")
         with contextlib.closing(self._connect()) as second:
             busy, frames, copied = second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
-        self._generation, self._main_as_seen = self._generation_on_disk(), _version(_stat(self._names[0]))
-        # A reader may hold it up. Only a transaction that begins after it can restart the WAL.
-        self._checkpoint_at = max(WAL_LIMIT, self._wal_size() + _RETRY_AFTER_BYTES)
+        self._generation, self._main_version = self._generation_on_disk(), _version(_stat(self._names[0]))
+        # A reader may hold a checkpoint up, and only a later transaction can restart the WAL. So do not retry at once.
+        self._checkpoint_at = max(_WAL_LIMIT, self._wal_size() + _RETRY_AFTER_BYTES)
         connection.rollback()
-        # SQLite syncs only a complete one, and a power cut must not leave the header behind the setting.
+        # SQLite syncs only a complete checkpoint, and a power cut must not leave the header behind the setting.
         if not busy and frames == copied:
             connection.execute("BEGIN IMMEDIATE")
-            shared_values.put(tx, GENERATION, str(generation))
+            shared_values.put(tx, _GENERATION, str(generation))
 
     def _generation_on_disk(self) -> int | None:
-        """From the main file alone, whatever the WAL holds. None if that is not a database."""
+        """Reads the main file's header, ignoring the WAL. None if the file is not a database."""
         uri = f"{self._path.absolute().as_uri()}?immutable=1"
         with contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
             # After a partial checkpoint, the header may count pages that are still in the WAL.
@@ -142,16 +136,16 @@ class LedgerFiles:
     def _wal_size(self) -> int:
         return wal.st_size if (wal := _stat(self._names[1])) else 0
 
-    def salvage(self) -> None:
-        """Saves the commits in a deleted WAL, which this process still has open, unless a new one has been begun."""
-        if self._keeper and not self._wal_size() and _version(_stat(self._names[0])) == self._main_as_seen:
+    def save_deleted_wal(self) -> None:
+        """Checkpoints a deleted WAL that this process still has open, unless a new WAL has been started."""
+        if self._open_connection and not self._wal_size() and _version(_stat(self._names[0])) == self._main_version:
             with contextlib.suppress(sqlite3.Error):
-                self._keeper.execute("PRAGMA wal_checkpoint(FULL)").fetchall()
+                self._open_connection.execute("PRAGMA wal_checkpoint(FULL)").fetchall()
 
     def close(self) -> None:
-        if self._keeper:
-            self._keeper.close()
-            self._keeper = None
+        if self._open_connection:
+            self._open_connection.close()
+            self._open_connection = None
 
 
 def _stat(name: str) -> os.stat_result | None:
@@ -179,40 +173,36 @@ _PRAGMAS = (
     "foreign_keys = ON",
     "secure_delete = ON",
     "cache_size = -16000",
-    # LedgerFiles checkpoints, in a way that is safe with several writers on every version of SQLite.
+    # _LedgerFiles checkpoints, in a way that is safe with several writers on every version of SQLite.
     "wal_autocheckpoint = 0",
-    f"journal_size_limit = {WAL_LIMIT}",
+    f"journal_size_limit = {_WAL_LIMIT}",
 )
 
 
-# For a value with no adapter, the driver raises and drops an error before it binds it as these do.
+# These change no value. They spare the driver a slow search for an adapter on each parameter.
 sqlite3.register_adapter(type(None), {None: None}.get)
 sqlite3.register_adapter(bytes, bytes)
 sqlite3.register_adapter(bool, int)
-for _words in (State, Verification, Effect, OnUnknown, Payload, AnswerKind):
-    sqlite3.register_adapter(_words, str)
 
 
 class Sqlite:
     reach = "only gateways on this machine that open this same file"
-    group = 128
+    max_group_size = 128
     dialect: Dialect = sqlite.dialect(paramstyle="qmark")
     error: type[Exception] = sqlite3.Error
-    server: object = None
 
     def __init__(self, path: Path, clock: Clock = system_clock, keys: Keyring | None = None) -> None:
         self.path = path
         self.name = str(path)
-        self.clock = clock
+        self.clock: Clock = clock
         self._keys = keys or Keyring()
-        self.steady_clock: SteadyClock | None = None
-        self.continuity: Continuity | None = None
-        self.displaced: str | None = None
-        """What happened to the files under this process, and the way on. It never uses them again."""
-        self._files = LedgerFiles(path, self.connect)
-        self._glancing: sqlite3.Connection | None = None
-        self._presences = Path(f"{path.resolve()}-replicas")
-        self._presence: tuple[Path, int] | None = None
+        self.loss_advice: str | None = None
+        """Set once the files have been lost, after which this process never uses them again."""
+        self._on_loss: Callable[[str], None] = lambda evidence: None
+        self._files = _LedgerFiles(path, self.connect)
+        self._inline_reader: sqlite3.Connection | None = None
+        self._replicas_folder = Path(f"{path.resolve()}-replicas")
+        self._replica_lock: tuple[Path, int] | None = None
 
     def prepare(self) -> None:
         try:
@@ -225,11 +215,11 @@ class Sqlite:
 
     def mark_as_scratch(self) -> None:
         """For a ledger that is thrown away with its folder, and must leave nothing in the user's state folder."""
-        self._presences.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (self._presences / _SCRATCH).touch()
+        self._replicas_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (self._replicas_folder / _SCRATCH).touch()
 
     def connect(self, busy_seconds: float = _BUSY_SECONDS) -> sqlite3.Connection:
-        self._refuse_if_displaced()
+        self._refuse_if_lost()
         uri = f"{self.path.absolute().as_uri()}?mode=rw"
         connection = sqlite3.connect(
             uri, uri=True, timeout=busy_seconds, isolation_level=None, cached_statements=256, check_same_thread=False
@@ -244,62 +234,61 @@ class Sqlite:
         return connection
 
     def begin(self, connection: Any, locks: Iterable[bytes]) -> Transaction:
-        self._refuse_if_displaced()
-        with self._noticing_displacement():
-            if self._files.need_upkeep():
-                self._files.upkeep(connection, self._begin(connection))
+        self._refuse_if_lost()
+        with self._detecting_loss():
+            if self._files.need_maintenance():
+                self._files.maintain(connection, self._begin(connection))
         return self._begin(connection)
 
     def _begin(self, connection: Any) -> Transaction:
-        # One writer at a time, so no lock by name is needed. A script lets go of the interpreter only once.
+        # One writer at a time, so no lock by name is needed. `executescript` releases the GIL only once.
         return Transaction(connection.executescript("BEGIN IMMEDIATE"), self.dialect, self.clock(), self._keys)
 
     @contextlib.contextmanager
-    def _noticing_displacement(self) -> Generator[None]:
+    def _detecting_loss(self) -> Generator[None]:
         try:
             yield
-        except Displaced as seen:
-            self.displaced = f"{seen} Every gateway that uses it must be restarted. {stops.WAY_ON}"
-            if self.continuity:
-                self.continuity.testify(str(seen))
-            self._files.salvage()
-            self._refuse_if_displaced()
+        except _FilesLost as loss:
+            self.loss_advice = f"{loss} Every gateway that uses it must be restarted. {HOW_TO_ACCEPT}"
+            self._on_loss(str(loss))
+            self._files.save_deleted_wal()
+            self._refuse_if_lost()
 
-    def _refuse_if_displaced(self) -> None:
-        if self.displaced:
-            raise sqlite3.OperationalError(self.displaced)
+    def _refuse_if_lost(self) -> None:
+        if self.loss_advice:
+            raise sqlite3.OperationalError(self.loss_advice)
 
-    def advice_on(self, error: Exception) -> str | None:
+    def advice_if_lost(self, error: Exception) -> str | None:
         # Files that have been tampered with can fail in any way, even before a transaction begins.
-        if not self.displaced:
-            with contextlib.suppress(sqlite3.Error), self._noticing_displacement():
+        if not self.loss_advice:
+            with contextlib.suppress(sqlite3.Error), self._detecting_loss():
                 self._files.check()
-        return self.displaced
+        return self.loss_advice
 
     def keep_time(self) -> None:
-        self.steady_clock = SteadyClock() if self.clock is system_clock else None
+        self.keeps_time = True
 
     def wall_clock(self, tx: Transaction) -> int:
         return self.clock()
 
-    def signs_of_restore(self, tx: Transaction) -> str | None:
-        if seen := shared_values.get(tx, RESTORED):
-            shared_values.drop(tx, RESTORED)
-        return seen
+    def detect_restore(self, tx: Transaction) -> str | None:
+        if evidence := shared_values.get(tx, _RESTORED):
+            shared_values.drop(tx, _RESTORED)
+        return evidence
 
     def timeline(self, tx: Transaction) -> str:
         return ""
 
-    def reading(self, cursor: Any) -> Transaction:
+    def begin_read(self, cursor: Any) -> Transaction:
         cursor.execute("BEGIN")
         return Transaction(cursor, self.dialect, self.clock(), self._keys)
 
-    def read_inline(self, question: Callable[[Transaction], _T]) -> _T:
-        """On the caller's thread, and so it fails rather than wait for a lock."""
-        self._refuse_if_displaced()
-        connection = self._glancing = self._glancing or self.connect(busy_seconds=0)
+    def read_inline(self, query: Callable[[Transaction], _T]) -> _T:
+        """Runs on the caller's thread, so it fails instead of waiting for a lock."""
+        self._refuse_if_lost()
+        connection = self._inline_reader = self._inline_reader or self.connect(busy_seconds=0)
         try:
-            return question(self.reading(connection.cursor()))
+            return query(self.begin_read(connection.cursor()))
         finally:
             connection.rollback()
 
@@ -331,9 +320,9 @@ class Sqlite:
             with contextlib.closing(self._connect_read_only()) as connection:
                 connection.execute("VACUUM INTO ?", [str(target.absolute())])
             with contextlib.closing(sqlite3.connect(target)) as copy, copy:
-                tx = Transaction(copy.cursor(), self.dialect, self.clock(), self._keys)  # type: ignore[arg-type]
-                shared_values.put(tx, RESTORED, f"It was restored from a backup made at {format_time(tx.now)}.")
-                shared_values.drop(tx, GENERATION)
+                tx = Transaction(copy.cursor(), self.dialect, self.clock(), self._keys)
+                shared_values.put(tx, _RESTORED, f"It was restored from a backup made at {format_time(tx.now)}.")
+                shared_values.drop(tx, _GENERATION)
                 copy.execute("PRAGMA user_version = 0")
         except sqlite3.Error as error:
             raise BadLedger(f"cannot back up the ledger {self.name}: {error}") from None
@@ -354,53 +343,48 @@ class Sqlite:
             url, connect_args={"timeout": _BUSY_SECONDS}, pool_size=4, max_overflow=0, pool_reset_on_return=None
         )
 
-    def announce(self, replica: str) -> None:
-        """Locks a file. The kernel unlocks it when the process dies, so a restart need not wait for the lease."""
+    def witness_folders(self) -> list[Path]:
+        """One is beside the ledger. The other survives when the ledger's whole folder is deleted or restored."""
+        beside = self._replicas_folder / "witnesses"
+        if (self._replicas_folder / _SCRATCH).exists():
+            return [beside]
+        elsewhere = state.folder()
+        if self.path.resolve().is_relative_to(elsewhere.resolve()):
+            elsewhere = platformdirs.user_cache_path("onceward")
+        return [beside, witness_folder(elsewhere, os.path.abspath(self.path))]
+
+    def register_replica(self, replica: str, on_loss: Callable[[str], None]) -> None:
+        """Starts to watch the ledger's files, and locks a file named after the replica for `has_exited` to test."""
         try:
             self._files.watch()
         except sqlite3.Error as error:
             raise LedgerUnavailable(str(error)) from None
-        self.keep_time()
-        self.continuity = Continuity(replica, self._witness_folders())
-        self._presences.mkdir(mode=0o700, exist_ok=True)
-        path = self._presences / replica
-        self._presence = path, os.open(path, os.O_CREAT | os.O_WRONLY, 0o600)
-        fcntl.flock(self._presence[1], fcntl.LOCK_EX)
-
-    def _witness_folders(self) -> list[Path]:
-        """One beside the ledger, and one that is left when the ledger's whole folder is deleted or restored."""
-        beside = self._presences / "witnesses"
-        if (self._presences / _SCRATCH).exists():
-            return [beside]
-        name, apart = os.path.abspath(self.path), state.folder()
-        if self.path.resolve().is_relative_to(apart.resolve()):
-            apart = platformdirs.user_cache_path("onceward")
-        return [beside, continuity.folder_under(apart, name)]
+        self._on_loss = on_loss
+        self._replicas_folder.mkdir(mode=0o700, exist_ok=True)
+        path = self._replicas_folder / replica
+        self._replica_lock = path, os.open(path, os.O_CREAT | os.O_WRONLY, 0o600)
+        fcntl.flock(self._replica_lock[1], fcntl.LOCK_EX)
 
     def has_exited(self, replica: str) -> bool:
-        path = self._presences / replica
-        try:
-            with path.open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError:
-            return False
-        path.unlink(missing_ok=True)
-        return True
+        path, exited = self._replicas_folder / replica, False
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            exited = owner_has_exited(file)
+        if exited:
+            path.unlink(missing_ok=True)
+        return exited
 
     def disconnect(self) -> None:
-        if self._glancing:
-            self._glancing.close()
-            self._glancing = None
+        if self._inline_reader:
+            self._inline_reader.close()
+            self._inline_reader = None
         self._files.close()
 
     def close(self) -> None:
         self.disconnect()
-        if self.continuity:
-            self.continuity.close()
-        if self._presence:
-            self._presence[0].unlink(missing_ok=True)
-            os.close(self._presence[1])
-            self._presence = None
+        if self._replica_lock:
+            self._replica_lock[0].unlink(missing_ok=True)
+            os.close(self._replica_lock[1])
+            self._replica_lock = None
 
 
 def _enter_wal_mode(connection: sqlite3.Connection, busy_seconds: float) -> None:

@@ -16,6 +16,7 @@ from gateway.db.tables.gateways import LEASE, replicas
 from gateway.db.tables.operations import operations as operations_table
 from gateway.db.tables.operations import waiters
 from gateway.ledger import delivery, finish, operations
+from gateway.ledger.continuity import Continuity
 from gateway.names import new_id
 from gateway.telemetry import logs
 from gateway.times import SECOND, uptime
@@ -108,7 +109,10 @@ class Replica:
 
     async def start(self) -> None:
         """Raises LedgerUnavailable."""
-        self._ledger.database.announce(self.id)
+        continuity = Continuity(self.id, self._ledger.database)
+        self._ledger.database.register_replica(self.id, continuity.record_loss)
+        self._ledger.keep_time()
+        self._ledger.set_commit_hooks(continuity)
         await self.renew()
         await self._recover()
 

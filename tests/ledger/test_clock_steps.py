@@ -105,6 +105,17 @@ async def test_step_forward_frees_no_write_and_ends_no_window_on_any_replica(mac
     assert [round(line["seconds"]) for agent in (first, second) for line in agent.log("clock_stepped")] == [HOUR]
 
 
+async def test_clock_anchors_of_old_boots_do_not_pile_up(gateways, lay_out):
+    lay_out(gateways.ledger_url)
+    anchors = ", ".join(f"('clock/anchor/old{boot}', '[{boot},0,0,0]')" for boot in range(150))
+    query(gateways.ledger_url, f"INSERT INTO settings VALUES {anchors}")
+
+    await gateways.spawn()
+
+    kept = query(gateways.ledger_url, "SELECT name FROM settings WHERE name LIKE 'clock/anchor/old%'")
+    assert set(kept) == {(f"clock/anchor/old{boot}",) for boot in range(50, 150)}
+
+
 @pytest.mark.external
 @pytest.mark.parametrize("rebooted", [False, True])
 async def test_step_forward_between_runs_frees_no_write(machine, upstream, rebooted):

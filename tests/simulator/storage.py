@@ -6,6 +6,7 @@ import sqlite3
 import tempfile
 from pathlib import Path
 
+from gateway.db.clock import LedgerClock
 from gateway.db.database import LedgerUnavailable
 from gateway.db.ledger import Ledger
 from gateway.db.migrate import migrate
@@ -43,7 +44,10 @@ class Storage(Sqlite):
         for table in reversed(metadata.sorted_tables):
             self.connection.execute(f"DELETE FROM {table.name}")
 
-    def announce(self, replica):
+    def witness_folders(self):
+        return []
+
+    def register_replica(self, replica, on_loss):
         pass
 
     def has_exited(self, replica):
@@ -59,18 +63,19 @@ class Storage(Sqlite):
 
 
 class SimulatedLedger(Ledger):
-    """The real `write`, `insist` and `later`, over a writer with no thread."""
+    """The real write methods, over a writer with no thread."""
 
     def __init__(self, world, host):
         self.database = world.storage
         self._loop = host.process
+        self._clock = LedgerClock(self.database)
         self._writer = _Writer(world, host)
 
-    async def read(self, question):
+    async def read(self, query):
         if self._loop.time() < self.database.down_until:
             raise LedgerUnavailable("it is down")
         with self.database.transaction() as tx:
-            return question(tx)
+            return query(tx)
 
     read_inline = read
 
