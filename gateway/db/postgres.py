@@ -76,22 +76,15 @@ class Postgres:
         """An administrator creates the database."""
 
     def connect(self) -> psycopg.Connection[Any]:
-        connection = psycopg.connect(**self._options)
+        # No prepared statements: behind a pooler, each transaction may get a session that lacks them.
+        connection = psycopg.connect(**self._options, prepare_threshold=None)
         # Each statement must see what was committed while it waited for a lock.
         connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
-        _adapt_to_pooler(connection, connection.execute("SELECT pg_backend_pid()").fetchall())
-        connection.rollback()
-        return connection
-
-    async def _connect_async(self) -> psycopg.AsyncConnection[Any]:
-        connection = await psycopg.AsyncConnection.connect(**self._options)
-        _adapt_to_pooler(connection, await (await connection.execute("SELECT pg_backend_pid()")).fetchall())
-        await connection.rollback()
         return connection
 
     def begin(self, connection: Any, locks: Iterable[bytes]) -> Transaction:
         cursor, locks = connection.execute(_BEGIN), list(locks)
-        (server,) = cursor.fetchone()
+        server = cursor.fetchone()[0]
         now = self._now(_lock(cursor, locks))
         return Transaction(cursor, self.dialect, now, self._keys, partial(_lock, cursor), held=locks, server=server)
 
@@ -143,7 +136,7 @@ class Postgres:
     def reading_engine(self) -> AsyncEngine:
         return create_async_engine(
             "postgresql+psycopg://",
-            async_creator=self._connect_async,
+            async_creator=lambda: psycopg.AsyncConnection.connect(**self._options, prepare_threshold=None),
             isolation_level="REPEATABLE READ",
             pool_size=4,
             max_overflow=0,
@@ -157,7 +150,7 @@ class Postgres:
     def back_up(self, target: Path) -> None:
         with self.connect() as connection:
             (schema,) = connection.execute("SELECT quote_ident(current_schema())").fetchall()[0]
-            options = dict(self._options) if connection.prepare_threshold else self._past_the_pooler(connection)
+            options = self._direct_options(connection)
             # For a ledger that only an earlier release has served. A standby or a backup's own role cannot write.
             with contextlib.suppress(errors.ReadOnlySqlTransaction, errors.InsufficientPrivilege):
                 connection.execute(_MARK_ORIGIN)
@@ -179,12 +172,15 @@ class Postgres:
         if dumped.returncode:
             raise BadLedger(f"cannot back up the ledger {self.name}: {dumped.stderr.strip()}")
 
-    def _past_the_pooler(self, pooled: psycopg.Connection[Any]) -> dict[str, Any]:
-        """How to reach the same server directly. Raises BadLedger.
+    def _direct_options(self, connection: psycopg.Connection[Any]) -> dict[str, Any]:
+        """Returns the options for reaching this connection's server without a pooler. Raises BadLedger.
 
         pg_dump empties its session's search path, and a pooler would hand that session to the gateways afterwards.
         """
-        started, address, port, name = pooled.execute(_SERVER).fetchall()[0]
+        # A pooler greets its clients with a process id of its own making, so that it can route their cancellations.
+        if connection.execute("SELECT pg_backend_pid()").fetchall() == [(connection.info.backend_pid,)]:
+            return dict(self._options)
+        started, address, port, name = connection.execute(_SERVER).fetchall()[0]
         beside_the_pooler = address is None or ipaddress.ip_address(address).is_loopback
         options = self._options | {"port": port, "dbname": name} | ({} if beside_the_pooler else {"host": address})
         with contextlib.suppress(psycopg.OperationalError), psycopg.connect(**options) as direct:
@@ -208,15 +204,6 @@ class Postgres:
 
     def close(self) -> None:
         """The writer and the engines close their own connections."""
-
-
-def _adapt_to_pooler(connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any], pid: list[Any]) -> None:
-    """Behind a pooler each transaction may have another session, which lacks the statements that the last prepared.
-
-    A pooler greets its clients with a process id of its own making, so that it can route their cancellations.
-    """
-    if pid != [(connection.info.backend_pid,)]:
-        connection.prepare_threshold = None
 
 
 def _lock(cursor: Any, names: list[bytes]) -> int:

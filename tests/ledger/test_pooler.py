@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.client import until
 from tests.support.commands import onceward
+from tests.support.faults import connect, query
 
 pytestmark = pytest.mark.postgres
 
@@ -78,3 +79,17 @@ async def test_commands_work_through_the_pooler_and_leave_its_sessions_usable(ga
 
     assert (migrated.exit_code, statuses, set(after)) == (0, [0, 0, 0], {"executed"})
     assert (await (await gateways.spawn()).call("pay", key="before")).verdict == "replayed"
+
+
+async def test_backup_leaves_every_pooled_session_able_to_find_the_tables(pooled, tmp_path):
+    await onceward("ledger", "migrate", "--ledger", pooled)
+    # With the pool full, pg_dump's settings land on other sessions than its transaction, whose session is closed.
+    with connect(pooled) as first, connect(pooled) as second, connect(pooled) as third:
+        for statement in ("BEGIN", "COMMIT"):
+            for connection in (first, second, third):
+                connection.execute(statement)
+
+    backup = await onceward("ledger", "backup", tmp_path / "copy", "--ledger", pooled)
+
+    found = [query(pooled, "SELECT to_regclass('settings')::text") for _ in range(6)]
+    assert (backup.exit_code, found) == (0, [[("settings",)]] * 6)
