@@ -55,8 +55,6 @@ class Database(Protocol):
     clock: Callable[[], int]
     """This machine's wall clock, unless a test or a replay has given a substitute."""
 
-    def keep_time(self) -> None: ...
-
     def prepare(self) -> None:
         """Makes the database ready to be migrated. Raises BadLedger."""
 

@@ -89,8 +89,6 @@ class Ledger:
         self._reader = database.reading_engine()
         self._reads: set[asyncio.Future[Any]] = set()
         self._closed = False
-        if getattr(database, "keeps_time", False):
-            self.keep_time()
 
     def keep_time(self) -> None:
         """From the next write on, cancels steps of the wall clock."""

@@ -22,7 +22,7 @@ def _alembic() -> Config:
 
 @functools.cache
 def _formats() -> list[str]:
-    """The latest first."""
+    """Newest first."""
     return [script.revision for script in ScriptDirectory.from_config(_alembic()).walk_revisions()]
 
 
@@ -31,7 +31,7 @@ def latest_format() -> str:
 
 
 def migrate(database: Database, *, check: bool = True) -> str | None:
-    """Gives the format that it found, or None for a new ledger. `check` reads a whole file. Raises BadLedger."""
+    """Returns the earlier format, or None for a new ledger. `check` scans a file for corruption. Raises BadLedger."""
     database.prepare()
     try:
         if check:
@@ -45,25 +45,25 @@ def migrate(database: Database, *, check: bool = True) -> str | None:
                 config.attributes["connection"] = connection
                 command.upgrade(config, "head")
     except DBAPIError as error:
-        raise _unopened(database, error) from None
+        raise _cannot_open(database, error) from None
     return found
 
 
 def format_of(database: Database) -> str | None:
-    """Looks without writing. Raises BadLedger."""
+    """Reads the format without writing anything. Raises BadLedger."""
     try:
         with database.inspection_engine().connect() as connection:
             return _format_on(connection, database)
     except DBAPIError as error:
-        raise _unopened(database, error) from None
+        raise _cannot_open(database, error) from None
 
 
-def _unopened(database: Database, error: DBAPIError) -> BadLedger:
+def _cannot_open(database: Database, error: DBAPIError) -> BadLedger:
     return BadLedger(f"cannot open the ledger {database.name}: {' '.join(str(error.orig).split())}")
 
 
 def _format_on(connection: Connection, database: Database) -> str | None:
-    # In this order: tables and their format appear together, so tables that were seen first have one.
+    # Tables first: a migration commits them together with the format, so any that we see here have a format below.
     tables = set(inspect(connection).get_table_names()) - {"alembic_version"}
     found = MigrationContext.configure(connection).get_current_revision()
     if found is None and tables:

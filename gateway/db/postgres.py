@@ -96,9 +96,6 @@ class Postgres:
         """All replicas go by the server's clock, unless a substitute was given."""
         return server_time if self.clock is system_clock else self.clock()
 
-    def keep_time(self) -> None:
-        self.keeps_time = True
-
     def wall_clock(self, tx: Transaction) -> int:
         return int(tx.cursor.execute(f"SELECT {_NOW}").fetchone()[0])
 

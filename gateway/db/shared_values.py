@@ -1,4 +1,4 @@
-"""Values that every replica must share."""
+"""Named values in the `settings` table, which all replicas share."""
 
 import secrets
 
@@ -33,12 +33,12 @@ def drop(tx: Transaction, name: str) -> None:
 
 
 def under(tx: Transaction, prefix: str) -> dict[str, str]:
-    """The values whose names begin so, by the rest of their names."""
+    """Returns the values whose names start with `prefix`, keyed by the rest of the name."""
     return {name.removeprefix(prefix): value for name, value in tx.rows(_UNDER, names=f"{prefix}%")}
 
 
 def adopt_keys(tx: Transaction) -> bool:
-    """Notes the key that encrypts from now on. False if the latest key that the ledger has used is not here."""
+    """Records which key encrypts from now on. Returns False if the keyring lacks the ledger's latest key."""
     tx.lock([b"setting/keys"])
     used = [name.removeprefix("key/") for name, _ in sorted(tx.rows(_KEYS), key=lambda row: int(row[1]))]
     if used and used[-1] not in tx.keys.names:
@@ -49,19 +49,19 @@ def adopt_keys(tx: Transaction) -> bool:
 
 
 def shared_secret(tx: Transaction, name: str) -> bytes:
-    """Made by the first replica that asks."""
+    """The first replica that asks creates the secret."""
     tx.lock([f"setting/{name}".encode()])
     if (value := get(tx, name)) is None:
         put(tx, name, value := secrets.token_hex(32))
     return bytes.fromhex(value)
 
 
-def sign_out(tx: Transaction, sign_in: str, remembered: int) -> None:
-    """Ends a sign-in to the console, and forgets those that would have ended by now anyway."""
+def sign_out(tx: Transaction, sign_in: str, remember_for: int) -> None:
+    """Ends a sign-in to the console, and forgets the ended ones that have expired since."""
     tx.lock([b"setting/signed_out"])
     # Padded, so that the times compare as text.
     tx.run(_DROP_BELOW, names="signed_out/%", value=f"{tx.now:020}")
-    put(tx, f"signed_out/{sign_in}", f"{tx.now + remembered:020}")
+    put(tx, f"signed_out/{sign_in}", f"{tx.now + remember_for:020}")
 
 
 def is_signed_out(tx: Transaction, sign_in: str) -> bool:

@@ -1,11 +1,10 @@
-"""Encrypts stored arguments and results with AES-256-GCM, under keys from the environment."""
+"""Statements, the transaction that runs them, and the keys that encrypt what it stores."""
 
 import hmac
 import operator
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -28,29 +27,29 @@ from sqlalchemy import (
 from sqlalchemy.engine import Dialect
 from sqlalchemy.sql import ClauseElement
 
-_NONCE = 12
+_NONCE_BYTES = 12
 
 
 class Keyring:
-    """The first key encrypts, and all of them decrypt. With none, payloads are stored as they are."""
+    """Encrypts with AES-256-GCM under the first key, and decrypts with any. With no key, data is stored as it is."""
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         self._keys = {_derive(secret.encode(), b"name")[:8].hex(): secret.encode() for secret in secrets}
         self.names = tuple(self._keys)
 
     def seal(self, data: bytes, place: str) -> tuple[str | None, bytes]:
-        """The name of the key, and the bytes to store. They open only in the same `place`."""
+        """Returns the key's name and the bytes to store, which `open` decrypts only when given the same `place`."""
         if not self.names:
             return None, data
-        nonce = os.urandom(_NONCE)
+        nonce = os.urandom(_NONCE_BYTES)
         return self.names[0], nonce + self._cipher(self.names[0], place).encrypt(nonce, data, None)
 
     def open(self, name: str | None, stored: bytes, place: str) -> bytes | None:
-        """None if the key is not here, or the bytes were changed."""
+        """Returns None if the key is missing, or the bytes were changed."""
         if name is None:
             return stored
         try:
-            return self._cipher(name, place).decrypt(stored[:_NONCE], stored[_NONCE:], None)
+            return self._cipher(name, place).decrypt(stored[:_NONCE_BYTES], stored[_NONCE_BYTES:], None)
         except (KeyError, InvalidTag, ValueError):
             return None
 
@@ -69,38 +68,24 @@ _ONE = literal_column("1", Integer)
 
 
 class Raced(Exception):
-    """A guarded change found its row changed. The transaction is run again."""
+    """A guarded update found that its row had changed. The writer runs the transaction again."""
 
 
 class Statement:
+    """A SQLAlchemy Core statement, compiled once for each dialect and run on the driver's own cursor."""
+
     def __init__(self, clause: ClauseElement) -> None:
-        self.compiled = _ByDialect(clause)
+        self._clause = clause
+        self._compiled: dict[Dialect, tuple[str, dict[str, Any], Callable[[dict[str, Any]], Any]]] = {}
 
     def bind(self, dialect: Dialect, parameters: dict[str, Any]) -> tuple[str, Any]:
         """Returns the SQL text, and the parameters in the form that the driver takes."""
-        sql, arranged, _ = self.compiled[dialect]
-        return sql, arranged(parameters)
-
-
-class Compiled(NamedTuple):
-    sql: str
-    arranged: Callable[[dict[str, Any]], Any]
-    """Turns named parameters into the values that the driver takes."""
-    words: frozenset[str]
-    """Among them is every table that it reads or changes."""
-
-
-class _ByDialect(dict[Dialect, Compiled]):
-    def __init__(self, clause: ClauseElement) -> None:
-        self._clause = clause
-
-    def __missing__(self, dialect: Dialect) -> Compiled:
-        compiled: Any = self._clause.compile(dialect=dialect)
-        fixed = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
-        in_order = _in_order(compiled.positiontup)
-        arranged = (lambda given: in_order(fixed | given)) if fixed else in_order
-        self[dialect] = Compiled(str(compiled), arranged, frozenset(re.findall(r"\w+", str(compiled))))
-        return self[dialect]
+        if dialect not in self._compiled:
+            compiled: Any = self._clause.compile(dialect=dialect)
+            literals = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
+            self._compiled[dialect] = str(compiled), literals, _in_order(compiled.positiontup)
+        sql, literals, in_order = self._compiled[dialect]
+        return sql, in_order(literals | parameters if literals else parameters)
 
 
 def _in_order(names: list[str] | None) -> Callable[[dict[str, Any]], Any]:
@@ -134,13 +119,13 @@ def inserting(table: Table, *, without: str = "") -> Statement:
 
 
 def dropping(table: Table, *conditions: ColumnElement[bool]) -> Statement:
-    """Deletes up to `most` rows, and waits for none."""
+    """Deletes up to `most` rows, skipping those that are locked."""
     due = select(*table.primary_key).where(*conditions).limit(bindparam("most")).with_for_update(skip_locked=True)
     return Statement(delete(table).where(tuple_(*table.primary_key).in_(due)))
 
 
 class Locks(Struct, frozen=True):
-    """The names of locks, worked out only for a database that takes them."""
+    """Lock names that are computed lazily, since SQLite never asks for them."""
 
     names: Callable[[], Iterable[bytes]]
 
@@ -149,6 +134,8 @@ class Locks(Struct, frozen=True):
 
 
 class Transaction:
+    """What every change and query is given. `now` is the ledger's time, and stays the same throughout."""
+
     def __init__(
         self,
         cursor: Any,
@@ -183,7 +170,7 @@ class Transaction:
         return self.cursor
 
     def run(self, statement: Statement, /, **parameters: Any) -> int:
-        """How many rows it changed."""
+        """Returns how many rows the statement changed."""
         return int(self.execute(statement, parameters).rowcount)
 
     def rows(self, statement: Statement, /, **parameters: Any) -> list[Row]:

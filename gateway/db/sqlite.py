@@ -265,9 +265,6 @@ class Sqlite:
                 self._files.check()
         return self.loss_advice
 
-    def keep_time(self) -> None:
-        self.keeps_time = True
-
     def wall_clock(self, tx: Transaction) -> int:
         return self.clock()
 

@@ -17,13 +17,15 @@ from gateway.protocol.jsonvalue import JsonObject
 _PRUNED_AT_ONCE = 1000
 _LARGEST_ID = 2**63 - 1
 
-_SEEN = ("at", "upstream", "tool", "content", "result", "kind")
+_SUMMARY = ("at", "upstream", "tool", "content", "result", "kind")
 _FACTS = ("decision", "reason", "cause", "failed", "effect", "rule", "operation", "step", "trace_id", "loop")
 _OF_RUN = calls.c.run == bindparam("run")
 _ADD = inserting(calls, without="id")
-_RECENT = Statement(select(*(calls.c[name] for name in _SEEN)).where(_OF_RUN).order_by(calls.c.id.desc()).limit(WINDOW))
-_WHOLE = ("id", *_SEEN, *_FACTS, "sealed_by", "captured")
-_ENTRIES = select(*(calls.c[name] for name in _WHOLE)).where(_OF_RUN).limit(bindparam("limit"))
+_RECENT = Statement(
+    select(*(calls.c[name] for name in _SUMMARY)).where(_OF_RUN).order_by(calls.c.id.desc()).limit(WINDOW)
+)
+_ALL_COLUMNS = ("id", *_SUMMARY, *_FACTS, "sealed_by", "captured")
+_ENTRIES = select(*(calls.c[name] for name in _ALL_COLUMNS)).where(_OF_RUN).limit(bindparam("limit"))
 _AFTER = Statement(_ENTRIES.where(calls.c.id > bindparam("after")).order_by(calls.c.id))
 _BEFORE = Statement(_ENTRIES.where(calls.c.id < bindparam("before")).order_by(calls.c.id.desc()))
 _OLDEST = select(calls.c.id).order_by(calls.c.id).limit(_PRUNED_AT_ONCE)
@@ -33,13 +35,13 @@ _PRUNE = Statement(delete(calls).where(calls.c.id.in_(_OLDEST), calls.c.at <= bi
 class CallRecord(Struct, frozen=True, gc=False):
     seen: CallSummary
     decision: str
-    """`forwarded`, `rejected`, or the decision in its receipt."""
+    """`forwarded`, `rejected`, or the decision in the call's receipt."""
     reason: str | None = None
     failed: bool = False
-    """Its answer was an error or a refusal."""
+    """The call's answer was an error or a refusal."""
     effect: str | None = None
     rule: str | None = None
-    """The file and line of its rule."""
+    """The file and line of the call's rule."""
     operation: str | None = None
     step: str | None = None
     trace_id: str | None = None
@@ -47,7 +49,7 @@ class CallRecord(Struct, frozen=True, gc=False):
     """`warned`, `blocked`, or `recorded` where loops are not enforced."""
     captured: JsonObject | None = None
     cause: str | None = None
-    """Which of the refusals with that reason it got."""
+    """Which refusal the call got, among those that share its `reason`."""
 
 
 def add(tx: Transaction, run: Run, entry: CallRecord) -> None:
@@ -60,32 +62,32 @@ def add(tx: Transaction, run: Run, entry: CallRecord) -> None:
         outbox.about_run(tx, Topic.LOOP, run, upstream=seen.upstream, tool=seen.tool, action=entry.loop)
 
 
-def _seen(row: Row) -> CallSummary:
+def _summary_from_row(row: Row) -> CallSummary:
     return CallSummary(row[0], row[1], row[2], row[3], row[4], AnswerKind(row[5]) if row[5] else None)
 
 
 def recent(tx: Transaction, run: Run) -> RecentCalls:
-    return RecentCalls(map(_seen, reversed(tx.rows(_RECENT, run=run.id))))
+    return RecentCalls(map(_summary_from_row, reversed(tx.rows(_RECENT, run=run.id))))
 
 
 def entries(tx: Transaction, run: Run, after: int, limit: int) -> list[tuple[int, CallRecord]]:
     """Oldest first, each with its id."""
-    return _opened(tx, run, tx.rows(_AFTER, run=run.id, after=after, limit=limit))
+    return _records_from_rows(tx, run, tx.rows(_AFTER, run=run.id, after=after, limit=limit))
 
 
 def latest(tx: Transaction, run: Run, before: int | None, limit: int) -> list[tuple[int, CallRecord]]:
     """Newest first, each with its id."""
-    return _opened(tx, run, tx.rows(_BEFORE, run=run.id, before=before or _LARGEST_ID, limit=limit))
+    return _records_from_rows(tx, run, tx.rows(_BEFORE, run=run.id, before=before or _LARGEST_ID, limit=limit))
 
 
-def _opened(tx: Transaction, run: Run, rows: list[Row]) -> list[tuple[int, CallRecord]]:
+def _records_from_rows(tx: Transaction, run: Run, rows: list[Row]) -> list[tuple[int, CallRecord]]:
     found = []
     for row in rows:
-        facts = dict(zip(_FACTS, row[1 + len(_SEEN) : -2], strict=True))
+        facts = dict(zip(_FACTS, row[1 + len(_SUMMARY) : -2], strict=True))
         facts["failed"] = bool(facts["failed"])
         data = row[-1] and tx.keys.open(row[-2], row[-1], f"{run.id}/call")
         captured = jsonvalue.decode(data, lenient=True) if data else None
-        found.append((row[0], CallRecord(_seen(row[1:]), **facts, captured=captured)))
+        found.append((row[0], CallRecord(_summary_from_row(row[1:]), **facts, captured=captured)))
     return found
 
 

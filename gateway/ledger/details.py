@@ -24,11 +24,11 @@ class OperationDetails:
     read_at: int
     intent: Intent
     whole: bool
-    """False if its arguments have been pruned."""
-    sent_by_the_wall_clock: int
+    """False if the arguments have been pruned."""
+    wall_time_sent: int
     """Upstreams date their records by the wall clock, which may have been stepped away from the ledger's."""
     unmeasured: int
-    """How much of the time since it last changed may be a step of the clock."""
+    """How much of the time since the operation last changed may be only a step of the clock."""
     response: JsonObject | None
     before: JsonObject | None
     planned: JsonObject | None
@@ -36,18 +36,18 @@ class OperationDetails:
     headers: JsonObject | None
 
     def intent_in(self, config: Config) -> Intent | None:
-        """For calling its server, under whatever name that has today. None if this gateway does not serve it."""
+        """Returns the intent, addressed to its server's current name. None if this gateway has no such upstream."""
         upstream = config.upstream_for(self.operation.server)
         return addressed(self.intent, upstream, self.headers or {}) if upstream else None
 
     @property
     def variables(self) -> dict[str, Json]:
         before = {"before": self.before["state"]} if self.before else {}
-        dated = replace(self.operation, first_sent_at=self.sent_by_the_wall_clock)
+        dated = replace(self.operation, first_sent_at=self.wall_time_sent)
         return variables_of(self.intent, dated, self.response) | before
 
     def rule_in(self, config: Config) -> Rule:
-        """Today's rule for it. One that says nothing, if it cannot be told which that is."""
+        """Returns the current rule for the operation, or an empty rule if that cannot be determined."""
         intent, upstream = self.intent, config.upstream_for(self.operation.server)
         try:
             named = upstream.policy.rule_for(intent.tool) if upstream and self.whole else Rule()
@@ -62,12 +62,20 @@ class OperationDetails:
 
 
 def details_of(tx: Transaction, operation_id: str) -> OperationDetails:
-    it = operations.require(tx, operation_id)
-    run, carried = runs.get(tx, it.run), payloads.all_of(tx, it)
-    arguments = carried.get(Payload.ARGUMENTS)
-    name = run.name if run.named else None
-    intent = Intent(it.principal, it.upstream, it.tool, arguments or {}, name, it.key, it.step, it.undoes)
-    response = carried.get(Payload.RESULT) if it.has_result else None
-    others = (carried.get(kind) for kind in (Payload.BEFORE, Payload.PLANNED, Payload.SEEN, Payload.HEADERS))
-    sent, unmeasured = clock.wall_time(tx, it.first_sent_at), clock.unmeasured_since(tx, it.changed_at)
-    return OperationDetails(it, tx.now, intent, arguments is not None, sent, unmeasured, response, *others)
+    operation = operations.require(tx, operation_id)
+    run, stored = runs.get(tx, operation.run), payloads.all_of(tx, operation)
+    arguments = stored.get(Payload.ARGUMENTS)
+    intent = Intent(
+        operation.principal,
+        operation.upstream,
+        operation.tool,
+        arguments or {},
+        run.name if run.named else None,
+        operation.key,
+        operation.step,
+        operation.undoes,
+    )
+    response = stored.get(Payload.RESULT) if operation.has_result else None
+    others = (stored.get(kind) for kind in (Payload.BEFORE, Payload.PLANNED, Payload.SEEN, Payload.HEADERS))
+    sent, overcount = clock.wall_time(tx, operation.first_sent_at), clock.unmeasured_since(tx, operation.changed_at)
+    return OperationDetails(operation, tx.now, intent, arguments is not None, sent, overcount, response, *others)

@@ -53,31 +53,34 @@ _FORGET_WAITER = Statement(delete(waiters).where(waiters.c.id == bindparam("id")
 
 
 def finish(tx: Transaction, sent: Operation, outcome: Outcome, releaser: Releaser | None = None) -> Operation:
-    """`sent` is the operation as its claim left it. Running this twice changes nothing more."""
-    current = sent if _is_untouched(tx, sent) else ledger_operations.get(tx, sent.id)
+    """Records the outcome. `sent` is the operation as its claim left it. A second call changes nothing."""
+    current = sent if _is_unchanged(tx, sent) else ledger_operations.get(tx, sent.id)
     if current is None:
-        # The ledger has been set back since the claim. Its sender is still told how it ended.
+        # The ledger has been set back since the claim. The sender is still told how the attempt ended.
         return replace(sent, state=outcome.state_of(sent), detail=outcome.detail)
     state = outcome.state_of(current)
     if current.attempt != sent.attempt or current.owner is None:
-        return _late(tx, current, sent, outcome)
+        return _record_late_answer(tx, current, sent, outcome)
     repeated = state is current.state and (state is State.UNKNOWN or current.task == outcome.task)
     if current.state not in _UNDECIDED or repeated:
         return current
-    finished = _move(tx, current, state, outcome)
+    finished = _record_outcome(tx, current, state, outcome)
     if releaser:
         _release_earlier(tx, finished, releaser)
     return finished
 
 
-def _is_untouched(tx: Transaction, sent: Operation) -> bool:
-    """Unprobed and unmoved, only `waiting`, `invited` and `maybe_heard`, which its sender never reads, can differ."""
+def _is_unchanged(tx: Transaction, sent: Operation) -> bool:
+    """Locks the operation, and says whether `sent` can stand for the current row, which saves reading that.
+
+    With no probe and no move, only `waiting`, `invited` and `maybe_heard` can differ, and the sender never reads them.
+    """
     tx.lock([sent.content])
     return not (sent.revision or sent.probed) and tx.row(_UNMOVED, id=sent.id) is not None
 
 
-def _late(tx: Transaction, current: Operation, sent: Operation, outcome: Outcome) -> Operation:
-    """An operator, a probe or a later attempt has decided since. That stands, and the answer is noted beside it."""
+def _record_late_answer(tx: Transaction, current: Operation, sent: Operation, outcome: Outcome) -> Operation:
+    """Notes an answer that came after an operator, a probe or a later attempt had decided. That decision stands."""
     if outcome.ending is not Ending.LOST:
         ledger_operations.add_event(
             tx, current, "late_answer", note=f"an earlier attempt ended as {outcome.state_of(sent)}"
@@ -85,7 +88,7 @@ def _late(tx: Transaction, current: Operation, sent: Operation, outcome: Outcome
     if outcome.ending is not Ending.SUCCEEDED:
         return current
     if current.state is State.SUCCEEDED and outcome.answer and not (current.has_result or current.pruned):
-        # Its sender is about to be given this result.
+        # The sender is about to be given this result.
         payloads.put(tx, current, Payload.RESULT, outcome.answer.raw)
         return ledger_operations.amend(tx, current, has_result=True)
     if current.state is State.NOT_APPLIED and current.checked is Verification.UNCHECKED:
@@ -95,7 +98,7 @@ def _late(tx: Transaction, current: Operation, sent: Operation, outcome: Outcome
     return current
 
 
-def _move(tx: Transaction, current: Operation, state: State, outcome: Outcome) -> Operation:
+def _record_outcome(tx: Transaction, current: Operation, state: State, outcome: Outcome) -> Operation:
     changes: dict[str, object] = {"detail": outcome.detail}
     if outcome.ending is Ending.NO_EFFECT:
         if state is not State.NOT_APPLIED:
@@ -114,7 +117,7 @@ def _move(tx: Transaction, current: Operation, state: State, outcome: Outcome) -
 
 
 def _release_earlier(tx: Transaction, undo: Operation, releaser: Releaser) -> None:
-    for tool in filter(releaser.may_release, _tools(tx)):
+    for tool in filter(releaser.may_release, _tool_names(tx)):
         for row in tx.rows(_RELEASABLE, tool=tool, principal=undo.principal, server=undo.server, before=undo.sent_at):
             earlier, (run, named) = ledger_operations.from_row(row), row[-6:-4]
             arguments = payloads.opened(tx.keys, earlier, Payload.ARGUMENTS, *row[-4:-2])
@@ -133,8 +136,8 @@ def release_by(tx: Transaction, earlier: Operation, undo: Operation) -> None:
         ledger_operations.move(tx, earlier, State.RELEASED, "released", actor=undo.principal, detail=f"by {undo.id}")
 
 
-def _tools(tx: Transaction) -> list[str]:
-    """Rules name tools by pattern, so ask which there are, hopping along the index."""
+def _tool_names(tx: Transaction) -> list[str]:
+    """Lists the tools in the ledger, by skipping along the index, so that a rule's pattern can be tried on each."""
     tools = [""]
     while tool := tx.rows(_NEXT_TOOL, after=tools[-1])[0][0]:
         tools.append(tool)
@@ -143,7 +146,7 @@ def _tools(tx: Transaction) -> list[str]:
 
 def withdraw(tx: Transaction, waiter: Waiter, locks: Iterable[bytes]) -> None:
     """Takes back a claim that may have been committed though its caller was told that nothing was sent."""
-    # The locks wait out that transaction, if the database is still committing it.
+    # Taking the claim's locks waits for its transaction, in case the database is still committing it.
     tx.lock(locks)
     tx.run(_FORGET_WAITER, id=waiter.id)
     for row in tx.rows(_BY_ATTEMPT, attempt=waiter.id):
@@ -151,7 +154,7 @@ def withdraw(tx: Transaction, waiter: Waiter, locks: Iterable[bytes]) -> None:
 
 
 PROBE = "probe"
-"""The actor of what a probe decides."""
+"""The actor in events that a probe causes."""
 
 
 def contradict(tx: Transaction, operation: Operation, why: str) -> None:

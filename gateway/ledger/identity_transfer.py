@@ -1,4 +1,7 @@
-"""Repeats that observe mode let through. If what they repeated had no effect, one takes its identities."""
+"""Passes an operation's identities on to a repeat that observe mode sent, if the operation turns out to have no effect.
+
+The tables call such a repeat an heir.
+"""
 
 from sqlalchemy import bindparam, delete, select, update
 
@@ -9,7 +12,7 @@ from gateway.db.tables.operations import heirs, identities, operations
 
 _ADD = inserting(heirs)
 _OF = heirs.c.operation == bindparam("old")
-_LIVING = Statement(
+_CANDIDATES = Statement(
     select(heirs.c.digest, heirs.c.heir)
     .select_from(heirs.join(operations, heirs.c.heir == operations.c.id))
     .where(_OF, operations.c.state != State.NOT_APPLIED.value)
@@ -28,12 +31,13 @@ def add(tx: Transaction, earlier: Operation, heir: Operation, shared: list[Ident
         tx.run(_ADD, operation=earlier.id, digest=identity.digest, heir=heir.id)
 
 
-def inherit(tx: Transaction, void: Operation) -> None:
+def inherit(tx: Transaction, not_applied: Operation) -> None:
+    """Gives each identity to the oldest repeat that may have had an effect. Later repeats become its heirs."""
     holders: dict[bytes, str] = {}
-    for digest, heir in tx.rows(_LIVING, old=void.id):
+    for digest, heir in tx.rows(_CANDIDATES, old=not_applied.id):
         if holders.setdefault(digest, heir) == heir:
-            tx.run(_PASS_ON, name=digest, old=void.id, heir=heir)
+            tx.run(_PASS_ON, name=digest, old=not_applied.id, heir=heir)
         else:
             tx.run(_ADD, operation=holders[digest], digest=digest, heir=heir)
     if holders:
-        tx.run(_FORGET, old=void.id)
+        tx.run(_FORGET, old=not_applied.id)

@@ -20,7 +20,7 @@ from gateway.ledger import stops
 from gateway.times import DAY
 
 MOST_COUNTED = 100
-# Nobody need answer for a run that reached a limit, so it leaves by itself.
+# A run that reached a limit needs no decision, so it leaves the inbox by itself.
 LIMITS_SHOWN_FOR = DAY
 
 _ANSWERED_BEFORE = "inbox/stops_answered_before"
@@ -48,7 +48,7 @@ Cursor = tuple[int, str]
 """The time and the subject of the last item of a kind that has been shown."""
 
 
-class _Source:
+class _ItemQuery:
     """`query` selects the subject, the time and the detail. Ids sort by age, so some kinds need no index on time."""
 
     def __init__(self, query: Select[*tuple[Any, ...]], *, by_time: bool = False) -> None:
@@ -66,31 +66,31 @@ _UNDONE, _LATER = stops_table.alias("undone"), run_events.alias("later")
 _ANSWERS: ColumnElement[bool] = or_(
     *(_LATER.c.kind == kind for kind in ("resumed", "stopped", "exhausted", "compensation_ordered"))
 )
-_SOURCES = {
-    ItemKind.APPROVAL: _Source(
+_QUERIES = {
+    ItemKind.APPROVAL: _ItemQuery(
         select(approvals.c.operation, approvals.c.asked_at, _NOTHING).where(
             text("status = 'waiting'"), approvals.c.expires_at > _NOW
         )
     ),
-    ItemKind.UNKNOWN: _Source(
+    ItemKind.UNKNOWN: _ItemQuery(
         select(operations.c.id, operations.c.created_at, operations.c.detail).where(
             operations.c.state == State.UNKNOWN.value
         )
     ),
-    ItemKind.CONTRADICTED: _Source(
+    ItemKind.CONTRADICTED: _ItemQuery(
         select(operations.c.id, operations.c.created_at, _NOTHING).where(
             text("checked = 'contradicted' AND accepted_by IS NULL"), operations.c.state + "" != State.RELEASED.value
         )
     ),
-    # A contradiction's stop is listed as that contradiction, and a run that was then compensated has had its answer.
-    ItemKind.STOPPED: _Source(
+    # Only operators' stops: a contradiction is listed above. A run that was then compensated needs nothing more.
+    ItemKind.STOPPED: _ItemQuery(
         select(stops_table.c.scope, stops_table.c.at, stops_table.c.note).where(
             stops_table.c.cause == stops.BY_OPERATOR,
             ~exists().where(_UNDONE.c.scope == stops_table.c.scope, _UNDONE.c.cause == stops.COMPENSATION),
         ),
         by_time=True,
     ),
-    ItemKind.EXHAUSTED: _Source(
+    ItemKind.EXHAUSTED: _ItemQuery(
         select(run_events.c.run, run_events.c.at, run_events.c.subject).where(
             text("run_events.kind = 'exhausted'"),
             run_events.c.at > _NOW - LIMITS_SHOWN_FOR,
@@ -98,7 +98,7 @@ _SOURCES = {
         ),
         by_time=True,
     ),
-    ItemKind.OVERDUE: _Source(
+    ItemKind.OVERDUE: _ItemQuery(
         select(undos.c.operation, undos.c.deadline, undos.c.detail).where(
             text("status <> 'done'"), undos.c.deadline <= _NOW
         ),
@@ -112,36 +112,36 @@ _LATEST_STOP = Statement(
 )
 
 
-def _start(tx: Transaction, kind: ItemKind) -> Cursor:
+def _first_cursor(tx: Transaction, kind: ItemKind) -> Cursor:
     return int(shared_values.get(tx, _ANSWERED_BEFORE) or 0) if kind is ItemKind.STOPPED else 0, ""
 
 
 def counts(tx: Transaction) -> dict[ItemKind, int]:
-    """Each up to MOST_COUNTED."""
+    """Counts the items of each kind, up to MOST_COUNTED."""
 
     def of(kind: ItemKind) -> int:
-        at, subject = _start(tx, kind)
-        return int(tx.rows(_SOURCES[kind].count, now=tx.now, at=at, subject=subject)[0][0])
+        at, subject = _first_cursor(tx, kind)
+        return int(tx.rows(_QUERIES[kind].count, now=tx.now, at=at, subject=subject)[0][0])
 
-    return {kind: of(kind) for kind in _SOURCES}
+    return {kind: of(kind) for kind in _QUERIES}
 
 
 def oldest(tx: Transaction, kinds: Iterable[ItemKind], after: Mapping[ItemKind, Cursor], limit: int) -> list[Item]:
     def of(kind: ItemKind) -> list[Item]:
-        at, subject = after.get(kind) or _start(tx, kind)
+        at, subject = after.get(kind) or _first_cursor(tx, kind)
         return [
-            Item(kind, *row) for row in tx.rows(_SOURCES[kind].page, now=tx.now, at=at, subject=subject, limit=limit)
+            Item(kind, *row) for row in tx.rows(_QUERIES[kind].page, now=tx.now, at=at, subject=subject, limit=limit)
         ]
 
     return list(itertools.islice(heapq.merge(*map(of, kinds), key=lambda item: item.at), limit))
 
 
 def pass_answered_stops(tx: Transaction) -> None:
-    """A compensated run keeps its stop for good, so the inbox notes up to when none needs looking at again.
+    """Records a time before which no stop needs attention, so that the stops of compensated runs are not scanned again.
 
-    It stays a day behind, since a stop is dated before it commits and a clock can be set back.
+    That time stays a day behind, since a stop is dated before it commits and a clock can be set back.
     """
     waiting = [item.at for item in oldest(tx, [ItemKind.STOPPED], {}, 1)]
     ((at,),) = tx.rows(_LATEST_STOP, until=min([*waiting, tx.now - DAY]))
-    if at and at > _start(tx, ItemKind.STOPPED)[0]:
+    if at and at > _first_cursor(tx, ItemKind.STOPPED)[0]:
         shared_values.put(tx, _ANSWERED_BEFORE, str(at))

@@ -1,4 +1,4 @@
-"""Totals over a period that slides: a principal's budgets, and a rule's `sums`."""
+"""Totals over a sliding period, for a principal's budgets and a rule's `sums`."""
 
 import functools
 from decimal import Decimal
@@ -16,10 +16,10 @@ _NEVER = 2**62
 
 _OF_SCOPE = meters.c.scope == bindparam("scope")
 _SLICE = (_OF_SCOPE, meters.c.expires_at == bindparam("expires_at"), meters.c.refund == "")
-_LIVE = Statement(select(meters.c.amount).where(_OF_SCOPE, meters.c.expires_at > bindparam("now")))
-_GET = Statement(select(meters.c.amount).where(*_SLICE))
-_SET = Statement(update(meters).where(*_SLICE).values(amount=bindparam("amount")))
-_INSERT = inserting(meters)
+_LIVE_AMOUNTS = Statement(select(meters.c.amount).where(_OF_SCOPE, meters.c.expires_at > bindparam("now")))
+_GET_SLICE = Statement(select(meters.c.amount).where(*_SLICE))
+_SET_SLICE = Statement(update(meters).where(*_SLICE).values(amount=bindparam("amount")))
+_INSERT_SLICE = inserting(meters)
 _LATER = (_OF_SCOPE, meters.c.expires_at > bindparam("after"))
 _SLICES_AFTER = Statement(
     select(meters.c.expires_at, meters.c.amount).where(*_LATER, meters.c.refund == "").order_by(meters.c.expires_at)
@@ -36,23 +36,23 @@ _TAKE_CHARGES = Statement(
 
 
 def of_principal(principal: str, allowance: Allowance) -> dict[str, bytes]:
-    """The scope of each limit that the principal has. A scope is the name of its lock too."""
+    """Returns the scope of each limit that the principal has. A scope names both a meter and its lock."""
     if allowance.principal is UNLIMITED:
         return {}
-    return {name: _scope(principal, name) for name in allowance.principal.given}
+    return {name: _meter_scope(principal, name) for name in allowance.principal.given}
 
 
 @functools.lru_cache(4096)
-def _scope(principal: str, name: str) -> bytes:
+def _meter_scope(principal: str, name: str) -> bytes:
     return digest("meter", principal, name)
 
 
 def used(tx: Transaction, scope: bytes) -> Decimal:
-    return amounts.total(Decimal(amount) for (amount,) in tx.rows(_LIVE, scope=scope, now=tx.now))
+    return amounts.total(Decimal(amount) for (amount,) in tx.rows(_LIVE_AMOUNTS, scope=scope, now=tx.now))
 
 
 def add(tx: Transaction, scope: bytes, per: int | None, amount: Decimal) -> int:
-    """Gives the time at which it stops counting: after `per`, and up to a hundredth more."""
+    """Returns when the amount stops counting: after `per`, plus up to a hundredth of `per`."""
     tx.lock([scope])
     width = max((per or 0) // _SLICES, 1)
     expires_at = _NEVER if per is None else (tx.now // width + 1) * width + per
@@ -61,14 +61,14 @@ def add(tx: Transaction, scope: bytes, per: int | None, amount: Decimal) -> int:
 
 
 def _add_to_slice(tx: Transaction, scope: bytes, expires_at: int, amount: Decimal) -> None:
-    if row := tx.row(_GET, scope=scope, expires_at=expires_at):
-        tx.run(_SET, scope=scope, expires_at=expires_at, amount=str(amounts.EXACT.add(Decimal(row[0]), amount)))
+    if row := tx.row(_GET_SLICE, scope=scope, expires_at=expires_at):
+        tx.run(_SET_SLICE, scope=scope, expires_at=expires_at, amount=str(amounts.EXACT.add(Decimal(row[0]), amount)))
     else:
-        tx.run(_INSERT, scope=scope, expires_at=expires_at, refund="", amount=str(amount))
+        tx.run(_INSERT_SLICE, scope=scope, expires_at=expires_at, refund="", amount=str(amount))
 
 
 def give_back(tx: Transaction, scope: bytes, per: int, amount: Decimal, since: int) -> None:
-    """Takes out what was added at `since` or later. Once some of that may have expired, the rest is another's."""
+    """Subtracts an amount that was added at `since` or later. Does nothing once part of it may have expired."""
     if since + per <= tx.now:
         return
     tx.lock([scope])
@@ -79,14 +79,14 @@ def give_back(tx: Transaction, scope: bytes, per: int, amount: Decimal, since: i
 
 
 def charge(tx: Transaction, operation: str, scope: bytes, per: int | None, amount: Decimal) -> None:
-    """Adds what `refund` can give back."""
+    """Adds an operation's amount, and records it for a later refund."""
     tx.run(_CHARGE, operation=operation, scope=scope, expires_at=add(tx, scope, per, amount), amount=str(amount))
-    # The meter is locked now. Left alone, its refunds would make `used` slower with every write that fails.
+    # While the meter is locked, fold its refund rows into the slices. Otherwise each failed write slows every read.
     for expires_at, refunded in tx.rows(_TAKE_REFUNDS, scope=scope, after=tx.now):
         _add_to_slice(tx, scope, expires_at, Decimal(refunded))
 
 
 def refund(tx: Transaction, operation: str) -> None:
-    """In rows of its own, so that it needs no meter's lock."""
+    """Takes back an operation's charges. Refunds are separate rows, so no meter needs to be locked."""
     for scope, expires_at, amount in tx.rows(_TAKE_CHARGES, operation=operation):
-        tx.run(_INSERT, scope=scope, expires_at=expires_at, refund=operation, amount=f"-{amount}")
+        tx.run(_INSERT_SLICE, scope=scope, expires_at=expires_at, refund=operation, amount=f"-{amount}")

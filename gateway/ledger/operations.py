@@ -20,8 +20,8 @@ TOOL_PART = 12
 WAITING = exists().where(waiters.c.operation == operations.c.id)
 COLUMNS = [*(SERVER if name == "server" else operations.c[name] for name in Operation.__struct_fields__[:-1]), WAITING]
 
-# The sender looks at once. The reconciler does if the sender could not.
-_SECOND_LOOK = SECOND
+# The sender probes at once. After this delay the reconciler does, in case the sender could not.
+_RECONCILER_DELAY = SECOND
 _NO_EFFECT_LEFT = (State.NOT_APPLIED, State.RELEASED)
 _AMENDABLE = ("gate", "checked", "accepted_by", "due_at", "looks", "has_result")
 _GET = Statement(select(*COLUMNS).where(operations.c.id == bindparam("id")))
@@ -45,18 +45,18 @@ def get(tx: Transaction, operation_id: str) -> Operation | None:
 
 
 def require(tx: Transaction, operation_id: str) -> Operation:
-    """For an id that the ledger itself gave."""
+    """Like `get`, for an id that came from the ledger and so must exist."""
     return from_row(tx.rows(_GET, id=operation_id)[0])
 
 
 def reread(tx: Transaction, operation: Operation) -> Operation:
-    """The operation as it stands now, locked against every other change."""
+    """Locks the operation, and returns its current row."""
     tx.lock([operation.content])
     return require(tx, operation.id)
 
 
 def open_columns(operation: Operation) -> dict[str, bytes | None]:
-    """The values by which an operation is indexed only while it is open."""
+    """Returns the columns that are set only while the operation is open, which keeps their indexes small."""
     if not operation.open:
         return {"open_content": None, "open_shape": None}
     outlives = call.outlives_its_rule(operation)
@@ -89,20 +89,20 @@ def move(
     note: str | None = None,
     **changes: Any,
 ) -> Operation:
-    """Changes the state, with its event, its guards and its share of the budget.
+    """Changes the operation's state, records the event, and updates its holds and its share of the budget.
 
-    The old revision guards the update. It rises with each new state, attempt or owner.
+    Raises Raced if the revision is no longer `old`'s. The revision rises with each new state, attempt or owner.
     """
     if state not in MOVES[old.state]:
         raise ValueError(f"an operation cannot go from {old.state} to {state}")
-    due_at = tx.now + _SECOND_LOOK if old.probed and state in PROBED else None
+    due_at = tx.now + _RECONCILER_DELAY if old.probed and state in PROBED else None
     gate = old.gate and state not in _NO_EFFECT_LEFT
     changes = {"heard": False, "detail": None, "due_at": due_at, "looks": 0, "gate": gate} | changes
     changes |= {"state": state, "revision": old.revision + 1, "changed_at": tx.now}
     new = msgspec.structs.replace(old, **changes)
-    # One that is sent is open whether or not it has been heard of, and mostly stays so until it is delivered.
+    # A sent operation is already indexed as open, and usually stays open until its answer is delivered.
     changes |= {} if old.state is State.SENT and new.open else open_columns(new)
-    if not tx.run(_moving(*changes), id=old.id, old_state=old.state, old_revision=old.revision, **changes):
+    if not tx.run(_guarded_update(*changes), id=old.id, old_state=old.state, old_revision=old.revision, **changes):
         raise Raced
     add_event(tx, new, event, actor=actor, note=note or new.detail)
     if state is State.UNKNOWN:
@@ -126,8 +126,8 @@ def move(
 
 
 @functools.cache
-def _moving(*columns: str) -> Statement:
-    """Each column that is set costs its indexes, whether or not it changes."""
+def _guarded_update(*columns: str) -> Statement:
+    """Sets only the given columns, since setting a column rewrites its indexes even if the value is the same."""
     return Statement(
         update(operations)
         .where(operations.c.id == bindparam("id"))
@@ -137,7 +137,7 @@ def _moving(*columns: str) -> Statement:
 
 
 def amend(tx: Transaction, locked: Operation, **changes: Any) -> Operation:
-    """Changes what has been made of an operation, and not its state."""
+    """Changes the fields in `_AMENDABLE`. The state stays as it is."""
     new = msgspec.structs.replace(locked, **changes)
     tx.run(_AMEND, id=new.id, **{name: getattr(new, name) for name in _AMENDABLE})
     if new.undoes and (new.checked, new.accepted_by) != (locked.checked, locked.accepted_by):
@@ -159,13 +159,13 @@ def add_event(
 
 _IN_RUN = memberships.c.run == bindparam("run")
 _MEMBERSHIP = (_IN_RUN, memberships.c.operation == bindparam("operation"))
-_JOINED = select(*COLUMNS).select_from(memberships.join(operations)).where(_IN_RUN)
+_MEMBERS = select(*COLUMNS).select_from(memberships.join(operations)).where(_IN_RUN)
 _AT_STEP = memberships.c.step == bindparam("step")
 
-_ENROL = inserting(memberships)
+_ADD_MEMBER = inserting(memberships)
 _STEP_IN_RUN = Statement(select(memberships.c.step).where(*_MEMBERSHIP))
 _ANY_IN_RUN = Statement(select(memberships.c.operation).where(_IN_RUN).limit(1))
-_ALL_IN_RUN = Statement(_JOINED.add_columns(memberships.c.step).order_by(memberships.c.operation))
+_ALL_IN_RUN = Statement(_MEMBERS.add_columns(memberships.c.step).order_by(memberships.c.operation))
 _RUNS_OF = Statement(select(memberships.c.run).where(memberships.c.operation == bindparam("operation")))
 _STATES = Statement(
     select(operations.c.state).select_from(memberships.join(operations)).where(_IN_RUN, _AT_STEP).distinct()
@@ -175,29 +175,29 @@ _STEP_STATES = Statement(
     .select_from(memberships.join(operations))
     .where(_IN_RUN, memberships.c.step.is_not(None))
 )
-_PLACE = Statement(update(memberships).where(*_MEMBERSHIP).values(step=bindparam("step")))
+_SET_STEP = Statement(update(memberships).where(*_MEMBERSHIP).values(step=bindparam("step")))
 _FENCE = Statement(update(memberships).where(*_MEMBERSHIP).values(fence=bindparam("content")))
-_STANDING = _JOINED.where(operations.c.state != State.NOT_APPLIED.value)
+_MAY_HAVE_EFFECT = _MEMBERS.where(operations.c.state != State.NOT_APPLIED.value)
 _FENCED = Statement(
     union_all(
-        _STANDING.where(memberships.c.fence == bindparam("content")),
-        _STANDING.where(_AT_STEP, memberships.c.fence.is_not(None)),
+        _MAY_HAVE_EFFECT.where(memberships.c.fence == bindparam("content")),
+        _MAY_HAVE_EFFECT.where(_AT_STEP, memberships.c.fence.is_not(None)),
     ).limit(1)
 )
 
 
 def enrol(tx: Transaction, operation: Operation, run: str, step: str | None, *, new: bool = False) -> bool:
-    """False if it was part of the run already."""
+    """Adds the operation to the run. Returns False if the run had it already."""
     if not new and is_in_run(tx, run, operation):
         return False
-    tx.run(_ENROL, run=run, operation=operation.id, step=step, fence=None)
+    tx.run(_ADD_MEMBER, run=run, operation=operation.id, step=step, fence=None)
     if operation.state is State.UNKNOWN:
         holds.raise_all(tx, operation)
     return True
 
 
 def set_step(tx: Transaction, operation: Operation, run: str, step: str | None) -> None:
-    tx.run(_PLACE, run=run, operation=operation.id, step=step)
+    tx.run(_SET_STEP, run=run, operation=operation.id, step=step)
 
 
 def any_in_run(tx: Transaction, run: str) -> bool:
@@ -205,7 +205,7 @@ def any_in_run(tx: Transaction, run: str) -> bool:
 
 
 def of_run(tx: Transaction, run: str) -> list[tuple[Operation, str | None]]:
-    """In the order of sending, each with its step."""
+    """Returns the run's operations in the order of sending, each with its step."""
     found = [(from_row(row), row[-1]) for row in tx.rows(_ALL_IN_RUN, run=run)]
     return sorted(found, key=lambda member: member[0].first_sent_at)
 
@@ -227,10 +227,11 @@ def is_in_run(tx: Transaction, run: str, operation: Operation) -> bool:
 
 
 def fence(tx: Transaction, operation: Operation, run: str) -> None:
+    """Bars the run from sending this content or step again, once a certificate has listed the operation."""
     tx.run(_FENCE, run=run, operation=operation.id, content=operation.content)
 
 
 def fenced(tx: Transaction, run: str, content: bytes, step: str | None) -> Operation | None:
-    """The operation for whose sake a certificate bars this content or step. One that had no effect bars nothing."""
+    """Returns the certified operation that bars this content or step. An operation with no effect bars nothing."""
     row = tx.row(_FENCED, run=run, content=content, step=step)
     return from_row(row) if row else None

@@ -1,4 +1,4 @@
-"""What webhooks are to say. A notice is written in the transaction that it tells of, so none is lost or made up."""
+"""Queues webhook notices. Each is written in the transaction that it reports, so none is lost or false."""
 
 import json
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ LOCK = b"notices"
 AT_ONCE = 16
 
 _NEW = ""
+"""The endpoint of a notice that has not been addressed yet."""
 _TO = notices.c.endpoint == bindparam("endpoint")
 _IS_DUE = notices.c.due_at <= bindparam("now")
 _ONE = (_TO, notices.c.id == bindparam("id"))
@@ -49,9 +50,10 @@ def about_run(tx: Transaction, topic: Topic, run: Run, **facts: Json) -> None:
     add(tx, topic, run=run.name, principal=run.principal, group=run.group, **facts)
 
 
-def about_operation(tx: Transaction, topic: Topic, it: Operation, **facts: Json) -> None:
-    own = {"operation": it.id, "upstream": it.upstream, "tool": it.tool, "state": it.state, "trace_id": it.trace_id}
-    about_run(tx, topic, runs.get(tx, it.run), **own, owners=it.owners_by_role or None, **facts)
+def about_operation(tx: Transaction, topic: Topic, operation: Operation, **facts: Json) -> None:
+    own = {name: getattr(operation, name) for name in ("upstream", "tool", "state", "trace_id")}
+    run, owners = runs.get(tx, operation.run), operation.owners_by_role or None
+    about_run(tx, topic, run, operation=operation.id, **own, owners=owners, **facts)
 
 
 def any_due(tx: Transaction, endpoint: str = _NEW, age: int = 0) -> bool:
@@ -59,7 +61,7 @@ def any_due(tx: Transaction, endpoint: str = _NEW, age: int = 0) -> bool:
 
 
 def address(tx: Transaction, webhooks: Sequence[Webhook], age: int = 0) -> None:
-    """Gives each new notice of at least this age to the endpoints that want it."""
+    """Copies each new notice of at least this age to the endpoints that subscribe to its topic."""
     tx.lock([LOCK])
     for notice in (Notice(*row) for row in tx.rows(_DUE, endpoint=_NEW, now=tx.now - age, limit=500)):
         drop(tx, notice)
@@ -69,7 +71,7 @@ def address(tx: Transaction, webhooks: Sequence[Webhook], age: int = 0) -> None:
 
 
 def take(tx: Transaction, endpoint: str, busy_for: int) -> list[Notice]:
-    """Some that are due, which no other replica then takes for a while."""
+    """Returns some due notices, and hides them from other replicas for `busy_for`."""
     tx.lock([LOCK])
     due = [Notice(*row) for row in tx.rows(_DUE, endpoint=endpoint, now=tx.now, limit=AT_ONCE)]
     for notice in due:

@@ -1,6 +1,7 @@
-"""Stores a large payload with its outline, and a very large result in segments that are committed one by one.
+"""Stores an operation's arguments, result and other JSON, encrypted if the ledger has a key.
 
-One transaction of 60 MiB would keep every other write waiting for the disk.
+A large payload is packed with its outline. A very large result is split into segments that are committed one by one,
+since one transaction of 60 MiB would keep every other write waiting for the disk.
 """
 
 import contextlib
@@ -27,15 +28,16 @@ MARK = b"\0"
 IS_NO_SEGMENT = payloads.c.kind.not_like("segment.%")
 
 _SEGMENT_BYTES = 2 * 1024 * 1024
-_INSERT_SEGMENT = inserting(payloads)
-_SEGMENT = Statement(
-    select(payloads.c.sealed_by, payloads.c.data).where(
-        payloads.c.operation == bindparam("operation"), payloads.c.kind == bindparam("kind")
-    )
+_ONE_PAYLOAD = (payloads.c.operation == bindparam("operation"), payloads.c.kind == bindparam("kind"))
+_GET_PAYLOAD = Statement(select(payloads.c.sealed_by, payloads.c.data).where(*_ONE_PAYLOAD))
+_ALL_PAYLOADS = Statement(
+    select(payloads.c.kind, payloads.c.sealed_by, payloads.c.data).where(_ONE_PAYLOAD[0], IS_NO_SEGMENT)
 )
+_DELETE_PAYLOAD = Statement(delete(payloads).where(*_ONE_PAYLOAD))
+_INSERT_PAYLOAD = inserting(payloads)
 
-_in_use: WeakValueDictionary[str, JsonObject] = WeakValueDictionary()
-"""By the name of the first segment, so that any number of replays at once share one copy."""
+_large_results: WeakValueDictionary[str, JsonObject] = WeakValueDictionary()
+"""Large results in memory, by the name of their first segment, so that concurrent replays share one copy."""
 
 
 class _Packed(msgspec.Struct, array_like=True):
@@ -45,24 +47,24 @@ class _Packed(msgspec.Struct, array_like=True):
     """The kinds of the rows that hold the texts, if `texts` does not."""
 
 
-def packed(data: Document, operation: str) -> bytes:
-    """What the payload's own row holds."""
+def _pack(data: Document, operation: str) -> bytes:
+    """Returns what a large payload's main row holds."""
     if data.stored_ahead and data.stored_ahead[0] == operation:
         return data.stored_ahead[1]
     texts: list[bytes] = []
-    return _row(_Packed(packing.take_apart(data.value, texts), texts))
+    return _encode_packed(_Packed(packing.take_apart(data.value, texts), texts))
 
 
-def _row(payload: _Packed) -> bytes:
+def _encode_packed(payload: _Packed) -> bytes:
     row = bytearray(MARK)
     msgspec.msgpack.Encoder().encode_into(payload, row, len(MARK))
     return bytes(row)
 
 
 async def store_ahead(write: Callable[..., Awaitable[None]], operation: str, data: bytes) -> None:
-    """For a result that is about to be recorded. If the ledger is down, it is recorded in one piece when that ends.
+    """Commits the segments of a very large result, before the transaction that records the outcome.
 
-    `write` is the ledger's.
+    `write` is `Ledger.write`. If the ledger is down, the result is later recorded in one piece.
     """
     if not isinstance(data, Document) or len(data) <= 2 * _SEGMENT_BYTES:
         return
@@ -72,13 +74,13 @@ async def store_ahead(write: Callable[..., Awaitable[None]], operation: str, dat
         for number, segment in enumerate(_segments(texts)):
             payload.segments.append(kind := f"segment.{name}.{number}")
             await write(partial(_add_segment, operation=operation, kind=kind, texts=segment), brief=True)
-        data.stored_ahead = operation, _row(payload)
-        _share(payload, data.value)
+        data.stored_ahead = operation, _encode_packed(payload)
+        _share_result(payload, data.value)
 
 
-def _share(payload: _Packed, value: JsonObject) -> None:
+def _share_result(payload: _Packed, value: JsonObject) -> None:
     if payload.segments and isinstance(value, LargeObject):
-        _in_use[payload.segments[0]] = value
+        _large_results[payload.segments[0]] = value
 
 
 def _segments(texts: list[bytes]) -> Iterator[list[bytes]]:
@@ -91,30 +93,23 @@ def _segments(texts: list[bytes]) -> Iterator[list[bytes]]:
 
 def _add_segment(tx: Transaction, operation: str, kind: str, texts: list[bytes]) -> None:
     sealed_by, data = tx.keys.seal(msgspec.msgpack.encode(texts), f"{operation}/{kind}")
-    tx.run(_INSERT_SEGMENT, operation=operation, kind=kind, sealed_by=sealed_by, data=data)
+    tx.run(_INSERT_PAYLOAD, operation=operation, kind=kind, sealed_by=sealed_by, data=data)
 
 
-def unpacked(row: bytes, operation: str, tx: Transaction | None) -> JsonObject | None:
-    """None if a segment cannot be read, as none can without `tx`."""
+def _unpack(row: bytes, operation: str, tx: Transaction | None) -> JsonObject | None:
+    """Returns None if a segment cannot be read. Reading segments needs `tx`."""
     payload = msgspec.msgpack.decode(memoryview(row)[len(MARK) :], type=_Packed)
-    if payload.segments and tx and (shared := _in_use.get(payload.segments[0])) is not None:
+    if payload.segments and tx and (shared := _large_results.get(payload.segments[0])) is not None:
         return shared
     for kind in payload.segments:
-        found = tx.row(_SEGMENT, operation=operation, kind=kind) if tx else None
+        found = tx.row(_GET_PAYLOAD, operation=operation, kind=kind) if tx else None
         data = tx.keys.open(found[0], found[1], f"{operation}/{kind}") if tx and found else None
         if data is None:
             return None
         payload.texts += msgspec.msgpack.decode(data, type=list[bytes])
     value: JsonObject = packing.put_together(payload.outline, iter(payload.texts))
-    _share(payload, value)
+    _share_result(payload, value)
     return value
-
-
-_ONE = (payloads.c.operation == bindparam("operation"), payloads.c.kind == bindparam("kind"))
-_GET = Statement(select(payloads.c.sealed_by, payloads.c.data).where(*_ONE))
-_ALL = Statement(select(payloads.c.kind, payloads.c.sealed_by, payloads.c.data).where(_ONE[0], IS_NO_SEGMENT))
-_DELETE = Statement(delete(payloads).where(*_ONE))
-_INSERT = inserting(payloads)
 
 
 class Payload(StrEnum):
@@ -123,32 +118,32 @@ class Payload(StrEnum):
     """The upstream's whole JSON-RPC response."""
     HANDLE = "handle"
     BEFORE = "before"
-    """The `state` just ahead of sending."""
+    """What the `state` probe saw just before the write was sent."""
     PLANNED = "planned"
     SEEN = "seen"
-    """The `state` at the latest look, and the real `change`."""
+    """What the `state` probe saw last, and the real `change`."""
     REMEDY = "remedy"
     HEADERS = "headers"
-    """The caller's headers that its probes and its undo must carry too."""
+    """The caller's headers, which the operation's probes and undo must carry too."""
 
 
 def to_stored(data: bytes, operation: str) -> bytes:
-    return packed(data, operation) if isinstance(data, jsonvalue.Document) else data
+    return _pack(data, operation) if isinstance(data, jsonvalue.Document) else data
 
 
 def from_stored(data: bytes, operation: str, tx: Transaction | None) -> JsonObject | None:
     if data[:1] == MARK:
-        return unpacked(data, operation, tx)
+        return _unpack(data, operation, tx)
     return jsonvalue.as_object(jsonvalue.decode(data, lenient=True))
 
 
 def add(tx: Transaction, operation: Operation, kind: Payload, data: bytes) -> None:
     sealed_by, stored = tx.keys.seal(to_stored(data, operation.id), f"{operation.id}/{kind}")
-    tx.run(_INSERT, operation=operation.id, kind=kind, sealed_by=sealed_by, data=stored)
+    tx.run(_INSERT_PAYLOAD, operation=operation.id, kind=kind, sealed_by=sealed_by, data=stored)
 
 
 def put(tx: Transaction, operation: Operation, kind: Payload, data: bytes) -> None:
-    tx.run(_DELETE, operation=operation.id, kind=kind)
+    tx.run(_DELETE_PAYLOAD, operation=operation.id, kind=kind)
     add(tx, operation, kind, data)
 
 
@@ -157,15 +152,15 @@ def put_json(tx: Transaction, operation: Operation, kind: Payload, value: JsonOb
 
 
 def get(tx: Transaction, operation: Operation, kind: Payload) -> JsonObject | None:
-    """None if it was pruned, or its key has been retired."""
-    row = tx.row(_GET, operation=operation.id, kind=kind)
+    """Returns None if the payload is missing or pruned, or its key has been retired."""
+    row = tx.row(_GET_PAYLOAD, operation=operation.id, kind=kind)
     return opened(tx.keys, operation, kind, row[0], row[1], tx) if row else None
 
 
 def all_of(tx: Transaction, operation: Operation) -> dict[Payload, JsonObject | None]:
     return {
         Payload(kind): opened(tx.keys, operation, Payload(kind), sealed_by, stored, tx)
-        for kind, sealed_by, stored in tx.rows(_ALL, operation=operation.id)
+        for kind, sealed_by, stored in tx.rows(_ALL_PAYLOADS, operation=operation.id)
     }
 
 
@@ -177,7 +172,7 @@ def opened(
     stored: bytes | None,
     tx: Transaction | None = None,
 ) -> JsonObject | None:
-    """Without `tx`, None for a result of many megabytes."""
+    """Decrypts and decodes a payload's row. Without `tx`, returns None for a result that is stored in segments."""
     data = None if stored is None else keys.open(sealed_by, stored, f"{operation.id}/{kind}")
     if data is None and stored is not None:
         cause = "it was changed" if sealed_by in keys.names else "its key is not here"

@@ -1,4 +1,4 @@
-"""Questions that change nothing: for operators, and for callers that wait on another replica's operation."""
+"""Looks up and lists operations and runs, for operators and for callers that wait on another replica."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 
 _WITH_RUN = select(*operations.COLUMNS, runs_table.c.name).select_from(operations_table.join(runs_table))
 _BY_ID = Statement(_WITH_RUN.where(operations_table.c.id == bindparam("id")))
-# A server may give one id to tasks of different MCP sessions, so the asker's own comes first.
+# A server may give one id to tasks of different MCP sessions, so the caller's own session comes first.
 _BY_TASK = Statement(
     _WITH_RUN.where(operations_table.c.task == bindparam("task"))
     .order_by(
@@ -38,7 +38,7 @@ class StoredOperation:
     result: JsonObject | None = None
     handle: JsonObject | None = None
     seen: JsonObject | None = None
-    """What a probe saw of one that has no result."""
+    """What a probe saw, if the operation has no result."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +98,7 @@ def arguments_of(tx: Transaction, operation: Operation) -> JsonObject | None:
 
 
 def operations_in(run: str | None) -> Listing[StoredOperation]:
-    """`run` is a run's id. With none, all of them."""
+    """Lists the operations of the run with this id, or all operations if `run` is None."""
 
     def read(row: Row) -> StoredOperation:
         return StoredOperation(operations.from_row(row), row[-1])

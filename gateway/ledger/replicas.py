@@ -28,8 +28,8 @@ _ONE = replicas.c.id == bindparam("replica")
 _RENEW = Statement(update(replicas).where(_ONE).values(lease_ends=bindparam("lease_ends")))
 _JOIN = inserting(replicas)
 _ALL = Statement(select(replicas.c.id, replicas.c.lease_ends))
-_RESIGN = Statement(delete(replicas).where(_ONE))
-_EXPEL = Statement(delete(replicas).where(_ONE, replicas.c.lease_ends == bindparam("seen")))
+_END_LEASE = Statement(delete(replicas).where(_ONE))
+_END_IF_NOT_RENEWED = Statement(delete(replicas).where(_ONE, replicas.c.lease_ends == bindparam("seen")))
 _ALIVE = select(replicas.c.id)
 _ORPHANS = Statement(
     select(*operations.COLUMNS)
@@ -43,7 +43,7 @@ _MAYBE_HEARD = Statement(
 
 
 def renew_lease(tx: Transaction, replica: str) -> bool:
-    """False if it had no lease: it is new, or the others took it for dead."""
+    """Returns False if the replica had no lease, because it is new or the others took it for dead."""
     renewed = tx.run(_RENEW, replica=replica, lease_ends=tx.now + LEASE) > 0
     if not renewed:
         tx.run(_JOIN, id=replica, lease_ends=tx.now + LEASE)
@@ -55,18 +55,18 @@ def count_alive(tx: Transaction) -> int:
 
 
 def end_lease(tx: Transaction, replica: str) -> None:
-    tx.run(_RESIGN, replica=replica)
+    tx.run(_END_LEASE, replica=replica)
 
 
-def expel(tx: Transaction, has_exited: Callable[[str], bool], *, amnesty: bool = False) -> None:
-    """Ends the leases of replicas that are known to be gone and, but for an amnesty, those that have run out."""
+def end_dead_leases(tx: Transaction, has_exited: Callable[[str], bool], *, grace_period: bool = False) -> None:
+    """Ends the leases of replicas that have exited. Outside a grace period, also ends leases that have run out."""
     for replica, lease_ends in tx.rows(_ALL):
-        if has_exited(replica) or (lease_ends <= tx.now and not amnesty):
-            tx.run(_EXPEL, replica=replica, seen=lease_ends)
+        if has_exited(replica) or (lease_ends <= tx.now and not grace_period):
+            tx.run(_END_IF_NOT_RENEWED, replica=replica, seen=lease_ends)
 
 
 def recover(tx: Transaction) -> list[Operation]:
-    """Makes unknown what replicas with no lease had in flight, some at a time. Their callers have missed it."""
+    """Marks as unknown a batch of the operations that dead replicas had in flight, and their answers as missed."""
     orphans = [operations.from_row(row) for row in tx.rows(_ORPHANS)]
     tx.lock(orphan.content for orphan in orphans)
     for (operation,) in tx.rows(_DROP_WAITERS):
@@ -79,30 +79,32 @@ _RENEW_SECONDS = 1.0
 # The lease is trusted for a little less than the database grants it.
 _TRUSTED_SECONDS = LEASE / 1000 - 1
 # After an outage every lease has run out. The others get this long to renew theirs before they count as dead.
-_AMNESTY_SECONDS = 3.0
+_GRACE_SECONDS = 3.0
 
 
 class Replica:
+    """This process, as one of the gateways that share a ledger."""
+
     def __init__(self, ledger: Ledger, monotonic: Callable[[], float] = lambda: uptime() / SECOND) -> None:
         self.id = new_id("replica")
         self.company = 0
-        """Rises each second in which another replica is alive."""
+        """Counts the seconds in which another replica was seen alive."""
         self._ledger = ledger
         self._monotonic = monotonic
         self._serial = itertools.count()
         self._term = 0
         self._trusted_until = float("-inf")
-        self._amnesty_until = float("-inf")
+        self._grace_until = float("-inf")
 
     def next_id(self) -> str:
         return f"{self.id[-12:]}.{next(self._serial)}"
 
     def holds(self, term: int) -> bool:
-        """Whether the lease has been unbroken since `term` was given. If not, what it claimed may be another's."""
+        """Whether the lease has been unbroken since `term` began. If not, others may have recovered our operations."""
         return term == self._term and self._monotonic() < self._trusted_until
 
     async def term(self) -> int:
-        """Renews the lease first if it has run out. Raises LedgerUnavailable."""
+        """Renews a lapsed lease, and returns a number that rises with each lapse. Raises LedgerUnavailable."""
         if not self.holds(self._term):
             await self.renew()
         return self._term
@@ -124,7 +126,7 @@ class Replica:
                 await self._recover()
 
     async def resign(self) -> None:
-        self._trusted_until, self._amnesty_until = float("-inf"), float("inf")
+        self._trusted_until, self._grace_until = float("-inf"), float("inf")
         with contextlib.suppress(LedgerUnavailable):
             await self._ledger.write(lambda tx: end_lease(tx, self.id))
             await self._recover()
@@ -134,16 +136,16 @@ class Replica:
         asked = self._monotonic()
         unbroken = await self._ledger.write(lambda tx: renew_lease(tx, self.id), first=True, brief=True)
         if not unbroken or self._monotonic() >= self._trusted_until:
-            self._amnesty_until = self._monotonic() + _AMNESTY_SECONDS
+            self._grace_until = self._monotonic() + _GRACE_SECONDS
             self._term += 1
         self._trusted_until = max(self._trusted_until, asked + _TRUSTED_SECONDS)
 
     async def _recover(self) -> None:
-        amnesty = self._monotonic() < self._amnesty_until
+        grace_period = self._monotonic() < self._grace_until
 
         def sweep(tx: Transaction) -> tuple[int, list[Operation]]:
             alive = count_alive(tx)
-            expel(tx, self._ledger.database.has_exited, amnesty=amnesty)
+            end_dead_leases(tx, self._ledger.database.has_exited, grace_period=grace_period)
             return alive, recover(tx)
 
         while True:

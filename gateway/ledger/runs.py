@@ -54,11 +54,11 @@ class Run(Struct, frozen=True, gc=False):
     """The limits that an operator has set for this run alone."""
     spent: Spent
     plan: str | None = None
-    """Its plan's digest. This and the flags spare an ordinary write the questions that they stand for."""
+    """The digest of the run's plan. This field and the flags below let an ordinary write skip some queries."""
     gated: bool = False
-    """One of its writes has had a planned change."""
+    """One of the run's writes has had a planned change."""
     fenced: bool = False
-    """It has been certified."""
+    """The run has been certified."""
     shadow: bool = False
 
     def budget(self, allowance: Allowance) -> Budget:
@@ -99,13 +99,13 @@ def get(tx: Transaction, run_id: str) -> Run:
 
 
 def reread(tx: Transaction, run: Run) -> Run:
-    """The run as it stands now, locked against every other change."""
+    """Locks the run, and returns its current row."""
     tx.lock([run.lock])
     return get(tx, run.id)
 
 
 def find(tx: Transaction, run_context: RunContext) -> Run | None:
-    """An unnamed one may have ended."""
+    """Returns the caller's run without locking it. An unnamed run is returned even if it has ended."""
     if run_context.run is None:
         row = tx.row(_UNNAMED, principal=run_context.principal, lane=run_context.lane)
     else:
@@ -114,14 +114,14 @@ def find(tx: Transaction, run_context: RunContext) -> Run | None:
 
 
 def enter(tx: Transaction, run_context: RunContext) -> Run:
-    """The caller's run, begun if need be, and locked."""
+    """Locks and returns the caller's run, which it creates if need be."""
     tx.lock(locks_of(run_context))
     run = find(tx, run_context)
     if run and run_context.run is None and run.has_ended(tx.now):
         tx.run(_END, run=run.id)
         run = None
     if run is None:
-        return _begin(tx, run_context)
+        return _create(tx, run_context)
     if run_context.run and not run.named:
         run = reread(tx, run)
     if run_context.group and run.group is None:
@@ -130,7 +130,7 @@ def enter(tx: Transaction, run_context: RunContext) -> Run:
     return run
 
 
-def _begin(tx: Transaction, run_context: RunContext) -> Run:
+def _create(tx: Transaction, run_context: RunContext) -> Run:
     named, name = run_context.run is not None, run_context.run or new_id(UNNAMED)
     run = Run(new_id("run"), run_context.principal, name, named, run_context.group, tx.now, tx.now, UNLIMITED, Spent())
     facts = (run.id, run.principal, name, named, run.group, tx.now, tx.now, None, "0")
@@ -140,7 +140,7 @@ def _begin(tx: Transaction, run_context: RunContext) -> Run:
 
 
 def add(tx: Transaction, run: Run, more: Spent, allowance: Allowance) -> Run:
-    """Adds to a run that is locked, and to its principal's meters. `meters.charge` does that for a write."""
+    """Adds to what a locked run and its principal have spent. Writes are charged to the meters separately."""
     before, after = run.spent, run.spent.plus(more)
     capped = after.reported_tokens - before.reported_tokens
     tx.execute(_ADD, asdict(more) | {"reported_tokens": capped, "cost": str(after.cost), "run": run.id, "now": tx.now})
@@ -155,7 +155,7 @@ def _flags_of(run: Run) -> dict[str, object]:
 
 
 def save_flags(tx: Transaction, run: Run) -> Run:
-    """Of a run that is locked."""
+    """The run must be locked."""
     tx.run(_FLAG, run=run.id, **_flags_of(run))
     return run
 
@@ -169,7 +169,7 @@ def has_mark(tx: Transaction, run: Run, mark: str) -> bool:
 
 
 def mark(tx: Transaction, run: Run, mark: str) -> bool:
-    """False if the run has this mark already."""
+    """Returns False if the run has this mark already."""
     return not has_mark(tx, run, mark) and tx.run(_ADD_MARK, run=run.id, mark=mark) > 0
 
 

@@ -1,4 +1,4 @@
-"""When the reconciler is to attend to an operation, or to a run that is being compensated."""
+"""When the reconciler next works on an operation, or on a run that is being compensated."""
 
 import functools
 
@@ -10,7 +10,7 @@ from gateway.db.tables.reviews import compensations, undos
 from gateway.times import DAY, MINUTE, SECOND
 
 BUSY_FOR = MINUTE // 4
-"""For how long other replicas leave it alone. If two do attend to it, no harm is done."""
+"""How long other replicas leave work alone once one has taken it. If two do take it, no harm is done."""
 
 _ABANDONED_AFTER = DAY
 """An operation that has been due for this long belongs to a server that no gateway serves any more."""
@@ -38,7 +38,7 @@ _WAKE = Statement(
 
 
 def due_operations(tx: Transaction, servers: tuple[str, ...], limit: int) -> list[tuple[str, bytes]]:
-    """Those of these servers, and abandoned ones. Each id with the name of its lock."""
+    """Returns the id and lock name of each due operation that belongs to these servers, or is abandoned."""
     rows = tx.rows(_due_for(servers), now=tx.now, abandoned=tx.now - _ABANDONED_AFTER, limit=limit)
     return [(row[0], row[1]) for row in rows]
 
@@ -63,13 +63,13 @@ def due_runs(tx: Transaction, limit: int) -> list[str]:
 
 
 def begin_run(tx: Transaction, run_id: str) -> None:
-    """Whoever asks sets to work at once, so the others need to only if it fails to."""
+    """Schedules the run for a second from now. The caller starts at once, so this matters only if the caller fails."""
     end_run(tx, run_id)
     tx.run(_ADD_RUN, run=run_id, due_at=tx.now + SECOND, tries=0)
 
 
 def put_off_run(tx: Transaction, run_id: str, delay: int, *, failed: bool = False) -> int:
-    """Says how many tries have failed."""
+    """Returns how many tries have failed."""
     row = tx.row(_PUT_OFF, run=run_id, until=tx.now + delay, more=int(failed))
     return int(row[0]) if row else 0
 
@@ -79,5 +79,5 @@ def end_run(tx: Transaction, run_id: str) -> None:
 
 
 def undo_of(tx: Transaction, operation_id: str) -> None:
-    """Something has happened that the compensation of this operation may be waiting for."""
+    """Makes this operation's compensation due now, since what it was waiting for may have happened."""
     tx.run(_WAKE, operation=operation_id, now=tx.now)

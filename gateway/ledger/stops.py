@@ -19,14 +19,13 @@ CONTRADICTION = "contradiction/"
 LEDGER_IN_DOUBT = "ledger_in_doubt"
 FAILOVER = "failover"
 
-WAY_ON = HOW_TO_ACCEPT
-
 ALL_WRITES = _SWITCH = "writes/"
+"""The scope of a stop on all writes. Followed by an upstream's name, the scope of a stop on writes to that upstream."""
 _GATEWAY = "onceward"
 _GROUP = "group/"
 _SCOPES = ("run", "group", "upstream", "all")
 # For IN, SQLite would build a table at each call.
-_IN = Statement(union_all(*(select(stops).where(stops.c.scope == bindparam(name)) for name in _SCOPES)))
+_IN_SCOPES = Statement(union_all(*(select(stops).where(stops.c.scope == bindparam(name)) for name in _SCOPES)))
 _SWITCHES = Statement(select(stops).where(stops.c.scope.like(f"{_SWITCH}%")).order_by(stops.c.scope))
 _ADD = inserting(stops)
 _LIFT = Statement(delete(stops).where(stops.c.scope == bindparam("scope"), stops.c.cause == bindparam("cause")))
@@ -68,27 +67,27 @@ class Stop:
         return f"An operator has ordered its compensation.{detail}" if self.cause == COMPENSATION else detail
 
 
-def _over(tx: Transaction, run: Run | None, upstream: str | None) -> list[Stop]:
+def _applying_to(tx: Transaction, run: Run | None, upstream: str | None) -> list[Stop]:
     scopes = (
         run and run.id,
         run and run.group and _GROUP + run.group,
         upstream and _SWITCH + upstream,
         upstream and _SWITCH,
     )
-    return sorted(starmap(Stop, tx.rows(_IN, **dict(zip(_SCOPES, scopes, strict=True)))), key=_precedence)
+    return sorted(starmap(Stop, tx.rows(_IN_SCOPES, **dict(zip(_SCOPES, scopes, strict=True)))), key=_precedence)
 
 
 def _precedence(stop: Stop) -> tuple[bool, bool, bool, str, str]:
-    """An operator's come first, since they hold in every mode."""
+    """An operator's stops come first, since they hold in every mode."""
     return stop.cause != BY_OPERATOR, stop.cause != COMPENSATION, stop.cause == FAILOVER, stop.scope, stop.cause
 
 
 def of_run(tx: Transaction, run: Run) -> list[Stop]:
-    return _over(tx, run, None)
+    return _applying_to(tx, run, None)
 
 
 def on(tx: Transaction, scope: str) -> Stop | None:
-    row = tx.row(_IN, **dict.fromkeys(_SCOPES) | {"run": scope})
+    row = tx.row(_IN_SCOPES, **dict.fromkeys(_SCOPES) | {"run": scope})
     return Stop(*row) if row else None
 
 
@@ -101,8 +100,8 @@ def over_read(tx: Transaction, run: Run) -> Stop | None:
 
 
 def over_write(tx: Transaction, run: Run | None, upstream: str) -> Stop | None:
-    """With no run, only the switches count."""
-    return next(iter(_over(tx, run, upstream)), None)
+    """Returns the stop that refuses this write. With no run, only stops on an upstream or on all writes count."""
+    return next(iter(_applying_to(tx, run, upstream)), None)
 
 
 def switches(tx: Transaction) -> list[Stop]:
@@ -110,7 +109,7 @@ def switches(tx: Transaction) -> list[Stop]:
 
 
 def _put(tx: Transaction, scope: str, cause: str, actor: str | None, note: str | None) -> bool:
-    """False if it was there, and has only got its new note."""
+    """Returns False if the stop was there already, and was only updated."""
     was_there = tx.run(_LIFT, scope=scope, cause=cause) > 0
     tx.run(_ADD, scope=scope, cause=cause, at=tx.now, actor=actor, note=note)
     return not was_there
@@ -131,7 +130,7 @@ def resume_run(tx: Transaction, run: Run, actor: str, note: str | None) -> None:
 
 
 def halt(tx: Transaction, run_id: str, cause: str, actor: str | None, note: str | None) -> None:
-    """Stops a run's writes, and leaves it its reads."""
+    """Stops a run's writes, but not its reads."""
     tx.lock([f"stop/{run_id}/{cause}".encode()])
     _put(tx, run_id, cause, actor, note)
 
@@ -141,7 +140,7 @@ def lift(tx: Transaction, run_id: str, cause: str) -> None:
 
 
 def switch_group(tx: Transaction, group: str, actor: str, note: str | None, *, stopped: bool) -> None:
-    """It holds for runs that join the group later, too."""
+    """Stops or resumes a group of runs, including runs that join the group later."""
     scope = _GROUP + group
     tx.lock([scope.encode()])
     runs.add_event(tx, None, "group_stopped" if stopped else "group_resumed", actor=actor, subject=group, note=note)
@@ -152,7 +151,7 @@ def switch_group(tx: Transaction, group: str, actor: str, note: str | None, *, s
 
 
 def switch(tx: Transaction, upstream: str | None, actor: str, note: str | None, *, stopped: bool) -> None:
-    """With no upstream, for all of them."""
+    """Stops or resumes writes to one upstream, or to all if `upstream` is None."""
     scope = _SWITCH + (upstream or "")
     tx.lock([scope.encode()])
     kind = "writes_stopped" if stopped else "writes_resumed"

@@ -1,4 +1,4 @@
-"""Whose each task is. A write's task is on its operation, and a read's is noted here."""
+"""Which principal owns each MCP task. A write's task is stored on its operation, and a read's in `read_tasks`."""
 
 from sqlalchemy import bindparam, select
 

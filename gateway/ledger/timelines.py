@@ -8,13 +8,13 @@ from gateway.db.sql import Statement, Transaction
 from gateway.db.tables.operations import events
 from gateway.db.tables.runs import run_events, runs
 
-_ABSORBING = ("joined", "replayed")
-_OF_A_DUPLICATE = ("already_applied", "result_expired", "released", "outcome_unknown")
-_ALL = 2**62
+_DUPLICATE_EVENTS = ("joined", "replayed")
+_DUPLICATE_REFUSALS = ("already_applied", "result_expired", "released", "outcome_unknown")
+_NO_LIMIT = 2**62
 
 STOPPED_A_DUPLICATE = or_(
-    *(events.c.kind == kind for kind in _ABSORBING),
-    and_(events.c.kind == "refused", or_(*(events.c.note == reason for reason in _OF_A_DUPLICATE))),
+    *(events.c.kind == kind for kind in _DUPLICATE_EVENTS),
+    and_(events.c.kind == "refused", or_(*(events.c.note == reason for reason in _DUPLICATE_REFUSALS))),
 )
 COLUMNS = (events.c.at, events.c.kind, events.c.state, events.c.actor, runs.c.name, events.c.note)
 
@@ -49,7 +49,7 @@ class OperationEvent:
 
     @property
     def stopped_a_duplicate(self) -> bool:
-        return self.kind in _ABSORBING or (self.kind == "refused" and self.note in _OF_A_DUPLICATE)
+        return self.kind in _DUPLICATE_EVENTS or (self.kind == "refused" and self.note in _DUPLICATE_REFUSALS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,14 +65,16 @@ class RunEvent:
 class Timeline:
     events: list[OperationEvent]
     duplicates: int
-    """How many were stopped, in the events that are left out too."""
+    """How many duplicates were stopped, counting those in the omitted events."""
     left_out: int = 0
-    """How many are missing between the two halves of `events`."""
+    """How many events are omitted between the two halves of `events`."""
 
 
 def of_operation(tx: Transaction, operation_id: str, most: int | None = None) -> Timeline:
-    """Oldest first. Of more than `most`, only the first and the last half of that many."""
-    first = [OperationEvent(*row) for row in tx.rows(_FIRST, operation=operation_id, limit=most + 1 if most else _ALL)]
+    """Oldest first. If there are more than `most` events, those in the middle are omitted."""
+    first = [
+        OperationEvent(*row) for row in tx.rows(_FIRST, operation=operation_id, limit=most + 1 if most else _NO_LIMIT)
+    ]
     if not most or len(first) <= most:
         return Timeline(first, sum(event.stopped_a_duplicate for event in first))
     last = [OperationEvent(*row) for row in tx.rows(_LAST, operation=operation_id, limit=most // 2)]
@@ -82,11 +84,11 @@ def of_operation(tx: Transaction, operation_id: str, most: int | None = None) ->
 
 
 def contradiction_of(tx: Transaction, operation_id: str) -> str | None:
-    """Why it was last contradicted."""
+    """Returns why the operation was last contradicted."""
     row = tx.row(_CONTRADICTION, operation=operation_id)
     return row[0] if row else None
 
 
 def of_run(tx: Transaction, run_id: str, most: int | None = None) -> list[RunEvent]:
-    """Oldest first. Of more than `most`, only the latest."""
-    return [RunEvent(*row) for row in reversed(tx.rows(_LAST_OF_RUN, run=run_id, limit=most or _ALL))]
+    """Returns the latest `most` events, oldest first."""
+    return [RunEvent(*row) for row in reversed(tx.rows(_LAST_OF_RUN, run=run_id, limit=most or _NO_LIMIT))]

@@ -45,7 +45,7 @@ def _is_in_doubt(world, operation, chance):
 
 
 def _decide(tx, held, *, actor, note, approve):
-    approval_store.decide(tx, held, actor, approval_store.latest(tx, held).digest, note, approve=approve)
+    resolutions.decide_approval(tx, held, actor, approval_store.latest(tx, held).digest, note, approve=approve)
 
 
 def _nothing_can_land(world, operation):

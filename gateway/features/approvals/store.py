@@ -11,7 +11,6 @@ from sqlalchemy import bindparam, select, text, update
 from gateway.config.checks import Then
 from gateway.config.webhooks import Topic
 from gateway.core.operation import Operation, State
-from gateway.db.database import WrongState
 from gateway.db.sql import Row, Statement, Transaction, inserting
 from gateway.db.tables.operations import operations as operations_table
 from gateway.db.tables.reviews import approvals, showings
@@ -31,10 +30,6 @@ class ApprovalStatus(StrEnum):
     EXPIRED = "expired"
 
 
-class NotAnApprover(Exception):
-    """The text says who may decide."""
-
-
 class Terms(msgspec.Struct, frozen=True):
     expires: int
     then: Then
@@ -49,17 +44,18 @@ class ApprovalRequest:
     status: ApprovalStatus
     asked_at: int
     expires_at: int
-    """Counted from the asking, and again from an approval."""
+    """Counted from the request, and again from an approval."""
     digest: str
-    """Of the evidence, salted so that it gives no masked value away."""
+    """The evidence's digest, salted so that it reveals no masked value."""
     binding: bytes
     terms: Terms
     decided_by: str | None = None
     decided_at: int | None = None
     shown_at: int | None = None
-    """When the one who decided was first given the evidence."""
+    """When the person who decided first saw the evidence."""
     note: str | None = None
     formality: bool | None = None
+    """The decision had no note, or came before the evidence had been shown for `min_review`."""
 
     def stands_for(self, need: ApprovalNeed, now: int) -> bool:
         return (
@@ -90,7 +86,7 @@ _WAITING = Statement(
     .limit(bindparam("limit"))
 )
 _SHOWN = Statement(
-    select(showings.c.at).where(*(showings.c[it] == bindparam(it) for it in ("operation", "round", "reader")))
+    select(showings.c.at).where(*(showings.c[name] == bindparam(name) for name in ("operation", "round", "reader")))
 )
 _SHOW = inserting(showings)
 
@@ -115,27 +111,29 @@ def waiting(tx: Transaction, after: str | None, limit: int) -> list[Operation]:
 
 
 def evidence_of(tx: Transaction, request: ApprovalRequest) -> JsonObject | None:
-    """None once it has been pruned."""
+    """Returns None once the evidence has been pruned."""
     sealed_by, stored = tx.rows(_EVIDENCE, operation=request.operation, round=request.round)[0]
     data = stored and tx.keys.open(sealed_by, stored, f"{request.operation}/evidence/{request.round}")
     return payloads.from_stored(data, request.operation, tx) if data else None
 
 
 def _save(tx: Transaction, request: ApprovalRequest) -> ApprovalRequest:
-    tx.run(_SAVE, operation=request.operation, round=request.round, **{it: getattr(request, it) for it in _CHANGING})
+    tx.run(
+        _SAVE, operation=request.operation, round=request.round, **{name: getattr(request, name) for name in _CHANGING}
+    )
     return request
 
 
 def ask(tx: Transaction, held: Operation, need: ApprovalNeed, evidence: JsonObject) -> str:
-    """Unless it has been asked for already, just so. Says why an earlier request no longer counts, if one does not."""
-    earlier, news = latest(tx, held), ""
+    """Requests approval, unless the same request is still valid. Returns why an earlier request is void, if one is."""
+    earlier, void_reason = latest(tx, held), ""
     if earlier and earlier.stands_for(need, tx.now):
-        return news
+        return void_reason
     if earlier:
         expired = tx.now >= earlier.expires_at
         _save(tx, replace(earlier, status=ApprovalStatus.EXPIRED if expired else ApprovalStatus.VOID))
-        news = "The earlier request expired." if expired else need.change_since(evidence_of(tx, earlier) or {})
-        operations.add_event(tx, held, "asked_again", note=news)
+        void_reason = "The earlier request expired." if expired else need.change_since(evidence_of(tx, earlier) or {})
+        operations.add_event(tx, held, "asked_again", note=void_reason)
     terms = Terms(**{name: getattr(need.terms, name) for name in Terms.__struct_fields__})
     number, data = earlier.round + 1 if earlier else 1, jsonvalue.encode(evidence)
     digest = hashlib.sha256(secrets.token_bytes(16) + data).hexdigest()
@@ -148,7 +146,7 @@ def ask(tx: Transaction, held: Operation, need: ApprovalNeed, evidence: JsonObje
     operations.amend(tx, held, due_at=request.expires_at, looks=0)
     expires = format_time(request.expires_at)
     outbox.about_operation(tx, Topic.APPROVAL_WAITING, held, expires=expires, approvers=terms.by or None)
-    return news
+    return void_reason
 
 
 def show(tx: Transaction, held: Operation, request: ApprovalRequest, reader: str) -> None:
@@ -157,32 +155,6 @@ def show(tx: Transaction, held: Operation, request: ApprovalRequest, reader: str
     if not tx.row(_SHOWN, **where):
         tx.run(_SHOW, **where, at=tx.now)
         operations.add_event(tx, held, "shown", actor=reader, note=f"digest {request.digest}")
-
-
-def decide(
-    tx: Transaction, operation: Operation, actor: str, digest: str | None, note: str | None, *, approve: bool
-) -> None:
-    """The same decision by the same person, said twice, changes nothing. Raises WrongState or NotAnApprover."""
-    held = operations.reread(tx, operation)
-    request = latest(tx, held)
-    if request is None:
-        raise WrongState(f"{held.id} never needed an approval")
-    if actor == held.principal:
-        raise NotAnApprover("whoever asked for a call cannot decide on it")
-    if request.terms.by and actor not in request.terms.by:
-        raise NotAnApprover(f"only {' or '.join(request.terms.by)} may decide on this call")
-    if digest != request.digest and (approve or digest is not None):
-        raise WrongState("this is not the digest of the present evidence (look at it again, since it may have changed)")
-    if request.decided_by == actor and request.status in (
-        (ApprovalStatus.APPROVED, ApprovalStatus.USED) if approve else (ApprovalStatus.DENIED,)
-    ):
-        return
-    # An approval that has not been used can still be taken back.
-    undecided = request.status is ApprovalStatus.WAITING or (request.status is ApprovalStatus.APPROVED and not approve)
-    if not undecided or tx.now >= request.expires_at:
-        status = ApprovalStatus.EXPIRED if undecided else request.status
-        raise WrongState(f"the request for {held.id} is {status}, so it can no longer be decided")
-    record_decision(tx, held, request, actor, note, approve=approve)
 
 
 def record_decision(
@@ -216,7 +188,7 @@ def record_decision(
 
 
 def close(tx: Transaction, held: Operation, status: ApprovalStatus) -> None:
-    """The operation is leaving `held`. Only an approval that was given can be used."""
+    """Ends the request of an operation that is leaving `held`. Only an approved request can end as USED."""
     if request := latest(tx, held):
         unused = status is ApprovalStatus.USED and request.status is not ApprovalStatus.APPROVED
         _save(tx, replace(request, status=ApprovalStatus.VOID if unused else status))
@@ -228,7 +200,7 @@ def drop(tx: Transaction, held: Operation, status: ApprovalStatus, why: str) -> 
 
 
 def come_back(tx: Transaction, operation: Operation, delay: int | None) -> None:
-    """Has the reconciler return after `delay`, or else when the request expires. One that has expired is dropped."""
+    """Schedules the reconciler for after `delay`, or for when the request expires. Drops an expired request."""
     held = operations.reread(tx, operation)
     if held.state is not State.HELD or (request := latest(tx, held)) is None:
         return

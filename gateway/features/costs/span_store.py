@@ -1,4 +1,4 @@
-"""Keeps recent spans, and the traces that runs' calls have carried, until the two have met."""
+"""Matches the spans of model calls to runs, by the traces that the runs' tool calls carried. Either may come first."""
 
 import dataclasses
 import itertools
@@ -24,7 +24,7 @@ from gateway.times import DAY, MINUTE
 WAITS = 60 * MINUTE
 REMEMBERED = DAY
 COMPARED = 1000
-"""How many of a trace's latest spans are held against each other."""
+"""How many of a trace's latest spans are compared, to find those that only sum up others."""
 _FORGOTTEN_AT_ONCE = 1000
 
 _FACTS = ("trace", "id", "started", "ended", "named", "conversation", "provider")
@@ -37,7 +37,9 @@ _HAS = Statement(select(spans.c.id).where(*_ONE))
 _ADD = inserting(spans)
 _LATEST = Statement(select(spans).where(*_OF_TRACE, _LIVE).order_by(spans.c.ended.desc(), spans.c.id).limit(COMPARED))
 _ALL_WAITING = Statement(select(spans).where(*_OF_TRACE, _LIVE, text("waiting")))
-_PLACE = Statement(update(spans).where(*_ONE).values(run=bindparam("to"), waiting=False, expires_at=bindparam("until")))
+_ASSIGN = Statement(
+    update(spans).where(*_ONE).values(run=bindparam("to"), waiting=False, expires_at=bindparam("until"))
+)
 _WAITING = Statement(select(func.count()).where(spans.c.principal == bindparam("principal"), text("waiting"), _LIVE))
 _DROP_WAITING = Statement(delete(spans).where(*_ONE, text("waiting")))
 
@@ -56,7 +58,7 @@ _CARRIERS = Statement(
     .order_by(run_traces.c.expires_at.desc(), run_traces.c.run.desc())
     .limit(COMPARED)
 )
-_HOMES = Statement(select(*runs.COLUMNS).where(runs_table.c.id.in_(select(spans.c.run).where(*_OF_TRACE))))
+_RUNS_COUNTING = Statement(select(*runs.COLUMNS).where(runs_table.c.id.in_(select(spans.c.run).where(*_OF_TRACE))))
 _OWNERS_OF_TRACE = Statement(_CARRYING.with_only_columns(runs_table.c.principal).distinct())
 _OWNERS_OF_NAME = Statement(select(runs_table.c.principal).where(runs_table.c.name == bindparam("name")))
 
@@ -65,10 +67,10 @@ _FORGET = [dropping(table, table.c.expires_at <= bindparam("now")) for table in 
 
 
 @dataclass(frozen=True, slots=True)
-class Kept:
+class StoredSpan:
     span: UsageSpan
     run: str | None
-    """The id of the run in which it counts. None while it waits, and for one that sums others."""
+    """The id of the run in which the span counts. None if the span waits for a run, or only sums up others."""
     waiting: bool
 
 
@@ -76,8 +78,8 @@ def lock_name(principal: str, trace: str) -> bytes:
     return f"trace/{principal}/{trace}".encode()
 
 
-def keep(tx: Transaction, principal: str, span: UsageSpan) -> bool:
-    """As waiting. False if it is here already. Its trace is locked."""
+def _add_span(tx: Transaction, principal: str, span: UsageSpan) -> bool:
+    """Stores the span as waiting, unless it is stored already. Its trace must be locked."""
     if tx.row(_HAS, principal=principal, trace=span.trace, id=span.id):
         return False
     values = {name: getattr(span, name) for name in _FACTS} | {name: getattr(span.usage, name) for name in _USAGE}
@@ -86,27 +88,29 @@ def keep(tx: Transaction, principal: str, span: UsageSpan) -> bool:
     return True
 
 
-def of_trace(tx: Transaction, principal: str, trace: str) -> list[Kept]:
-    """The latest, and all that wait."""
+def of_trace(tx: Transaction, principal: str, trace: str) -> list[StoredSpan]:
+    """Returns the trace's latest spans, and all its waiting ones."""
     rows = tx.rows(_LATEST, principal=principal, trace=trace, now=tx.now)
     if len(rows) == COMPARED:
         rows = list(dict.fromkeys(rows + tx.rows(_ALL_WAITING, principal=principal, trace=trace, now=tx.now)))
     return [_from_row(row) for row in rows]
 
 
-def _from_row(row: Row) -> Kept:
-    it = dict(zip(spans.c.keys(), row, strict=True))
+def _from_row(row: Row) -> StoredSpan:
+    columns = dict(zip(spans.c.keys(), row, strict=True))
     span = UsageSpan(
-        **{name: it[name] for name in _FACTS},
-        ancestors=tuple(it["ancestors"].split(",")),
-        kind=UsageSpanKind(it["kind"]),
-        usage=Usage.model_construct(id=f"span/{it['trace']}/{it['id']}", **{name: it[name] for name in _USAGE}),
+        **{name: columns[name] for name in _FACTS},
+        ancestors=tuple(columns["ancestors"].split(",")),
+        kind=UsageSpanKind(columns["kind"]),
+        usage=Usage.model_construct(
+            id=f"span/{columns['trace']}/{columns['id']}", **{name: columns[name] for name in _USAGE}
+        ),
     )
-    return Kept(span, it["run"], bool(it["waiting"]))
+    return StoredSpan(span, columns["run"], bool(columns["waiting"]))
 
 
-def place(tx: Transaction, principal: str, span: UsageSpan, run_id: str | None) -> None:
-    tx.run(_PLACE, principal=principal, trace=span.trace, id=span.id, to=run_id, until=tx.now + REMEMBERED)
+def _assign(tx: Transaction, principal: str, span: UsageSpan, run_id: str | None) -> None:
+    tx.run(_ASSIGN, principal=principal, trace=span.trace, id=span.id, to=run_id, until=tx.now + REMEMBERED)
 
 
 def count_waiting(tx: Transaction, principal: str) -> int:
@@ -117,19 +121,19 @@ def drop_if_waiting(tx: Transaction, principal: str, span: UsageSpan) -> bool:
     return tx.run(_DROP_WAITING, principal=principal, trace=span.trace, id=span.id) > 0
 
 
-def carry(tx: Transaction, run: Run, trace: str) -> bool:
-    """False if the run, which is locked, is known to have carried it."""
+def _record_trace(tx: Transaction, run: Run, trace: str) -> bool:
+    """Records that a call of this locked run carried the trace. Returns False if that was known already."""
     return tx.run(_CARRY, trace=trace, run=run.id, until=tx.now + REMEMBERED) > 0
 
 
 def carriers(tx: Transaction, principal: str, trace: str) -> list[Run]:
-    """The one that took the trace up last comes first."""
+    """Returns the runs whose calls carried the trace, the most recent to start doing so first."""
     return [runs.from_row(row) for row in tx.rows(_CARRIERS, principal=principal, trace=trace)]
 
 
-def homes(tx: Transaction, principal: str, trace: str) -> list[Run]:
-    """Those in which the trace's spans count."""
-    return [runs.from_row(row) for row in tx.rows(_HOMES, principal=principal, trace=trace)]
+def _runs_counting(tx: Transaction, principal: str, trace: str) -> list[Run]:
+    """Returns the runs in which the trace's spans count."""
+    return [runs.from_row(row) for row in tx.rows(_RUNS_COUNTING, principal=principal, trace=trace)]
 
 
 def owners(tx: Transaction, span: UsageSpan) -> list[str]:
@@ -141,7 +145,7 @@ def owners(tx: Transaction, span: UsageSpan) -> list[str]:
 
 
 def forget_expired(tx: Transaction) -> int:
-    """Some of them, and says how many."""
+    """Deletes a batch of expired spans and traces, and returns how many."""
     return sum(tx.run(statement, now=tx.now, most=_FORGOTTEN_AT_ONCE) for statement in _FORGET)
 
 
@@ -149,25 +153,25 @@ MOST_WAITING = 10_000
 
 
 def locks_of(tx: Transaction, principal: str, batch: Sequence[UsageSpan], allowance: Allowance) -> list[bytes]:
-    """Those that `receive` is likely to need ahead of its traces' locks."""
+    """Returns the locks that `receive` is likely to need before it locks the traces."""
     names = {span.named or span.conversation for span in batch} - {None}
     traces = {span.trace for span in batch}
     return [
         *(runs.lock_name(principal, name) for name in names),
         *(run.lock for trace in traces for run in carriers(tx, principal, trace)[:1]),
-        *(run.lock for trace in traces for run in homes(tx, principal, trace)),
+        *(run.lock for trace in traces for run in _runs_counting(tx, principal, trace)),
         *meters.of_principal(principal, allowance).values(),
     ]
 
 
 def receive(tx: Transaction, principal: str, batch: Sequence[UsageSpan], allowance: Allowance) -> int:
-    """Says how many were dropped because they have no run yet and too many are waiting."""
+    """Stores and counts spans. Returns how many were dropped because too many are waiting for a run."""
     tx.lock(locks_of(tx, principal, batch, allowance))
     forget_expired(tx)
     tx.lock({lock_name(principal, span.trace) for span in batch})
-    new = [span for span in batch if keep(tx, principal, span)]
+    new = [span for span in batch if _add_span(tx, principal, span)]
     for trace in dict.fromkeys(span.trace for span in new):
-        _settle(tx, principal, trace, allowance)
+        _reassign(tx, principal, trace, allowance)
     excess, dropped = count_waiting(tx, principal) - MOST_WAITING, 0
     for span in reversed(new):
         if dropped < excess:
@@ -175,50 +179,61 @@ def receive(tx: Transaction, principal: str, batch: Sequence[UsageSpan], allowan
     return dropped
 
 
-def take_up(tx: Transaction, run: Run, trace: str, allowance: Allowance) -> bool:
-    """For a locked run that has begun to carry a trace. True if any span moved."""
+def _adopt_trace(tx: Transaction, run: Run, trace: str, allowance: Allowance) -> bool:
+    """Reassigns the spans of a trace that this locked run has just started to carry. Returns whether any moved."""
     # Only the runs that will change: two that share a trace must not each wait for the other.
-    changing = {run_id for it, home in _moves(tx, run.principal, trace, allowance) for run_id in (it.run, home)}
+    changing = {
+        run_id for stored, target in _moves(tx, run.principal, trace, allowance) for run_id in (stored.run, target)
+    }
     tx.lock({runs.get(tx, run_id).lock for run_id in changing if run_id})
     tx.lock([lock_name(run.principal, trace)])
-    return _settle(tx, run.principal, trace, allowance)
+    return _reassign(tx, run.principal, trace, allowance)
 
 
-def _settle(tx: Transaction, principal: str, trace: str, allowance: Allowance) -> bool:
-    """Puts the spans of a locked trace where they belong. True if that changed anything."""
+def _reassign(tx: Transaction, principal: str, trace: str, allowance: Allowance) -> bool:
+    """Counts each span of a locked trace in the right run. Returns whether any moved."""
     moves = _moves(tx, principal, trace, allowance)
-    for it, home in moves:
-        if it.run:
-            cost_store.withdraw(tx, _locked(tx, it.run), it.span.usage, allowance)
-        if home:
-            cost_store.enter(tx, _locked(tx, home), it.span.usage, allowance, it.span.provider)
-        place(tx, principal, it.span, home)
+    for stored, target in moves:
+        if stored.run:
+            cost_store.withdraw(tx, _locked(tx, stored.run), stored.span.usage, allowance)
+        if target:
+            cost_store.enter(tx, _locked(tx, target), stored.span.usage, allowance, stored.span.provider)
+        _assign(tx, principal, stored.span, target)
     return bool(moves)
 
 
-def _moves(tx: Transaction, principal: str, trace: str, allowance: Allowance) -> list[tuple[Kept, str | None]]:
-    """Each span that is not where all that is known now says it belongs, and the id of the run where it does."""
+def _moves(tx: Transaction, principal: str, trace: str, allowance: Allowance) -> list[tuple[StoredSpan, str | None]]:
+    """Returns each span that must move, with the id of the run where it belongs."""
     kept = of_trace(tx, principal, trace)
     if not kept:
         return []
-    parts = parts_of([it.span for it in kept])
-    # With some of a long trace out of sight, a sum's parts may be among them.
-    sums = parts.keys() | {it.span.id for it in kept if len(kept) >= COMPARED and not (it.run or it.waiting)}
-    homes = _Homes(tx, principal, trace, allowance)
-    placed = ((it, None if it.span.id in sums else homes.of(it)) for it in _with_inherited_names(kept, parts))
-    return [(it, home) for it, home in placed if home != it.run or (it.waiting and it.span.id in sums)]
+    parts = parts_of([stored.span for stored in kept])
+    # In a long trace, the parts of a summing span may be among the spans that were not read.
+    sums = parts.keys() | {
+        stored.span.id for stored in kept if len(kept) >= COMPARED and not (stored.run or stored.waiting)
+    }
+    chooser = _RunChooser(tx, principal, trace, allowance)
+    placed = (
+        (stored, None if stored.span.id in sums else chooser.run_for(stored))
+        for stored in _with_inherited_names(kept, parts)
+    )
+    return [
+        (stored, target)
+        for stored, target in placed
+        if target != stored.run or (stored.waiting and stored.span.id in sums)
+    ]
 
 
-def _with_inherited_names(kept: list[Kept], parts: dict[str, list[UsageSpan]]) -> list[Kept]:
+def _with_inherited_names(kept: list[StoredSpan], parts: dict[str, list[UsageSpan]]) -> list[StoredSpan]:
     """Often only the agent's span names the run, and its parts count in its place."""
-    found = {it.span.id: it for it in kept}
-    for whole, its_parts in parts.items():
-        above = found[whole].span
-        for part in its_parts if above.named or above.conversation else ():
-            it = found[part.id]
-            named, conversation = it.span.named or above.named, it.span.conversation or above.conversation
+    found = {stored.span.id: stored for stored in kept}
+    for parent_id, children in parts.items():
+        parent = found[parent_id].span
+        for part in children if parent.named or parent.conversation else ():
+            stored = found[part.id]
+            named, conversation = stored.span.named or parent.named, stored.span.conversation or parent.conversation
             found[part.id] = dataclasses.replace(
-                it, span=dataclasses.replace(it.span, named=named, conversation=conversation)
+                stored, span=dataclasses.replace(stored.span, named=named, conversation=conversation)
             )
     return list(found.values())
 
@@ -227,35 +242,35 @@ def _locked(tx: Transaction, run_id: str) -> Run:
     return runs.reread(tx, runs.get(tx, run_id))
 
 
-class _Homes:
+class _RunChooser:
     """Chooses the run for each span of one trace."""
 
     def __init__(self, tx: Transaction, principal: str, trace: str, allowance: Allowance) -> None:
         self._tx = tx
-        self._visit = RunContext(principal, allowance=allowance)
+        self._context = RunContext(principal, allowance=allowance)
         self._carriers = {run.id: run for run in carriers(tx, principal, trace)}
         self._by_name: dict[str, Run | None] = {}
 
-    def of(self, kept: Kept) -> str | None:
-        span = kept.span
+    def run_for(self, stored: StoredSpan) -> str | None:
+        span = stored.span
         if span.named:
-            return self._begun(span.named)
-        # A framework may make a conversation id up. It yields to the trace unless calls use it as their run too.
+            return self._find_or_create(span.named)
+        # A framework may make up a conversation id, so the trace wins unless calls use that id as their run too.
         if span.conversation and (not self._carriers or self._has_calls(span.conversation)):
-            return self._begun(span.conversation)
-        return kept.run if kept.run in self._carriers else next(iter(self._carriers), kept.run)
+            return self._find_or_create(span.conversation)
+        return stored.run if stored.run in self._carriers else next(iter(self._carriers), stored.run)
 
-    def _found(self, name: str) -> Run | None:
+    def _find(self, name: str) -> Run | None:
         if name not in self._by_name:
-            self._by_name[name] = runs.find(self._tx, replace(self._visit, run=name))
+            self._by_name[name] = runs.find(self._tx, replace(self._context, run=name))
         return self._by_name[name]
 
     def _has_calls(self, name: str) -> bool:
-        run = self._found(name)
+        run = self._find(name)
         return run is not None and (run.spent.calls > 0 or run.id in self._carriers)
 
-    def _begun(self, name: str) -> str:
-        run = self._by_name[name] = self._found(name) or runs.enter(self._tx, replace(self._visit, run=name))
+    def _find_or_create(self, name: str) -> str:
+        run = self._by_name[name] = self._find(name) or runs.enter(self._tx, replace(self._context, run=name))
         return run.id
 
 
@@ -268,9 +283,9 @@ def report(tx: Transaction, run: Run, usage: Usage, allowance: Allowance) -> Run
 
 
 def catch_up(tx: Transaction, run: Run, run_context: RunContext) -> Run:
-    """Counts all that a call tells of its run's model calls, before the budget is asked."""
+    """Counts the model usage that a call reports or points to by its trace, before the budget is checked."""
     trace, allowance = run_context.trace, run_context.allowance
-    if trace and carry(tx, run, trace) and take_up(tx, run, trace, allowance):
+    if trace and _record_trace(tx, run, trace) and _adopt_trace(tx, run, trace, allowance):
         run = runs.get(tx, run.id)
     if run.spent.unpriced:
         run = cost_store.price_anew(tx, run, allowance)
@@ -278,9 +293,13 @@ def catch_up(tx: Transaction, run: Run, run_context: RunContext) -> Run:
 
 
 def unpriced_models(tx: Transaction, run: Run) -> list[str]:
-    return [it.model or NOT_NAMED for it in cost_store.of_run(tx, run.id) if it.unpriced] if run.spent.unpriced else []
+    return (
+        [total.model or NOT_NAMED for total in cost_store.of_run(tx, run.id) if total.unpriced]
+        if run.spent.unpriced
+        else []
+    )
 
 
 def totals_by_model(tx: Transaction) -> list[Total]:
-    """One for each model, over the whole ledger. They can fall, as when a sum gives way to its parts."""
+    """Returns each model's total over the whole ledger. A total can fall, as when parts replace a summing span."""
     return cost_store.by_model(itertools.chain.from_iterable(cost_store.of_principals(tx).values()))

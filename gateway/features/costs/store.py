@@ -21,9 +21,9 @@ from gateway.names import new_id
 
 MOST_MODELS = 200
 OTHERS = "(other)"
-"""Stands for a principal's further models. Callers choose the names, and these sums are never pruned."""
+"""Stands for a principal's models beyond MOST_MODELS. Callers choose the names, and these sums are never pruned."""
 
-_WHOLE = (*COUNTS, "unpriced", "reports")
+_INTEGERS = (*COUNTS, "unpriced", "reports")
 _MONEY = ("cost", "saved")
 _LARGEST = 2**62
 
@@ -53,19 +53,19 @@ class Total:
 
     def plus(self, other: "Total", times: int = 1) -> "Total":
         sums: dict[str, Any] = {
-            name: min(getattr(self, name) + times * getattr(other, name), _LARGEST) for name in _WHOLE
+            name: min(getattr(self, name) + times * getattr(other, name), _LARGEST) for name in _INTEGERS
         }
         sums |= {name: amounts.EXACT.fma(times, getattr(other, name), getattr(self, name)) for name in _MONEY}
         return Total(self.model, **sums)
 
 
 def _select(table: Table, *more: str) -> Select[*tuple[Any, ...]]:
-    return select(*(table.c[name] for name in ("model", *_WHOLE, *_MONEY, *more)))
+    return select(*(table.c[name] for name in ("model", *_INTEGERS, *_MONEY, *more)))
 
 
-def _setting(table: Table) -> Statement:
+def _update_totals(table: Table) -> Statement:
     keys = (column == bindparam(f"of_{column.name}") for column in table.primary_key)
-    return Statement(update(table).where(*keys).values({name: bindparam(name) for name in (*_WHOLE, *_MONEY)}))
+    return Statement(update(table).where(*keys).values({name: bindparam(name) for name in (*_INTEGERS, *_MONEY)}))
 
 
 _RUNS = _select(run_costs).where(run_costs.c.run == bindparam("run"))
@@ -81,12 +81,12 @@ _FREE_SHARE = Statement(
     .limit(1)
     .with_for_update(skip_locked=True)
 )
-_SET = {table: _setting(table) for table in (run_costs, principal_costs)}
+_SET = {table: _update_totals(table) for table in (run_costs, principal_costs)}
 _INSERT = {table: inserting(table) for table in (run_costs, principal_costs)}
 
 
 def add(tx: Transaction, run: Run, more: Total) -> None:
-    """The run is locked."""
+    """Adds to the totals of a locked run and of its principal."""
     model = more.model or ""
     _add_to(tx, run_costs, tx.row(_OF_RUN_AND_MODEL, run=run.id, model=model), more, run=run.id, model=model)
     row = tx.row(_FREE_SHARE, principal=run.principal, model=model)
@@ -103,7 +103,7 @@ def _has_room(tx: Transaction, principal: str, model: str) -> bool:
 
 def _add_to(tx: Transaction, table: Table, row: Row | None, more: Total, **key: str) -> None:
     total = _from_row(row).plus(more) if row else more
-    values = {name: getattr(total, name) for name in _WHOLE} | {name: str(getattr(total, name)) for name in _MONEY}
+    values = {name: getattr(total, name) for name in _INTEGERS} | {name: str(getattr(total, name)) for name in _MONEY}
     if row:
         tx.run(_SET[table], **values, **{f"of_{name}": value for name, value in key.items()})
     else:
@@ -111,9 +111,9 @@ def _add_to(tx: Transaction, table: Table, row: Row | None, more: Total, **key: 
 
 
 def _from_row(row: Row) -> Total:
-    cost, saved = row[len(_WHOLE) + 1 : len(_WHOLE) + 3]
-    wholes = dict(zip(_WHOLE, row[1:], strict=False))
-    return Total(row[0] or None, **wholes, cost=Decimal(cost), saved=Decimal(saved))
+    cost, saved = row[len(_INTEGERS) + 1 : len(_INTEGERS) + 3]
+    integers = dict(zip(_INTEGERS, row[1:], strict=False))
+    return Total(row[0] or None, **integers, cost=Decimal(cost), saved=Decimal(saved))
 
 
 def by_model(parts: Iterable[Total]) -> list[Total]:
@@ -154,12 +154,12 @@ _UNPRICED_CALLS = Statement(select(*_COLUMNS, usages.c.provider).where(*_UNPRICE
 
 
 def enter(tx: Transaction, run: Run, usage: Usage, allowance: Allowance, provider: str | None = None) -> Run:
-    """Unless its id has been counted."""
+    """Counts a model call in a locked run, unless its id has been counted."""
     if usage.id and tx.row(_HAS, run=run.id, id=usage.id):
         return run
     usage = usage.consistent()
     bill = allowance.prices.bill(usage, tx.now, provider)
-    # These rows are never pruned. With no id to know again and no price to wait for, the sums say it all.
+    # These rows are never pruned. So a report with a price and no id is kept only in the totals.
     if usage.id or bill is None:
         values = usage.model_dump() | {"id": usage.id or new_id("usage")} | _as_text(bill)
         tx.run(_ADD, **values, run=run.id, at=tx.now, provider=provider)
@@ -176,7 +176,7 @@ def withdraw(tx: Transaction, run: Run, usage: Usage, allowance: Allowance) -> R
 
 
 def price_anew(tx: Transaction, run: Run, allowance: Allowance) -> Run:
-    """Prices what had no price and has one now."""
+    """Prices the reports whose model had no price, and has one now."""
     trials = (
         allowance.prices.bill(Usage(model=model, output_tokens=1), tx.now, provider)
         for model, provider in tx.rows(_UNPRICED_MODELS, run=run.id)
@@ -196,7 +196,7 @@ def price_anew(tx: Transaction, run: Run, allowance: Allowance) -> Run:
 
 
 def _add(tx: Transaction, run: Run, more: Total, allowance: Allowance, *, since: int) -> Run:
-    """The principal's meters follow the run down too: when a report goes, and when one replaces a larger estimate."""
+    """Lowers the principal's meters too, when a report is withdrawn or replaces a larger estimate."""
     add(tx, run, more)
     spent = Spent(reports=more.reports, reported_tokens=more.tokens, unpriced=more.unpriced, cost=more.cost)
     after = ledger_runs.add(tx, run, spent, allowance)

@@ -1,4 +1,4 @@
-"""Keeps each run's plan, and finds a write's place in it."""
+"""Stores each run's plan, and finds which step of it a write is."""
 
 import hashlib
 
@@ -28,10 +28,10 @@ _DROP = Statement(delete(plans).where(_ONE))
 _ADD = inserting(plans)
 _END = Statement(update(plans).where(_ONE).values(ended=bindparam("ended")))
 
-_REMEMBERED = 128
+_CACHE_SIZE = 128
 _BY_DIGEST: dict[str, Plan] = {}
 _WITH_EFFECT = {State.SENT, State.AWAITING_INPUT, State.UNKNOWN, State.SUCCEEDED, State.ERRORED}
-# If its key has been retired, nobody can tell what it allowed.
+# If a plan's key has been retired, nobody can tell what the plan allowed, so it allows nothing.
 _UNREADABLE = Plan(goal="This plan cannot be read without the key that encrypted it.", allowed=(), strict=True)
 
 
@@ -47,7 +47,7 @@ def of_run(tx: Transaction, run: Run) -> Plan | None:
         sealed_by, stored = tx.rows(_GET, run=run.id)[0]
         if (data := tx.keys.open(sealed_by, stored, f"{run.id}/plan")) is None:
             return _UNREADABLE
-        if len(_BY_DIGEST) >= _REMEMBERED:
+        if len(_BY_DIGEST) >= _CACHE_SIZE:
             _BY_DIGEST.clear()
         plan = Plan.model_validate(jsonvalue.decode(bytes(data)))
         _BY_DIGEST[_digest_of(plan)] = plan
@@ -59,7 +59,7 @@ def _digest_of(plan: Plan) -> str:
 
 
 def declare(tx: Transaction, run: Run, plan: Plan, actor: str, *, by_operator: bool) -> Run:
-    """For a run that is locked. Declaring the same plan again changes nothing. Raises WrongState."""
+    """Sets the plan of a locked run. Declaring the same plan again changes nothing. Raises WrongState."""
     digest = _digest_of(plan)
     if digest == run.plan:
         return run
@@ -86,7 +86,7 @@ def _place_earlier_writes(tx: Transaction, run: Run, plan: Plan) -> None:
             continue
         own = plan.by_id.get(named or operation.step or "")
         call = (operation.upstream, operation.tool, arguments)
-        fitting = (it.id for it in plan.fitting(*call) if it is own or (own is None and it.id not in taken))
+        fitting = (fit.id for fit in plan.fitting(*call) if fit is own or (own is None and fit.id not in taken))
         operations.set_step(tx, operation, run.id, step := next(fitting, None))
         if step and operation.state in _WITH_EFFECT:
             taken.add(step)
@@ -124,7 +124,7 @@ def _free_step(tx: Transaction, run: Run, call: Call, fitting: list[Step]) -> St
 
 
 def save_end(tx: Transaction, run: Run, found: list[JsonObject]) -> None:
-    """Unless the plan has changed since its end conditions were read."""
+    """Stores what the probes of the plan's end conditions found, unless the plan has changed since."""
     if runs.reread(tx, run).plan == run.plan:
         tx.run(_END, run=run.id, ended=jsonvalue.encode(found).decode())
 

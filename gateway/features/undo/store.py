@@ -25,7 +25,7 @@ from gateway.times import format_time
 class UndoStatus(StrEnum):
     TO_SEND = "to_send"
     TO_ACCEPT = "to_accept"
-    """It is a person's task, or it has been sent and leaves harm behind."""
+    """The undo is a person's task, or it has been sent and cannot make good all the harm."""
     DONE = "done"
 
 
@@ -42,9 +42,9 @@ class Order:
     ordered_at: int
     deadline: int
     alarm_at: int | None
-    """The deadline, until it has been reported or met."""
+    """When to report the undo as overdue. None once it has been reported, or is done."""
     detail: str | None = None
-    """What is holding it up."""
+    """What is holding the undo up."""
     closed_by: str | None = None
 
 
@@ -60,8 +60,8 @@ _NEXT = Statement(_OF_RUN.where(undos.c.status == UndoStatus.TO_SEND.value).limi
 _ADD = inserting(undos)
 _SAVE = Statement(update(undos).where(_ONE).values({name: bindparam(name) for name in _CHANGING}))
 _DROP = Statement(delete(undos).where(_ONE))
-_TO_ALARM = Statement(select(undos).where(undos.c.alarm_at <= bindparam("now")).limit(100))
-_ACT = Statement(
+_OVERDUE = Statement(select(undos).where(undos.c.alarm_at <= bindparam("now")).limit(100))
+_UNDO_OPERATION = Statement(
     select(*operations.COLUMNS)
     .where(operations_table.c.undoes == bindparam("operation"))
     .order_by(operations_table.c.id.desc())
@@ -89,7 +89,7 @@ def next_to_send(tx: Transaction, run_id: str) -> Order | None:
 
 def act_for(tx: Transaction, operation_id: str) -> Operation | None:
     """The latest operation that was made to compensate this one."""
-    row = tx.row(_ACT, operation=operation_id)
+    row = tx.row(_UNDO_OPERATION, operation=operation_id)
     return operations.from_row(row) if row else None
 
 
@@ -99,7 +99,7 @@ def remedy_for(tx: Transaction, operation: Operation) -> UndoAction | None:
 
 
 def keep_remedy(tx: Transaction, operation: Operation, remedy: UndoAction) -> None:
-    """The first that is known stays, whatever becomes of the policy."""
+    """Stores how to undo the operation. The first action stored stays, even if the policy changes."""
     tx.lock([operation.content])
     if not operation.pruned and remedy_for(tx, operation) is None:
         payloads.put_json(tx, operation, Payload.REMEDY, remedy.as_json)
@@ -123,12 +123,12 @@ def drop(tx: Transaction, order: Order) -> None:
 
 
 def any_to_alarm(tx: Transaction) -> bool:
-    return tx.row(_TO_ALARM, now=tx.now) is not None
+    return tx.row(_OVERDUE, now=tx.now) is not None
 
 
 def alarm(tx: Transaction) -> None:
-    """Reports each overdue one, once."""
-    for late in [from_row(row) for row in tx.rows(_TO_ALARM, now=tx.now)]:
+    """Reports each overdue undo once."""
+    for late in [from_row(row) for row in tx.rows(_OVERDUE, now=tx.now)]:
         operation = operations.reread(tx, operations.require(tx, late.operation))
         if (order := get(tx, late.operation)) and order.alarm_at:
             save(tx, replace(order, alarm_at=None))
@@ -139,16 +139,16 @@ def alarm(tx: Transaction) -> None:
 
 ORDERED = "compensation_ordered"
 
-_NOT_OUT = (State.NOT_APPLIED, State.HELD, State.DENIED)
+_NOT_SENT = (State.NOT_APPLIED, State.HELD, State.DENIED)
 
 
 @dataclass(frozen=True, slots=True)
 class CompensationScope:
     back_to: str | None = None
-    """The step that stays, with all before it."""
+    """The last step that is not undone."""
     include_shared: bool = False
     only: frozenset[str] | None = None
-    """The operations that a dry run showed. Any other is left."""
+    """The operations that a dry run showed. No other is undone."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,12 +157,12 @@ class Due:
     operation: Operation
     remedy: UndoAction | None
     act: Operation | None
-    """The latest try."""
+    """The operation of the latest try at the undo."""
     progress: object
 
 
 def begin(tx: Transaction, run: Run, scope: CompensationScope, actor: str, note: str | None) -> None:
-    """From here on the run takes no other writes, and none of its held ones is sent."""
+    """Stops the run's other writes, and withdraws those that are held for approval."""
     tx.lock([run.lock])
     stops.halt(tx, run.id, stops.COMPENSATION, actor, note)
     runs.add_event(tx, run.id, ORDERED, actor=actor, subject=scope.back_to, note=note)
@@ -173,7 +173,7 @@ def begin(tx: Transaction, run: Run, scope: CompensationScope, actor: str, note:
 def order(
     tx: Transaction, run: Run, scope: CompensationScope, acts: list[tuple[Operation, UndoAction]], actor: str
 ) -> None:
-    """One that has moved since it was chosen, or that another run has come to rely on, is left."""
+    """Orders the undos. Skips a write that has changed since it was chosen, or that another run now relies on."""
     tx.lock([run.lock, *(operation.content for operation, _ in acts)])
     if not any(stop.cause == stops.COMPENSATION for stop in stops.of_run(tx, run)):
         raise WrongState("the run was resumed while its compensation was being ordered")
@@ -190,33 +190,27 @@ def is_being_reversed(tx: Transaction, operation: Operation) -> bool:
     return pending is not None and pending.kind is UndoKind.REVERSE and pending.status is UndoStatus.TO_SEND
 
 
-def _unsent(tx: Transaction, seen: Order) -> tuple[Operation, Order] | None:
-    """Locks the order. None if it is no longer to be sent."""
+def _lock_if_unsent(tx: Transaction, seen: Order) -> tuple[Operation, Order] | None:
+    """Locks and rereads the order. Returns None if the undo is no longer to be sent."""
     operation = operations.reread(tx, operations.require(tx, seen.operation))
     current = get(tx, seen.operation)
     return (operation, current) if current and current.status is UndoStatus.TO_SEND else None
 
 
 def call_off(tx: Transaction, run: Run, actor: str) -> None:
-    """Drops the undos that have not gone out. Raises WrongState."""
+    """Drops the undos that are still to be sent. The caller has checked that none is under way."""
     tx.lock([run.lock])
     for operation, pending in filter(
-        None, (_unsent(tx, it) for it in of_run(tx, run.id) if it.status is UndoStatus.TO_SEND)
+        None, (_lock_if_unsent(tx, order) for order in of_run(tx, run.id) if order.status is UndoStatus.TO_SEND)
     ):
-        act = act_for(tx, operation.id)
-        if act and act.state not in _NOT_OUT:
-            raise WrongState(f"the undo {act.id} has been sent and is {act.state}: settle it before the run goes on")
-        _withdraw(tx, act)
+        _withdraw(tx, act_for(tx, operation.id))
         drop(tx, pending)
         operations.add_event(tx, operation, "undo_called_off", actor=actor, run=run.id)
 
 
 def close(tx: Transaction, locked: Order, actor: str) -> None:
-    """A person has seen to it. Raises WrongState."""
-    act = act_for(tx, locked.operation)
-    if act and act.state is State.SENT:
-        raise WrongState(f"its undo {act.id} is under way: wait for its answer")
-    _withdraw(tx, act)
+    """Marks the undo as done by a person. The caller has checked that it is not under way."""
+    _withdraw(tx, act_for(tx, locked.operation))
     save(tx, replace(locked, status=UndoStatus.DONE, closed_by=actor))
     schedule.undo_of(tx, locked.operation)
 
@@ -230,11 +224,11 @@ def take_next(tx: Transaction, run: Run) -> Due | None:
     tx.lock([run.lock])
     while pending := next_to_send(tx, run.id):
         operation, act = operations.require(tx, pending.operation), act_for(tx, pending.operation)
-        if operation.state is State.SUCCEEDED or (act and act.state not in _NOT_OUT):
+        if operation.state is State.SUCCEEDED or (act and act.state not in _NOT_SENT):
             schedule.put_off_run(tx, run.id, schedule.BUSY_FOR)
             return Due(pending, operation, remedy_for(tx, operation), act, _progress(tx, act))
-        # Something else has undone it.
-        if found := _unsent(tx, pending):
+        # Something else has undone the write.
+        if found := _lock_if_unsent(tx, pending):
             _withdraw(tx, act)
             save(tx, replace(found[1], status=UndoStatus.DONE))
     schedule.end_run(tx, run.id)
@@ -242,7 +236,7 @@ def take_next(tx: Transaction, run: Run) -> Due | None:
 
 
 def _progress(tx: Transaction, act: Operation | None) -> object:
-    """Differs whenever something has happened that an undo may be waiting for."""
+    """Returns a value that changes whenever something happens that the undo may be waiting for."""
     if act is None or act.state is State.NOT_APPLIED:
         return None
     return act.id, act.state, act.checked, act.accepted_by, approval_store.latest(tx, act)
@@ -250,7 +244,7 @@ def _progress(tx: Transaction, act: Operation | None) -> object:
 
 def sent(tx: Transaction, run: Run, due: Due, act: Operation) -> None:
     reverses = due.order.kind is UndoKind.REVERSE
-    if found := _unsent(tx, due.order):
+    if found := _lock_if_unsent(tx, due.order):
         save(tx, replace(found[1], status=UndoStatus.DONE if reverses else UndoStatus.TO_ACCEPT, detail=None))
         operations.add_event(tx, found[0], "undo_sent", run=run.id, note=f"by {act.id}")
     if reverses:
@@ -259,10 +253,10 @@ def sent(tx: Transaction, run: Run, due: Due, act: Operation) -> None:
 
 
 def held_up(tx: Transaction, run: Run, due: Due, why: str) -> None:
-    found = _unsent(tx, due.order)
+    found = _lock_if_unsent(tx, due.order)
     if found:
         save(tx, replace(found[1], detail=why))
-    # Putting it off would lose a wake-up that has come since the undo was taken.
+    # A delay would lose a wake-up that has come since the undo was taken.
     moved = not found or _progress(tx, act_for(tx, due.operation.id)) != due.progress
     tries = schedule.put_off_run(tx, run.id, 0, failed=True)
     schedule.put_off_run(tx, run.id, 0 if moved else backoff(tries))
