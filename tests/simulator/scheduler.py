@@ -1,9 +1,22 @@
 """Simulated time, and one event loop for each simulated process, interleaved callback by callback."""
 
 import asyncio
+import contextvars
 import heapq
 import itertools
 from collections import deque
+
+
+class Callback:
+    """Stands for asyncio's Handle, which only asyncio's own loops can run."""
+
+    def __init__(self, function, args, context):
+        self.function, self.args = function, args
+        self.context = contextvars.copy_context() if context is None else context
+        self.cancelled = False
+
+    def cancel(self):
+        self.cancelled = True
 
 
 class Process(asyncio.AbstractEventLoop):
@@ -24,7 +37,7 @@ class Process(asyncio.AbstractEventLoop):
         return self._scheduler.now
 
     def call_soon(self, callback, *args, context=None):
-        handle = asyncio.Handle(callback, args, self, context)
+        handle = Callback(callback, args, context)
         self.ready.append(handle)
         return handle
 
@@ -32,8 +45,8 @@ class Process(asyncio.AbstractEventLoop):
         return self.call_at(self._scheduler.now + delay, callback, *args, context=context)
 
     def call_at(self, when, callback, *args, context=None):
-        handle = asyncio.TimerHandle(when, callback, args, self, context)
-        self._scheduler.set_timer(self, handle)
+        handle = Callback(callback, args, context)
+        self._scheduler.set_timer(when, self, handle)
         return handle
 
     def create_future(self):
@@ -53,18 +66,18 @@ class Process(asyncio.AbstractEventLoop):
         return False
 
     def call_exception_handler(self, context):
-        # The garbage collector reports forgotten futures whenever it likes, so those cannot be part of a run.
-        if "handle" in context:
-            self._scheduler.error = context["exception"]
-
-    def _timer_handle_cancelled(self, handle):
-        pass
+        """The garbage collector reports forgotten futures whenever it likes, so those cannot be part of a run."""
 
     def run_next(self):
         handle = self.ready.popleft()
-        if not handle.cancelled():
-            asyncio._set_running_loop(self)
-            handle._run()
+        if handle.cancelled:
+            return
+        # asyncio exports this for other event loops, which have no other way to become the running one.
+        asyncio._set_running_loop(self)
+        try:
+            handle.context.run(handle.function, *handle.args)
+        except (Exception, asyncio.CancelledError) as error:
+            self._scheduler.error = error
 
 
 class Scheduler:
@@ -81,8 +94,8 @@ class Scheduler:
         self._processes.append(Process(self))
         return self._processes[-1]
 
-    def set_timer(self, process, handle):
-        heapq.heappush(self._timers, (handle.when(), next(self._order), process, handle))
+    def set_timer(self, when, process, handle):
+        heapq.heappush(self._timers, (when, next(self._order), process, handle))
 
     def run(self, is_over):
         """Raises whatever a task or a callback raised."""
@@ -99,7 +112,7 @@ class Scheduler:
             asyncio._set_running_loop(None)
 
     def _advance(self):
-        while self._timers[0][-1].cancelled():
+        while self._timers[0][-1].cancelled:
             heapq.heappop(self._timers)
         self.now = max(self.now, self._timers[0][0])
         while self._timers and self._timers[0][0] <= self.now:
