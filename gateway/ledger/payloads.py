@@ -1,8 +1,4 @@
-"""Stores an operation's arguments, result and other JSON, encrypted if the ledger has a key.
-
-A large payload is packed with its outline. A very large result is split into segments that are committed one by one,
-since one transaction of 60 MiB would keep every other write waiting for the disk.
-"""
+"""Stores an operation's arguments, result and other JSON, encrypted if the ledger has a key."""
 
 import contextlib
 import secrets
@@ -41,6 +37,8 @@ _large_results: WeakValueDictionary[str, JsonObject] = WeakValueDictionary()
 
 
 class _Packed(msgspec.Struct, array_like=True):
+    """A large payload, stored with its outline so that reading it needs no parsing."""
+
     outline: packing.Outline
     texts: list[bytes] = []
     segments: list[str] = []
@@ -64,6 +62,7 @@ def _encode_packed(payload: _Packed) -> bytes:
 async def store_ahead(write: Callable[..., Awaitable[None]], operation: str, data: bytes) -> None:
     """Commits the segments of a very large result, before the transaction that records the outcome.
 
+    One transaction of 60 MiB would keep every other write waiting for the disk.
     `write` is `Ledger.write`. If the ledger is down, the result is later recorded in one piece.
     """
     if not isinstance(data, Document) or len(data) <= 2 * _SEGMENT_BYTES:
