@@ -43,7 +43,7 @@ async def pooled(gateways, postgres):
         port = probe.getsockname()[1]
     file, database = Path(postgres.folder) / f"pgbouncer-{port}.ini", postgres.new_database().rpartition("/")[2]
     file.write_text(_SETTINGS.format(server=postgres.port, database=database, port=port))
-    # It will not run as root.
+    # PgBouncer will not run as root.
     with subprocess.Popen([program, "--quiet", file], user="postgres" if os.geteuid() == 0 else None) as process:
         try:
             await until(lambda: is_listening(port))

@@ -11,7 +11,7 @@ _TRIES = 4
 
 
 def errands(random):
-    """A few, drawn from few names, so that agents keep meeting each other's operations."""
+    """The choices are few, so that agents keep meeting each other's operations."""
     tools = random.sample([tool for tool in TOOLS if tool not in ("cancel", PROBE)], random.randint(1, 3))
     keyed = random.choice((0.1, 0.4, 0.9))
     principals = PRINCIPALS[: random.randint(1, 2)]
@@ -44,7 +44,7 @@ async def work(world, pool):
 
 
 async def pursue(world, errand):
-    """Calls until it has a result or gives up. The last answer, if there was one."""
+    """Calls until there is a result or the agent gives up. Returns the last answer, if there was one."""
     random, faults, answer = world.random, world.faults, None
     for _ in range(_TRIES):
         if faults.strikes("caller retries at once", errand.principal):

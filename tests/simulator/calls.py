@@ -61,23 +61,23 @@ class Request:
     errand: Errand
     made_at: int
     operation: object = None
-    """The operation that it was claimed for, if it was."""
+    """The operation that the request was claimed for, if any."""
     claimed_at: int | None = None
     """On the database's clock."""
     overdue: Callable = lambda: False
-    """Whether `absent_after` has passed since its attempt ended. By then it has landed and shows, or never will."""
+    """Whether `absent_after` has passed since the attempt ended. By then the effect shows, or never will."""
     objection: tuple | None = None
-    """The earlier operation that should have held it back, and why."""
+    """The earlier operation that should have held the request back, and why."""
     sent: bool = False
     in_transit: bool = False
     applied: bool = False
     cleared: bool = False
-    """The gateway has been given evidence that it had no effect."""
+    """The gateway has been given evidence that the request had no effect."""
     reply: dict | None = None
     disowned: bool = False
-    """Its caller was told that it changed nothing."""
+    """The caller was told that the request changed nothing."""
     hung_up: bool = False
-    """The gateway has seen its caller go."""
+    """The gateway has seen the caller hang up."""
     heard_before: list = field(default_factory=list)
 
     def __str__(self):

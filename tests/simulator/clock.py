@@ -8,7 +8,7 @@ _EPOCH = 1_800_000_000_000
 class WallClock:
     def __init__(self, scheduler):
         self._jumped_at = float("-inf")
-        """When it last jumped forward, on the monotonic clock."""
+        """When the clock last jumped forward, on the monotonic clock."""
         self._scheduler = scheduler
         self._offset = _EPOCH
         self._jumped = 0

@@ -59,7 +59,7 @@ async def call_again(world):
 
 
 def audit(world):
-    """The tables against the events that the oracle followed."""
+    """Compares the tables with the events that the oracle followed."""
     history = world.history
     world.oracle.heard()
     states = dict(history.rows("SELECT id, state FROM operations"))

@@ -6,7 +6,7 @@ STEPS = [
     f"{side} {step}" for step in ("claim commit", "send", "outcome commit", "delivery") for side in ("before", "after")
 ]
 
-# The chance of each at one opportunity.
+# The chance of each fault at one opportunity.
 CHANCES = {
     "caller retries at once": 0.15,
     "caller hangs up": 0.15,

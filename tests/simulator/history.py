@@ -27,22 +27,22 @@ class Operation:
     id: str
     run: str
     first: object = None
-    """The request that made it, whether that was sent or held."""
+    """The request that created the operation, whether it was sent or held."""
     state: str = "not_applied"
     states: set = field(default_factory=set)
-    """Every state that it has been in."""
+    """Every state that the operation has been in."""
     requests: list = field(default_factory=list)
-    """Those that were claimed for it."""
+    """The requests that were claimed for the operation."""
     names: list = field(default_factory=list)
     """Its first request's errand, and those of the calls that were given its result, each with its run."""
     told: bool = False
     """A caller has been given its present outcome."""
     ever_told: bool = False
-    """A caller has been told that it succeeded or errored."""
+    """A caller has been told that the operation succeeded or errored."""
     doubted: bool = False
-    """It has been unknown, and no caller has heard how that turned out."""
+    """The operation has been unknown, and no caller has heard how it turned out."""
     overruled: bool = False
-    """An operator or a probe has settled it."""
+    """An operator or a probe has settled the operation."""
     approved_until: int = 0
     answered_late: bool = False
 
@@ -59,7 +59,7 @@ class Operation:
         return any(request.sent and not request.cleared for request in self.requests)
 
     def key_holds(self, now):
-        """Whether it may be sent again under its forwarded key."""
+        """Whether the operation may be sent again under its forwarded key."""
         if not self.errand.deduplicated:
             return False
         return now < self.requests[0].claimed_at + parse_duration(self.errand.rule["forward_key"]["within"])

@@ -1,4 +1,4 @@
-"""Holds every send, commit, effect and answer against the promises, knowing what really happened upstream."""
+"""Checks every send, commit, effect and answer against the promises, knowing what really happened upstream."""
 
 from gateway.ledger.finish import PROBE
 from gateway.times import DAY
@@ -38,7 +38,7 @@ class Oracle:
         request.heard_before = self.heard()
 
     def heard(self):
-        """The successes that the ledger has as heard. It drops their guards, so each must really have been."""
+        """The successes that the ledger records as heard. It drops their guards, so a caller must have heard each."""
         rows = self._history.rows("SELECT id FROM operations WHERE heard AND state = 'succeeded'")
         heard = [self._operations[operation] for (operation,) in rows]
         for operation in heard:
