@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gateway.cli.bad_input import exit_on_bad_input
 from gateway.cli.operating import connected
 from gateway.cli.runs import SettleOption, fetch_record
 from gateway.cli.terminal import FAILED, WRONG_CALL, ConfigOption, JsonOption, fail, json_text, print_table, visible
@@ -44,24 +45,20 @@ def compare(
     json: JsonOption = False,
 ) -> None:
     """Hold a run's writes against what a person did. Exits with 1 unless the outcome is the same."""
-    from gateway.tools.authoring.files import BadInput
-    from gateway.tools.reliability.compare import ComparisonResult
+    from gateway.tools.reliability.compare import Conclusion
     from gateway.tools.reliability.compare import compare as compared
-    from gateway.tools.reliability.records import BadRecord
 
     if settle and _is_file(run):
         fail("--settle asks the gateway, so name the run and not a file")
     mark = {DecimalMark.POINT: ".", DecimalMark.COMMA: ",", None: None}[decimal]
-    try:
+    with exit_on_bad_input():
         sides = _side(run, principal, config, mark, settle=settle), _side(against, against_principal, config, mark)
         found = compared(*sides, ignore or ())
-    except (BadInput, BadRecord) as error:
-        fail(error)
     if json:
         print(json_text(found))
     else:
         _print(found)
-    raise typer.Exit(0 if found["outcome"] == ComparisonResult.SAME else FAILED)
+    raise typer.Exit(0 if found["outcome"] == Conclusion.SAME else FAILED)
 
 
 def _is_file(name: str) -> bool:

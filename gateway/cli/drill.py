@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import typer
 
+from gateway.cli.bad_input import exit_on_bad_input
 from gateway.cli.terminal import FAILED, ConfigOption, JsonOption, config_path, confirmed, fail, json_text, visible
 
 if TYPE_CHECKING:
@@ -117,14 +118,11 @@ def _seconds(option: str, text: str) -> float:
 
 
 def _load(given: Path | None) -> "Config":
-    from gateway.config.document import BadConfig
     from gateway.tools.drill.configuration import load_config
 
     path = config_path(given) or fail("there is no onceward.yaml here: name one with a test upstream, with -c FILE")
-    try:
+    with exit_on_bad_input():
         return load_config(path)
-    except BadConfig as error:
-        fail(error)
 
 
 def _url_variable(given: str, config: "Config") -> tuple[str, str]:

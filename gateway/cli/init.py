@@ -50,21 +50,20 @@ def init(
     from gateway.tools.authoring.files import BadInput
 
     try:
-        client = (
-            client_config.read_client_config(source)
-            if source
-            else _single_server(server or [], name, header or [], env or [])
-        )
-        adopted = initial_config.draft_config(client, output.absolute().parent)
+        if source:
+            client = client_config.read_client_config(source)
+        else:
+            client = _single_server(server or [], name, header or [], env or [])
+        draft = initial_config.draft_config(client, output.absolute().parent)
         with open(output, "x", encoding="utf-8", opener=owner_only) as file:
-            file.write(initial_config.config_text(adopted.surveyed, adopted.variables, accept=accept_annotations))
+            file.write(initial_config.config_text(draft.surveyed, draft.variables, accept=accept_annotations))
     except BadInput as error:
         fail(error)
     except FileExistsError:
         fail(_NO_OVERWRITING.format(output))
     except OSError as error:
         fail(f"cannot write {output}: {error.strerror}")
-    summary = _summary(adopted, output, accept_annotations)
+    summary = _summary(draft, output, accept_annotations)
     if json:
         print(json_text(summary))
     else:
@@ -92,7 +91,7 @@ def _single_server(words: list[str], name: str | None, headers: list[str], varia
     return ClientConfig({label: {"command": words[0], "args": words[1:], "env": env}}, Path.cwd())
 
 
-def _summary(adopted: "ConfigDraft", output: Path, accepted: bool) -> dict[str, Any]:
+def _summary(draft: "ConfigDraft", output: Path, accepted: bool) -> dict[str, Any]:
     return {
         "file": str(output),
         "upstreams": [
@@ -105,14 +104,14 @@ def _summary(adopted: "ConfigDraft", output: Path, accepted: bool) -> dict[str, 
                 "stderr": list(item.stderr),
                 "notes": list(item.server.notes),
             }
-            for item in adopted.surveyed
+            for item in draft.surveyed
         ],
-        "left_out": adopted.left_out,
+        "left_out": draft.left_out,
         "variables": [
             {"name": name, "meaning": variable.meaning, "set": name in os.environ}
-            for name, variable in adopted.variables.items()
+            for name, variable in draft.variables.items()
         ],
-        "client_config": adopted.client_config,
+        "client_config": draft.client_config,
     }
 
 

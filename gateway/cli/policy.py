@@ -1,13 +1,12 @@
 """`onceward policy`: check a policy, ask it about a call, and try it on calls that were made."""
 
-import contextlib
-from collections.abc import Generator
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gateway.cli.bad_input import exit_on_bad_input
 from gateway.cli.operating import connected
 from gateway.cli.terminal import (
     FAILED,
@@ -39,17 +38,6 @@ class FileKind(StrEnum):
 
 def _call_option(what: str) -> Any:
     return typer.Option(f"--{what}", metavar=what.upper(), help=f"The call's {what}.")
-
-
-@contextlib.contextmanager
-def _failing_on_bad_input() -> Generator[None]:
-    from gateway.config.document import BadConfig
-    from gateway.tools.authoring.files import BadInput
-
-    try:
-        yield
-    except (BadConfig, BadInput) as error:
-        fail(error)
 
 
 def _file(given: Path | None) -> Path:
@@ -131,7 +119,7 @@ def explain(
         fail(error)
     if not isinstance(parsed, dict) or jsonvalue.has_lone_surrogate(parsed):
         fail("""ARGUMENTS must be a JSON object, as in '{"order_id": 7}'""")
-    with _failing_on_bad_input():
+    with exit_on_bad_input():
         settings = load_rules(_file(config))
     name = _chosen_upstream(settings, upstream) or fail(f"choose with --upstream: {', '.join(settings.upstreams)}")
     found = authoring_explain.explain(settings.upstreams[name], Intent(principal, name, tool, parsed, run, key, step))
@@ -157,7 +145,7 @@ def replay(
     from gateway.tools.authoring import recordings
     from gateway.tools.authoring import replay as authoring_replay
 
-    with _failing_on_bad_input():
+    with exit_on_bad_input():
         config = load_rules(policy)
         recorded = recordings.read_calls(calls, config.upstreams, _chosen_upstream(config, upstream))
         recorded = recordings.with_expectations(recorded, expect) if expect else recorded
@@ -183,7 +171,7 @@ def pin(
     from gateway.config.load import load_file
     from gateway.tools.authoring import live, pinning
 
-    with _failing_on_bad_input():
+    with exit_on_bad_input():
         settings = load_file(_file(config))
         _chosen_upstream(settings, upstream)
         answers = live.list_tools_of(server for name, server in settings.upstreams.items() if upstream in (None, name))

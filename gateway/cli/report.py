@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gateway.cli.bad_input import exit_on_bad_input
 from gateway.cli.operating import connected, given
 from gateway.cli.runs import GroupOption, PrincipalOption, SettleOption, fetch_record
 from gateway.cli.terminal import FAILED, JsonOption, fail, json_text, owner_only, print_table, visible
@@ -81,10 +82,8 @@ def report(
 
     Any threshold turns the gate on, and then it exits with 1 unless every check passes.
     """
-    from gateway.tools.authoring.files import BadInput
     from gateway.tools.reliability.gate import Thresholds
     from gateway.tools.reliability.readers import read_trials
-    from gateway.tools.reliability.records import BadRecord
     from gateway.tools.reliability.report import report_on
 
     if files and settle:
@@ -99,14 +98,9 @@ def report(
     limits = {name: limit for name, limit in limits.items() if limit is not None}
     filters = given(group=group, task=task, variant=variant, principal=principal)
     rules = _rules(config) if config else None
-    try:
-        trials = (
-            [trial for trial in read_trials(files) if _matches(trial, filters)]
-            if files
-            else list(_fetch_trials(config, filters, settle=settle))
-        )
-    except (BadInput, BadRecord) as error:
-        fail(error)
+    with exit_on_bad_input():
+        read = read_trials(files) if files else _fetch_trials(config, filters, settle=settle)
+        trials = [trial for trial in read if _matches(trial, filters)]
     chosen = [f"{name} {value}" for name, value in filters.items()]
     if not trials:
         fail(f"no run matches {', '.join(chosen)}" if chosen else "there are no runs yet", FAILED)
@@ -130,13 +124,10 @@ def _by_k(thresholds: list[str] | None) -> dict[int, float] | None:
 
 
 def _rules(path: Path) -> "Config":
-    from gateway.config.document import BadConfig
     from gateway.config.load import load_rules
 
-    try:
+    with exit_on_bad_input():
         rules = load_rules(path)
-    except BadConfig as error:
-        fail(error)
     # It keeps only the policy files that the main file names.
     return replace(rules, files={**rules.files, path: path.read_bytes()}) if path.is_file() else rules
 

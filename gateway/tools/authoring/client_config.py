@@ -15,7 +15,7 @@ from gateway.config.credentials import is_secret_alone, looks_random
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.tools.authoring.files import BadInput, read_json
-from gateway.tools.authoring.variables import Variables, escape_references
+from gateway.tools.authoring.variables import Variables, literal
 
 _SHAPES = (("mcpServers",), ("servers",), ("mcp", "servers"), ("mcp.servers",))
 _URL_FIELDS = ("url", "serverUrl", "httpUrl")
@@ -82,15 +82,10 @@ def name_for(words: list[str]) -> str:
 
 
 def upstream_name(wanted: str, taken: Collection[str]) -> str:
-    unaccented = "".join(
-        letter for letter in unicodedata.normalize("NFKD", wanted) if not unicodedata.combining(letter)
-    )
+    unaccented = "".join(char for char in unicodedata.normalize("NFKD", wanted) if not unicodedata.combining(char))
     name = re.sub(r"[^A-Za-z0-9_.-]+", "-", unaccented).strip("_.-")[:90] or "server"
-    return next(
-        candidate
-        for candidate in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
-        if candidate not in taken
-    )
+    candidates = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 def server_from(name: str, entry: Json, workspace: Path, variables: Variables) -> ServerEntry:
@@ -124,9 +119,7 @@ def _stdio(name: str, entry: JsonObject, workspace: Path, variables: Variables) 
     return {
         "command": [variables.program(program, name), *variables.arguments(words, name, program)],
         "env": env,
-        "cwd": cwd
-        if cwd.startswith(("${", "~"))
-        else os.path.normpath(os.path.join(escape_references(str(workspace)), cwd)),
+        "cwd": cwd if cwd.startswith(("${", "~")) else os.path.normpath(os.path.join(literal(str(workspace)), cwd)),
     }
 
 

@@ -14,11 +14,11 @@ from gateway.config.rules import Effect, Policy
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.text import escaped
-from gateway.tools.authoring import client_config, live, patterns
-from gateway.tools.authoring.client_config import ClientConfig, ServerEntry
+from gateway.tools.authoring import live, patterns
+from gateway.tools.authoring.client_config import ClientConfig, ServerEntry, gateway_entries, server_from, upstream_name
 from gateway.tools.authoring.files import BadInput
 from gateway.tools.authoring.review import named_rules
-from gateway.tools.authoring.variables import Variable, Variables, escape_references
+from gateway.tools.authoring.variables import Variable, Variables, literal
 from gateway.tools.authoring.yaml_text import scalar
 
 LISTEN = "127.0.0.1:8484"
@@ -52,6 +52,9 @@ budgets:
 # be polled `poll: true`. Where several agents share this gateway and name no runs, set `unnamed_runs: false`.
 loops: {{warn: 3, block: 5, unnamed_runs: true}}
 """
+_ENOUGH_SHARED_TOOLS = 5
+_SHORTEST_SECRET = 4
+_GATEWAY_URLS = tuple(f"http://{host}:{LISTEN.partition(':')[2]}/" for host in ("127.0.0.1", "localhost"))
 
 
 @dataclass(frozen=True)
@@ -114,9 +117,6 @@ def _comment(text: str) -> str:
     return f"# {escaped(text)}"
 
 
-_ENOUGH_SHARED_TOOLS = 5
-
-
 def load_presets() -> dict[str, Policy]:
     names = (f"{PRESET}{path.stem}" for path in sorted(shipped.folder("policies").glob("*.yaml")))
     return {name: load_rules(Path(name)).upstreams[LONE_POLICY].policy for name in names}
@@ -131,10 +131,6 @@ def matching_preset(presets: dict[str, Policy], tools: Collection[str]) -> str |
         if 2 * shared > len(tools) and (2 * shared > len(names) or shared >= _ENOUGH_SHARED_TOOLS):
             overlaps[preset] = shared
     return max(overlaps, key=overlaps.__getitem__, default=None)
-
-
-_SHORTEST_SECRET = 4
-_GATEWAY_URLS = tuple(f"http://{host}:{LISTEN.partition(':')[2]}/" for host in ("127.0.0.1", "localhost"))
 
 
 @dataclass(frozen=True)
@@ -156,9 +152,9 @@ def draft_config(client: ClientConfig, folder: Path, environment: Mapping[str, s
     loaded: dict[str, UpstreamConfig | str] = {}
     left_out = {}
     for label, entry in client.entries.items():
-        name, before = client_config.upstream_name(label, loaded), dict(variables.found)
+        name, before = upstream_name(label, loaded), dict(variables.found)
         try:
-            server = client_config.server_from(name, entry, client.workspace, variables)
+            server = server_from(name, entry, client.workspace, variables)
             loaded[name] = _load_server(server, variables.found, environment)
             servers[label] = server
         except ValueError as error:
@@ -174,13 +170,12 @@ def draft_config(client: ClientConfig, folder: Path, environment: Mapping[str, s
             case dict(tools):
                 surveyed.append(_survey(server, tools, presets))
             case live.ListingFailure(cause, stderr):
-                surveyed.append(
-                    SurveyedServer(server, cause, stderr=tuple(_masked(line, variables.found) for line in stderr))
-                )
+                masked = tuple(_masked(line, variables.found) for line in stderr)
+                surveyed.append(SurveyedServer(server, cause, stderr=masked))
             case why:
                 surveyed.append(SurveyedServer(server, str(why)))
     urls = {label: f"http://{LISTEN}/mcp/{server.name}" for label, server in servers.items()}
-    return ConfigDraft(surveyed, left_out, variables.found, client_config.gateway_entries(client, urls))
+    return ConfigDraft(surveyed, left_out, variables.found, gateway_entries(client, urls))
 
 
 def _load_server(
@@ -189,10 +184,8 @@ def _load_server(
     """The server as the gateway would load it, or which variable is still unset. Raises ValueError if it is invalid."""
     if server.settings.get("url", "").startswith(_GATEWAY_URLS):
         raise ValueError("its URL is the gateway's own")
-    environment = {
-        **outer,
-        **{name: variable.value for name, variable in variables.items() if variable.value is not None},
-    }
+    known = {name: variable.value for name, variable in variables.items() if variable.value is not None}
+    environment = {**outer, **known}
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / "onceward.yaml"
         path.write_text("\n".join(["upstreams:", *_server_lines(server)]), encoding="utf-8")
@@ -214,7 +207,7 @@ def _masked(line: str, variables: Mapping[str, Variable]) -> str:
 
 def _without_default_cwd(folder: Path, server: ServerEntry) -> ServerEntry:
     """Drops a `cwd` that is the file's folder: that is the default, and the file can then move with its project."""
-    if server.settings.get("cwd") != escape_references(str(folder)):
+    if server.settings.get("cwd") != literal(str(folder)):
         return server
     return replace(server, settings={name: value for name, value in server.settings.items() if name != "cwd"})
 

@@ -15,6 +15,9 @@ from gateway.upstreams.stdio.child import SEE_THE_LOG
 
 # Node prints its cause above a stack and a version.
 _MOST_LINES = 20
+Tools = dict[str, list[JsonObject]]
+"""By tool name, the definition that the server lists in each protocol era."""
+_AT_ONCE = 4
 
 
 class _StderrTails(logging.Handler):
@@ -45,12 +48,6 @@ def _capture_stderr() -> Generator[_StderrTails]:
     finally:
         log.setLevel(level)
         log.removeHandler(handler)
-
-
-Tools = dict[str, list[JsonObject]]
-"""By tool name, the definition that the server lists in each protocol era."""
-
-_AT_ONCE = 4
 
 
 @dataclass(frozen=True)

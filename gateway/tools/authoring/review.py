@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from gateway.catalog.listing import rule_for_listed
-from gateway.config.checks import Probe, Tier, Undo
 from gateway.config.conditions import Expression
 from gateway.config.config import Config, UpstreamConfig
 from gateway.config.load import PRESET
 from gateway.config.rules import ArgumentPath, Effect, OnUnknown, Policy, Rule
+from gateway.features.approvals.settings import Tier
+from gateway.features.probes.settings import Probe
+from gateway.features.undo.settings import Undo
 from gateway.protocol.jsonvalue import Json, as_object
 from gateway.tools.authoring import patterns
 from gateway.tools.authoring.explain import CEL_STRING, as_written, settings_of, variables_in
@@ -23,6 +25,10 @@ _CALL_FIELDS = ("before", "verify", "undo")
 _NO_OPERATION = {Effect.READ, Effect.DENY}
 _FOR_EVERY_CALL = ("mode", "poll", "capture", "sensitive", "tier", "allow", "owners")
 _ONLY_FOR_ONCE = ("many_per_step", "on_unknown")
+# A name that a bracket follows is a method, as in args.path.startsWith("/").
+_STEP = re.compile(rf"\.([A-Za-z_]\w*+)(?!\s*\()|\[({CEL_STRING})\]")
+_MENTION = re.compile(rf"{CEL_STRING}|(?<![\w.])(?P<root>(?:earlier\.)?args)(?P<steps>(?:{_STEP.pattern})+)")
+_OPEN_ENDED = ("additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref")
 
 
 @dataclass(frozen=True)
@@ -35,9 +41,8 @@ class PolicyFinding:
 
 
 def check_files(config: Config) -> list[PolicyFinding]:
-    return _actionable(
-        config, {name: list(_check_policy(upstream.policy)) for name, upstream in config.upstreams.items()}
-    )
+    found = {name: list(_check_policy(upstream.policy)) for name, upstream in config.upstreams.items()}
+    return _actionable(config, found)
 
 
 def _actionable(config: Config, found: Mapping[str, list[PolicyFinding]]) -> list[PolicyFinding]:
@@ -106,9 +111,8 @@ def _dead_cases(name: str, rule: Rule) -> Iterator[PolicyFinding]:
             text = f"this case never applies, because the one at {winner.origin} matches first (remove or move it)"
             yield PolicyFinding("dead_case", case.origin, name, text)
         elif when.source == "false":
-            yield PolicyFinding(
-                "dead_case", case.origin, name, "this case never applies, because its condition is false"
-            )
+            text = "this case never applies, because its condition is false"
+            yield PolicyFinding("dead_case", case.origin, name, text)
         earlier.setdefault(when.source, case)
 
 
@@ -119,9 +123,8 @@ def _ignored_fields(name: str, rule: Rule) -> Iterator[PolicyFinding]:
             if value is OnUnknown.HOLD_RUN and variant.tier is Tier.HIGH:
                 # The tier set it, so there may be nothing to remove.
                 continue
-            inheriting = (
-                [other for other in rule.variants if getattr(other, field) == value] if variant is rule else [variant]
-            )
+            cases = rule.variants if variant is rule else [variant]
+            inheriting = [case for case in cases if getattr(case, field) == value]
             if value != getattr(Rule(), field) and all(_ignores(case.effect, field) for case in inheriting):
                 text = f"{field} does nothing where the effect is {variant.effect} (remove it, or change the effect)"
                 yield PolicyFinding("ignored_field", variant.origin, name, text)
@@ -150,9 +153,8 @@ def _useless_releases(name: str, rule: Rule, policy: Policy) -> Iterator[PolicyF
     for tool in dict.fromkeys(tool for variant in rule.variants for tool, _ in variant.released_by):
         releasing = policy.rule_for(tool)
         if patterns.is_pattern(tool):
-            yield PolicyFinding(
-                "idle_release", rule.origin, name, f"released_by takes exact names, and {tool} is a pattern"
-            )
+            text = f"released_by takes exact names, and {tool} is a pattern"
+            yield PolicyFinding("idle_release", rule.origin, name, text)
         elif all(variant.effect in _NO_OPERATION for variant in releasing.variants):
             text = f"{tool} never releases it, because only a write can, and its effect is {releasing.effect}"
             yield PolicyFinding("idle_release", rule.origin, name, text)
@@ -166,12 +168,6 @@ def _ties(rules: Mapping[str, Rule], policy: Policy) -> Iterator[PolicyFinding]:
             yield PolicyFinding("tie", rules[second].origin, second, text)
 
 
-# A name that a bracket follows is a method, as in args.path.startsWith("/").
-_STEP = re.compile(rf"\.([A-Za-z_]\w*+)(?!\s*\()|\[({CEL_STRING})\]")
-_MENTION = re.compile(rf"{CEL_STRING}|(?<![\w.])(?P<root>(?:earlier\.)?args)(?P<steps>(?:{_STEP.pattern})+)")
-_OPEN_ENDED = ("additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref")
-
-
 def check_live(config: Config) -> list[PolicyFinding]:
     found, listed = {}, list_tools_of(config.upstreams.values())
     reached = {name: tools for name, tools in listed.items() if not isinstance(tools, ListingFailure)}
@@ -180,11 +176,8 @@ def check_live(config: Config) -> list[PolicyFinding]:
         if isinstance(tools, ListingFailure):
             found[name] = [PolicyFinding("unreachable", None, None, f"cannot list the tools of {name}: {tools}")]
         else:
-            found[name] = [
-                *_unclassified(upstream, tools),
-                *_schema_mismatches(upstream, tools),
-                *_uncallable(config, name, reached),
-            ]
+            found[name] = [*_unclassified(upstream, tools), *_schema_mismatches(upstream, tools)]
+            found[name] += _uncallable(config, name, reached)
     return _actionable(config, found)
 
 
@@ -192,9 +185,8 @@ def _unclassified(upstream: UpstreamConfig, tools: Tools) -> Iterator[PolicyFind
     for name, (tool, *_) in tools.items():
         rule = rule_for_listed(upstream.policy, tool, trusted=upstream.trust_annotations)
         if rule.conflict:
-            yield PolicyFinding(
-                "tie", rule.origin, name, f"it is denied, because {' and '.join(rule.conflict)} tie for it"
-            )
+            text = f"it is denied, because {' and '.join(rule.conflict)} tie for it"
+            yield PolicyFinding("tie", rule.origin, name, text)
         # `default: deny` is a decision about every other tool, and so are annotations that are trusted.
         elif rule is upstream.policy.default and rule.effect is not Effect.DENY:
             text = f"no rule of {upstream.name} names it, so it is {rule.effect} (give it an effect under tools)"
@@ -204,9 +196,8 @@ def _unclassified(upstream: UpstreamConfig, tools: Tools) -> Iterator[PolicyFind
 def _schema_mismatches(upstream: UpstreamConfig, tools: Tools) -> Iterator[PolicyFinding]:
     for name, rule in named_rules(upstream.policy):
         if not any(patterns.matches(name, tool) for tool in tools):
-            yield PolicyFinding(
-                "no_such_tool", rule.origin, name, f"{upstream.name} has no such tool{_hint(name, tools)}"
-            )
+            text = f"{upstream.name} has no such tool{_hint(name, tools)}"
+            yield PolicyFinding("no_such_tool", rule.origin, name, text)
         governed = [tool for tool in tools if upstream.policy.rule_for(tool) is rule]
         for other in sorted({tool for variant in rule.variants for tool, _ in variant.released_by} - tools.keys()):
             text = f"released_by names {other}, which {upstream.name} does not have{_hint(other, tools)}"

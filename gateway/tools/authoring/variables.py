@@ -7,15 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gateway.config import credentials
-from gateway.config.credentials import (
-    REFERENCE,
-    URL,
-    ArgumentKind,
-    CommandArgument,
-    holds_a_secret,
-    looks_random,
-    names_a_secret,
-)
+from gateway.config.credentials import REFERENCE, URL, ArgumentKind, holds_a_secret, looks_random, names_a_secret
 
 _ENV_REFERENCE = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
 _SCHEME = re.compile(r"(?:(?:Bearer|Basic|Token) +)?", re.IGNORECASE)
@@ -30,7 +22,8 @@ class Variable:
     """Known only while `init` runs, to ask the server for its tools."""
 
 
-def escape_references(text: str) -> str:
+def literal(text: str) -> str:
+    """Escapes `${`, so that the loader reads no variable in the text."""
     return text.replace("${", "$${")
 
 
@@ -52,9 +45,7 @@ class Variables:
 
     def plain(self, text: str) -> str:
         parts = self._parts(text)
-        return "".join(
-            self._reference(part, secret=False) if refers else escape_references(part) for part, refers in parts
-        )
+        return "".join(self._reference(part, secret=False) if refers else literal(part) for part, refers in parts)
 
     def secret(self, text: str, names: Sequence[str], meaning: str) -> str:
         """Replaces the text by variables, except for a leading `Bearer` and the punctuation between references."""
@@ -63,12 +54,10 @@ class Variables:
         meaning += f', without "{scheme.strip()}"' if scheme else ""
         meaning = f"a fixed part of {meaning}" if len(parts) > 1 else meaning
 
-        def hidden(part: str) -> str:
+        def hide(part: str) -> str:
             return part if len(parts) > 1 and re.fullmatch(r"[ :/,;=@-]+", part) else self.add(names, meaning, part)
 
-        return scheme + "".join(
-            self._reference(part, secret=True) if is_reference else hidden(part) for part, is_reference in parts
-        )
+        return scheme + "".join(self._reference(part, secret=True) if refers else hide(part) for part, refers in parts)
 
     def setting(self, name: str, text: str, names: Sequence[str], meaning: str) -> str:
         """Converts the value of a variable or a header, which is a secret unless it is clearly a setting."""
@@ -125,11 +114,9 @@ class Variables:
     def arguments(self, words: Sequence[str], owner: str, program: str = "") -> Iterator[str]:
         command = [program, *map(self._with_editor_variables, words)]
         for position, argument in enumerate(credentials.classify_arguments(command), 1):
-            yield escape_references(argument.prefix) + self._argument_value(
-                argument, owner, f"argument {position} of {owner}"
-            )
+            yield literal(argument.prefix) + self._argument_value(argument, owner, f"argument {position} of {owner}")
 
-    def _argument_value(self, argument: CommandArgument, owner: str, place: str) -> str:
+    def _argument_value(self, argument: credentials.CommandArgument, owner: str, place: str) -> str:
         value, name, names = argument.value, argument.name, [f"{owner}_{argument.name or 'ARGUMENT'}"]
         meaning = f"the value of {place}" if argument.prefix else place
         match argument.kind:

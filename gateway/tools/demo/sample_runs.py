@@ -6,16 +6,12 @@ from typing import Any
 
 from mcp import Client
 
-from gateway.tools.demo import services as demo_services
 from gateway.tools.demo.services import DemoServices, ToolAnswer, call_tool, connected, operator_request
 from gateway.tools.demo.shop import Disconnect, Forget
 
 _PRICE = 40
 _POLL_SECONDS = 0.1
-_TRIALS = (
-    ("large-model", (_PRICE, _PRICE, _PRICE, _PRICE)),
-    ("small-model", (_PRICE, 4, _PRICE, 400)),
-)
+_TRIALS = (("large-model", (_PRICE, _PRICE, _PRICE, _PRICE)), ("small-model", (_PRICE, 4, _PRICE, 400)))
 """Each variant of one task, and what its scripted agent charges in each try."""
 
 
@@ -32,7 +28,7 @@ class _ScriptedRun:
     async def call(self, tool: str, reason: str | None = None, **arguments: Any) -> ToolAnswer:
         usage = {"model": self.model, "input_tokens": 9000, "cache_read_tokens": 6000, "output_tokens": 350}
         meta = {"onceward/usage": usage} | ({"onceward/reason": reason} if reason else {})
-        return await demo_services.call_tool(self.client, self.name, tool, {"order": self.order, **arguments}, meta)
+        return await call_tool(self.client, self.name, tool, {"order": self.order, **arguments}, meta)
 
     async def request(self, method: str, route: str = "", **body: Any) -> dict[str, Any]:
         return await operator_request(self.services, method, f"/v1/runs/{self.name}{route}", body or None)
@@ -72,10 +68,8 @@ async def add_sample_runs(services: DemoServices) -> None:
 
 
 async def _is_contradicted(services: DemoServices, answer: ToolAnswer) -> bool:
-    return bool(
-        (await operator_request(services, "GET", f"/v1/operations/{answer.receipt['operation']}"))["check"]
-        == "contradicted"
-    )
+    operation = await operator_request(services, "GET", f"/v1/operations/{answer.receipt['operation']}")
+    return bool(operation["check"] == "contradicted")
 
 
 async def _is_overdue(run: _ScriptedRun) -> bool:

@@ -97,9 +97,8 @@ async def approval(services: DemoServices) -> ScenarioResult:
         held = await call_tool(client, f"refund-{order}", "refund", {"order": order})
         early, path = services.shop.refunds.count(order), f"/v1/approvals/{held.receipt['operation']}"
         shown = await operator_request(services, "GET", path)
-        await operator_request(
-            services, "POST", path, {"decision": "approve", "digest": shown["digest"], "note": "The order is paid."}
-        )
+        decision = {"decision": "approve", "digest": shown["digest"], "note": "The order is paid."}
+        await operator_request(services, "POST", path, decision)
         retry = await call_tool(client, f"refund-{order}", "refund", {"order": order})
     state, refunds = shown["state"], services.shop.refunds.count(order)
     change = f"${state['dollars']} {state['status']} now, {shown['planned_change']['status']} afterwards"

@@ -28,6 +28,7 @@ _PRICES = {
     "large-model": {"input": "3", "output": "15", "cache_read": "0.3"},
     "small-model": {"input": "0.25", "output": "1.25", "cache_read": "0.03"},
 }
+_Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,6 @@ async def start_services() -> AsyncGenerator[DemoServices]:
             # The demo's spans do not belong in the user's collector.
             async with server.running(config, exporting=False) as gateway:
                 yield DemoServices(shop, shop_url, gateway.url, token)
-
-
-_Json = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,9 @@ from gateway.protocol.jsonvalue import as_object
 from gateway.times import MINUTE
 from gateway.tools.drill.faults import Fault
 
+LOOPBACK = Address("127.0.0.1", 0)
+_LEFT_OUT = ("listen", "ledger", "webhooks", "tls", "public_url", "allowed_hosts")
+
 
 class CannotDrill(Exception):
     """The drill cannot go on. The message names the cause and the next step."""
@@ -54,16 +57,10 @@ def matches_any(tool: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(tool, pattern) for pattern in patterns)
 
 
-LOOPBACK = Address("127.0.0.1", 0)
-
-_LEFT_OUT = ("listen", "ledger", "webhooks", "tls", "public_url", "allowed_hosts")
-
-
 def safe_environment() -> dict[str, str]:
     """This process's environment, without the real gateway's operator token and ledger key."""
-    return {
-        name: value for name, value in os.environ.items() if name not in (OPERATOR_TOKEN_VARIABLE, LEDGER_KEY_VARIABLE)
-    }
+    private = (OPERATOR_TOKEN_VARIABLE, LEDGER_KEY_VARIABLE)
+    return {name: value for name, value in os.environ.items() if name not in private}
 
 
 def load_config(path: Path) -> Config:
@@ -87,9 +84,8 @@ def load_config(path: Path) -> Config:
         if not any(problem.location[: len(location)] == location for location in replaced)
     ]
     own = safe_environment() | {OPERATOR_TOKEN_VARIABLE: secrets.token_hex(16)}
-    return load.load_document(
-        document, path.absolute().parent, load.Overrides(LOOPBACK, ledger_url(Path(os.devnull))), own
-    )
+    overrides = load.Overrides(LOOPBACK, ledger_url(Path(os.devnull)))
+    return load.load_document(document, path.absolute().parent, overrides, own)
 
 
 def ledger_url(path: Path) -> str:

@@ -6,8 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from gateway.tools.drill import writes
-from gateway.tools.drill.writes import RelayedWrite
+from gateway.tools.drill.writes import RelayedWrite, effects_of
 
 
 class Fault(StrEnum):
@@ -119,5 +118,5 @@ class Injector:
         if self.faulted_write or self._aim is None or (target := self._aim.target) is None:
             return None
         same = [other for other in self._writes if (other.upstream, other.tool) == (target.upstream, target.tool)]
-        before = writes.effects_of(other for other in same if other is not write)
+        before = effects_of(other for other in same if other is not write)
         return self._aim.fault if write in same and len(before) >= target.nth else None

@@ -23,14 +23,17 @@ from gateway.operator.resolutions import revision_of
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.runs.steps import Status
-from gateway.tools.drill import configuration, writes
-from gateway.tools.drill import writes as drill_writes
-from gateway.tools.drill.configuration import CannotDrill, DrillOptions
-from gateway.tools.drill.writes import Content, RelayedWrite, WriteClassifier, WriteStatus
+from gateway.tools.drill.configuration import CannotDrill, DrillOptions, ledger_url
+from gateway.tools.drill.writes import Content, RelayedWrite, WriteClassifier, WriteStatus, content_of, effects_of
 
 _MOST_OPERATIONS = 1_000_000
 _CONFLICT = 409
 _UNSETTLED = (State.HELD, State.SENT, State.UNKNOWN)
+_HAPPENED = (Status.EXECUTED, Status.PENDING_CANCEL, Status.COMPENSATED, State.SUCCEEDED, State.RELEASED)
+_MAY_HAVE_HAPPENED = (State.UNKNOWN, State.SENT, State.ERRORED, State.AWAITING_INPUT)
+_NOTE = {"note": "This is a drill."}
+# The reconciler asks a probe a little after it is due.
+_PROBE_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class LedgerEntry:
     run: str
     intent: Intent
     rule: Rule
-    content: writes.Content
+    content: Content
 
 
 class GatewayApi:
@@ -52,11 +55,8 @@ class GatewayApi:
         self._url = url
         self._http = http
         self._ledger = ledger
-        self._tokens = {
-            principal.name: principal.token
-            for principal in reversed(config.principals)
-            if principal.role is not Role.AGENT
-        }
+        people = [principal for principal in config.principals if principal.role is not Role.AGENT]
+        self._tokens = {person.name: person.token for person in reversed(people)}
         self._token = next(principal.token for principal in config.principals if principal.role is Role.OPERATOR)
         self._intents: dict[str, Intent] = {}
 
@@ -83,7 +83,7 @@ class GatewayApi:
     def _with_content(self, stored: queries.StoredOperation) -> LedgerEntry:
         intent = self._intents[stored.operation.id]
         rule = self._classifier.rule_for(intent.upstream, intent.tool, intent.arguments)
-        content = writes.content_of(intent.upstream, intent.tool, intent.arguments, rule)
+        content = content_of(intent.upstream, intent.tool, intent.arguments, rule)
         return LedgerEntry(stored.operation, stored.run, intent, rule, content)
 
     async def runs(self) -> list[JsonObject]:
@@ -151,13 +151,9 @@ async def gateway_api(
     async with (
         # No connection is kept, since the gateway may be killed between two requests.
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as http,
-        contextlib.aclosing(Ledger(database_at(configuration.ledger_url(ledger_file)))) as ledger,
+        contextlib.aclosing(Ledger(database_at(ledger_url(ledger_file)))) as ledger,
     ):
         yield GatewayApi(config, classifier, url, http, ledger)
-
-
-_HAPPENED = (Status.EXECUTED, Status.PENDING_CANCEL, Status.COMPENSATED, State.SUCCEEDED, State.RELEASED)
-_MAY_HAVE_HAPPENED = (State.UNKNOWN, State.SENT, State.ERRORED, State.AWAITING_INPUT)
 
 
 def _sheet_errors(
@@ -184,9 +180,8 @@ def _sheet_errors(
             )
     for content, entry in {entry.content: entry for entry in entries}.items():
         if done[content] > possible[content]:
-            call = RelayedWrite(entry.intent.upstream, entry.intent.tool, entry.intent.arguments, entry.rule).shown(
-                config
-            )
+            intent = entry.intent
+            call = RelayedWrite(intent.upstream, intent.tool, intent.arguments, entry.rule).shown(config)
             yield (
                 f"the sheet has {call} as executed {_times(done[content])}, and the upstream got "
                 f"{possible[content] or 'none'}{_faulty_probe(content, entries, State.SUCCEEDED)}"
@@ -197,7 +192,7 @@ def _took_effect(entry: LedgerEntry, entries: Sequence[LedgerEntry], writes: Seq
     """Whether an unknown operation took effect, or None if the relay cannot tell either."""
     alike = [write for write in writes if write.content == entry.content]
     others = sum(other.content == entry.content and other.operation.state in _HAPPENED for other in entries)
-    if len(drill_writes.effects_of(alike)) > others:
+    if len(effects_of(alike)) > others:
         return True
     return None if any(write.status in (WriteStatus.PENDING, WriteStatus.IN_DOUBT) for write in alike) else False
 
@@ -206,23 +201,16 @@ def _statuses(sheets: Sequence[JsonObject], entries: Sequence[LedgerEntry]) -> d
     """The status of each operation. A row has the status of one; its other tries, and undos, go by their states."""
     rows = [row for sheet in sheets for row in (*sheet["steps"], *sheet["unplanned"])]
     listed = {name for row in rows for name in row["operations"]}
-    states = {
-        entry.operation.id: entry.operation.state
-        for entry in entries
-        if entry.operation.id in listed or entry.operation.undoes
-    }
+    operations = (entry.operation for entry in entries)
+    states = {operation.id: operation.state for operation in operations if operation.id in listed or operation.undoes}
     return {**states, **{row["operation"]: row["status"] for row in rows if row["operation"]}}
 
 
 def _faulty_probe(content: Content, entries: Sequence[LedgerEntry], state: State) -> str:
     """Names the faulty probe, if one settled the operation. One with no owner was settled by a probe."""
     for entry in entries:
-        if (
-            entry.content == content
-            and entry.operation.state is state
-            and entry.operation.owner is None
-            and entry.rule.verify
-        ):
+        operation = entry.operation
+        if entry.content == content and operation.state is state and operation.owner is None and entry.rule.verify:
             wrong = "`applied`" if state is State.SUCCEEDED else "`absent` or `absent_after`"
             return f": {wrong} is wrong in the `verify` at {entry.rule.origin}"
     return ""
@@ -230,11 +218,6 @@ def _faulty_probe(content: Content, entries: Sequence[LedgerEntry], state: State
 
 def _times(count: int) -> str:
     return {1: "once", 2: "twice"}.get(count, f"{count} times")
-
-
-_NOTE = {"note": "This is a drill."}
-# The reconciler asks a probe a little after it is due.
-_PROBE_SECONDS = 2
 
 
 class ScriptedOperator:
@@ -265,7 +248,7 @@ class ScriptedOperator:
             await self._api.request("POST", path, query, _NOTE)
 
     async def audit(self, *, refresh: bool = False) -> list[JsonObject]:
-        effects = writes.effects_of(self._writes)
+        effects = effects_of(self._writes)
         sheets = await self._api.sheets(refresh=refresh)
         found = _sheet_errors(self._config, sheets, await self._api.operations(), effects, self._writes)
         self.sheet_errors |= dict.fromkeys(found)
@@ -276,11 +259,8 @@ class ScriptedOperator:
 
         While the agent runs, it first gets `--delay` to show what it does without help.
         """
-        wait_seconds, entries, pending = (
-            self._options.delay if agent_waits else 0,
-            await self._api.open_operations(),
-            False,
-        )
+        wait_seconds = self._options.delay if agent_waits else 0
+        entries, pending = await self._api.open_operations(), False
         for entry in entries:
             if entry.operation.state is State.HELD:
                 await self._approve(entry)

@@ -18,8 +18,7 @@ import uvloop
 from gateway import server
 from gateway.config.config import Config
 from gateway.telemetry import logs
-from gateway.tools.drill import configuration
-from gateway.tools.drill.configuration import CannotDrill
+from gateway.tools.drill.configuration import LOOPBACK, CannotDrill, behind_relay
 from gateway.upstreams.stdio.reaper import signal_group
 from gateway.upstreams.stdio.reaper_process import Custody
 
@@ -27,6 +26,9 @@ LEDGER_FILE = "ledger.db"
 _GATEWAY_LOG = "gateway.log"
 
 _READY = "ready"
+_POLL_SECONDS = 0.02
+_GRACE_SECONDS = 2
+_TAIL_BYTES, _TAIL_LINES, _LONGEST_LINE = 8192, 8, 200
 
 
 class GatewayLauncher:
@@ -109,17 +111,17 @@ def _serve_requests(pipe: Connection, config: Config) -> None:
             if request is None:
                 continue
             folder, relay_url = request
-            trial_config = configuration.behind_relay(config, folder / LEDGER_FILE, relay_url)
+            trial_config = behind_relay(config, folder / LEDGER_FILE, relay_url)
             try:
                 if folder != current_folder:
                     listener.close()
-                    current_folder, listener = folder, server.listen(configuration.LOOPBACK)
+                    current_folder, listener = folder, server.listen(LOOPBACK)
                     empty_ledger = _create_ledger(trial_config, folder, empty_ledger)
                 pid, problem = _start_gateway(trial_config, folder, listener, pipe)
             except (server.CannotStart, OSError) as error:
                 pipe.send(("", str(error)))
                 continue
-            pipe.send((f"http://{configuration.LOOPBACK.host}:{listener.getsockname()[1]}", problem))
+            pipe.send((f"http://{LOOPBACK.host}:{listener.getsockname()[1]}", problem))
     except (EOFError, OSError):
         pass
     finally:
@@ -168,11 +170,6 @@ def _start_gateway(config: Config, folder: Path, listener: socket.socket, pipe: 
         except EOFError:
             message = "its process died"
     return pid, None if message == _READY else message
-
-
-_POLL_SECONDS = 0.02
-_GRACE_SECONDS = 2
-_TAIL_BYTES, _TAIL_LINES, _LONGEST_LINE = 8192, 8, 200
 
 
 class Program:

@@ -110,9 +110,7 @@ class Relay:
                     status = WriteStatus.NO_EFFECT
                 await self._record_response(session, received)
                 response = web.Response(status=reply.status, headers=_headers_of(reply), body=whole)
-                response.headers.extend(
-                    ("www-authenticate", challenge.decode("latin-1")) for challenge in reply.challenges
-                )
+                response.headers.extend(("www-authenticate", value.decode("latin-1")) for value in reply.challenges)
                 return response
         except NotSent as error:
             status, self.unreachable = WriteStatus.NO_EFFECT, f"{name} failed: {error}"

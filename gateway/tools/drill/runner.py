@@ -15,14 +15,15 @@ from gateway.core.identity import differing_fields
 from gateway.core.operation import State
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.telemetry.logs import JsonLines
-from gateway.tools.drill import processes
 from gateway.tools.drill.configuration import CannotDrill, DrillOptions, matches_any
 from gateway.tools.drill.duplicates import Difference, advise, compare
 from gateway.tools.drill.faults import Fault, Target, schedule
+from gateway.tools.drill.processes import describe_exit, gateway_launcher
 from gateway.tools.drill.trial import DrillContext, DrillTrial, TrialResult
 from gateway.tools.drill.writes import RelayedWrite, WriteStatus
 from gateway.upstreams.stdio.reaper_process import Custody
 
+PASSED, FAILED, NOT_FIRED = "passed", "failed", "not_fired"
 OnVerdict = Callable[[JsonObject], None]
 
 
@@ -34,9 +35,9 @@ class Interrupted(Exception):
 def run_drill(config: Config, options: DrillOptions, on_verdict: OnVerdict) -> JsonObject:
     """Runs the drill and returns its report. Raises CannotDrill or Interrupted. No process is left behind."""
     folder = options.keep or Path(tempfile.mkdtemp(prefix="onceward-drill-"))
-    with processes.gateway_launcher(config, None if options.keep else folder) as gateways:
+    with gateway_launcher(config, None if options.keep else folder) as launcher:
         _log_to(folder / "relay.log")
-        trials = asyncio.run(_run_until_signal(DrillContext(config, options, folder, gateways, Custody()), on_verdict))
+        trials = asyncio.run(_run_until_signal(DrillContext(config, options, folder, launcher, Custody()), on_verdict))
     passed = all(trial["verdict"] == PASSED for trial in trials)
     return {"passed": passed, "seed": options.seed, "clean": trials[0], "trials": trials[1:]}
 
@@ -70,20 +71,20 @@ async def _run_until_signal(context: DrillContext, on_verdict: OnVerdict) -> lis
 
 
 async def _run_trials(context: DrillContext, on_verdict: OnVerdict) -> list[JsonObject]:
-    config, options = context.config, context.options
+    options = context.options
     # Not from the seed: an upstream may remember ids that an agent built from the names of an earlier drill's runs.
     prefix = f"drill-{secrets.token_hex(3)}"
     clean = await DrillTrial(context, f"{prefix}-0-clean", None, None).run()
-    judged = [judge(config, options, clean, clean)]
+    judged = [_judge(context, clean, clean)]
     if not (clean.effects.writes or clean.unapproved):
-        problems = [f"nothing was written: {why_no_writes(clean)}", *judged[0]["problems"]]
+        problems = [f"nothing was written: {_why_no_writes(clean)}", *judged[0]["problems"]]
         judged[0] |= {"verdict": FAILED, "resumed": False, "problems": problems, "output": clean.output}
     on_verdict(judged[0])
     if judged[0]["verdict"] != PASSED:
         return judged
     for number, aim in enumerate(schedule(options.faults, _targets(clean, options), options.rounds, options.seed), 1):
         result = await DrillTrial(context, f"{prefix}-{number}-{aim.fault}", aim, clean).run()
-        judged.append(judge(config, options, result, clean))
+        judged.append(_judge(context, result, clean))
         on_verdict(judged[-1])
     return judged
 
@@ -103,14 +104,11 @@ def _targets(clean: TrialResult, options: DrillOptions) -> list[Target]:
     return targets
 
 
-PASSED, FAILED, NOT_FIRED = "passed", "failed", "not_fired"
-
-
-def judge(config: Config, options: DrillOptions, result: TrialResult, clean: TrialResult) -> JsonObject:
+def _judge(context: DrillContext, result: TrialResult, clean: TrialResult) -> JsonObject:
     """A trial's entry in the report. The clean run is judged too, against itself."""
-    difference = compare(clean.effects, result.effects, options.may_vary)
-    resume_problems = list(_resume_problems(config, options, result, difference))
-    duplicates = [_describe_duplicate(config, result, clean, *pair) for pair in difference.duplicates]
+    difference = compare(clean.effects, result.effects, context.options.may_vary)
+    resume_problems = list(_resume_problems(context, result, difference))
+    duplicates = [_describe_duplicate(context.config, result, clean, *pair) for pair in difference.duplicates]
     unfired = [] if result.fired or result.aim is None else [_why_not_fired(result)]
     wrong = bool(resume_problems or duplicates or result.sheet_errors)
     target = result.aim and result.aim.target
@@ -133,17 +131,14 @@ def judge(config: Config, options: DrillOptions, result: TrialResult, clean: Tri
     }
 
 
-def _resume_problems(
-    config: Config, options: DrillOptions, result: TrialResult, difference: Difference
-) -> Iterator[str]:
+def _resume_problems(context: DrillContext, result: TrialResult, difference: Difference) -> Iterator[str]:
+    config, options = context.config, context.options
     if result.unapproved:
         yield f"{result.unapproved} is held for approval (let the drill approve with --approve)"
     elif result.status is None:
         yield "the trial did not end within --timeout, and the agent's process group was ended"
     elif result.status != 0 and not options.ignore_status:
-        yield f"the agent {processes.describe_exit(result.status)}" + (
-            f" on start {result.starts}" if result.starts > 1 else ""
-        )
+        yield f"the agent {describe_exit(result.status)}" + (f" on start {result.starts}" if result.starts > 1 else "")
     elif difference.missing and not options.ignore_status:
         yield "the agent exited with status 0, which says that its task is done"
     for write in difference.missing:
@@ -197,7 +192,7 @@ def _answers_given(result: TrialResult) -> Iterator[str]:
             yield word
 
 
-def why_no_writes(result: TrialResult) -> str:
+def _why_no_writes(result: TrialResult) -> str:
     """Explains why a clean run had no effect upstream."""
     if result.unreachable:
         return f"the upstream {result.unreachable} (a stdio server's own words are in relay.log, with --keep)"

@@ -10,16 +10,13 @@ from gateway.config.config import Config
 from gateway.fronts.http import PATH
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.tools.drill import configuration, processes
-from gateway.tools.drill import operator as drill_operator
-from gateway.tools.drill import writes as drill_writes
-from gateway.tools.drill.configuration import CannotDrill, DrillOptions
+from gateway.tools.drill.configuration import LOOPBACK, CannotDrill, DrillOptions, safe_environment
 from gateway.tools.drill.duplicates import Effects, compare
 from gateway.tools.drill.faults import Fault, Injector, PlannedFault
-from gateway.tools.drill.operator import LedgerEntry, ScriptedOperator
-from gateway.tools.drill.processes import GatewayLauncher
+from gateway.tools.drill.operator import LedgerEntry, ScriptedOperator, gateway_api
+from gateway.tools.drill.processes import LEDGER_FILE, GatewayLauncher, Program, describe_exit, last_lines, run_program
 from gateway.tools.drill.relay import Relay
-from gateway.tools.drill.writes import RelayedWrite, WriteClassifier
+from gateway.tools.drill.writes import RelayedWrite, WriteClassifier, effects_of
 from gateway.upstreams.stdio.reaper_process import Custody
 
 _POLL_SECONDS = 0.1
@@ -61,12 +58,12 @@ class TrialResult:
 
     @property
     def effects(self) -> Effects:
-        return Effects(self.run, drill_writes.effects_of(self.writes))
+        return Effects(self.run, effects_of(self.writes))
 
 
 class DrillTrial:
     _operator: ScriptedOperator
-    _agent: processes.Program
+    _agent: Program
     _relay_url: str
 
     def __init__(self, context: DrillContext, run: str, aim: PlannedFault | None, clean: TrialResult | None) -> None:
@@ -98,9 +95,7 @@ class DrillTrial:
             self._relay_url = await stack.enter_async_context(self._relay.serving())
             stack.callback(context.launcher.kill)
             url = await context.launcher.start(self._folder, self._relay_url)
-            client = drill_operator.gateway_api(
-                context.config, self._classifier, url, self._folder / processes.LEDGER_FILE
-            )
+            client = gateway_api(context.config, self._classifier, url, self._folder / LEDGER_FILE)
             api = await stack.enter_async_context(client)
             operator = self._operator = ScriptedOperator(context.config, self._options, api, result.writes)
             if result.aim and result.aim.target is None:
@@ -124,13 +119,10 @@ class DrillTrial:
         noticed = {Fault.STOP: operator.met_stop, Fault.LATE_CHECK: injector.delayed_a_check}
         result.faulted_write, result.unreachable = injector.faulted_write, self._relay.unreachable
         result.fired = result.aim is not None and noticed.get(result.aim.fault, injector.faulted_write is not None)
-        result.actions, result.sheet_errors, result.unapproved = (
-            operator.actions,
-            list(operator.sheet_errors),
-            operator.unapproved,
-        )
+        result.actions, result.unapproved = operator.actions, operator.unapproved
+        result.sheet_errors = list(operator.sheet_errors)
         result.stopped_runs = [run["run"] for run in operator.stopped_runs]
-        result.output = processes.last_lines(self._folder / "agent.log")
+        result.output = last_lines(self._folder / "agent.log")
         return result
 
     async def _run_agent(self, environment: dict[str, str]) -> None:
@@ -140,7 +132,7 @@ class DrillTrial:
             acted, self._interrupted = len(self._operator.actions), False
             result.starts += 1
             log = self._folder / "agent.log"
-            async with processes.run_program(options.command, environment, log, self._context.custody) as self._agent:
+            async with run_program(options.command, environment, log, self._context.custody) as self._agent:
                 while await self._agent.wait(_POLL_SECONDS) is None and not self._operator.unapproved:
                     await self._attend(agent_waits=True)
             result.status = self._agent.status
@@ -189,11 +181,9 @@ class DrillTrial:
         await self._cancel()
 
     def _environment(self, url: str) -> dict[str, str]:
-        run, inherited = self._result.run, configuration.safe_environment()
+        run, inherited = self._result.run, safe_environment()
         urls = {name: f"{url}{PATH}/{name}?run={run}" for name in self._context.config.upstreams}
-        direct = ",".join(
-            filter(None, (inherited.get("no_proxy") or inherited.get("NO_PROXY"), configuration.LOOPBACK.host))
-        )
+        direct = ",".join(filter(None, (inherited.get("no_proxy") or inherited.get("NO_PROXY"), LOOPBACK.host)))
         return {
             **inherited,
             **dict.fromkeys(("no_proxy", "NO_PROXY"), direct),
@@ -208,13 +198,8 @@ class DrillTrial:
         """Runs the --reset or --check command. Returns what went wrong, or None."""
         if command is None:
             return None
-        log, environment = (
-            self._folder / f"{option}.log",
-            configuration.safe_environment() | {"ONCEWARD_RUN": self._result.run},
-        )
-        async with processes.run_program(
-            ("/bin/sh", "-c", command), environment, log, self._context.custody
-        ) as program:
+        log, environment = (self._folder / f"{option}.log", safe_environment() | {"ONCEWARD_RUN": self._result.run})
+        async with run_program(("/bin/sh", "-c", command), environment, log, self._context.custody) as program:
             status = await program.wait(self._options.timeout)
-        last = processes.last_lines(log)[-1:]
-        return None if status == 0 else ": ".join([f"the --{option} command {processes.describe_exit(status)}", *last])
+        last = last_lines(log)[-1:]
+        return None if status == 0 else ": ".join([f"the --{option} command {describe_exit(status)}", *last])

@@ -69,11 +69,8 @@ def effects_of(writes: Iterable[RelayedWrite]) -> list[RelayedWrite]:
 def _is_harmless_repeat(write: RelayedWrite, earlier: RelayedWrite) -> bool:
     if write.rule.effect is Effect.IDEMPOTENT:
         return True
-    return (
-        write.forwarded_key is not None
-        and write.forwarded_key == earlier.forwarded_key
-        and _repeats_answer(write, earlier)
-    )
+    same_key = write.forwarded_key is not None and write.forwarded_key == earlier.forwarded_key
+    return same_key and _repeats_answer(write, earlier)
 
 
 def _repeats_answer(write: RelayedWrite, earlier: RelayedWrite) -> bool:
@@ -106,9 +103,7 @@ class WriteClassifier:
         if named.origin is None and section.trust_annotations:
             return section.policy.trusting(self._annotations.get((upstream, tool), {}))
         # A request does not say whose it is, so a case that asks is tried for each agent.
-        agents = [principal.name for principal in self._config.principals if principal.role is Role.AGENT] or [
-            ANONYMOUS
-        ]
+        agents = [agent.name for agent in self._config.principals if agent.role is Role.AGENT] or [ANONYMOUS]
         rules = [classify(named, Intent(agent, upstream, tool, arguments, self._run))[0] for agent in agents]
         return next((rule for rule in rules if rule.effect is not Effect.DENY), rules[0])
 

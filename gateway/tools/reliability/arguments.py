@@ -23,6 +23,9 @@ _NUMBER_FORMATS = {
 _ISO_DATE = re.compile(r"([0-9]{4})-([0-9]{2})-([0-9]{2})(?![0-9])")
 _FULL_WIDTH_TO_ASCII = {ord(mark) + 0xFEE0: mark for mark in "0123456789.,+-"}
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+ABSENT = object()
+MASKED = "it is masked"
+_DEEPEST = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,14 +93,9 @@ def _composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def normalized_name(name: str) -> str:
+def loose_name(name: str) -> str:
     """Normalises a heading or a tool's name, so that `Order ID`, `order_id` and `orderId` are equal."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
-
-
-ABSENT = object()
-MASKED = "it is masked"
-_DEEPEST = 64
 
 
 class Equality(Enum):
@@ -179,14 +177,14 @@ def _compare_objects(expected: JsonObject, got: JsonObject, path: tuple[str, ...
 
 def _with_names_of(cells: JsonObject, got: JsonObject) -> JsonObject:
     """Spells each heading as the run does, and nests those with dots."""
-    names, found = {normalized_name(name): name for name in got}, dict[str, Json]()
+    names, found = {loose_name(name): name for name in got}, dict[str, Json]()
     for heading, value in cells.items():
         outer, dot, inner = heading.partition(".")
         if heading in got or not isinstance(value, SpreadsheetCell):
             found[heading] = value
-        elif normalized_name(heading) in names or not dot:
-            found[names.get(normalized_name(heading), heading)] = value
-        elif isinstance(nest := found.get(name := names.get(normalized_name(outer), outer), {}), dict):
+        elif loose_name(heading) in names or not dot:
+            found[names.get(loose_name(heading), heading)] = value
+        elif isinstance(nest := found.get(name := names.get(loose_name(outer), outer), {}), dict):
             found[name] = nest | {inner: value}
         else:
             found[heading] = value

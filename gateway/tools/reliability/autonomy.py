@@ -6,25 +6,32 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from gateway.config.checks import Tier
 from gateway.config.config import ANONYMOUS, Config, UpstreamConfig
 from gateway.config.load import LONE_POLICY
 from gateway.config.rules import Effect, Rule
+from gateway.features.approvals.settings import Tier
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.text import escaped
 from gateway.tools.authoring import patterns, yaml_text
-from gateway.tools.reliability.gate import FEWEST_TRIALS
+from gateway.tools.authoring.review import named_rules
+from gateway.tools.reliability.gate import FEWEST_TRIALS, first_few
 from gateway.tools.reliability.safeguards import Safeguards, safeguards_of
 from gateway.tools.reliability.trials import ToolUse, Trial
 
 _RuleTexts = dict[str, Any]
+_WHOLE_NOTE = "These rules are whole. Put each under `tools`, in place of any of the same name."
+_PARTIAL_NOTE = (
+    "Add these fields to the rules that you have. Used alone, they would replace them (-c gives whole rules)."
+)
+ROLES = ("business", "system", "quality")
+_Uses = list[tuple[Trial, ToolUse]]
 
 
 def _rule_texts(config: Config, server: UpstreamConfig) -> _RuleTexts | None:
     """Each rule's YAML as its file has it, so that no variable's value is printed. None if any is not found."""
     files = [(path, as_object(YAML().load(data))) for path, data in config.files.items() if data]
     found = {}
-    for name, rule in (entry for layer in server.policy.layers for entry in layer.rules.items()):
+    for name, rule in named_rules(server.policy):
         file, _, line = (rule.origin or "").rpartition(":")
         stem = file.removeprefix("preset:").rpartition("/")[2]
         for root in (root for path, root in files if stem in (path.name, path.stem)):
@@ -41,8 +48,8 @@ def _rule_key(rule: Rule) -> str:
     return f"{rule.origin} {rule.digest}"
 
 
-def _yaml_of(written: _RuleTexts, rule: Rule) -> JsonObject:
-    found = _plain(written.get(_rule_key(rule)))
+def _yaml_of(rule_texts: _RuleTexts, rule: Rule) -> JsonObject:
+    found = _plain(rule_texts.get(_rule_key(rule)))
     return found if isinstance(found, dict) else {"effect": rule.effect.value}
 
 
@@ -51,12 +58,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(name): _plain(item) for name, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, list) else value
-
-
-_WHOLE_RULES_NOTE = "These rules are whole. Put each under `tools`, in place of any of the same name."
-_PARTIAL_RULES_NOTE = (
-    "Add these fields to the rules that you have. Used alone, they would replace them (-c gives whole rules)."
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,38 +69,35 @@ class RuleChange:
     widen: bool
 
 
-def policy_changes(amendments: Sequence[RuleChange], config: Config | None) -> list[JsonObject]:
-    return [
-        {
-            "upstream": None if name == LONE_POLICY else name,
-            "yaml": _policy_file([change for change in amendments if change.upstream == name], config),
-        }
-        for name in {change.upstream: None for change in amendments}
-    ]
+def policy_changes(changes: Sequence[RuleChange], config: Config | None) -> list[JsonObject]:
+    """One policy file for each upstream."""
+    files = []
+    for name in dict.fromkeys(change.upstream for change in changes):
+        text = _policy_file([change for change in changes if change.upstream == name], config)
+        files.append({"upstream": None if name == LONE_POLICY else name, "yaml": text})
+    return files
 
 
-def _policy_file(amendments: list[RuleChange], config: Config | None) -> str:
-    server = config.upstreams.get(amendments[0].upstream or "") if config else None
+def _policy_file(changes: list[RuleChange], config: Config | None) -> str:
+    server = config.upstreams.get(changes[0].upstream or "") if config else None
     rule_texts = _rule_texts(config, server) if config and server else None
-    notes, tools = [_PARTIAL_RULES_NOTE if rule_texts is None else _WHOLE_RULES_NOTE], {}
-    for change in amendments:
-        rule: JsonObject = (
-            {}
-            if change.safeguards and change.safeguards.origin
-            else {"effect": change.safeguards.effect if change.safeguards else "once"}
-        )
-        if server and rule_texts is not None and change.safeguards:
+    notes, tools = [_PARTIAL_NOTE if rule_texts is None else _WHOLE_NOTE], {}
+    for change in changes:
+        safeguards = change.safeguards
+        rule: JsonObject = {}
+        if not (safeguards and safeguards.origin):
+            rule["effect"] = safeguards.effect if safeguards else "once"
+        if server and rule_texts is not None and safeguards:
             rule = _yaml_of(rule_texts, server.policy.rule_for(change.tool))
-        notes.append(
-            f"{change.tool}: {'no longer needs' if change.widen else 'needs'} approval ({'; '.join(change.reasons)})"
-        )
-        if change.widen and change.safeguards:
-            notes += _remove_approval(rule, change.tool, change.safeguards, whole=rule_texts is not None)
+        needs = "no longer needs" if change.widen else "needs"
+        notes.append(f"{change.tool}: {needs} approval ({'; '.join(change.reasons)})")
+        if change.widen and safeguards:
+            notes += _remove_approval(rule, change.tool, safeguards, whole=rule_texts is not None)
         else:
-            _require_approval(rule, change.safeguards)
+            _require_approval(rule, safeguards)
         tools[patterns.literal(change.tool)] = rule
     if server and rule_texts is not None:
-        notes += _keep_others_held(tools, amendments, server, rule_texts)
+        notes += _keep_others_held(tools, changes, server, rule_texts)
         _add_probes(tools, server, rule_texts)
     return "".join(f"# {escaped(note)}\n" for note in notes) + yaml_text.mapping({"tools": tools})
 
@@ -128,18 +126,18 @@ def _remove_approval(rule: JsonObject, tool: str, safeguards: Safeguards, *, who
 
 
 def _keep_others_held(
-    tools: JsonObject, amendments: list[RuleChange], server: UpstreamConfig, rule_texts: _RuleTexts
+    tools: JsonObject, changes: list[RuleChange], server: UpstreamConfig, rule_texts: _RuleTexts
 ) -> Iterator[str]:
     """Requires approval for the other tools that a higher `autonomy` would free."""
     raised = [
-        change.safeguards for change in amendments if change.widen and change.safeguards and change.safeguards.held_by
+        change.safeguards for change in changes if change.widen and change.safeguards and change.safeguards.held_by
     ]
     if not raised:
         return
     new = max(Tier(safeguards.tier or Tier.REVERSIBLE).rank for safeguards in raised)
     by_principal = any("principal" in safeguards.held_by for safeguards in raised)
     old = server.autonomy.rank if server.autonomy and not by_principal else Tier.READ.rank
-    for name in {name: None for layer in server.policy.layers for name in layer.rules if name not in tools}:
+    for name in {name: None for name, _ in named_rules(server.policy) if name not in tools}:
         rule = server.policy.rule_for(name)
         if any(variant.tier and old < variant.tier.rank <= new for variant in rule.variants):
             _require_approval(tools.setdefault(name, _yaml_of(rule_texts, rule)), None)
@@ -150,17 +148,11 @@ def _add_probes(tools: JsonObject, server: UpstreamConfig, rule_texts: _RuleText
     """Copies the rules of the probes' tools, because `policy check` must see that each is a read."""
     pending = list(tools)
     for name in pending:
-        for probe in (
-            probe for rule in server.policy.rule_for(name).variants for probe in (rule.before, rule.verify) if probe
-        ):
+        variants = server.policy.rule_for(name).variants
+        for probe in (probe for rule in variants for probe in (rule.before, rule.verify) if probe):
             if probe.upstream in (None, server.name) and probe.tool not in tools:
                 tools[probe.tool] = _yaml_of(rule_texts, server.policy.rule_for(probe.tool))
                 pending.append(probe.tool)
-
-
-ROLES = ("business", "system", "quality")
-_MOST_NAMED = 3
-_Uses = list[tuple[Trial, ToolUse]]
 
 
 def recommend_autonomy(
@@ -176,7 +168,7 @@ def recommend_autonomy(
             by_tool.setdefault((use.upstream or "", use.tool), []).append((trial, use))
     wavering = {task["task"] for task in tasks if task["wavers"]}
     misused = {incident.tool for trial in trials for incident in (*trial.unnecessary, *(trial.violations or ()))}
-    held_back, freed, amendments = [], [], []
+    held_back, freed, changes = [], [], []
     for (upstream, tool), uses in sorted(by_tool.items()):
         known = [use.safeguards for _, use in uses if use.safeguards]
         # Records differ by principal and by age. Amend the rule that holds the fewest calls.
@@ -185,19 +177,14 @@ def recommend_autonomy(
         if reasons := [*_reasons_from_results(uses, wavering), *_reasons_from_policy(known)]:
             held = bool(safeguards and safeguards.always_held)
             held_back.append(row | {"reasons": reasons, "already_held": held})
-            amendments += [] if held else [RuleChange(upstream or None, tool, safeguards, reasons, widen=False)]
+            changes += [] if held else [RuleChange(upstream or None, tool, safeguards, reasons, widen=False)]
         elif passed and safeguards and tool not in misused and (runs := _runs_in_favour(uses, known)):
             reasons = [f"{runs} judged runs wrote with it, and all succeeded"]
             freed.append(row | {"reasons": reasons})
-            amendments.append(RuleChange(upstream or None, tool, safeguards, reasons, widen=True))
+            changes.append(RuleChange(upstream or None, tool, safeguards, reasons, widen=True))
     owners = {pair for trial in trials for pair in trial.owners}
-    owners |= {
-        pair
-        for tool_uses in by_tool.values()
-        for _, use in tool_uses
-        if use.safeguards
-        for pair in use.safeguards.owners.items()
-    }
+    used = (use.safeguards for uses in by_tool.values() for _, use in uses if use.safeguards)
+    owners |= {pair for safeguards in used for pair in safeguards.owners.items()}
     return {
         "back_to_approval": {
             "tasks": [task for task in tasks if task["successes"] < task["trials"]],
@@ -205,7 +192,7 @@ def recommend_autonomy(
         },
         "may_widen": freed,
         "owners": {role: sorted(name for owner_role, name in owners if owner_role == role) for role in ROLES},
-        "policy_changes": policy_changes(amendments, config),
+        "policy_changes": policy_changes(changes, config),
     }
 
 
@@ -233,8 +220,7 @@ def _use_under_config(config: Config, trial: Trial, use: ToolUse) -> ToolUse | N
 
 def _reasons_from_results(uses: _Uses, wavering: set[str]) -> Iterator[str]:
     if tasks := sorted({trial.task for trial, _ in uses if trial.task and trial.task in wavering}):
-        more = f" and {len(tasks) - _MOST_NAMED} more" if len(tasks) > _MOST_NAMED else ""
-        yield f"results waver in {', '.join(tasks[:_MOST_NAMED])}{more}"
+        yield f"results waver in {first_few(tasks, 3)}"
     elif failed := sum(trial.failed for trial, _ in uses):
         yield f"{failed} of the runs that used it failed"
     if any(incident.tool == use.tool for trial, use in uses for incident in trial.critical):

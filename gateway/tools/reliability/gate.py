@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from gateway.protocol.jsonvalue import JsonObject
 
 FEWEST_TRIALS = 3
-_MOST_NAMED = 5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,6 +30,10 @@ class Thresholds:
         return max([self.min_trials or FEWEST_TRIALS, *self.min_pass])
 
 
+def first_few(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
 def check_thresholds(figures: JsonObject, limits: Thresholds) -> JsonObject:
     checks = list(_checks(figures, limits))
     return {"passed": all(check["passed"] for check in checks), "checks": checks}
@@ -39,10 +42,7 @@ def check_thresholds(figures: JsonObject, limits: Thresholds) -> JsonObject:
 def _checks(figures: JsonObject, limits: Thresholds) -> Iterator[JsonObject]:
     tasks, cost, reviews = figures["tasks"], figures["cost"], figures["reviews"]
     short = [task["task"] for task in tasks if task["trials"] < limits.trials]
-    more = f" and {len(short) - _MOST_NAMED} more" if len(short) > _MOST_NAMED else ""
-    why = (
-        f"too few trials of {', '.join(short[:_MOST_NAMED])}{more}" if tasks else "too few trials: no run names a task"
-    )
+    why = f"too few trials of {first_few(short, 5)}" if tasks else "too few trials: no run names a task"
     yield _check("trials of each task", min((task["trials"] for task in tasks), default=0), ">=", limits.trials, why)
     advice = "end conditions were not read: settle these runs"
     yield _check("unread runs", figures["runs"]["unread"], "<=", limits.max_unread, advice)

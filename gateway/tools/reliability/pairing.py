@@ -9,18 +9,14 @@ import msgspec
 
 from gateway.core.operation import State
 from gateway.protocol.jsonvalue import Json, JsonObject, Number
-from gateway.tools.reliability.arguments import (
-    ComparedValue,
-    Equality,
-    SpreadsheetCell,
-    compare_arguments,
-    normalized_name,
-)
+from gateway.tools.reliability.arguments import ComparedValue, Equality, SpreadsheetCell, compare_arguments, loose_name
 from gateway.tools.reliability.records import BadRecord, Record
 
 _DONE = (State.SUCCEEDED, State.SHADOWED, State.RELEASED)
 _IN_DOUBT = (State.UNKNOWN, State.SENT, State.AWAITING_INPUT)
 _OPEN = (State.HELD, State.ERRORED)
+_MOST_CANDIDATES = 20
+"""About how many of the run's writes are tried, in one round, for a write that has no equal."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -58,10 +54,9 @@ def side_of(record: Record) -> Side:
             raise BadRecord(f"the record of {record.head.run} has no arguments (export it with --contents)")
         if write.state in (*_DONE, *_IN_DOUBT) and write.id not in record.undone:
             step = steps.get(write.id, write.step)
+            doubt = write.state in _IN_DOUBT
             done.append(
-                ComparedWrite(
-                    write.id, write.tool, write.arguments, write.upstream, step, write.content, write.state in _IN_DOUBT
-                )
+                ComparedWrite(write.id, write.tool, write.arguments, write.upstream, step, write.content, doubt)
             )
         elif write.state in _OPEN:
             still_open.append(
@@ -76,9 +71,6 @@ def side_of(record: Record) -> Side:
             )
     return Side(record.head.run, done, {step.id: step.after for step in record.steps if step.after}, record, still_open)
 
-
-_MOST_CANDIDATES = 20
-"""About how many of the run's writes are tried, in one round, for a write that has no equal."""
 
 Ignored = Callable[[ComparedWrite], Sequence[str]]
 """The patterns of the arguments that do not count, for one of the run's writes."""
@@ -103,7 +95,7 @@ def pair_writes(expected: Sequence[ComparedWrite], got: Sequence[ComparedWrite],
     tools: dict[str, tuple[list[ComparedWrite], list[ComparedWrite]]] = {}
     for side, writes in enumerate((expected, got)):
         for write in writes:
-            tools.setdefault(normalized_name(write.tool), ([], []))[side].append(write)
+            tools.setdefault(loose_name(write.tool), ([], []))[side].append(write)
     found = {pair.expected: pair for sides in tools.values() for pair in _pair_within_tool(*sides, ignored)}
     return [found[write] for write in expected if write in found]
 
@@ -115,10 +107,8 @@ def _pair_within_tool(expected: list[ComparedWrite], got: list[ComparedWrite], i
         by_values.setdefault(frozenset(_rough_values(write.arguments)), []).append(write)
     for write in expected:
         same = by_values.get(frozenset(_rough_values(write.arguments)), [])
-        tried = (
-            _pair(write, other, ignored)
-            for other in sorted(same, key=lambda other: (other.in_doubt, other.step != write.step))
-        )
+        likeliest_first = sorted(same, key=lambda other: (other.in_doubt, other.step != write.step))
+        tried = (_pair(write, other, ignored) for other in likeliest_first)
         if pair := next(
             (
                 candidate
@@ -156,16 +146,10 @@ def _candidates(
     for index, write in enumerate(expected):
         others: dict[ComparedWrite, None] = {}
         for key in sorted(index_keys(write) & by_key.keys(), key=lambda key: (len(by_key[key]), key)):
-            start = max(
-                0,
-                min(
-                    index * len(by_key[key]) // len(expected) - _MOST_CANDIDATES // 2,
-                    len(by_key[key]) - _MOST_CANDIDATES,
-                ),
-            )
-            others |= dict.fromkeys(
-                by_key[key][start : start + _MOST_CANDIDATES] if len(others) < _MOST_CANDIDATES else ()
-            )
+            sharing = by_key[key]
+            same_position = index * len(sharing) // len(expected)
+            start = max(0, min(same_position - _MOST_CANDIDATES // 2, len(sharing) - _MOST_CANDIDATES))
+            others |= dict.fromkeys(sharing[start : start + _MOST_CANDIDATES] if len(others) < _MOST_CANDIDATES else ())
         yield from ((write, other) for other in others)
 
 
@@ -196,7 +180,7 @@ def _may_be_equal(pair: Pair) -> bool:
 
 
 def _pair(expected: ComparedWrite, got: ComparedWrite, ignored: Ignored) -> Pair | None:
-    spell = normalized_name if expected.typed else str
+    spell = loose_name if expected.typed else str
     if spell(expected.tool) != spell(got.tool) or (
         expected.upstream and got.upstream and spell(expected.upstream) != spell(got.upstream)
     ):
@@ -205,9 +189,8 @@ def _pair(expected: ComparedWrite, got: ComparedWrite, ignored: Ignored) -> Pair
         # The digest was made before anything was masked.
         return Pair(expected, got, [])
     if expected.arguments is None or got.arguments is None:
-        return Pair(
-            expected, got, [ComparedValue((), Equality.UNKNOWN, why="the arguments were pruned, or are too large")]
-        )
+        why = "the arguments were pruned, or are too large"
+        return Pair(expected, got, [ComparedValue((), Equality.UNKNOWN, why=why)])
     patterns = ignored(got)
     return Pair(
         expected,
@@ -217,11 +200,8 @@ def _pair(expected: ComparedWrite, got: ComparedWrite, ignored: Ignored) -> Pair
 
 
 def _is_compared(path: tuple[str, ...], patterns: Sequence[str]) -> bool:
-    places = (normalized_name(".".join(path[: depth + 1])) for depth in range(len(path)))
-    return not (
-        patterns
-        and any(fnmatch.fnmatchcase(place, normalized_name(pattern)) for place in places for pattern in patterns)
-    )
+    places = (loose_name(".".join(path[: depth + 1])) for depth in range(len(path)))
+    return not (patterns and any(fnmatch.fnmatchcase(place, loose_name(name)) for place in places for name in patterns))
 
 
 def _rough_values(arguments: Json) -> Iterator[str]:

@@ -10,12 +10,19 @@ from pathlib import Path
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, Json, JsonObject
 from gateway.tools.authoring.files import BadInput, read_records, read_text
-from gateway.tools.reliability.arguments import SpreadsheetCell, normalized_name
+from gateway.tools.reliability.arguments import SpreadsheetCell, loose_name
 from gateway.tools.reliability.pairing import ComparedWrite, Side, side_of
 from gateway.tools.reliability.records import BadRecord, Record, record_from
 from gateway.tools.reliability.trials import Trial, trial_of, trial_of_episode
 
 _PlacedObject = tuple[str, JsonObject]
+_DEEPEST = 200
+_DELIMITERS = ",;\t|"
+_FENCES = ("```", "~~~")
+_FIELD_HEADINGS = {name: name for name in ("tool", "upstream", "step", "after", "args")}
+_FIELD_HEADINGS |= {"arguments": "args", "toolname": "tool"}
+_PREFIX = re.compile(r"^(args|arguments)\.", re.IGNORECASE)
+_Row = tuple[int, list[str]]
 
 
 def read_trials(paths: Iterable[Path]) -> list[Trial]:
@@ -79,9 +86,6 @@ def _records(lines: Iterable[_PlacedObject]) -> Iterator[Record]:
             raise BadInput(f"{run[error.line][0]}: {error}") from None
 
 
-_DEEPEST = 200
-
-
 def _side_from_json(name: str, lines: list[tuple[str, JsonObject]]) -> Side:
     """Reads operations from JSON objects, each with its place in the file. Raises BadInput."""
     writes, after = [], {}
@@ -113,16 +117,6 @@ def _text_field(fields: JsonObject, name: str, place: str) -> str | None:
     if isinstance(value, bool) or not isinstance(value, str | int | None):
         raise BadInput(f'{place}: "{name}" must be text')
     return None if value is None else str(value).strip() or None
-
-
-_DELIMITERS = ",;\t|"
-_FENCES = ("```", "~~~")
-_FIELD_HEADINGS = {name: name for name in ("tool", "upstream", "step", "after", "args")} | {
-    "arguments": "args",
-    "toolname": "tool",
-}
-_PREFIX = re.compile(r"^(args|arguments)\.", re.IGNORECASE)
-_Row = tuple[int, list[str]]
 
 
 def _side_from_csv(text: str, name: str, decimal: str | None) -> Side:
@@ -159,7 +153,7 @@ def _header(text: str, delimiter: str) -> _Row | None:
         (
             (reader.line_num, row)
             for row in reader
-            if any(_FIELD_HEADINGS.get(normalized_name(heading)) == "tool" for heading in row)
+            if any(_FIELD_HEADINGS.get(loose_name(heading)) == "tool" for heading in row)
         ),
         None,
     )
@@ -179,10 +173,10 @@ def _rows(text: str, delimiter: str, name: str) -> Iterator[_Row]:
 def _columns(header: list[str], place: str) -> list[str]:
     """Each column's meaning: a field of the operation, `.` and an argument's path, or empty for no heading."""
     columns = [
-        _FIELD_HEADINGS.get(normalized_name(heading)) or (heading and f".{_PREFIX.sub('', heading)}")
+        _FIELD_HEADINGS.get(loose_name(heading)) or (heading and f".{_PREFIX.sub('', heading)}")
         for heading in map(str.strip, header)
     ]
-    for name, count in Counter(map(normalized_name, filter(None, columns))).items():
+    for name, count in Counter(map(loose_name, filter(None, columns))).items():
         if count > 1:
             raise BadInput(f'{place}: two columns have the heading "{name.removeprefix(".")}" (keep one)')
     return columns

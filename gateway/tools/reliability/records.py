@@ -12,14 +12,15 @@ from msgspec import Struct
 
 from gateway.core.operation import State
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.tools.reliability.arguments import normalized_name
+from gateway.tools.authoring.files import BadInput
+from gateway.tools.reliability.arguments import loose_name
 from gateway.tools.reliability.safeguards import Safeguards
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _MOST_COST = Decimal(10) ** 15
 
 
-class BadRecord(ValueError):
+class BadRecord(BadInput):
     """A run's record is malformed. `line` counts from 0 within the run's lines."""
 
     def __init__(self, text: str, line: int = 0) -> None:
@@ -191,7 +192,7 @@ def record_from(lines: Iterable[JsonObject]) -> Record:
         elif kind == "event" and line.get("kind") == "planned":
             planner = str(line.get("actor"))
         # A later gateway may write other types of line, but one that is nearly ours would go uncounted.
-        elif kind != "event" and (close := get_close_matches(normalized_name(kind), _LINE_TYPES, 1, 0.8)):
+        elif kind != "event" and (close := get_close_matches(loose_name(kind), _LINE_TYPES, 1, 0.8)):
             raise BadRecord(f'unknown type "{kind}" (did you mean "{close[0]}"?)', count - 1)
     if len(found["run"]) != 1:
         raise BadRecord('a record has one line of the type "run", and it comes first')

@@ -21,6 +21,12 @@ _CLUSTERS = {
     "class": ("Failures by class", "class", "of"),
 }
 _INCIDENTS = {"critical": "Critical failures", "unnecessary": "Unnecessary operations", "violations": "Rule violations"}
+_LEFT, _RIGHT = 18, 92
+_TOP, _BOTTOM = 26, 196
+_MOST_LABELS = 8
+_MOST_POINTS = 64
+STYLESHEET = Path(__file__).parent / "templates" / "report.css"
+SIGNATURE = b'<meta name="generator" content="onceward report">'
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,13 +136,10 @@ def _autonomy(report: JsonObject) -> Iterator[tuple[str, ReportSection]]:
         for task in sorted(back["tasks"], key=lambda task: not task["wavers"])
     ]
     yield "back_tasks", ReportSection("Back to approval: tasks", None, ("task", "why"), tasks)
-    rows = [
-        (tool(row), "yes" if row["already_held"] else "no", "; ".join(row["reasons"])) for row in back["operations"]
-    ]
+    rows = [(tool(op), "yes" if op["already_held"] else "no", "; ".join(op["reasons"])) for op in back["operations"]]
     yield "back_operations", ReportSection("Back to approval: operations", None, ("tool", "held now", "why"), rows)
-    wider = ReportSection(
-        "May leave approval", None, ("tool", "why"), [(tool(row), row["reasons"][0]) for row in report["may_widen"]]
-    )
+    freed = [(tool(row), row["reasons"][0]) for row in report["may_widen"]]
+    wider = ReportSection("May leave approval", None, ("tool", "why"), freed)
     if report["gate"] and report["gate"]["passed"]:
         yield "may_widen", wider if wider.rows else replace(wider, caption="No tool that approval holds has earned it.")
     else:
@@ -167,12 +170,6 @@ def _gate(gate: JsonObject) -> ReportSection:
     ]
     title = "The gate passed" if gate["passed"] else "The gate failed"
     return ReportSection(title, None, ("result", "check", "is", "must be", ""), rows)
-
-
-_LEFT, _RIGHT = 18, 92
-_TOP, _BOTTOM = 26, 196
-_MOST_LABELS = 8
-_MOST_POINTS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -222,10 +219,6 @@ def steadiness(tasks: list[JsonObject]) -> list[JsonObject]:
         for name, tone, count in counts
         if tasks
     ]
-
-
-STYLESHEET = Path(__file__).parent / "templates" / "report.css"
-SIGNATURE = b'<meta name="generator" content="onceward report">'
 
 
 @cache

@@ -62,10 +62,8 @@ def report_on(
 
 
 def _success_counts(trials: Sequence[Trial]) -> JsonObject:
-    judged, successes = (
-        sum(trial.judged for trial in trials),
-        sum(trial.verdict is Verdict.SUCCEEDED for trial in trials),
-    )
+    judged = sum(trial.judged for trial in trials)
+    successes = sum(trial.verdict is Verdict.SUCCEEDED for trial in trials)
     return {"trials": judged, "successes": successes, "rate": stats.rate(successes, judged)}
 
 

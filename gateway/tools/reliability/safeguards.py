@@ -2,9 +2,9 @@
 
 import msgspec
 
-from gateway.config.checks import UndoKind
 from gateway.config.config import Config, Principal, Role
 from gateway.config.rules import Effect
+from gateway.features.undo.settings import UndoKind
 
 
 class Safeguards(msgspec.Struct, frozen=True, kw_only=True):

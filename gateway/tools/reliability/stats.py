@@ -11,6 +11,10 @@ from gateway.tools.reliability.trials import CANNOT_TELL, Trial
 
 _Z = 1.959964
 _NEGLIGIBLE = 1e-15
+_Key = TypeVar("_Key")
+_SIGNIFICANCE = 0.05
+_SMALLEST_CLUSTER = 3
+_NOTHING_FAILED = "No judged run failed."
 
 
 def rate(part: float, whole: int) -> float | None:
@@ -58,12 +62,6 @@ def _hypergeometric(runs: int, failures: int, picked: int) -> Iterator[tuple[int
 
 def _log_comb(whole: int, part: int) -> float:
     return math.lgamma(whole + 1) - math.lgamma(part + 1) - math.lgamma(whole - part + 1)
-
-
-_Key = TypeVar("_Key")
-_SIGNIFICANCE = 0.05
-_SMALLEST_CLUSTER = 3
-_NOTHING_FAILED = "No judged run failed."
 
 
 def grouped(trials: Iterable[Trial], key: Callable[[Trial], _Key | None]) -> dict[_Key, list[Trial]]:
@@ -167,9 +165,6 @@ def _by_share(failed: Sequence[Trial], word: str, places: Callable[[Trial], Iter
     if name is None:
         finding = "The records of the failed runs do not say."
     else:
-        finding = (
-            "Too few runs failed to tell."
-            if len(failed) < _SMALLEST_CLUSTER
-            else "No single one accounts for most failed runs."
-        )
+        too_few = len(failed) < _SMALLEST_CLUSTER
+        finding = "Too few runs failed to tell." if too_few else "No single one accounts for most failed runs."
     return {"rows": rows, "gathers": None, "finding": finding}

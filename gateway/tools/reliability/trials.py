@@ -189,11 +189,8 @@ def _went_wrong_at(record: Record) -> str | None:
     planned = _planned(record)
     undone = (step.id for step in record.steps if step.planned and step.status not in ("executed", "compensated"))
     # An end condition's failure names the probe, which is not where the run went wrong.
-    places = (
-        failure.step if failure.step in planned else failure.tool
-        for failure in record.failures
-        if not failure.id.startswith("end-")
-    )
+    failures = (failure for failure in record.failures if not failure.id.startswith("end-"))
+    places = (failure.step if failure.step in planned else failure.tool for failure in failures)
     return next(undone, None) or next(places, None)
 
 

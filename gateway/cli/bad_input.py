@@ -1,0 +1,17 @@
+"""Ends a command with a clear message when a file that it was given cannot be used."""
+
+import contextlib
+from collections.abc import Generator
+
+from gateway.cli.terminal import fail
+
+
+@contextlib.contextmanager
+def exit_on_bad_input() -> Generator[None]:
+    from gateway.config.document import BadConfig
+    from gateway.tools.authoring.files import BadInput
+
+    try:
+        yield
+    except (BadConfig, BadInput) as error:
+        fail(error)
