@@ -45,7 +45,7 @@ def compare(
     json: JsonOption = False,
 ) -> None:
     """Hold a run's writes against what a person did. Exits with 1 unless the outcome is the same."""
-    from gateway.tools.reliability.compare import Conclusion
+    from gateway.tools.reliability.compare import CompareOutcome
     from gateway.tools.reliability.compare import compare as compared
 
     if settle and _is_file(run):
@@ -58,7 +58,7 @@ def compare(
         print(json_text(found))
     else:
         _print(found)
-    raise typer.Exit(0 if found["outcome"] == Conclusion.SAME else FAILED)
+    raise typer.Exit(0 if found["outcome"] == CompareOutcome.SAME else FAILED)
 
 
 def _is_file(name: str) -> bool:

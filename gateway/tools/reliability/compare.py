@@ -22,7 +22,7 @@ _TOTALS = {"total", "totals", "subtotal", "grandtotal", "sum"}
 _EXPECTED_REFUSALS = ("approval_required", "in_progress")
 
 
-class Conclusion(StrEnum):
+class CompareOutcome(StrEnum):
     SAME = "same"
     UNNECESSARY = "unnecessary_operations"
     WRONG_END_STATE = "wrong_end_state"
@@ -32,12 +32,12 @@ class Conclusion(StrEnum):
 
 
 _SUMMARIES = {
-    Conclusion.SAME: "The same outcome.",
-    Conclusion.UNNECESSARY: "The right end state, with unnecessary operations.",
-    Conclusion.WRONG_END_STATE: "A wrong end state, though every call succeeded.",
-    Conclusion.FAILED: "A wrong end state, and not every call succeeded.",
-    Conclusion.OTHER_OPERATIONS: "The end conditions hold, but the operations are not the same.",
-    Conclusion.CANNOT_TELL: "Cannot tell: nothing is missing or different, but something could not be compared.",
+    CompareOutcome.SAME: "The same outcome.",
+    CompareOutcome.UNNECESSARY: "The right end state, with unnecessary operations.",
+    CompareOutcome.WRONG_END_STATE: "A wrong end state, though every call succeeded.",
+    CompareOutcome.FAILED: "A wrong end state, and not every call succeeded.",
+    CompareOutcome.OTHER_OPERATIONS: "The end conditions hold, but the operations are not the same.",
+    CompareOutcome.CANNOT_TELL: "Cannot tell: nothing is missing or different, but something could not be compared.",
 }
 
 
@@ -92,15 +92,15 @@ def compare(run: Side, reference: Side, ignore: Sequence[str] = ()) -> JsonObjec
     }
 
 
-def _outcome(verdict: Verdict, lists: dict[str, list[JsonObject]]) -> Conclusion:
+def _outcome(verdict: Verdict, lists: dict[str, list[JsonObject]]) -> CompareOutcome:
     differs = lists["missing"] or lists["differing"] or lists["out_of_order"]
     if verdict is Verdict.FAILED or (differs and verdict is not Verdict.SUCCEEDED):
-        return Conclusion.FAILED if lists["unsuccessful"] or lists["in_doubt"] else Conclusion.WRONG_END_STATE
+        return CompareOutcome.FAILED if lists["unsuccessful"] or lists["in_doubt"] else CompareOutcome.WRONG_END_STATE
     if differs:
-        return Conclusion.OTHER_OPERATIONS
+        return CompareOutcome.OTHER_OPERATIONS
     if lists["not_compared"] or lists["in_doubt"]:
-        return Conclusion.CANNOT_TELL
-    return Conclusion.UNNECESSARY if lists["unnecessary"] else Conclusion.SAME
+        return CompareOutcome.CANNOT_TELL
+    return CompareOutcome.UNNECESSARY if lists["unnecessary"] else CompareOutcome.SAME
 
 
 def _describe_write(write: ComparedWrite, hidden: set[str]) -> JsonObject:
