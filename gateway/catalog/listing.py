@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 from gateway import slices
 from gateway.catalog.output_schemas import with_room_for_note
-from gateway.config.rules import ArgumentPath, Effect, Policy, Rule
+from gateway.config import pins
+from gateway.config.config import Principal, UpstreamConfig
+from gateway.config.rules import ArgumentPath, Effect, Mode, Policy, Rule
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.protocol.large import LargeArray
 
@@ -36,6 +38,19 @@ async def page_of(page: JsonObject, shown: Callable[[JsonObject], JsonObject | N
     if (private or len(kept) < len(tools)) and "cacheScope" in page:
         page = page | {"cacheScope": "private"}
     return page | {"tools": kept}
+
+
+def shown_to(agent: Principal, upstream: UpstreamConfig, tool: JsonObject) -> JsonObject | None:
+    """A tool as this agent sees it listed. None if it is left out."""
+    name, rule = tool["name"], rule_for_listed(upstream.policy, tool, trusted=upstream.trust_annotations)
+    if not agent.grant.has_tool(upstream.name, name):
+        return None
+    if upstream.mode_for(rule, agent) is Mode.OBSERVE:
+        # A client keeps this schema when a reload begins to enforce, and from then on results may have notes.
+        return with_room_for_note(tool, only_if_needed=True)
+    if name in upstream.pins and pins.digest_of(tool) not in upstream.pins[name]:
+        return None
+    return as_listed(rule, tool, trusted=upstream.trust_annotations)
 
 
 def as_listed(rule: Rule, tool: JsonObject, *, trusted: bool) -> JsonObject | None:

@@ -23,7 +23,7 @@ def address_of(server: HttpServer | StdioServer) -> str:
 def credentials_of(server: HttpServer | StdioServer) -> str:
     """Of all else that can pick an account or a data set at that address. Empty if there is nothing."""
     if isinstance(server, StdioServer):
-        return slow_digest(json.dumps([str(server.cwd.resolve()), sorted(server.env.items())]))
+        return f"{slow_digest(json.dumps(sorted(server.env.items())))}/{slow_digest(str(server.cwd.resolve()))}"
     client = server.oauth and [server.oauth.token_url, server.oauth.client_id, server.oauth.resource]
     return slow_digest(json.dumps([sorted(server.headers.items()), client])) if server.headers or client else ""
 

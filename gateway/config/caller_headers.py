@@ -17,6 +17,8 @@ Pairs = tuple[tuple[str, str], ...]
 class Use(Enum):
     WITHHELD = auto()
     """A credential, or a header that the configuration sets itself."""
+    AMBIGUOUS = auto()
+    """Looks like a credential, so it cannot be sent, and like an account, so a write cannot go without it."""
     TRANSPORT = auto()
     """Known to describe the request, its route or its client, and not the write."""
     IGNORED = auto()
@@ -31,11 +33,13 @@ def _any_word(words: str) -> re.Pattern[str]:
     return re.compile(rf"(^|[-_.])({'|'.join(words.split())})($|[-_.])")
 
 
-_PROTOCOL = re.compile(r"mcp-.*|last-event-id|content-type|accept|x-idempotency-key")
+_PROTOCOL = re.compile(
+    r"mcp-(session-id|protocol-version|method|name|param-.*)|last-event-id|content-type|accept|x-idempotency-key"
+)
 _CREDENTIAL = _any_word(
-    r"\w*token tokens \w*secret \w*password passwd pass pwd passphrase auth authn authorization authentication bearer "
-    "jwt jws assertion cookies? credentials? key apikey accesskey privatekey signature sig hmac session sessionid sid "
-    "cert certificate oidc oauth oauth2 saml dpop otp csrf xsrf ticket macaroon principal userinfo"
+    r"\w*tokens? \w*secrets? \w*keys? \w*password passwd pass pwd passphrase pat authn? authori[sz]ation "
+    r"bearer jwt jws assertion cookies? credentials? signature sig hmac session sessionid sid \w*cert certificate "
+    "authentication oidc oauth2? saml dpop otp csrf xsrf ticket macaroon principal userinfo"
 )
 # An authenticating proxy names the person in headers such as X-Auth-Request-Email. A name proves nothing.
 _PERSON = re.compile(r".*-(user|username|email|groups|principal-name|principal-id)")
@@ -44,15 +48,15 @@ _TRANSPORT = re.compile(
     r"accept-.*|user-agent|referer|date|via|forwarded|pragma|cache-control|priority|dnt|cdn-loop|max-forwards|baggage"
     r"|sec-.*|b3|x-b3-.*|x-datadog-.*|x-envoy-.*|x-stainless-.*|x-vercel-.*|fly-.*|cloudfront-.*|x-azure-.*|x-ot-.*"
     r"|cf-(ray|ip.*|visitor|worker)|x-amz-cf-id|newrelic|sw8|x-scheme|x-requested-with|amz-sdk-.*|x-varnish|x-timer"
-    r"|x-(original-)?forwarded-(for|host|port|proto|protocol|scheme|server|ssl|prefix)|.*[-_]ip"
+    r"|x-(original-)?forwarded-(for|port|proto|protocol|scheme|server|ssl|prefix)|.*[-_]ip"
 )
 _EACH_TRY = _any_word(
     r"trace\w* tracing span\w* correlation\w* (request|req|call|invocation|activity|message)[-_]?(id|uuid|start|time) "
     "request-context retry retries attempts? nonce timestamp timeout deadline"
 )
-_ACCOUNT = re.compile(
-    r"stripe-context|(.*[-_])?(account|tenant|org|organi[sz]ation|workspace|project|merchant)([-_]?(id|slug|name))?"
-)
+_ACCOUNT_WORDS = "account tenant org organi[sz]ation workspace project merchant"
+_MENTIONS_ACCOUNT = _any_word(_ACCOUNT_WORDS)
+_ACCOUNT = re.compile(rf"stripe-context|(.*[-_])?({'|'.join(_ACCOUNT_WORDS.split())})([-_]?(id|slug|name))?")
 
 
 @dataclass(frozen=True)
@@ -67,22 +71,24 @@ class HeaderRules:
     delivered: bool = True
     """False for a stdio server, which sees no header."""
 
-    def forwarded(self, headers: Mapping[str, str]) -> dict[str, str]:
-        return {
-            name: value
-            for name, value in headers.items()
-            if _use(self, name) is not Use.WITHHELD and not self._is_unnamed_credential(name, value)
-        }
+    def sort(self, headers: Mapping[str, str]) -> tuple[dict[str, str], "CallerHeaders"]:
+        """The headers that go upstream, and those that may bear on what a write does."""
+        forwarded, significant = {}, []
+        for name, value in headers.items():
+            use = _use(self, name)
+            if use is Use.WITHHELD or (_CREDENTIAL_VALUE.fullmatch(value) and not self._names(name)):
+                continue
+            if use is not Use.AMBIGUOUS:
+                forwarded[name] = value
+            if use is not Use.TRANSPORT and value:
+                significant.append((name, value))
+        return forwarded, CallerHeaders(self, tuple(sorted(significant)))
 
     def of(self, headers: Mapping[str, str]) -> "CallerHeaders":
-        """Those that may bear on what a write does."""
-        kept = self.forwarded({name: it for name, it in headers.items() if _use(self, name) is not Use.TRANSPORT})
-        return CallerHeaders(self, tuple(sorted((name, value) for name, value in kept.items() if value)))
+        return self.sort(headers)[1]
 
-    def _is_unnamed_credential(self, name: str, value: str) -> bool:
-        if not _CREDENTIAL_VALUE.fullmatch(value) or _PROTOCOL.fullmatch(name):
-            return False
-        return not _named(name, self.credentials + self.account)
+    def _names(self, name: str) -> bool:
+        return bool(_PROTOCOL.fullmatch(name)) or _named(name, self.credentials + self.account)
 
 
 def _named(name: str, patterns: tuple[str, ...]) -> bool:
@@ -95,15 +101,14 @@ def _use(rules: HeaderRules, name: str) -> Use:
         return Use.TRANSPORT
     if name in rules.configured or not rules.delivered:
         return Use.WITHHELD
-    if _named(name, rules.account):
+    ignored = _named(name, rules.ignored)
+    if _named(name, rules.account) or (_ACCOUNT.fullmatch(name) and not ignored):
         return Use.ACCOUNT
     if _CREDENTIAL.search(name) and not _PERSON.fullmatch(name) and not _named(name, rules.credentials):
-        return Use.WITHHELD
-    if _named(name, rules.ignored):
+        return Use.AMBIGUOUS if _MENTIONS_ACCOUNT.search(name) and not ignored else Use.WITHHELD
+    if ignored:
         return Use.IGNORED
-    if _TRANSPORT.fullmatch(name) or _EACH_TRY.search(name):
-        return Use.TRANSPORT
-    return Use.ACCOUNT if _ACCOUNT.fullmatch(name) else Use.UNKNOWN
+    return Use.TRANSPORT if _TRANSPORT.fullmatch(name) or _EACH_TRY.search(name) else Use.UNKNOWN
 
 
 class CallerHeaders(Struct, frozen=True, gc=False):

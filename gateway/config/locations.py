@@ -1,41 +1,58 @@
 """Where the ledger and the operator's token are kept when the configuration does not say."""
 
 import contextlib
+import hashlib
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from gateway import state
 from gateway.config import addresses
-from gateway.config.config import SQLITE_PREFIX, Config, UpstreamConfig
+from gateway.config.config import LONE_UPSTREAM, SQLITE_PREFIX, Config, UpstreamConfig
+from gateway.config.document import BadConfig, Problem
 
 _LEDGER = "onceward.db"
+_LINKS = "ledgers"
 _TOKEN = "operator.token"
 
 
 def default_ledger(folder: Path, upstreams: Iterable[UpstreamConfig]) -> str:
-    """The user's own, unless `folder` has a ledger or one of the upstreams was last served with a folder's."""
+    """The one in `folder`, else the one that these upstreams were first served with, else the user's own."""
     if (folder / _LEDGER).exists():
         return f"{SQLITE_PREFIX}{folder / _LEDGER}"
-    for upstream in upstreams:
+    for link in _links(folder, upstreams):
         with contextlib.suppress(OSError):
-            return f"{SQLITE_PREFIX}{_link_for(upstream).readlink()}"
+            return f"{SQLITE_PREFIX}{link.readlink()}"
     return f"{SQLITE_PREFIX}{state.folder() / _LEDGER}"
 
 
 def prepare(config: Config) -> None:
-    """Makes the state folder, and lets `default_ledger` find a folder's ledger from any other. Raises OSError."""
-    state.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-    ledger = config.folder / _LEDGER
-    if config.ledger_is_default and config.ledger == f"{SQLITE_PREFIX}{ledger}" and config.folder != state.folder():
-        for link in map(_link_for, config.upstreams.values()):
-            link.parent.mkdir(exist_ok=True)
+    """Makes the state folder, and notes there which ledger the upstreams use. Raises OSError or BadConfig."""
+    (state.folder() / _LINKS).mkdir(parents=True, exist_ok=True)
+    state.folder().chmod(0o700)
+    if not config.ledger_is_default:
+        return
+    ledger = Path(config.ledger.removeprefix(SQLITE_PREFIX))
+    if not ledger.parent.exists():
+        cause = (
+            f"these upstreams were last served with the ledger {ledger}, whose folder has gone. If it has moved, serve "
+            f"once from there. To start afresh and forget their writes, delete {state.folder() / _LINKS}"
+        )
+        raise BadConfig([Problem("ledger", None, (), cause)])
+    for link in _links(config.folder, config.upstreams.values()):
+        # Another project's link stays, unless its ledger has moved here.
+        if ledger.parent == config.folder and not link.exists():
             link.unlink(missing_ok=True)
+        with contextlib.suppress(FileExistsError):
             link.symlink_to(ledger)
 
 
-def _link_for(upstream: UpstreamConfig) -> Path:
-    server = upstream.server
-    return state.folder() / "ledgers" / (addresses.address_of(server) + addresses.credentials_of(server))
+def _links(folder: Path, upstreams: Iterable[UpstreamConfig]) -> list[Path]:
+    """A project's own come first, so that adding an upstream does not move the project to another's ledger."""
+    known = {upstream.name: addresses.address_of(upstream.server) for upstream in upstreams}
+    own = [*(name for name in known if name != LONE_UPSTREAM), *known.values()]
+    names = [hashlib.sha256(os.fsencode(folder.resolve() / name)).hexdigest() for name in own]
+    return [state.folder() / _LINKS / name for name in (*names, *known.values())]
 
 
 def token_file(folder: Path, ledger: str | None) -> Path:

@@ -11,14 +11,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.config.caller_headers import Pairs, Use
-from gateway.config.conditions import ON_CALL, CannotEvaluate, Expression, compile_expression, prepare
+from gateway.config.conditions import ON_CALL, CannotEvaluate, Expression, compile_expression
 from gateway.config.rules import ArgumentPath, BusinessKey, Effect, Rule
 from gateway.core import identity
-from gateway.core.identity import Identity, IdentityKind, Intent, MissingKeyPart
+from gateway.core.identity import Alias, Identity, IdentityKind, Intent, MissingKeyPart
 from gateway.core.operation import UNSENT, Operation
 from gateway.core.refusals import Cause, Refusal
-from gateway.features.budgets import rules as budget_rules
-from gateway.features.budgets.rules import Addend
 from gateway.features.budgets.settings import Allowance
 from gateway.features.costs.settings import Usage
 from gateway.protocol import jsonvalue
@@ -135,8 +133,8 @@ def same_business_key(intent: Intent, rule: Rule, earlier: Operation, arguments:
 
 def _as_made(intent: Intent, earlier: Operation, arguments: JsonObject, run: str | None) -> Intent:
     """The earlier call, as if it had been to this one's account. The table compares their headers."""
-    alias = earlier.principal, intent.account, run
-    return Intent(earlier.principal, earlier.upstream, earlier.tool, arguments, run, server=earlier.server, alias=alias)
+    alias = Alias(earlier.principal, earlier.server, intent.account, run)
+    return Intent(earlier.principal, earlier.upstream, earlier.tool, arguments, run, alias=alias)
 
 
 def _meet(one: Intent, other: Intent, rule: Rule) -> bool:
@@ -152,14 +150,19 @@ _MOST_HEADERS = 3
 
 
 def _aliases_of(intent: Intent) -> Iterator[Intent]:
-    """Under a former name of its principal, before a header was known to pick the account, or in its own thread."""
-    if intent.undoes or intent.alias or not (intent.former_names or intent.headers.values or intent.thread):
+    """The call under each other set of names that its first try may have had.
+
+    Its agent may have been renamed, its upstream moved, or a header not yet known to pick the account.
+    """
+    has_others = intent.former_names or intent.former_servers or intent.headers.values or intent.thread
+    if intent.undoes or intent.alias or not has_others:
         return
-    owners = ("", *(former.name for former in intent.former_names))
+    principals = (intent.principal, *(former.name for former in intent.former_names))
+    servers = (intent.server_id, *(former.name for former in intent.former_servers))
     runs = (intent.run, intent.thread) if intent.thread else (intent.run,)
-    for owner, account, run in itertools.product(owners, _accounts(intent), runs):
-        if (owner, account, run) != ("", intent.account, intent.run):
-            yield replace(intent, alias=(owner or intent.principal, account, run))
+    for alias in itertools.starmap(Alias, itertools.product(principals, servers, _accounts(intent), runs)):
+        if alias != (intent.principal, intent.server_id, intent.account, intent.run):
+            yield replace(intent, alias=alias)
 
 
 def _accounts(intent: Intent) -> list[Pairs]:
@@ -172,8 +175,9 @@ def _accounts(intent: Intent) -> list[Pairs]:
 
 def may_be_callers(alias: Intent, earlier: Operation) -> bool:
     """Whether an operation that was found under an alias can be this caller's."""
-    until = next((former.until for former in alias.former_names if former.name == earlier.principal), None)
-    in_time = until is None or earlier.created_at <= until
+    limits = [former.until for former in alias.former_names if former.name == earlier.principal]
+    limits += [former.until for former in alias.former_servers if former.name == earlier.server]
+    in_time = all(until is None or earlier.created_at <= until for until in limits)
     return in_time and not alias.headers.differing(earlier.headers, Use.ACCOUNT)
 
 
@@ -195,8 +199,6 @@ class Call(Struct, frozen=True, gc=False):
     leg: Leg | None
     named: Rule
     """The tool's whole rule, of which `rule` may be one case."""
-    addends: tuple[Addend, ...] | Refusal = ()
-    """What it adds to the rule's `sums`, or why that cannot be told."""
     across_chats: Identity | None = None
     aliases: tuple["Call", ...] = ()
     """The same call under each other identity that its first try may have had."""
@@ -247,7 +249,7 @@ def not_allowed(rule: Rule, intent: Intent) -> Refusal | None:
     if rule.allow is None:
         return None
     try:
-        if rule.allow.holds(prepare(**intent.variables)):
+        if rule.allow.holds(intent.variables):
             return None
     except CannotEvaluate as error:
         return Refusal(Cause.DENIED, detail=f" with these arguments: {error}")
@@ -255,6 +257,8 @@ def not_allowed(rule: Rule, intent: Intent) -> Refusal | None:
 
 
 def identify(intent: Intent, rule: Rule, params: JsonObject, *, named: Rule | None = None) -> Call | Refusal:
+    if ambiguous := intent.headers.values and intent.headers.used_as(Use.AMBIGUOUS):
+        return Refusal(Cause.AMBIGUOUS_HEADER, detail=ambiguous[0][0][:200])
     if rule.require_key and intent.key is None and intent.step is None and intent.undoes is None:
         return Refusal(Cause.NO_KEY)
     if (
@@ -279,7 +283,6 @@ def identify(intent: Intent, rule: Rule, params: JsonObject, *, named: Rule | No
         business,
         leg,
         named or rule,
-        budget_rules.addends(intent, rule),
         identity.across_chats(intent, rule, content),
         tuple(other for other in others if isinstance(other, Call)),
     )

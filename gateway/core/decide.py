@@ -1,4 +1,25 @@
-"""What a write gets, given what the ledger knows of earlier operations: the decision table and its guards."""
+"""What a write gets, given what the ledger knows of earlier operations.
+
+Invariants. After each come the rules that tests/simulator/sabotage.py breaks on purpose, to show that it is tested.
+
+1. Never twice. An operation that may have reached the upstream is not sent again under the same identity, unless it is
+   known to have had no effect, or the policy says that a second send is harmless. `TABLE`, `may_resend` and `guard`
+   here. (unknown-is-sent-again, released-key-is-sent-again, missed-is-not-collected, unknown-holds-nothing-back,
+   resend-ignores-within, resend-has-a-fresh-key, pruning-leaves-no-tombstone)
+2. Never silently zero. A call is given another's answer only if it is the same call. `_objection` here.
+   (key-ignores-content)
+3. Written before sent. The claim commits before the write leaves, under a lease that still holds, and the outcome
+   commits before a client hears it. pipeline/claim.py and send.py. (lease-is-not-checked, answer-before-commit)
+4. Only proof frees a write. An error, a crash or a silent probe is a doubt. core/outcome.py, core/proof.py and
+   features/probes/rules.py. (error-means-not-applied, recovery-says-not-applied, absent-is-trusted-at-once,
+   stale-probe-is-trusted, failed-probe-means-absent)
+5. An outcome stands. Each move is guarded by the operation's revision, so a late answer overwrites no decision.
+   ledger/operations.py and finish.py. (stale-owner-overwrites)
+6. A write that the table sends must still pass the checks. pipeline/checks.py. (budget-is-not-checked,
+   approval-is-not-awaited)
+7. Everything ends. No claim, waiter or open question stays for good. (doubtful-claim-is-kept, waiter-never-leaves,
+   nothing-is-reconciled)
+"""
 
 from collections.abc import Iterable, Sequence
 from enum import Enum, StrEnum, auto
@@ -12,7 +33,7 @@ from gateway.core.call import Call, Leg
 from gateway.core.identity import Identity, IdentityKind
 from gateway.core.operation import Operation, State, Verification
 from gateway.core.refusals import Cause, Refusal
-from gateway.times import DAY
+from gateway.times import DAY, MINUTE
 
 MISSED_ANSWER_WAITS = DAY
 
@@ -22,11 +43,13 @@ class Action(StrEnum):
     """As a new operation, or as the held one that it names."""
     HOLD = auto()
     """Until a person approves."""
-    LOOK = auto()
-    """Decide again, with the state as it is just ahead of sending."""
-    CHECK = auto()
-    """Decide again, once the probe of an operation in doubt has been asked."""
-    CHECK_LATER = auto()
+    SHADOW = auto()
+    """Record it, and send nothing."""
+    PREFLIGHT = auto()
+    """Decide again, with the upstream's state as it is just ahead of sending."""
+    PROBE = auto()
+    """Decide again, once the probe of an earlier operation has been asked."""
+    PROBE_LATER = auto()
     """The same, after a pause: the probe's last answer came too early to mean anything."""
     RESEND = auto()
     CONTINUE = auto()
@@ -41,13 +64,16 @@ class Action(StrEnum):
 
 
 class Cell(Enum):
+    """What the table says. A cell that ends in IF_MISSED means SEND where a caller has had the answer."""
+
     SEND = auto()
     JOIN = auto()
     JOIN_IF_MISSED = auto()
     REPLAY = auto()
     REPLAY_IF_MISSED = auto()
     RECONCILE = auto()
-    SAY_SO_IF_MISSED = auto()
+    """Send again if that is harmless, and otherwise say that the outcome is unknown."""
+    RECONCILE_IF_MISSED = auto()
     RELEASED = auto()
     APPROVAL = auto()
     SHADOW = auto()
@@ -55,24 +81,25 @@ class Cell(Enum):
 
 # fmt: off
 TABLE = {
-    #                      key, step or     inferred,        inferred,              inferred,
-    #                      business key     once             repeatable             idempotent
-    State.NOT_APPLIED:    (Cell.SEND,       Cell.SEND,       Cell.SEND,             Cell.SEND),
-    State.HELD:           (Cell.APPROVAL,   Cell.APPROVAL,   Cell.APPROVAL,         Cell.APPROVAL),
-    State.DENIED:         (Cell.APPROVAL,   Cell.APPROVAL,   Cell.APPROVAL,         Cell.APPROVAL),
-    State.SENT:           (Cell.JOIN,       Cell.JOIN,       Cell.JOIN_IF_MISSED,   Cell.JOIN),
-    State.AWAITING_INPUT: (Cell.REPLAY,     Cell.REPLAY,     Cell.REPLAY_IF_MISSED, Cell.SEND),
-    State.SUCCEEDED:      (Cell.REPLAY,     Cell.REPLAY,     Cell.REPLAY_IF_MISSED, Cell.SEND),
-    State.ERRORED:        (Cell.REPLAY,     Cell.REPLAY,     Cell.REPLAY_IF_MISSED, Cell.SEND),
-    State.UNKNOWN:        (Cell.RECONCILE,  Cell.RECONCILE,  Cell.SAY_SO_IF_MISSED, Cell.SEND),
-    State.RELEASED:       (Cell.RELEASED,   Cell.SEND,       Cell.SEND,             Cell.SEND),
-    State.SHADOWED:       (Cell.SHADOW,     Cell.SHADOW,     Cell.SEND,             Cell.SEND),
+    #                      key, step or     inferred,        inferred,                 inferred,
+    #                      business key     once             repeatable                idempotent
+    State.NOT_APPLIED:    (Cell.SEND,       Cell.SEND,       Cell.SEND,                Cell.SEND),
+    State.HELD:           (Cell.APPROVAL,   Cell.APPROVAL,   Cell.APPROVAL,            Cell.APPROVAL),
+    State.DENIED:         (Cell.APPROVAL,   Cell.APPROVAL,   Cell.APPROVAL,            Cell.APPROVAL),
+    State.SENT:           (Cell.JOIN,       Cell.JOIN,       Cell.JOIN_IF_MISSED,      Cell.JOIN),
+    State.AWAITING_INPUT: (Cell.REPLAY,     Cell.REPLAY,     Cell.REPLAY_IF_MISSED,    Cell.SEND),
+    State.SUCCEEDED:      (Cell.REPLAY,     Cell.REPLAY,     Cell.REPLAY_IF_MISSED,    Cell.SEND),
+    State.ERRORED:        (Cell.REPLAY,     Cell.REPLAY,     Cell.REPLAY_IF_MISSED,    Cell.SEND),
+    State.UNKNOWN:        (Cell.RECONCILE,  Cell.RECONCILE,  Cell.RECONCILE_IF_MISSED, Cell.SEND),
+    State.RELEASED:       (Cell.RELEASED,   Cell.SEND,       Cell.SEND,                Cell.SEND),
+    State.SHADOWED:       (Cell.SHADOW,     Cell.SHADOW,     Cell.SEND,                Cell.SEND),
 }
 # fmt: on
 _SENDING = (Action.SEND, Action.RESEND, Action.CONTINUE)
 _INFERRED_COLUMN = {Effect.ONCE: 1, Effect.REPEATABLE: 2, Effect.IDEMPOTENT: 3}
 _ANSWERED = (State.SUCCEEDED, State.ERRORED, State.AWAITING_INPUT, State.RELEASED)
-_IF_MISSED = (Cell.JOIN_IF_MISSED, Cell.REPLAY_IF_MISSED, Cell.SAY_SO_IF_MISSED)
+_IF_MISSED = (Cell.JOIN_IF_MISSED, Cell.REPLAY_IF_MISSED, Cell.RECONCILE_IF_MISSED)
+_PROMPT_RETRY = MINUTE
 _CONFLICT = {
     IdentityKind.KEY: Cause.KEY_CONFLICT,
     IdentityKind.STEP: Cause.STEP_CONFLICT,
@@ -114,8 +141,6 @@ class History(Struct, frozen=True, gc=False):
     """Identical content that awaits the leg which this call carries."""
     carried: Sequence[Match] = ()
     """Unresolved operations that an earlier policy made, and that this call repeats."""
-    unheld: bool = False
-    """It is known already that no operation in doubt holds it back."""
     foreign: frozenset[bytes] = frozenset()
     """The identities of an alias that are bound to another caller's operations."""
 
@@ -134,6 +159,29 @@ class Decision(Struct, frozen=True, gc=False):
         return self.action in _SENDING
 
     @property
+    def is_on_its_way(self) -> bool:
+        """It sends, or nothing refuses it and it waits for something first."""
+        return self.sends or self.action in (Action.PREFLIGHT, Action.HOLD, Action.WAIT, Action.SHADOW)
+
+    @property
+    def own(self) -> Operation:
+        """`operation`, for a decision that is known to have one."""
+        assert self.operation is not None
+        return self.operation
+
+    @property
+    def subject(self) -> Operation | None:
+        """The operation that the call is, or else the one that stands in its way."""
+        return self.operation or (self.refusal.operation if self.refusal else None)
+
+    @property
+    def tells_outcome(self) -> bool:
+        """Whether the caller learns how the subject ended, which then counts as heard."""
+        if self.operation:
+            return self.operation.state not in (State.HELD, State.SHADOWED)
+        return self.refusal is not None and self.refusal.cause is Cause.TURNED_OUT_APPLIED
+
+    @property
     def in_a_word(self) -> str:
         """For one that does not send."""
         if self.refusal:
@@ -150,66 +198,100 @@ def refuse(cause: Cause, operation: Operation | None = None, detail: str = "") -
     return Decision(Action.REFUSE, refusal=Refusal(cause, operation, detail))
 
 
-def match(call: Call, known: History) -> Decision:
+def match(call: Call, history: History) -> Decision:
     """Applies the table to each identity. Where they disagree, the one that does not send wins."""
-    if call.leg and (decision := _match_leg(call, call.leg, known)):
+    if call.leg and (decision := _match_leg(call, call.leg, history)):
         return decision
-    if not (earlier := (*known.bound, *known.open, *known.carried)):
+    if not (earlier := (*history.bound, *history.open, *history.carried)):
         return _SEND
-    decisions = [by_table(call, found, known) for found in earlier]
+    decisions = [by_table(call, found, history) for found in earlier]
     stopping = (decision for decision in decisions if not decision.sends)
     resending = (decision for decision in decisions if decision.action is Action.RESEND)
     held = (decision for decision in decisions if decision.operation)
     return next(stopping, None) or next(resending, None) or next(held, _SEND)
 
 
-def by_table(call: Call, found: Match, known: History) -> Decision:
-    operation, kind = found.operation, found.identity.kind
-    cell = TABLE[operation.state][_INFERRED_COLUMN[call.rule.effect] if kind is IdentityKind.INFERRED else 0]
-    if operation.landed_late and operation.effect is not Effect.IDEMPOTENT:
-        mine = operation.principal in (call.intent.principal, call.intent.owner)
-        return refuse(Cause.LANDED_LATE, operation) if mine else refuse(Cause.OTHERS_UNKNOWN)
-    if cell is Cell.SEND or _lapsed(found, known.now) or (cell is Cell.RELEASED and kind is IdentityKind.BUSINESS):
+def by_table(call: Call, found: Match, history: History) -> Decision:
+    """What one earlier operation means for the call."""
+    earlier, now = found.operation, history.now
+    column = _INFERRED_COLUMN[call.rule.effect] if found.identity.kind is IdentityKind.INFERRED else 0
+    cell = TABLE[earlier.state][column]
+    if earlier.landed_late and earlier.effect is not Effect.IDEMPOTENT:
+        return refuse(Cause.LANDED_LATE, earlier) if _is_callers(call, earlier) else refuse(Cause.OTHERS_UNKNOWN)
+    if cell is Cell.SEND or _is_new_work(call, found, cell, history):
         return _SEND
-    if cell is Cell.APPROVAL and kind is IdentityKind.BUSINESS and operation.content != call.content:
-        return _SEND
-    if operation.cancelled and kind is IdentityKind.INFERRED:
-        return _SEND
-    if operation.principal not in (call.intent.principal, call.intent.owner):
-        return refuse(_OTHERS.get(operation.state, Cause.OTHERS_APPLIED))
-    if conflict := _header_conflict(call, operation):
-        return conflict if call.bindable or call.rule.effect is Effect.REPEATABLE else _SEND
-    ours = call.business if kind is IdentityKind.BUSINESS and call.business else call.primary
-    if kind in _CONFLICT and found.identity.fingerprint != ours.fingerprint:
-        return refuse(_CONFLICT[kind], operation)
-    if cell is Cell.APPROVAL:
-        held = operation.state is State.HELD
-        return Decision(Action.SEND, operation) if held else refuse(Cause.APPROVAL_DENIED, operation)
-    if cell is Cell.SHADOW:
-        return Decision(Action.REPLAY, operation, repeat=True)
-    if operation.being_delivered:
+    if objection := _objection(call, found):
+        return objection
+    match cell:
+        case Cell.APPROVAL:
+            held = earlier.state is State.HELD
+            return Decision(Action.SEND, earlier) if held else refuse(Cause.APPROVAL_DENIED, earlier)
+        case Cell.SHADOW:
+            return Decision(Action.REPLAY, earlier, repeat=True)
+        case _ if earlier.being_delivered:
+            return Decision(Action.WAIT, earlier)
+        case Cell.RELEASED:
+            return refuse(Cause.RELEASED, earlier)
+        case Cell.JOIN | Cell.JOIN_IF_MISSED:
+            return Decision(Action.JOIN, earlier, repeat=_is_repeat(call, found, now))
+        case Cell.RECONCILE | Cell.RECONCILE_IF_MISSED if may_resend(call, earlier, now):
+            return Decision(Action.RESEND, earlier)
+        case _:
+            return _stored_outcome(call, found, now)
+
+
+def _is_new_work(call: Call, found: Match, cell: Cell, history: History) -> bool:
+    """Whether the call is not the earlier operation after all, though they share an identity."""
+    earlier, kind = found.operation, found.identity.kind
+    if _lapsed(found, history.now) or (earlier.cancelled and kind is IdentityKind.INFERRED):
+        return True
+    if kind is IdentityKind.BUSINESS:
+        return cell is Cell.RELEASED or (cell is Cell.APPROVAL and earlier.content != call.content)
+    if cell in _IF_MISSED and earlier.being_delivered:
         # It was in flight, with its own caller, when this call came: for a repeatable tool that makes two.
-        return (
-            _SEND if cell in _IF_MISSED and operation.changed_at > known.arrived else Decision(Action.WAIT, operation)
-        )
-    if cell in _IF_MISSED and not operation.missed:
-        return _SEND
-    if cell in (Cell.RECONCILE, Cell.SAY_SO_IF_MISSED) and may_resend(call, operation, known.now):
-        return Decision(Action.RESEND, operation)
-    if cell is Cell.RELEASED:
-        return refuse(Cause.RELEASED, operation)
+        return earlier.changed_at > history.arrived
+    if cell in _IF_MISSED:
+        return not earlier.missed
+    harmless = call.rule.effect is Effect.IDEMPOTENT and not call.bindable
+    return harmless and _header_conflict(call, earlier) is not None
+
+
+def _objection(call: Call, found: Match) -> Decision | None:
+    """Why the call can neither be sent nor have the earlier operation's answer."""
+    earlier, kind = found.operation, found.identity.kind
+    if not _is_callers(call, earlier):
+        return refuse(_OTHERS.get(earlier.state, Cause.OTHERS_APPLIED))
+    ours = call.business if kind is IdentityKind.BUSINESS and call.business else call.primary
+    differs = kind in _CONFLICT and found.identity.fingerprint != ours.fingerprint
+    return _header_conflict(call, earlier) or (refuse(_CONFLICT[kind], earlier) if differs else None)
+
+
+def _is_callers(call: Call, earlier: Operation) -> bool:
+    return earlier.principal in (call.intent.principal, call.intent.owner)
+
+
+def _is_repeat(call: Call, found: Match, now: int) -> bool:
+    """False only for a call that is known to be the retry of a missed answer, and so needs no note."""
+    earlier = found.operation
+    asked_back = earlier.invited and (earlier.state is State.SENT or now < earlier.changed_at + _PROMPT_RETRY)
     # Identical calls of a tool that is not `once` are normal, so this may be a new one and the answer out of date.
-    abandoned = not call.bindable and not operation.invited
-    repeat = not (operation.missed and found.in_run) or operation.maybe_heard or abandoned
-    if operation.state is State.SENT:
-        return Decision(Action.JOIN, operation, repeat=repeat)
-    decision = outcome_for(call, operation, known.now, repeat=repeat)
-    if decision.action is Action.REPLAY and operation.state is not State.AWAITING_INPUT:
-        if repeat and call.rule.on_repeat is OnRepeat.REFUSE:
-            return Decision(Action.REFUSE, operation, Refusal(Cause.ALREADY_APPLIED, operation), repeat)
-        if call.window:
-            return replace(decision, protected_until=found.ends if operation.heard else known.now + call.window)
-    return decision
+    may_be_new = not call.bindable and not asked_back
+    return may_be_new or earlier.maybe_heard or not (earlier.missed and found.in_run)
+
+
+def _stored_outcome(call: Call, found: Match, now: int) -> Decision:
+    earlier, repeat = found.operation, _is_repeat(call, found, now)
+    decision = outcome_for(call, earlier, now, repeat=repeat)
+    if decision.action is not Action.REPLAY or earlier.state is State.AWAITING_INPUT:
+        return decision
+    if repeat and call.rule.on_repeat is OnRepeat.REFUSE:
+        return Decision(Action.REFUSE, earlier, Refusal(Cause.ALREADY_APPLIED, earlier), repeat)
+    # A missed answer's window begins when it is first heard.
+    return (
+        replace(decision, protected_until=found.ends if earlier.heard else now + call.window)
+        if call.window
+        else decision
+    )
 
 
 def _header_conflict(call: Call, earlier: Operation) -> Decision | None:
@@ -288,14 +370,14 @@ def _lapsed(found: Match, now: int) -> bool:
     return now >= ends
 
 
-def _match_leg(call: Call, leg: Leg, known: History) -> Decision | None:
+def _match_leg(call: Call, leg: Leg, history: History) -> Decision | None:
     """None for a call that volunteers input which nothing asked for: that is an ordinary call."""
-    taken = [found for found in known.bound if by_table(call, found, known).action is not Action.SEND]
+    taken = [found for found in history.bound if by_table(call, found, history).action is not Action.SEND]
     sent_before = next((found for found in taken if found.identity.kind is IdentityKind.LEG), None)
     own = {found.operation.id for found in taken if found.identity.kind is not IdentityKind.LEG}
-    candidates = [asking for asking in known.asking if asking.id in own or asking.identity == call.primary.digest]
+    candidates = [asking for asking in history.asking if asking.id in own or asking.identity == call.primary.digest]
     if leg.identity and not own:
-        candidates = candidates or list(known.asking)
+        candidates = candidates or list(history.asking)
     for asking in sorted(candidates, key=lambda operation: not operation.heard):
         # A requestState that was never answered proves that the caller saw the question.
         if asking.heard or (leg.identity and not (sent_before and sent_before.operation.id == asking.id)):
@@ -306,7 +388,7 @@ def _match_leg(call: Call, leg: Leg, known: History) -> Decision | None:
         return None
     if sent_before is None:
         return Decision(Action.REJECT_STATE)
-    return by_table(call, next((found for found in taken if found.operation.id in own), sent_before), known)
+    return by_table(call, next((found for found in taken if found.operation.id in own), sent_before), history)
 
 
 def guard(call: Call, holding: Iterable[Operation]) -> Decision | None:
@@ -324,8 +406,6 @@ def guard(call: Call, holding: Iterable[Operation]) -> Decision | None:
             unheard = unheard or operation
     if unheard is None:
         return None
-    if conflict := _header_conflict(call, unheard):
-        return conflict
     if unheard.state is State.SENT:
         return Decision(Action.WAIT, refusal=Refusal(Cause.STILL_RUNNING, unheard))
     return Decision(Action.WAIT, unheard) if unheard.being_delivered else refuse(Cause.TURNED_OUT_APPLIED, unheard)

@@ -6,12 +6,13 @@ Ledgers store these digests for good, so what goes into each never changes.
 import hashlib
 from collections.abc import Mapping
 from enum import StrEnum
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.config.caller_headers import CallerHeaders, Pairs, Use
-from gateway.config.conditions import CannotEvaluate, Expression, from_cel, prepare
+from gateway.config.conditions import CannotEvaluate, Expression, from_cel
 from gateway.config.config import FormerName, UpstreamConfig
 from gateway.config.rules import ArgumentPath, BusinessKey, Effect, Rule, Scope, spelled
 from gateway.protocol import jsonvalue
@@ -41,6 +42,15 @@ class Identity(Struct, frozen=True, gc=False):
     window: int | None = None
 
 
+class Alias(NamedTuple):
+    """Other names than a call's own, to make its identities from."""
+
+    principal: str
+    server: str
+    account: Pairs
+    run: str | None
+
+
 class Intent(Struct, frozen=True, gc=False):
     """What a caller asks for, and the names that it gives to that."""
 
@@ -58,28 +68,28 @@ class Intent(Struct, frozen=True, gc=False):
     """The upstream's id in the ledger. Empty where there is no ledger."""
     headers: CallerHeaders = CallerHeaders()
     former_names: tuple[FormerName, ...] = ()
+    former_servers: tuple[FormerName, ...] = ()
     in_chat: bool = False
     """Its run is a client's conversation, which the caller did not name."""
     thread: str | None = None
     """A subagent's own part of that conversation."""
-    alias: tuple[str, Pairs, str | None] | None = None
-    """The principal, account and run to make its identities from, in place of its own."""
+    alias: Alias | None = None
 
     @property
     def owner(self) -> str:
-        return self.alias[0] if self.alias else self.principal
+        return self.alias.principal if self.alias else self.principal
 
     @property
     def account(self) -> Pairs:
-        return self.alias[1] if self.alias else self.headers.values and self.headers.used_as(Use.ACCOUNT)
+        return self.alias.account if self.alias else self.headers.values and self.headers.used_as(Use.ACCOUNT)
 
     @property
     def identity_run(self) -> str | None:
-        return self.alias[2] if self.alias else self.run
+        return self.alias.run if self.alias else self.run
 
     @property
     def server_id(self) -> str:
-        return self.server or self.upstream
+        return self.alias.server if self.alias else self.server or self.upstream
 
     @property
     def target(self) -> Json:
@@ -97,7 +107,9 @@ class Intent(Struct, frozen=True, gc=False):
 
 
 def addressed(intent: Intent, upstream: UpstreamConfig, headers: Mapping[str, str]) -> Intent:
-    return replace(intent, upstream=upstream.name, server=upstream.id, headers=upstream.caller_headers.of(headers))
+    """The intent for a call of the gateway's own, to an upstream as it is configured today."""
+    intent = replace(intent, upstream=upstream.name, server=upstream.id, former_servers=upstream.former_ids)
+    return replace(intent, headers=upstream.caller_headers.of(headers))
 
 
 class MissingKeyPart(Exception):
@@ -170,7 +182,7 @@ def value_of(part: ArgumentPath | Expression, intent: Intent) -> Json:
     if isinstance(part, tuple):
         return value_at(intent.arguments, part)
     try:
-        return from_cel(part.value(prepare(**intent.variables)))
+        return from_cel(part.value(intent.variables))
     except CannotEvaluate:
         return None
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.config.caller_headers import CallerHeaders, Use
-from gateway.config.conditions import CannotEvaluate, prepare
+from gateway.config.conditions import CannotEvaluate
 from gateway.config.rules import Policy, Rule
 from gateway.core import identity, proof
 from gateway.core.call import Call
@@ -104,16 +104,12 @@ def variables_of(intent: Intent, operation: Operation, response: JsonObject | No
     return intent.variables | {"operation": facts | ({"key": operation.id} if operation.forwarded else {})} | answer
 
 
-def _variables(intent: Intent, operation: Operation, response: JsonObject) -> dict[str, Json]:
-    return prepare(**variables_of(intent, operation, response))
-
-
 def with_no_effect(intent: Intent, rule: Rule, operation: Operation, outcome: Outcome, complain: Complain) -> Outcome:
     # The error of a later leg says nothing about the legs before it.
     whole = outcome.tools_own and operation.fallback is not State.AWAITING_INPUT
     if outcome.ending is Ending.ERRORED and outcome.answer and rule.no_effect and whole:
         try:
-            if rule.no_effect.holds(_variables(intent, operation, outcome.answer.body)):
+            if rule.no_effect.holds(variables_of(intent, operation, outcome.answer.body)):
                 return replace(outcome, ending=Ending.NO_EFFECT, detail="its error matched the policy's no_effect")
         except CannotEvaluate as error:
             complain(error)
@@ -141,7 +137,7 @@ class Releaser:
             rule = self.policy.rule_for(earlier.tool).for_call(arguments, earlier.principal, run)
             when = dict(rule.released_by).get(self.tool)
             seen = {"args": arguments} | ({"result": answers.value_of(response)} if response else {})
-            return when is not None and when.holds(self.variables | prepare(earlier=seen))
+            return when is not None and when.holds(self.variables | {"earlier": seen})
         except CannotEvaluate as error:
             self.complain(error)
             return False
@@ -152,6 +148,6 @@ def releaser(
 ) -> Releaser | None:
     if outcome.ending is Ending.SUCCEEDED and outcome.answer and intent.tool in policy.releasing_tools:
         return Releaser(
-            intent.tool, intent.headers, policy, _variables(intent, operation, outcome.answer.body), complain
+            intent.tool, intent.headers, policy, variables_of(intent, operation, outcome.answer.body), complain
         )
     return None

@@ -1,7 +1,7 @@
 """Recognises the errors that the official SDKs and FastMCP give before a tool's handler runs.
 
 A handler can throw any of these texts after it has committed. So a wording is only a hint, which
-`proxy/proofs.py` holds against what the server lists.
+`pipeline/proofs.py` holds against what the server lists.
 """
 
 import re
@@ -90,7 +90,7 @@ def asks_for_retry(response: JsonObject) -> str | None:
     error = as_object(response.get("error"))
     code, wanted = error.get("code"), as_object(error.get("data")).get("elicitations")
     if code == URL_ELICITATION_REQUIRED and isinstance(wanted, list) and wanted:
-        return "the server wants the user to run_context a page first"
+        return "the server wants the user to visit a page first"
     # A handler can raise this code too, but resolvers run ahead of it.
     if code == MISSING_REQUIRED_CLIENT_CAPABILITY and " capability required by resolver " in answers.text_of(response):
         return "the server needs a capability that the client did not declare"
@@ -162,12 +162,13 @@ def is_rejection(
         return code in _TRANSPORT_CODES and bool(_TRANSPORT_WORDING.match(answers.text_of(received.body)))
     if received and received.body.get("jsonrpc") == "2.0" and isinstance(code, int):
         # Whatever made it speaks MCP, and did not get as far as the request's id.
-        needs_no_words = code == INVALID_REQUEST or status not in _CATCH_ALL_STATUSES
+        needs_no_words = (status, code) == (400, INVALID_REQUEST) or status not in _CATCH_ALL_STATUSES
         return code != INTERNAL_ERROR and (
             needs_no_words or bool(_REJECTING_WORDS.match(answers.text_of(received.body)))
         )
     if status in (401, 403) and any(_BEARER.search(challenge) for challenge in challenges):
-        return True
+        # A proxy can add that header to every page of its own.
+        return not body.lstrip().startswith(b"<")
     if status in _INSIDE_A_BODY and _INSIDE_A_BODY[status] in body:
         return True
     return bool(_TRANSPORT_WORDING.match(body[:_LONGEST_WORDING].decode(errors="replace").strip()))

@@ -244,6 +244,13 @@ class Cause(Enum):
         f"cannot tell whether this is its retry. {_UNSENT} Report this. An operator must list the header under the "
         "upstream's `account_headers` if it picks an account, or under `ignore_headers` if it changes with each try.",
     )
+    AMBIGUOUS_HEADER = (
+        "denied",
+        _NEVER,
+        f"The HTTP header {{detail}} looks like a credential, which the gateway does not pass on, and may also pick "
+        f"the account that {{tool}} writes to. {_UNSENT} Report this. An operator must list the header under the "
+        "upstream's `account_headers` to send it, or under `ignore_headers` to drop it.",
+    )
     BEING_UNDONE = (
         "in_progress",
         _LATER,
@@ -275,6 +282,8 @@ class Refusal:
     operation: Operation | None = None
     detail: str = ""
     retry_after: int | None = None
+    limit: str | None = None
+    """The budget or cap that the call would pass, of which operators are told."""
 
     @property
     def retry(self) -> str:

@@ -2,40 +2,26 @@
 
 import asyncio
 from collections.abc import Iterator
-from typing import Any, Self
 
 from mcp_types import INVALID_REQUEST
 from starlette.types import Receive, Send
 
 from gateway.fronts.connections import Wire
-from gateway.protocol import sse
+from gateway.pipeline.request import JSON, Body, Client, HungUp
 from gateway.protocol.headers import RawHeaders
 from gateway.protocol.messages import Rejected
 
-JSON = b"application/json"
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _SENT_AT_ONCE = 128 * 1024
 
-Body = bytes | list[bytes]
-"""A list is sent as if it were joined."""
 
-
-class HungUp(Exception):
-    pass
-
-
-class Caller:
+class HttpClient(Client):
     def __init__(self, receive: Receive, send: Send, wire: Wire) -> None:
+        super().__init__()
         self._wire = wire
-        self.gone = False
-        self.streaming = False
-        self.answered = False
         self._receive = receive
         self._send = send
-        self._dismissed = False
         self._unsent = False
-        self._deadline: float | None = None
-        self._patience: asyncio.Timeout | None = None
 
     async def body(self, largest: int) -> bytes:
         """Raises Rejected or HungUp."""
@@ -54,40 +40,7 @@ class Caller:
 
     def hang_up(self) -> None:
         self.gone = self._unsent or not self.answered
-        self._lose_patience()
-
-    def dismiss(self) -> None:
-        """Makes every wait time out now, because the gateway is stopping."""
-        self._dismissed = True
-        self._lose_patience()
-
-    def _lose_patience(self) -> None:
-        if self._patience and not self._patience.expired() and not self.answered:
-            self._patience.reschedule(0)
-
-    def waiting(self, deadline: float | None) -> Self:
-        """Interrupts an `async with` with HungUp, or with TimeoutError at `deadline` on the event loop's clock."""
-        self._deadline = deadline
-        return self
-
-    async def __aenter__(self) -> None:
-        self._patience = await asyncio.Timeout(0 if self.gone or self._dismissed else self._deadline).__aenter__()
-
-    async def __aexit__(self, *raised: Any) -> None:
-        patience, self._patience = self._patience, None
-        try:
-            await patience.__aexit__(*raised) if patience else None
-        except TimeoutError:
-            if self.gone:
-                raise HungUp from None
-            raise
-        if self.gone and isinstance(raised[1], TimeoutError):
-            raise HungUp from None
-
-    def wait_forever(self) -> None:
-        """Drops the deadline of the enclosing `waiting`."""
-        if self._patience and not (self._patience.expired() or self.gone or self._dismissed):
-            self._patience.reschedule(None)
+        self._interrupt()
 
     async def respond(self, status: int, headers: RawHeaders, body: Body, media_type: bytes = JSON) -> None:
         size = len(body) if isinstance(body, bytes) else sum(map(len, body))
@@ -97,8 +50,6 @@ class Caller:
         if status not in (204, 304):
             headers.append((b"content-length", b"%d" % size))
         self.answered = True
-        # No body is written for a HEAD, so its head must not wait. The endpoint never answers a HEAD with 200.
-        self._wire.body_follows = status == 200
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._write(body, last=True)
 
@@ -107,19 +58,8 @@ class Caller:
             self.streaming = True
             await self._send({"type": "http.response.start", "status": 200, "headers": headers or _STREAM_HEADERS})
 
-    async def emit(self, data: Body) -> None:
-        await self._write(data, last=False)
-
-    async def answer(self, message: Body, status: int = 200, headers: RawHeaders | None = None) -> None:
-        """Gives the last message: as the end of the stream if one is open, else as JSON."""
-        if self.streaming:
-            if isinstance(message, bytes):
-                await self.end_stream(sse.Event(message, b"message").texts())
-            else:
-                # JSON that the gateway wrote has no line breaks.
-                await self.end_stream([b"event: message\ndata: ", *message, b"\n\n"])
-        else:
-            await self.respond(status, headers or [], message)
+    async def emit(self, events: Body) -> None:
+        await self._write(events, last=False)
 
     async def end_stream(self, last: Body = b"") -> None:
         if self.streaming and not self.answered:

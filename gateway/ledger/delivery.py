@@ -53,7 +53,7 @@ class Waiter(Struct, frozen=True, gc=False):
 
 
 def add(tx: Transaction, operation: Operation, waiter: Waiter) -> None:
-    tx.append(
+    tx.run(
         _ADD,
         operation=operation.id,
         id=waiter.id,

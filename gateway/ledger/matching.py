@@ -14,7 +14,7 @@ from gateway.core.call import Call
 from gateway.core.decide import MISSED_ANSWER_WAITS, Action, Decision, History, Match, by_table, guard, match
 from gateway.core.identity import Identity, IdentityKind, step
 from gateway.core.operation import Operation, State
-from gateway.db.sql import Raced, Seldom, Statement, Transaction, any_of, inserting
+from gateway.db.sql import Raced, Statement, Transaction, inserting
 from gateway.db.tables.operations import SERVER, identities, memberships
 from gateway.db.tables.operations import holds as holds_table
 from gateway.db.tables.operations import operations as operations_table
@@ -24,7 +24,7 @@ from gateway.ledger.payloads import Payload
 
 _WITH_RUN = select(*operations.COLUMNS, runs.c.name, runs.c.named).select_from(operations_table.join(runs))
 # The two stretches of the index on either side of this call's own shape. Usually both are empty.
-_OF_OTHER_SHAPES = Seldom(
+_OF_OTHER_SHAPES = Statement(
     union_all(
         _WITH_RUN.where(
             operations_table.c.open_shape > bindparam("first"),
@@ -94,7 +94,7 @@ _ENOUGH = 64
 _ID = operator.itemgetter(0)
 
 _IN_RUN = exists().where(memberships.c.run == bindparam("run"), memberships.c.operation == operations_table.c.id)
-_BOUND = Seldom(
+_BOUND = Statement(
     select(*operations.COLUMNS, identities.c.fingerprint, identities.c.window, identities.c.bound_at, _IN_RUN)
     .select_from(identities.join(operations_table))
     .where(identities.c.digest == bindparam("digest"))
@@ -110,9 +110,9 @@ _SAME_IDENTITY = operations_table.c.identity == bindparam("identity")
 # An approval is for the call, from whichever run it comes. A denial is for that operation.
 _OPEN = {
     # From any run of the principal: a restarted agent has a new run.
-    Effect.ONCE: Seldom(_IDENTICAL.where(or_(not_(_DENIED), _SAME_IDENTITY))),
-    Effect.IDEMPOTENT: Seldom(_IDENTICAL.where(or_(_HELD, and_(_SAME_IDENTITY, or_(_SENT, _DENIED))))),
-    Effect.REPEATABLE: Seldom(
+    Effect.ONCE: Statement(_IDENTICAL.where(or_(not_(_DENIED), _SAME_IDENTITY))),
+    Effect.IDEMPOTENT: Statement(_IDENTICAL.where(or_(_HELD, and_(_SAME_IDENTITY, or_(_SENT, _DENIED))))),
+    Effect.REPEATABLE: Statement(
         _IDENTICAL.where(
             or_(
                 _HELD,
@@ -132,8 +132,7 @@ _ASKING = Statement(
     )
 )
 _HELD_BY = select(*operations.COLUMNS).select_from(holds_table.join(operations_table))
-_HOLDING = Seldom(union_all(*(_HELD_BY.where(holds_table.c.scope == bindparam(name)) for name in holds.SCOPES)))
-_ANY_EARLIER = {effect: any_of(_BOUND, same, _OF_OTHER_SHAPES, _HOLDING) for effect, same in _OPEN.items()}
+_HOLDING = Statement(union_all(*(_HELD_BY.where(holds_table.c.scope == bindparam(name)) for name in holds.SCOPES)))
 _GATING = Statement(
     select(*operations.COLUMNS)
     .where(text("gate"), operations_table.c.run == bindparam("run"))
@@ -155,38 +154,36 @@ def identities_of(call: Call) -> list[Identity]:
 
 def find(tx: Transaction, call: Call, run: str, arrived: int | None) -> tuple[Call, History, Decision]:
     """What the table says of the call, or else of the first of its aliases that meets an earlier operation."""
-    known = look_up(tx, call, run, arrived)
-    matched = match(call, known)
+    history = look_up(tx, call, run, arrived)
+    matched = match(call, history)
     for alias in () if _meets(matched) else call.aliases:
         found = _claimable(alias, look_up(tx, alias, run, arrived))
         decision = match(alias, found)
         # An operation in doubt holds its content under any key.
-        in_doubt = () if found.unheld else (it for it in holding(tx, alias, run) if it.content == alias.content)
+        in_doubt = (it for it in holding(tx, alias, run) if it.content == alias.content)
         held = guard(alias, (it for it in in_doubt if core_call.may_be_callers(alias.intent, it)))
         if _meets(decision) or (matched.sends and (held or not decision.sends)):
             return alias, found, decision
-    return call, known, matched
+    return call, history, matched
 
 
 def _meets(decision: Decision) -> bool:
     return decision.operation is not None or (decision.refusal is not None and decision.refusal.operation is not None)
 
 
-def _claimable(alias: Call, known: History) -> History:
+def _claimable(alias: Call, history: History) -> History:
     def ours(matches: Sequence[Match]) -> list[Match]:
         return [found for found in matches if call.may_be_callers(alias.intent, found.operation)]
 
-    asking = [operation for operation in known.asking if call.may_be_callers(alias.intent, operation)]
-    bound = ours(known.bound)
-    foreign = frozenset(found.identity.digest for found in known.bound if found not in bound)
+    asking = [operation for operation in history.asking if call.may_be_callers(alias.intent, operation)]
+    bound = ours(history.bound)
+    foreign = frozenset(found.identity.digest for found in history.bound if found not in bound)
     return replace(
-        known, bound=bound, open=ours(known.open), carried=ours(known.carried), asking=asking, foreign=foreign
+        history, bound=bound, open=ours(history.open), carried=ours(history.carried), asking=asking, foreign=foreign
     )
 
 
 def look_up(tx: Transaction, call: Call, run: str, arrived: int | None) -> History:
-    if _is_plainly_new(tx, call, run):
-        return History(tx.now, arrived or tx.now, unheld=True)
     bound = []
     for identity in identities_of(call):
         row = tx.row(_BOUND, digest=identity.digest, run=run)
@@ -216,15 +213,6 @@ def look_up(tx: Transaction, call: Call, run: str, arrived: int | None) -> Histo
     )
 
 
-def _is_plainly_new(tx: Transaction, call: Call, run: str) -> bool:
-    """Most calls have one identity and meet nothing. One statement then asks all that `look_up` and `holding` would."""
-    if call.business or call.across_chats or call.leg or call.primary.kind is IdentityKind.STEP:
-        return False
-    names = {"digest": call.primary.digest, "identity": call.primary.digest, "content": call.content, "run": run}
-    scopes = holds.scopes_over(call, run)
-    return not tx.execute(_ANY_EARLIER[call.rule.effect], names | _other_shapes(call) | scopes).fetchall()
-
-
 def _step_twin(tx: Transaction, call: Call, run: str) -> list[Match]:
     """The same call in the same step, from when the rule allowed a step one call where it now allows many, or back."""
     if call.primary.kind is not IdentityKind.STEP:
@@ -245,26 +233,26 @@ def holding(tx: Transaction, call: Call, run: str) -> list[Operation]:
     return [operations.from_row(row) for row in sorted(tx.rows(_HOLDING, **holds.scopes_over(call, run)), key=_ID)]
 
 
-def bind(tx: Transaction, call: Call, known: History, operation: Operation, wanted: list[Identity]) -> None:
+def bind(tx: Transaction, call: Call, history: History, operation: Operation, wanted: list[Identity]) -> None:
     """Points each identity at the operation, unless it still protects another."""
-    taken = {found.identity.digest: found for found in known.bound}
+    taken = {found.identity.digest: found for found in history.bound}
     for identity in wanted:
         values = {"digest": identity.digest, "fingerprint": identity.fingerprint, "window": identity.window}
         found = taken.get(identity.digest)
-        if identity.digest in known.foreign:
+        if identity.digest in history.foreign:
             continue
         if found is None:
             tx.run(_BIND, **values, operation=operation.id, bound_at=tx.now)
-        elif _rebinds(call, found, known, operation):
+        elif _rebinds(call, found, history, operation):
             rebound = tx.run(_REBIND, **values, operation=operation.id, bound_at=tx.now, earlier=found.operation.id)
             if not rebound:
                 raise Raced
 
 
-def _rebinds(call: Call, found: Match, known: History, operation: Operation) -> bool:
+def _rebinds(call: Call, found: Match, history: History, operation: Operation) -> bool:
     if found.operation.id == operation.id:
         # A missed answer can be collected after its window. The window begins again for whoever hears it first.
         return found.identity.window is not None and not operation.heard
     # Servers reuse a requestState across operations. It names the latest to have been sent with it.
     reused = call.leg is not None and call.leg.identity is not None and found.identity.kind is call.leg.identity.kind
-    return reused or by_table(call, found, known).action is Action.SEND
+    return reused or by_table(call, found, history).action is Action.SEND

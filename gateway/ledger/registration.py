@@ -1,7 +1,7 @@
-"""Recognises each configured upstream as a server that the ledger knows, under whatever name or address it has now.
+"""Matches a configuration's upstreams and agents with those that the ledger knows.
 
-Operations are kept under a server's id. It stays the same when the upstream is renamed, or when it moves, and two
-upstreams of one configuration never share it.
+Operations are kept under a server's id, which outlasts the upstream's name and address, and under a principal's name.
+Where either has changed, the old one is kept as a former name, under which a call is looked up too.
 """
 
 import json
@@ -50,6 +50,8 @@ class UpstreamRecord:
     retention: int
     server: str = ""
     seen_at: int = 0
+    former: str = "[]"
+    """As JSON, each id that it has left to other upstreams, and when."""
 
 
 def _records_of(config: Config) -> list[UpstreamRecord]:
@@ -90,6 +92,7 @@ def _copied(ours: UpstreamRecord, known: UpstreamRecord) -> bool:
 def _file_moved(ours: UpstreamRecord, known: UpstreamRecord) -> bool:
     """A stdio server's working folder moves with its project."""
     same = (ours.name, ours.address) == (known.name, known.address)
+    same = same and ours.credentials.partition("/")[0] == known.credentials.partition("/")[0]
     return same and os.path.isabs(known.source) and not os.path.exists(known.source)
 
 
@@ -105,24 +108,44 @@ _EVIDENCE: tuple[Callable[[UpstreamRecord, UpstreamRecord], bool], ...] = (
 """The strongest first."""
 
 
-def _register_upstreams(tx: Transaction, entries: Sequence[UpstreamRecord]) -> list[str]:
-    """Records one configuration's upstreams, and gives the server id of each."""
+def _register_upstreams(tx: Transaction, entries: Sequence[UpstreamRecord]) -> list[UpstreamRecord]:
+    """Records one configuration's upstreams, and gives them with their ids."""
     tx.lock([b"servers"])
     known = [UpstreamRecord(*row) for row in tx.rows(_ALL)]
     found = _recognise(entries, known)
-    taken = {it.server for it in known}
-    ids = []
+    in_use = {earlier.server for earlier in found.values()}
+    registered = []
     for entry in entries:
         earlier = found.get(entry)
         if earlier and earlier.address is None:
             tx.run(_DROP, source=earlier.source, name=earlier.name)
-        if earlier and earlier.name not in (it.name for it in entries):
+        if earlier and earlier.name not in (other.name for other in entries):
             _keep_stop(tx, LONE_UPSTREAM if earlier.source == COMMAND_LINE else earlier.name, entry)
-        ids.append(earlier.server if earlier else _new_id(entry, taken))
-        taken.add(ids[-1])
+        registered.append(_with_id(replace(entry, seen_at=tx.now), earlier, known, in_use))
+        in_use.add(registered[-1].server)
         tx.run(_DROP, source=entry.source, name=entry.name)
-        tx.run(_ADD, **asdict(replace(entry, server=ids[-1], seen_at=tx.now)))
-    return ids
+        tx.run(_ADD, **asdict(registered[-1]))
+    return registered
+
+
+def _with_id(
+    entry: UpstreamRecord, earlier: UpstreamRecord | None, known: list[UpstreamRecord], in_use: set[str]
+) -> UpstreamRecord:
+    """An upstream that moves keeps its id, unless that would join two servers. Then the old id becomes a former one."""
+    taken = in_use | {other.server for other in known}
+    if earlier is None:
+        return replace(entry, server=_new_id(entry, taken))
+    own = (entry.source, entry.name) == (earlier.source, earlier.name)
+    if own and earlier.address is not None and not _same_place(entry, earlier):
+        there = next((other for other in known if _same_place(entry, other) and other.server not in in_use), None)
+        left_behind = any(other.server == earlier.server and other.source != entry.source for other in known)
+        arrived = any(other.server == earlier.server and _same_place(entry, other) for other in known)
+        if not arrived and (there or left_behind):
+            server = there.server if there else _new_id(entry, taken)
+            former = [pair for pair in json.loads(earlier.former) if pair[0] != server]
+            return replace(entry, server=server, former=json.dumps([*former, [earlier.server, entry.seen_at]]))
+    inherits = own or entry.source != COMMAND_LINE
+    return replace(entry, server=earlier.server, former=earlier.former if inherits else entry.former)
 
 
 def _recognise(entries: Sequence[UpstreamRecord], known: list[UpstreamRecord]) -> dict[UpstreamRecord, UpstreamRecord]:
@@ -222,12 +245,16 @@ async def register(ledger: Ledger, config: Config, earlier: Config | None = None
     """
     entries, credentials = _records_of(config), _agents_credentials(config)
     if earlier and _callers(earlier) == _callers(config) and _records_of(earlier) == entries:
-        ids, former_names = [upstream.id for upstream in earlier.upstreams.values()], earlier.former_names
+        ids, former_names = [(it.id, it.former_ids) for it in earlier.upstreams.values()], earlier.former_names
     else:
-        ids, former_names = await ledger.write(
+        records, former_names = await ledger.write(
             lambda tx: (_register_upstreams(tx, entries), _register_agents(tx, config, credentials))
         )
-    upstreams = {it.name: replace(it, id=server) for it, server in zip(config.upstreams.values(), ids, strict=True)}
+        ids = [(record.server, tuple(FormerName(*pair) for pair in json.loads(record.former))) for record in records]
+    upstreams = {
+        upstream.name: replace(upstream, id=server, former_ids=former)
+        for upstream, (server, former) in zip(config.upstreams.values(), ids, strict=True)
+    }
     return replace(config, upstreams=upstreams, former_names=former_names)
 
 

@@ -1,22 +1,134 @@
-"""Receipts, and the answers that carry them."""
+"""The answers that the gateway gives: refusals, replays, and the receipts that they carry."""
+
+import glob
+import json
+import re
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.config.rules import Effect
 from gateway.core.call import Call
+from gateway.core.decide import Action
 from gateway.core.identity import differing_fields, without
 from gateway.core.operation import Operation, State, Verification
 from gateway.core.refusals import CONFLICTS, Cause, Refusal, how_to_release
-from gateway.protocol import answers, jsonvalue, messages
+from gateway.features.modes.actions import shadow_result
+from gateway.ledger import queries
+from gateway.links import Links
+from gateway.pipeline import notes
+from gateway.pipeline.claim import Claim
+from gateway.pipeline.gateway import Gateway
+from gateway.pipeline.request import Body, Client, Request
+from gateway.protocol import answers, jsonvalue, messages, tasks
+from gateway.protocol.headers import RawHeaders
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.protocol.messages import Message
 from gateway.telemetry.masking import Mask
 from gateway.times import format_time
-from gateway.tools.authoring import patterns, yaml_text
 
 RECEIPT = "onceward/receipt"
 
 _LONGEST_QUOTE = 2000
 _LONGEST_MASKED = 3_000_000
 _MOST_FIELDS = 10
+
+
+class Answer(Struct, frozen=True):
+    """What a client is to be told: a JSON-RPC response, a refusal that `rendered` makes one of, or plain text."""
+
+    response: JsonObject | None = None
+    receipt: JsonObject = {}
+    status: int = 200
+    headers: RawHeaders = []
+    text: bytes = b""
+    refusal: Refusal | None = None
+    tells: Operation | None = None
+    """The operation whose outcome the client has heard, once it has this answer."""
+    stored: JsonObject | None = None
+    """The response that is being replayed, before any note."""
+    known_retry: bool = False
+    """The client is owed the first answer's structure, unchanged."""
+
+
+def is_outage(status: int) -> bool:
+    """Statuses that are about the gateway's own standing with the upstream. Clients would misread them, or die."""
+    return status in (401, 403, 407, 429) or status >= 500 or 300 <= status < 400
+
+
+async def send_answer(gateway: Gateway, request: Request, client: Client, answer: Answer) -> None:
+    """For any request but a tools/call, whose answer goes through its Delivery."""
+    await send_rendered(request, client, rendered(gateway, request, answer, None))
+
+
+def rendered(gateway: Gateway, request: Request, answer: Answer, run: str | None) -> Answer:
+    """Gives a refusal its receipt and its response."""
+    if (refusal := answer.refusal) is None or answer.response is not None:
+        return answer
+    fields = receipt("refused", refusal.operation, run) | {"reason": refusal.cause.reason, "retry": refusal.retry}
+    if refusal.retry_after is not None:
+        fields["retry_after"] = refusal.retry_after
+    if refusal.needs_a_person and (refusal.operation or run):
+        held = refusal.cause is Cause.APPROVAL_REQUIRED
+        fields["url"] = Links(gateway.url).about(fields | {"principal": request.principal}, approval=held)
+    return replace(answer, response=_refused(request.message, request.upstream.name, refusal, fields), receipt=fields)
+
+
+async def send_rendered(request: Request, client: Client, answer: Answer, body: Body | None = None) -> None:
+    """`body` is the response, if it has been encoded already."""
+    headers = request.for_client(answer.headers)
+    if answer.response is None:
+        # An upstream's HTML must not run under the gateway's origin.
+        return await client.respond(answer.status, headers, answer.text, b"text/plain; charset=utf-8")
+    request.trace_response(answer.response)
+    return await client.send_message(body or jsonvalue.texts(answer.response), answer.status, headers)
+
+
+async def answer_for(gateway: Gateway, request: Request, claim: Claim) -> Answer:
+    """For a write that is not sent. Raises Rejected."""
+    decision, operation, result, message = claim.decision, claim.decision.operation, claim.result, request.message
+    if decision.action is Action.REJECT_STATE:
+        raise message.invalid("this requestState was not given to this caller for this call, or it has expired")
+    if operation and operation.state is State.SHADOWED:
+        fields = receipt("shadowed", operation, claim.run)
+        made_up = with_receipt(await shadow_result(gateway, request, claim, operation), fields)
+        complete = {"resultType": "complete"} if message.modern else {}
+        return Answer(messages.result_response(message.id, made_up | complete), fields)
+    if decision.refusal:
+        return Answer(refusal=_explained(gateway, request, claim, decision.refusal), tells=claim.awaited)
+    if decision.action is Action.REPLAY and result is None:
+        return Answer(refusal=Refusal(Cause.RESULT_EXPIRED, operation), tells=claim.awaited)
+    if operation is None or result is None or (answers.asks_for_input(result) and not message.modern):
+        return Answer(refusal=Refusal(Cause.IN_PROGRESS, operation))
+
+    result = await _owed_handle(gateway, message, operation) or result
+    fields = receipt("replayed", operation, claim.run, decision.protected_until)
+    response = with_contradiction(claim, replayed(message, result, fields), operation)
+    known_retry = not decision.repeat or _has_its_key_or_step(claim.call, operation)
+    if decision.repeat:
+        response = notes.added(response, repeat_note(claim.call, operation), text_only=known_retry)
+    return Answer(response, fields, tells=claim.awaited, stored=result, known_retry=known_retry)
+
+
+def with_contradiction(claim: Claim, response: JsonObject, operation: Operation) -> JsonObject:
+    noted = operation.checked is Verification.CONTRADICTED and not claim.request.run_context.observing
+    return notes.with_contradiction(response, operation) if noted else response
+
+
+def _has_its_key_or_step(call: Call, operation: Operation) -> bool:
+    if call.intent.key is not None:
+        return call.intent.key == operation.key
+    # Through a business key, a call can meet the step of that name in another run.
+    in_its_run = call.business is None or call.primary.digest == operation.identity
+    return call.intent.step is not None and call.intent.step == operation.step and in_its_run
+
+
+async def _owed_handle(gateway: Gateway, message: Message, operation: Operation) -> JsonObject | None:
+    """A legacy call that asks for a task must get a handle, even when the task has ended."""
+    if operation.task is None or message.modern or message.params.get("task") is None:
+        return None
+    stored = await gateway.ledger.read(lambda tx: queries.by_id(tx, operation.id))
+    return stored.handle if stored and stored.handle and tasks.takes_handle(message, stored.handle) else None
 
 
 def receipt(
@@ -34,12 +146,7 @@ def receipt(
     return fields
 
 
-def refusal_receipt(refusal: Refusal, run: str | None) -> JsonObject:
-    fields = receipt("refused", refusal.operation, run) | {"reason": refusal.cause.reason, "retry": refusal.retry}
-    return fields if refusal.retry_after is None else fields | {"retry_after": refusal.retry_after}
-
-
-def refused(message: Message, upstream: str, refusal: Refusal, receipt: JsonObject) -> JsonObject:
+def _refused(message: Message, upstream: str, refusal: Refusal, receipt: JsonObject) -> JsonObject:
     """A tool's error for a tools/call, so that the model reads it. A JSON-RPC error for any other request."""
     if message.method != messages.TOOLS_CALL:
         text = refusal.text(upstream, "The call")
@@ -67,7 +174,7 @@ def replayed(message: Message, stored: JsonObject, receipt: JsonObject) -> JsonO
         return {
             "jsonrpc": "2.0",
             "id": message.id,
-            "error": error | {"message": answers.text_of(stored), "data": kept | {RECEIPT: receipt}},
+            "error": answers.error_with_message(error) | {"data": kept | {RECEIPT: receipt}},
         }
     result = with_receipt(stored["result"], receipt)
     if message.modern and "resultType" not in result:
@@ -97,7 +204,8 @@ def _advice(call: Call, operation: Operation) -> list[str]:
     if operation.checked is Verification.CONTRADICTED and not operation.accepted_by:
         advice.append("A check of the server's state has contradicted that answer, and an operator must look.")
     if call.rule.origin is None:
-        key = yaml_text.scalar(patterns.literal(call.intent.tool))
+        tool = call.intent.tool
+        key = tool if re.fullmatch(r"[A-Za-z_][\w.-]*", tool, re.ASCII) else json.dumps(glob.escape(tool))
         advice.append(
             f"No rule names this tool, so it is treated as a write. If it only reads, an operator can add the line "
             f"`{key}: read` under `tools` in the gateway's policy."
@@ -105,18 +213,15 @@ def _advice(call: Call, operation: Operation) -> list[str]:
     return advice
 
 
-def explained(
-    refusal: Refusal,
-    call: Call,
-    arguments: JsonObject | None,
-    result: JsonObject | None,
-    seen: JsonObject | None,
-    mask: Mask,
-) -> Refusal:
+def _explained(gateway: Gateway, request: Request, claim: Claim, refusal: Refusal) -> Refusal:
     """The refusal with what it has to say about the earlier operation's arguments or result."""
-    earlier = refusal.operation
-    if earlier is None:
+    if (earlier := refusal.operation) is None:
         return refusal
+    config, call, arguments, result = gateway.config, claim.call, claim.arguments, claim.result
+    upstream, tool = call.intent.upstream, call.intent.tool
+    sensitive = config.sensitive_in(upstream, tool) + config.sensitive_in(earlier.upstream, earlier.tool)
+    mask = Mask(sensitive, call.intent.arguments, arguments, result, claim.seen)
+    seen = claim.seen if config.probes_are_open_to(request.agent, upstream, tool) else None
     if refusal.cause in CONFLICTS:
         detail = _difference(call, earlier, arguments)
     elif refusal.cause is Cause.TURNED_OUT_APPLIED:

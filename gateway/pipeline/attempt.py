@@ -1,18 +1,24 @@
 """Sends one write upstream, once, and listens until its answer comes or cannot come."""
 
 import asyncio
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.core.call import Call
 from gateway.core.outcome import Ending, Outcome, judge_reply
 from gateway.core.proof import is_rejection
 from gateway.pipeline import proofs
-from gateway.pipeline.exchange import Exchange
-from gateway.pipeline.feed import AttemptResult, Feed
+from gateway.pipeline.request import Request
 from gateway.protocol import answers, sse
 from gateway.protocol.answers import Received
-from gateway.protocol.headers import LAST_EVENT
+from gateway.protocol.headers import LAST_EVENT, RawHeaders
 from gateway.upstreams.failures import MaybeSent, NotSent, TooLarge, UpstreamFailure
 from gateway.upstreams.upstream import Reply
+
+if TYPE_CHECKING:
+    from gateway.pipeline.send import Feed
 
 _LARGEST_FRAMED = 64 * 1024
 _RESUME_FAILURES = 5
@@ -20,23 +26,36 @@ _RESUME_PAUSE_MS = (50, 250, 30_000)
 """The least, the usual and the most."""
 
 
-async def attempt(exchange: Exchange, call: Call, feed: Feed, headers: dict[str, str], body: bytes) -> AttemptResult:
-    arrival = await _send(exchange, call, feed, headers, body)
-    return arrival if arrival.outcome.ending is Ending.SUCCEEDED else await proofs.examined(exchange, body, arrival)
+class AttemptResult(Struct, frozen=True, gc=False):
+    """What came back from an attempt, and how it came."""
+
+    outcome: Outcome
+    status: int | None = None
+    headers: RawHeaders = []
+    body: bytes = b""
+    retry_after: int | None = None
 
 
-async def _send(exchange: Exchange, call: Call, feed: Feed, headers: dict[str, str], body: bytes) -> AttemptResult:
-    stream, status = _Stream(exchange, feed), 200
+async def attempt(request: Request, call: Call, feed: "Feed", headers: dict[str, str], body: bytes) -> AttemptResult:
+    result = await _send(request, call, feed, headers, body)
+    if result.outcome.ending is Ending.SUCCEEDED:
+        return result
+    rejected = proofs.Rejection(result.status, result.body, result.retry_after)
+    return replace(result, outcome=await proofs.confirm_rejection(request, body, result.outcome, rejected))
+
+
+async def _send(request: Request, call: Call, feed: "Feed", headers: dict[str, str], body: bytes) -> AttemptResult:
+    stream, status = _Stream(request, feed), 200
     try:
-        async with exchange.upstream.send(exchange.principal, "POST", headers, body) as reply:
+        async with request.upstream.send(request.principal, "POST", headers, body) as reply:
             status = reply.status
             if not reply.is_stream:
-                return await _whole(exchange, call, reply)
-            feed.open(exchange.for_caller(reply.headers))
+                return await _whole(request, call, reply)
+            feed.open(request.for_client(reply.headers))
             answer = await stream.listen(reply)
         answer = answer or await stream.resume()
     except TooLarge as error:
-        ours = error.matched or error.excerpt.bears(exchange.message.id)
+        ours = error.matched or error.excerpt.bears(request.message.id)
         if not (status == 200 and ours and error.excerpt.is_answer and error.excerpt.is_final):
             return AttemptResult(Outcome(Ending.LOST, str(error)))
         return AttemptResult(Outcome(Ending.ERRORED if error.excerpt.failed else Ending.SUCCEEDED, str(error)), 200)
@@ -46,12 +65,12 @@ async def _send(exchange: Exchange, call: Call, feed: Feed, headers: dict[str, s
         return AttemptResult(Outcome(Ending.LOST, str(error)))
     if answer is None:
         return AttemptResult(Outcome(Ending.LOST, stream.broken or "the server's stream ended with no answer"))
-    return AttemptResult(judge_reply(call, exchange.message.id, 200, answer), 200)
+    return AttemptResult(judge_reply(call, request.message.id, 200, answer), 200)
 
 
-async def _whole(exchange: Exchange, call: Call, reply: Reply) -> AttemptResult:
+async def _whole(request: Request, call: Call, reply: Reply) -> AttemptResult:
     body = await reply.read()
-    request_id, received = exchange.message.id, answers.receive(body) or _framed(body)
+    request_id, received = request.message.id, answers.receive(body) or _framed(body)
     if is_rejection(request_id, reply.status, body, received, reply.challenges if reply.status != 200 else ()):
         why = "the server could not read the request" if reply.status == 200 else f"it answered HTTP {reply.status}"
         outcome = Outcome(Ending.NO_EFFECT, why, received)
@@ -77,8 +96,8 @@ def _framed(body: bytes) -> Received | None:
 class _Stream:
     """A write's event stream, across the connections that it takes."""
 
-    def __init__(self, exchange: Exchange, feed: Feed) -> None:
-        self._exchange = exchange
+    def __init__(self, request: Request, feed: "Feed") -> None:
+        self._request = request
         self._feed = feed
         self._last_id: str | None = None
         self._retry: int | None = None
@@ -92,7 +111,7 @@ class _Stream:
                 self._retry = self._retry if event.retry is None else event.retry
                 if received is None or not received.is_response:
                     self._feed.add(event, asks=received is not None and "id" in received.body)
-                elif received.answers(self._exchange.message.id):
+                elif received.answers(self._request.message.id):
                     await reply.drain()
                     return received
                 # Any other response is dropped: some clients would take it for the outcome, which is not recorded.
@@ -104,18 +123,18 @@ class _Stream:
 
     async def resume(self) -> Received | None:
         """Asks a legacy server for the rest of the stream. That sends no write."""
-        exchange, failures = self._exchange, 0
+        request, failures = self._request, 0
         least, usual, most = _RESUME_PAUSE_MS
-        while self._last_id and not exchange.message.modern and failures < _RESUME_FAILURES:
+        while self._last_id and not request.message.modern and failures < _RESUME_FAILURES:
             pause = min(max(usual if self._retry is None else self._retry, least), most) / 1000
             if self._retry is not None and not self.broken:
                 self._feed.pause(pause)
             await asyncio.sleep(pause)
             before = self._last_id
-            headers = exchange.line.headers | {LAST_EVENT: before}
+            headers = request.upstream_session.headers | {LAST_EVENT: before}
             headers.pop("content-type", None)
             try:
-                async with exchange.upstream.send(exchange.principal, "GET", headers) as reply:
+                async with request.upstream.send(request.principal, "GET", headers) as reply:
                     if reply.status in (400, 404, 405):
                         return None
                     if not reply.is_stream:

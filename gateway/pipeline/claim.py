@@ -1,347 +1,394 @@
-"""The one transaction that matches a write, admits it, and claims it for sending."""
+"""The claim: one transaction that decides a write and records it, before anything is sent."""
 
+import asyncio
+import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.config.rules import Effect
+from gateway.config.caller_headers import Use
+from gateway.config.checks import Tier
+from gateway.config.rules import Effect, Rule
 from gateway.core.call import Call, RunContext, recast
 from gateway.core.decide import Action, Decision, History, guard, refuse, unprotected
+from gateway.core.identity import Intent, content_of
 from gateway.core.operation import Operation, State, Verification
-from gateway.core.refusals import CONFLICTS, ORDERED, Cause, Refusal
+from gateway.core.refusals import CONFLICTS, Cause, Refusal
 from gateway.db import clock
+from gateway.db.database import LedgerUnavailable
 from gateway.db.sql import Transaction
+from gateway.features.approvals import checks as approval_checks
 from gateway.features.approvals import store as approval_store
-from gateway.features.approvals.rules import ApprovalNeed
+from gateway.features.budgets import rules as budget_rules
 from gateway.features.budgets import store as budget_store
 from gateway.features.budgets.settings import Spent
-from gateway.features.costs import span_store
+from gateway.features.loops.rules import Loop
+from gateway.features.modes import rules as mode_rules
+from gateway.features.modes import store as mode_store
+from gateway.features.plans import checks as plan_checks
+from gateway.features.plans import store as plan_store
 from gateway.features.plans.settings import Condition
+from gateway.features.probes import actions as probe_actions
 from gateway.features.probes import store as probe_store
-from gateway.features.probes.rules import ProbeAnswer, ProbeResult
-from gateway.features.undo import store as undo_store
-from gateway.ledger import delivery, finish, identity_transfer, matching, operations, payloads, runs, stops
+from gateway.features.probes.rules import NO_PREFLIGHT, Preflight
+from gateway.ledger import delivery as waiters
+from gateway.ledger import finish, identity_transfer, matching, operations, payloads, runs
+from gateway.ledger.check_context import CallKind, CheckContext
+from gateway.ledger.delivery import Waiter
 from gateway.ledger.payloads import Payload
 from gateway.ledger.runs import Run
 from gateway.names import new_id
-from gateway.pipeline.checks import CheckContext, ClaimRequest, admit, locks_of
+from gateway.pipeline.checks import run_checks
+from gateway.pipeline.gateway import Gateway
+from gateway.pipeline.request import Client, Request, deadline_in
+from gateway.pipeline.run_cache import with_usage
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
 
-_HALTS = (Cause.STOPPED.reason, Cause.BUDGET.reason)
-_FOR_ANOTHER = (Cause.HELD_BACK, Cause.HELD_BACK_CHECKING, Cause.TURNED_OUT_APPLIED)
+_PAUSES = (0.002, 0.005, 0.01, 0.02, 0.05, *[0.1] * 10, *[0.25] * 48)
+"""Longer in all than a lease, after which a dead replica's clients count as gone."""
+_PROBE_PAUSE = 0.5
+_KINDS = {Action.SEND: CallKind.NEW, Action.RESEND: CallKind.RESEND, Action.CONTINUE: CallKind.LEG}
+_UNDO_KINDS = {Action.SEND: CallKind.UNDO, Action.RESEND: CallKind.UNDO_RESEND}
+_UNCOUNTED = (Cause.STOPPED.reason, Cause.BUDGET.reason)
+_FOR_ANOTHER_CALL = (Cause.HELD_BACK, Cause.HELD_BACK_CHECKING, Cause.TURNED_OUT_APPLIED)
 _EVENTS = {Action.JOIN: "joined", Action.REPLAY: "replayed", Action.REFUSE: "refused"}
 
 
-class ClaimResult(Struct, frozen=True, gc=False):
+class ClaimRequest(Struct, frozen=True, gc=False):
+    call: Call
+    run_context: RunContext
+    waiter: Waiter
+    term: int = 0
+    """Of the lease under which it is made."""
+    trace_id: str | None = None
+    span_id: str | None = None
+    hindrance: Refusal | None = None
+    """Why it cannot be sent now. It can still be joined or replayed."""
+    loop: Loop | None = None
+    ceiling: Tier | None = None
+    reason: str | None = None
+    only: str | None = None
+    """The held operation that it must turn out to be. Otherwise nothing is done."""
+    arrived: int | None = None
+    """When the call was first decided, if this is not the first time."""
+    preflight: Preflight = NO_PREFLIGHT
+    probed_at: int | None = None
+    """When a probe was asked about the operation that stood in its way."""
+
+    def __iter__(self) -> Iterator[bytes]:
+        """The names of the locks that its transaction takes. Only PostgreSQL asks for them."""
+        yield from _locks_of(self.call)
+        yield from runs.locks_of(self.run_context)
+
+
+class Claim(Struct, frozen=True, gc=False):
+    """How a write was decided, with all that its answer needs from the ledger."""
+
     decision: Decision
-    run: str
-    arrived: int
+    request: ClaimRequest
     call: Call
     """As it was decided: in shadow if its run is, and with the arguments of the operation that it is."""
+    run: str
+    at: int
     awaited: Operation | None = None
-    """The operation that the caller is now a waiter of. The caller must `leave` it, or report it `delivered`."""
+    """The operation that the client now waits for. The client must leave it, or have it delivered."""
     result: JsonObject | None = None
     arguments: JsonObject | None = None
     """The earlier operation's, where a refusal speaks of them."""
     seen: JsonObject | None = None
     """What a probe saw, where that is all there is to give."""
     start: tuple[Condition, ...] = ()
+    """The conditions of the run's plan that a preflight must test."""
     would: str | None = None
-    """What enforcing would have done, in place of sending."""
+    """In observe mode, what enforcing would have done."""
     warning: str | None = None
     free: bool = False
     """It is a further leg, or a retry that the gateway invited."""
-    at: int = 0
-    """When a pause was decided."""
+
+    @property
+    def waiter(self) -> Waiter:
+        return self.request.waiter
+
+    @property
+    def sends(self) -> bool:
+        return self.decision.sends
 
 
-def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
-    tx.lock(request.locks)
-    run_context, run = request.run_context, runs.enter(tx, request.run_context)
-    call, known, matched = _match(tx, request, run)
-    held = None if known.unheld else _guards(tx, call, run, matched)
-    if pause := _pause(tx, request, run, held or matched):
-        return ClaimResult(pause, run.name, known.arrived, call, at=tx.now)
+def claim(tx: Transaction, request: ClaimRequest) -> Claim:
+    tx.lock(request)
+    run = runs.enter(tx, request.run_context)
 
-    run = run if run_context.counted else span_store.catch_up(tx, run, run_context)
-    free = _is_free(tx, matched, run_context)
-    cost = budget_store.cost_of(tx, run, run_context, free=free, writes=int(matched.action is Action.SEND))
-    entrant = CheckContext(tx, request, call, run, matched, held, cost, free)
-    admitted = admit(entrant)
-    decision, would = _in_effect(entrant, admitted)
-    halted = decision.refusal is not None and decision.refusal.cause.reason in _HALTS
-    spent = Spent() if halted else replace(cost, writes=int(decision.action is Action.SEND and not call.intent.shadow))
-    start = entrant.start
-    entrant.run = budget_store.spend(tx, run, run_context, spent)
+    # Find the earlier operations, and decide by the table.
+    call, history, decision = _find_and_decide(tx, request, run)
+    held_back = _guards(tx, call, run, decision)
+    if needed := _needed_first(tx, request, run, held_back or decision):
+        return Claim(needed, request, call, run.name, tx.now)
 
-    verdict = _carry_out(entrant, known, decision)
-    if would and admitted.operation and verdict.awaited and admitted.operation.id != verdict.awaited.id:
-        identity_transfer.add(tx, admitted.operation, verdict.awaited, call.bindable)
-    warning = None if halted else budget_store.warning(tx, entrant.run, run_context.allowance)
-    plain = not (warning or free or would or start)
-    return verdict if plain else replace(verdict, warning=warning, free=free, would=would, start=start)
+    # Check.
+    context = _check_context(tx, request, call, run, decision, held_back)
+    checked = run_checks(context)
 
+    # Apply the mode.
+    decision, would = checked, None
+    if request.hindrance and (checked.is_on_its_way or request.run_context.observing):
+        decision = Decision(Action.REFUSE, refusal=request.hindrance)
+    elif request.run_context.observing or call.intent.shadow:
+        decision, would = mode_store.apply(context, checked)
 
-def _in_effect(it: CheckContext, admitted: Decision) -> tuple[Decision, str | None]:
-    """What is really done, and what enforcing would have done where that is overlooked."""
-    request = it.request
-    on_its_way = admitted.sends or admitted.action in (Action.LOOK, Action.HOLD, Action.WAIT)
-    if request.hindrance and (on_its_way or request.observing):
-        return Decision(Action.REFUSE, refusal=request.hindrance), None
-    if not _is_overlooked(it, admitted):
-        return admitted, None
-    held = it.matched.operation if it.matched.action is Action.SEND else None
-    return Decision(Action.SEND, held), _record_observed(it.tx, admitted)
+    # Record.
+    start = plan_checks.start_conditions(context) if decision.action is Action.PREFLIGHT else ()
+    run, warning = _count(context, decision)
+    claimed = _record(request, replace(context, run=run), call, history, decision)
+    if would and checked.operation and claimed.awaited and checked.operation.id != claimed.awaited.id:
+        identity_transfer.add(tx, checked.operation, claimed.awaited, call.bindable)
+    return replace(claimed, start=start, would=would, warning=warning, free=context.free)
 
 
-def _match(tx: Transaction, request: ClaimRequest, run: Run) -> tuple[Call, History, Decision]:
-    call: Call | Refusal = request.call
-    if run.shadow and not (request.call.intent.shadow or request.call.intent.undoes):
-        call = recast(request.call, replace(request.call.intent, shadow=True))
+def claim_read(
+    tx: Transaction, intent: Intent, rule: Rule, run_context: RunContext, leg: bytes | None = None
+) -> tuple[str, Refusal | None, str | None]:
+    """Checks and counts a read whose run has a budget. Gives the run's name, any refusal, and any warning.
+
+    A further leg is free only if `budget_store.expect_leg` announced it.
+    """
+    run = with_usage(tx, runs.enter(tx, run_context), run_context)
+    free = leg is not None and budget_store.take_leg(tx, run, leg)
+    cost = budget_store.cost_of(tx, run, run_context, free=free)
+    context = CheckContext(tx, CallKind.READ, intent, rule, run, run_context, cost, not free, Decision(Action.SEND))
+    decision = run_checks(context)
+    return run.name, decision.refusal, _count(replace(context, has_limits=True), decision)[1]
+
+
+def _locks_of(call: Call) -> Iterator[bytes]:
+    yield call.content
+    yield from (identity.digest for identity in matching.identities_of(call))
+    if call.rule.ignore:
+        # A replica whose policy ignores other fields must still meet this call.
+        yield content_of(call.intent, Rule())
+    if call.rule.sums:
+        yield from budget_rules.shared_totals(call.intent, call.rule)
+    for alias in call.aliases:
+        yield from _locks_of(alias)
+
+
+def _find_and_decide(tx: Transaction, request: ClaimRequest, run: Run) -> tuple[Call, History, Decision]:
+    call = mode_rules.in_shadow(request.call) if run.shadow else request.call
     if isinstance(call, Refusal):
         return request.call, History(tx.now, tx.now), Decision(Action.REFUSE, refusal=call)
-    tx.lock(locks_of(call) if call.intent.shadow else ())
-    call, known, matched = _find(tx, request, call, run)
-    done = matched.operation if matched.operation and matched.operation.state is State.SUCCEEDED else None
-    # A run must not come to rely on an effect that is about to go.
-    if (
-        done
-        and done.run != run.id
-        and undo_store.is_being_reversed(tx, done)
-        and not operations.is_in_run(tx, run.id, done)
-    ):
-        return call, known, refuse(Cause.BEING_UNDONE)
-    if not (matched.sends and matched.operation):
-        return call, known, matched
-    if matched.action is Action.RESEND:
-        # A forwarded key must not outlast `within`, even if what looked like a step of the clock was a pause.
-        latest = tx.now + clock.uncounted_since(tx, matched.operation.first_sent_at)
-        if objection := unprotected(call, matched, latest):
-            return call, known, objection
-    # What goes out is what was approved, or first sent. A retry may differ in the fields that are ignored.
-    arguments = payloads.get(tx, matched.operation, Payload.ARGUMENTS)
+    tx.lock(() if call is request.call else _locks_of(call))
+    found, history, decision = matching.find(tx, call, run.id, request.arrived)
+    if request.probed_at is not None:
+        if probed := probe_store.after_probe(tx, found, decision, request.probed_at):
+            decision = probed
+        else:
+            found, history, decision = matching.find(tx, call, run.id, request.arrived)
+    if decision.sends and decision.operation:
+        found, decision = _as_first_made(tx, found, decision, decision.operation)
+    return found, history, decision
+
+
+def _as_first_made(tx: Transaction, call: Call, decision: Decision, earlier: Operation) -> tuple[Call, Decision]:
+    """What goes out is what was approved, or first sent. A retry may differ in the fields that are ignored."""
+    arguments = payloads.get(tx, earlier, Payload.ARGUMENTS)
     if arguments is None:
-        return (
-            call,
-            known,
-            refuse(Cause.DENIED, detail=f" again: the arguments of {matched.operation.id} cannot be read"),
-        )
-    if jsonvalue.same(arguments, call.intent.arguments):
-        return call, known, matched
-    original = recast(call, replace(call.intent, arguments=arguments))
-    if isinstance(original, Refusal):
-        return call, known, Decision(Action.REFUSE, refusal=original)
-    if objection := unprotected(original, matched, tx.now):
-        return call, known, objection
-    return replace(call, intent=original.intent, rule=original.rule, addends=original.addends), known, matched
+        return call, refuse(Cause.DENIED, detail=f" again: the arguments of {earlier.id} cannot be read")
+    same = jsonvalue.same(arguments, call.intent.arguments)
+    first = call if same else recast(call, replace(call.intent, arguments=arguments))
+    if isinstance(first, Refusal):
+        return call, Decision(Action.REFUSE, refusal=first)
+    # A forwarded key must not outlast `within`, even if what looked like a step of the clock was a pause.
+    latest = tx.now + clock.uncounted_since(tx, earlier.first_sent_at)
+    if objection := unprotected(first, decision, latest):
+        return call, objection
+    return replace(call, intent=first.intent, rule=first.rule), decision
 
 
-def _find(tx: Transaction, request: ClaimRequest, call: Call, run: Run) -> tuple[Call, History, Decision]:
-    found, known, matched = matching.find(tx, call, run.id, request.arrived)
-    if request.checked_at is None:
-        return found, known, matched
-    probed = probe_store.after_probe(tx, found, matched, request.checked_at)
-    return (found, known, probed) if probed else matching.find(tx, call, run.id, request.arrived)
+def _guards(tx: Transaction, call: Call, run: Run, decision: Decision) -> Decision | None:
+    """A resend under a forwarded key cannot repeat another operation, and two such would hold each other for good."""
+    earlier = decision.operation
+    keyless_resend = decision.action is Action.RESEND and earlier is not None and earlier.effect is Effect.IDEMPOTENT
+    guarded = decision.action is Action.SEND or keyless_resend
+    return guard(call, matching.holding(tx, call, run.id)) if guarded else None
 
 
-def _guards(tx: Transaction, call: Call, run: Run, matched: Decision) -> Decision | None:
-    """Under its forwarded key, an operation cannot repeat another. Two in doubt would hold each other for good."""
-    earlier = matched.operation
-    harmless = matched.action is Action.RESEND and earlier is not None and earlier.effect is Effect.IDEMPOTENT
-    return guard(call, matching.holding(tx, call, run.id)) if matched.action is Action.SEND or harmless else None
-
-
-def _pause(tx: Transaction, request: ClaimRequest, run: Run, decision: Decision) -> Decision | None:
-    """What must happen before the call can be decided. Nothing has been changed yet."""
-    if request.only and not (
-        decision.action is Action.SEND and decision.operation and decision.operation.id == request.only
-    ):
+def _needed_first(tx: Transaction, request: ClaimRequest, run: Run, decision: Decision) -> Decision | None:
+    """A pause or a probe that must come before the call can be decided. Nothing is counted or recorded for it."""
+    observing, call = request.run_context.observing, request.call
+    is_the_held_one = decision.action is Action.SEND and decision.operation and decision.operation.id == request.only
+    if request.only and not is_the_held_one:
         return refuse(Cause.DENIED, detail=", because another operation has taken its place")
-    if decision.action is Action.WAIT and decision.refusal and (request.observing or request.hindrance):
+    if decision.action in (Action.WAIT, Action.PROBE_LATER):
+        # Waiting for another call's answer is of no use to a call that would not be refused for it, or not be sent.
+        pointless = decision.action is Action.WAIT and decision.refusal and (observing or request.hindrance)
+        return None if pointless else decision
+    if observing:
         return None
-    if decision.action in (Action.WAIT, Action.CHECK_LATER):
-        return decision
-    doubt = decision.refusal.operation if decision.refusal else None
-    if request.observing:
-        return None
-    if not (doubt and doubt.state is State.UNKNOWN and _can_be_asked(doubt, request.call)):
-        doubt = probe_store.repeated(request.call, decision)
-    if doubt and request.checked_at is None:
-        return Decision(Action.CHECK, doubt)
-    waits = decision.action is Action.SEND and run.gated and not request.call.intent.undoes
-    earlier = matching.gating(tx, run.id) if waits else None
+    if decision.subject and request.probed_at is None and (doubt := probe_store.worth_probing(call, decision)):
+        return Decision(Action.PROBE, doubt)
+    gated = decision.action is Action.SEND and run.gated and not call.intent.undoes
+    earlier = matching.gating(tx, run.id) if gated else None
     return Decision(Action.WAIT, refusal=Refusal(Cause.CHECK_PENDING, earlier)) if earlier else None
 
 
-def _can_be_asked(doubt: Operation, call: Call) -> bool:
-    """Its rule may have gained a probe since it was sent."""
-    return doubt.probed or (call.rule.verify is not None and doubt.tool == call.intent.tool)
+def _check_context(
+    tx: Transaction, request: ClaimRequest, call: Call, run: Run, decision: Decision, held_back: Decision | None
+) -> CheckContext:
+    run_context, action = request.run_context, decision.action
+    run = with_usage(tx, run, run_context)
+    retries = decision.operation if action is not Action.RESEND and not run_context.counted else None
+    free = action is Action.CONTINUE or (retries is not None and waiters.accept_invitation(tx, retries))
+    return CheckContext(
+        tx,
+        (_UNDO_KINDS if call.intent.undoes else _KINDS).get(action, CallKind.DUPLICATE),
+        call.intent,
+        call.rule,
+        run,
+        run_context,
+        budget_store.cost_of(tx, run, run_context, free=free, writes=int(action is Action.SEND)),
+        budget_store.has_limits(run, run_context.allowance),
+        decision,
+        call.content,
+        held_back,
+        free,
+        request.preflight,
+        request.ceiling,
+        request.loop,
+    )
 
 
-def _is_overlooked(it: CheckContext, decision: Decision) -> bool:
-    if not it.request.observing or decision.sends or decision.action is Action.LOOK or it.run.shadow:
-        return False
-    stop = stops.over_write(it.tx, it.run, it.call.intent.upstream)
-    return stop is None or stop.refusal.cause not in ORDERED
+def _count(call: CheckContext, decision: Decision) -> tuple[Run, str | None]:
+    """Adds the call to its run's account, unless a stop or a budget refused it. Gives the run, and any warning."""
+    tx, run_context, refusal = call.tx, call.run_context, decision.refusal
+    if refusal and refusal.cause.reason in _UNCOUNTED:
+        if refusal.limit and not run_context.observing:
+            budget_store.record_exhausted(tx, call.run, refusal.limit)
+        return budget_store.spend(tx, call.run, run_context, Spent()), None
+    if refusal and call.kind is CallKind.READ:
+        return budget_store.spend(tx, call.run, run_context, Spent()), None
+    writes = int(decision.action is Action.SEND and call.kind is not CallKind.READ)
+    run = budget_store.spend(tx, call.run, run_context, replace(call.cost, writes=writes))
+    return run, budget_store.warning(tx, run, run_context.allowance) if call.has_limits else None
 
 
-def _record_observed(tx: Transaction, decision: Decision) -> str:
-    """Notes what the call would have got. It would have heard that outcome, so the next one is judged as if it had."""
-    if earlier := decision.operation or (decision.refusal.operation if decision.refusal else None):
-        tx.lock([earlier.content])
-        operations.add_event(tx, earlier, "observed", note=decision.in_a_word)
-        if _tells_outcome(decision):
-            delivery.heard(tx, earlier)
-    return decision.in_a_word
-
-
-def _tells_outcome(decision: Decision) -> bool:
-    if decision.operation:
-        return decision.operation.state not in (State.HELD, State.SHADOWED)
-    return decision.refusal is not None and decision.refusal.cause is Cause.TURNED_OUT_APPLIED
-
-
-def _is_free(tx: Transaction, decision: Decision, run_context: RunContext) -> bool:
-    """A further leg is no new call, and nor is a retry that the gateway asked for."""
-    if decision.action is Action.CONTINUE:
-        return True
-    if decision.operation is None or decision.action is Action.RESEND or run_context.counted:
-        return False
-    return delivery.accept_invitation(tx, decision.operation)
-
-
-def _carry_out(it: CheckContext, known: History, decision: Decision) -> ClaimResult:
-    awaited = None
-    if decision.action is Action.HOLD and (need := it.need):
-        decision = Decision(Action.REFUSE, refusal=hold(it, known, need, decision.operation))
-    elif decision.sends and it.call.intent.shadow:
-        decision = Decision(Action.REPLAY, shadow(it, known))
+def _record(request: ClaimRequest, context: CheckContext, call: Call, history: History, decision: Decision) -> Claim:
+    tx, run, action, earlier = context.tx, context.run, decision.action, decision.operation
+    if action is Action.PREFLIGHT or not (decision.is_on_its_way or decision.subject):
+        return Claim(decision, request, call, run.name, tx.now)
+    step = plan_checks.placement(context).step if run.plan else call.intent.step
+    if action is Action.HOLD:
+        operation, decision = _record_held(request, context, call, earlier)
+    elif action is Action.SHADOW:
+        operation = _create(request, context, call, State.SHADOWED, approval_checks.why_needed(context, "would need"))
+        _charge(context, operation)
+        decision = Decision(Action.REPLAY, operation)
     elif decision.sends:
-        awaited = send(it, known, decision)
-        decision = replace(decision, operation=awaited)
-    elif decision.action is not Action.LOOK:
-        return _record_duplicate(it, known, decision)
-    return ClaimResult(decision, it.run.name, known.arrived, it.call, awaited)
+        operation = _record_sent(request, context, call, decision)
+        decision = replace(decision, operation=operation)
+    else:
+        return _record_duplicate(request, context, call, history, decision, step)
+    matching.bind(tx, call, history, operation, matching.identities_of(call) if decision.sends else call.bindable)
+    operations.enrol(tx, operation, run.id, step, new=earlier is None or action is Action.SHADOW)
+    return Claim(decision, request, call, run.name, tx.now, operation if decision.sends else None)
 
 
-def _record_duplicate(it: CheckContext, known: History, decision: Decision) -> ClaimResult:
-    """Records a call that is not sent on the operation that stopped it, and fetches what its answer needs."""
-    tx, call, run, own, refusal = it.tx, it.call, it.run, decision.operation, decision.refusal
-    subject = own or (refusal.operation if refusal else None)
-    if subject is None:
-        return ClaimResult(decision, run.name, known.arrived, call)
-    if own:
-        matching.bind(tx, call, known, own, call.bindable)
-        joins = operations.enrol(tx, own, run.id, it.placement.step)
-        if joins and own.checked is Verification.CONTRADICTED and own.state is State.SUCCEEDED and not own.accepted_by:
-            finish.halt_for(tx, own, run.id, "a probe has contradicted the server's answer")
-    cause = refusal.cause if refusal else None
-    another = cause in _FOR_ANOTHER and subject.content != call.content
-    note = (f"{cause.reason}, for another call" if another else cause.reason) if cause else None
-    operations.add_event(tx, subject, _EVENTS[decision.action], actor=call.intent.principal, run=run.id, note=note)
-
-    awaited = subject if _tells_outcome(decision) and (subject.state is State.SENT or not subject.heard) else None
-    if awaited:
-        delivery.add(tx, awaited, it.request.waiter)
-    quotes_result = decision.action is Action.REPLAY or cause in (Cause.ALREADY_APPLIED, Cause.TURNED_OUT_APPLIED)
-    result = payloads.get(tx, subject, Payload.RESULT) if quotes_result and subject.has_result else None
-    quotes_arguments = cause in CONFLICTS or cause is Cause.TURNED_OUT_APPLIED
-    arguments = payloads.get(tx, subject, Payload.ARGUMENTS) if quotes_arguments else None
-    seen = payloads.get(tx, subject, Payload.SEEN) if cause is Cause.SEEN_APPLIED else None
-    return ClaimResult(decision, run.name, known.arrived, call, awaited, result, arguments, seen)
-
-
-def send(it: CheckContext, known: History, decision: Decision) -> Operation:
+def _record_sent(request: ClaimRequest, context: CheckContext, call: Call, decision: Decision) -> Operation:
     """Puts the operation in `sent`, owned by this replica."""
-    tx, call, earlier = it.tx, it.call, decision.operation
+    tx, earlier = context.tx, decision.operation
     if earlier is None:
-        operation = _create(it, State.SENT)
+        operation = _create(request, context, call, State.SENT)
     elif earlier.state is State.HELD:
         approval_store.close(tx, earlier, approval_store.ApprovalStatus.USED)
-        changes = _attempt(it, State.NOT_APPLIED) | _terms(it, State.SENT)
+        changes = _attempt(tx, request.waiter, State.NOT_APPLIED) | _terms(context, State.SENT)
         operation = operations.move(tx, earlier, State.SENT, "sent", actor=earlier.principal, **changes)
     else:
         event = "continued" if decision.action is Action.CONTINUE else "sent_again"
-        changes = _attempt(it, earlier.state)
+        changes = _attempt(tx, request.waiter, earlier.state)
         operation = operations.move(tx, earlier, State.SENT, event, actor=earlier.principal, task=None, **changes)
     if decision.action is Action.SEND:
-        _begin(it, operation)
-    matching.bind(tx, call, known, operation, matching.identities_of(call))
-    operations.enrol(tx, operation, it.run.id, it.placement.step, new=earlier is None)
-    delivery.add(tx, operation, it.request.waiter)
+        _charge(context, operation)
+    waiters.add(tx, operation, request.waiter)
     return operation
 
 
-def hold(it: CheckContext, known: History, need: ApprovalNeed, earlier: Operation | None) -> Refusal:
-    tx, call = it.tx, it.call
-    held = earlier or _create(it, State.HELD, detail=f"it needs approval, because {need.why}")
-    matching.bind(tx, call, known, held, call.bindable)
-    operations.enrol(tx, held, it.run.id, it.placement.step, new=earlier is None)
-    evidence = need.evidence(run=it.run.name, goal=it.plan.goal if it.plan else None, reason=it.request.reason)
-    news = approval_store.ask(tx, held, need, evidence | {"owners": held.owners_by_role})
-    if it.request.only is None:
-        delivery.invite(tx, held)
-    return Refusal(Cause.APPROVAL_REQUIRED, held, news)
+def _record_held(
+    request: ClaimRequest, context: CheckContext, call: Call, earlier: Operation | None
+) -> tuple[Operation, Decision]:
+    held = earlier or _create(request, context, call, State.HELD, approval_checks.why_needed(context, "needs"))
+    news = approval_checks.ask(context, held, request.reason)
+    if request.only is None:
+        waiters.invite(context.tx, held)
+    return held, refuse(Cause.APPROVAL_REQUIRED, held, news)
 
 
-def shadow(it: CheckContext, known: History) -> Operation:
-    need = it.need
-    operation = _create(it, State.SHADOWED, detail=f"it would need approval, because {need.why}" if need else None)
-    _begin(it, operation)
-    matching.bind(it.tx, it.call, known, operation, it.call.bindable)
-    operations.enrol(it.tx, operation, it.run.id, it.placement.step, new=True)
-    return operation
+def _record_duplicate(
+    request: ClaimRequest, context: CheckContext, call: Call, history: History, decision: Decision, step: str | None
+) -> Claim:
+    """Records a call that is not sent on the operation that stopped it, and fetches what its answer needs."""
+    tx, run, own, subject = context.tx, context.run, decision.operation, decision.subject
+    if subject is None:
+        return Claim(decision, request, call, run.name, tx.now)
+    if own:
+        matching.bind(tx, call, history, own, call.bindable)
+        joins = operations.enrol(tx, own, run.id, step)
+        if joins and own.checked is Verification.CONTRADICTED and own.state is State.SUCCEEDED and not own.accepted_by:
+            finish.halt_for(tx, own, run.id, "a probe has contradicted the server's answer")
+    cause = decision.refusal.cause if decision.refusal else None
+    another = cause in _FOR_ANOTHER_CALL and subject.content != call.content
+    note = (f"{cause.reason}, for another call" if another else cause.reason) if cause else None
+    event = _EVENTS.get(decision.action, "refused")
+    operations.add_event(tx, subject, event, actor=call.intent.principal, run=run.id, note=note)
+
+    awaited = subject if decision.tells_outcome and (subject.state is State.SENT or not subject.heard) else None
+    if awaited:
+        waiters.add(tx, awaited, request.waiter)
+    # A call that differs in an unfamiliar header may be for another account, and is shown nothing of this one's.
+    missed = cause is Cause.TURNED_OUT_APPLIED and not call.intent.headers.differing(subject.headers, Use.UNKNOWN)
+    quotes_result = decision.action is Action.REPLAY or cause is Cause.ALREADY_APPLIED or missed
+    result = payloads.get(tx, subject, Payload.RESULT) if quotes_result and subject.has_result else None
+    arguments = payloads.get(tx, subject, Payload.ARGUMENTS) if cause in CONFLICTS or missed else None
+    seen = payloads.get(tx, subject, Payload.SEEN) if cause is Cause.SEEN_APPLIED else None
+    return Claim(decision, request, call, run.name, tx.now, awaited, result, arguments, seen)
 
 
-def _begin(it: CheckContext, operation: Operation) -> None:
-    tx, call, sight = it.tx, it.call, it.sight
-    addends = () if isinstance(call.addends, Refusal) else call.addends
-    allowance = None if call.intent.shadow else it.request.run_context.allowance
-    budget_store.charge(tx, it.run, allowance, operation.id, addends)
-    if sight.before:
-        payloads.put_json(tx, operation, Payload.BEFORE, sight.before)
-        probe_store.add_result(tx, operation, "before", ProbeResult(ProbeAnswer.READ), operation.rule)
-    if sight.planned:
-        payloads.put_json(tx, operation, Payload.PLANNED, sight.planned)
-    if operation.gate and not it.run.gated:
-        runs.save_flags(tx, replace(it.run, gated=True))
+def _charge(call: CheckContext, operation: Operation) -> None:
+    """Takes a new write's share of the budgets and caps, and keeps what its preflight saw."""
+    if call.has_limits or call.rule.sums or call.intent.shadow:
+        budget_store.charge(call.tx, call.run, call.run_context.allowance, operation.id, call.intent, call.rule)
+    if call.preflight is not NO_PREFLIGHT:
+        probe_store.keep_preflight(call.tx, call.run, operation, call.preflight)
 
 
-def _attempt(it: CheckContext, fallback: State) -> dict[str, Any]:
-    waiter = it.request.waiter
-    return {
-        "owner": waiter.replica,
-        "attempt": waiter.id,
-        "sent_at": it.tx.now,
-        "fallback": fallback,
-        "session": waiter.session,
-        "request": waiter.request,
-    }
+def _attempt(tx: Transaction, waiter: Waiter, fallback: State) -> dict[str, Any]:
+    sender = {"owner": waiter.replica, "attempt": waiter.id, "session": waiter.session, "request": waiter.request}
+    return sender | {"sent_at": tx.now, "fallback": fallback}
 
 
-def _terms(it: CheckContext, state: State) -> dict[str, Any]:
+def _terms(call: CheckContext, state: State) -> dict[str, Any]:
     """What an operation keeps of the rule and the run under which it is first sent."""
-    rule, undoes = it.call.rule, it.call.intent.undoes
-    owners = (it.plan.owners_by_role if it.plan else {}) | dict(rule.owners)
+    rule, plan = call.rule, plan_store.of_run(call.tx, call.run) if call.run.plan else None
+    owners = (plan.owners_by_role if plan else {}) | dict(rule.owners)
     return {
-        "run": it.run.id,
+        "run": call.run.id,
         "rule": rule.digest,
         "owners": msgspec.json.encode(owners).decode() if owners else None,
         "on_unknown": rule.on_unknown,
-        "forwarded": rule.forward_key.slot if rule.forward_key and not it.request.observing else None,
-        "first_sent_at": it.tx.now,
-        "probed": bool(rule.verify or rule.expect or undoes),
-        "gate": bool(it.sight.planned) and state is State.SENT,
+        "forwarded": rule.forward_key.slot if rule.forward_key and not call.run_context.observing else None,
+        "first_sent_at": call.tx.now,
+        "probed": bool(rule.verify or rule.expect or call.intent.undoes),
+        "gate": bool(call.preflight.planned) and state is State.SENT,
     }
 
 
-def _create(it: CheckContext, state: State, detail: str | None = None) -> Operation:
-    call, intent, now = it.call, it.call.intent, it.tx.now
+def _create(
+    request: ClaimRequest, context: CheckContext, call: Call, state: State, detail: str | None = None
+) -> Operation:
+    tx, intent = context.tx, call.intent
     operation = Operation(
-        id=new_id("op", now),
+        id=new_id("op", tx.now),
         principal=intent.principal,
         upstream=intent.upstream,
         server=intent.server_id,
@@ -355,18 +402,102 @@ def _create(it: CheckContext, state: State, detail: str | None = None) -> Operat
         identity=call.primary.digest,
         shape=call.shape,
         window=call.window,
-        trace_id=it.request.trace_id,
-        span_id=it.request.span_id,
-        created_at=now,
+        trace_id=request.trace_id,
+        span_id=request.span_id,
+        created_at=tx.now,
         state=state,
         revision=0,
-        changed_at=now,
+        changed_at=tx.now,
         detail=detail,
-        **_attempt(it, State.NOT_APPLIED),
-        **_terms(it, state),
+        **_attempt(tx, request.waiter, State.NOT_APPLIED),
+        **_terms(context, state),
     )
-    operations.create(it.tx, operation)
+    operations.create(tx, operation)
     if intent.headers.values:
-        payloads.put_json(it.tx, operation, Payload.HEADERS, intent.headers.for_probes)
-    payloads.add(it.tx, operation, Payload.ARGUMENTS, jsonvalue.encode(intent.arguments))
+        payloads.put_json(tx, operation, Payload.HEADERS, intent.headers.for_probes)
+    payloads.add(tx, operation, Payload.ARGUMENTS, jsonvalue.encode(intent.arguments))
     return operation
+
+
+class Claimant:
+    """Claims one write, as often as it takes. No transaction stays open across a probe or a pause."""
+
+    def __init__(
+        self,
+        gateway: Gateway,
+        request: Request,
+        client: Client,
+        call: Call,
+        run_context: RunContext,
+        hindrance: Refusal | None = None,
+        loop: Loop | None = None,
+        only: str | None = None,
+    ) -> None:
+        self.deadline = deadline_in(call.rule.answer_within)
+        self._gateway, self._request, self._client = gateway, request, client
+        self._pauses = iter(_PAUSES)
+        self._counted: Claim | None = None
+        trace = request.trace
+        self._first = self._next = ClaimRequest(
+            call,
+            run_context,
+            gateway.new_waiter(request),
+            trace_id=trace.id if trace else None,
+            span_id=trace.span.id if trace else None,
+            hindrance=hindrance,
+            loop=loop,
+            ceiling=None if call.intent.undoes else request.upstream.config.ceiling_for(request.agent),
+            reason=request.reason,
+            only=only,
+        )
+
+    async def claim(self) -> Claim:
+        """Raises LedgerUnavailable."""
+        gateway, ledger = self._gateway, self._gateway.ledger
+        request = replace(self._next, term=await gateway.replica.term())
+        if busy := gateway.busy(self._request.principal, self._request.upstream.name):
+            request = replace(request, hindrance=Refusal(Cause.OVERLOADED, detail=busy))
+        try:
+            claimed = await ledger.write(lambda tx: claim(tx, request), request, brief=True)
+        except LedgerUnavailable as error:
+            if error.in_doubt:
+                ledger.write_later(lambda tx: finish.withdraw(tx, request.waiter, request), request, retry=True)
+            raise
+        if first := self._counted:
+            # A call is counted, and warned, the first time that it is checked.
+            return replace(claimed, free=claimed.free or first.free, warning=claimed.warning or first.warning)
+        return claimed
+
+    async def obtain(self, claimed: Claim) -> bool:
+        """Gets what the claim needs before it can be decided. False if it needs nothing, or can wait no longer."""
+        action, changes = claimed.decision.action, dict[str, Any](preflight=NO_PREFLIGHT)
+        if action is Action.PREFLIGHT:
+            self._counted, intent = claimed, claimed.call.intent
+            session = self._request.upstream_session
+            seen = await probe_actions.preflight(self._gateway, intent, claimed.call.rule, claimed.start, session)
+            counted = replace(self._next.run_context, counted=True)
+            changes = {"preflight": dataclasses.replace(seen, of=intent), "run_context": counted, "loop": None}
+        elif action is Action.PROBE and claimed.decision.operation:
+            session = self._request.upstream_session
+            await probe_actions.verify_briefly(self._gateway, claimed.decision.operation, session)
+            changes["probed_at"] = claimed.at
+        elif action is Action.PROBE_LATER and self._can_wait() and next(self._pauses, None):
+            await asyncio.sleep(_PROBE_PAUSE)
+            changes["probed_at"] = None
+        elif action is Action.WAIT and self._can_wait() and (pause := next(self._pauses, None)):
+            await asyncio.sleep(pause)
+        else:
+            return False
+        waiter = self._gateway.new_waiter(self._request)
+        self._next = replace(self._next, waiter=waiter, arrived=self._next.arrived or claimed.at, **changes)
+        return True
+
+    def start_again(self) -> None:
+        """For a call that has been counted, and is to be decided afresh."""
+        counted, waiter = replace(self._first.run_context, counted=True), self._gateway.new_waiter(self._request)
+        self._next = replace(self._first, run_context=counted, waiter=waiter)
+        self._pauses, self._counted = iter(_PAUSES), None
+
+    def _can_wait(self) -> bool:
+        in_time = self.deadline is None or asyncio.get_running_loop().time() <= self.deadline
+        return in_time and not self._client.gone

@@ -1,4 +1,4 @@
-"""How much of this process each principal is using. A slow upstream fills only its own share."""
+"""What the requests of one running gateway share. Nothing in it is needed for correctness after a crash."""
 
 import asyncio
 import contextlib
@@ -6,18 +6,18 @@ from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from gateway.alarms import Alarms
 from gateway.auth.authentication import Authenticator
+from gateway.catalog.cache import Catalog
 from gateway.config.config import Config, Limits
 from gateway.db.database import LedgerUnavailable
 from gateway.db.ledger import Ledger
-from gateway.fronts.http_client import Caller
+from gateway.ledger.delivery import Waiter
 from gateway.ledger.replicas import Replica
-from gateway.pipeline.feed import Feed
+from gateway.pipeline.request import Client, Request
 from gateway.pipeline.run_cache import CallRecorder, RunCache
-from gateway.protocol.jsonvalue import JsonObject
+from gateway.protocol import jsonvalue
 from gateway.telemetry import logs
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.span_export import SpanExport
@@ -26,12 +26,18 @@ from gateway.upstreams.param_headers import ParamHeaders
 from gateway.upstreams.sessions import UpstreamSession, UpstreamSessions
 from gateway.upstreams.upstream import Upstream
 
+if TYPE_CHECKING:
+    from gateway.pipeline.send import Feed
+
 Share = tuple[str, ...]
 
 _MOST_BUCKETS = 10_000
+_MOST_CATALOGS = 256
 
 
 class Limiter:
+    """How much of this process each principal is using. A slow upstream fills only its own share."""
+
     def __init__(self) -> None:
         self._open: dict[Share, int] = {}
         self._buckets: dict[str, tuple[float, float]] = {}
@@ -62,22 +68,6 @@ class Limiter:
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True, slots=True)
-class Listed:
-    annotations: JsonObject
-    digest: str
-    structured: bool = False
-
-
-@dataclass
-class Catalog:
-    """What an upstream last said of its tools."""
-
-    tools: dict[str, Listed] = field(default_factory=dict)
-    fetched_at: float = float("-inf")
-    fetching: asyncio.Lock = field(default_factory=asyncio.Lock)
-
-
 @dataclass
 class Gateway:
     config: Config
@@ -89,22 +79,19 @@ class Gateway:
     clock: Clock = system_clock
     metrics: Metrics = field(default_factory=Metrics)
     catalogs: dict[bytes, Catalog] = field(default_factory=dict)
-    flights: dict[str, Feed] = field(default_factory=dict)
+    flights: dict[str, "Feed"] = field(default_factory=dict)
     """The writes that this replica has in flight, by operation."""
-    sending: dict[str, Callable[[], None]] = field(default_factory=dict)
-    """For each of those that is waiting for the server, how to give up on it because its user cancelled."""
     sessions: UpstreamSessions = field(default_factory=UpstreamSessions)
     sent_on: dict[str, UpstreamSession] = field(default_factory=dict)
     """The MCP session of each operation whose check is open: a stdio server may keep its state in that process."""
     param_headers: ParamHeaders = field(default_factory=ParamHeaders)
     jobs: dict[str, asyncio.Task[None]] = field(default_factory=dict)
-    callers: set[Caller] = field(default_factory=set)
-    calling: set[Caller] = field(default_factory=set)
+    callers: set[Client] = field(default_factory=set)
+    calling: set[Client] = field(default_factory=set)
     """The callers that are in a tools/call."""
     limiter: Limiter = field(default_factory=Limiter)
     unresolved_tools: set[tuple[str, str]] = field(default_factory=set)
     """Tells a read, which otherwise needs no ledger, that its tool was lately a write."""
-    alarms: Alarms = field(default_factory=Alarms)
     listening_at: str = ""
     stopping: bool = False
     _hurried: bool = False
@@ -121,6 +108,17 @@ class Gateway:
     @property
     def url(self) -> str:
         return self.config.public_url or self.listening_at
+
+    def catalog_for(self, request: Request) -> Catalog:
+        """One for each MCP session, or else each principal: they may reach different processes of the server."""
+        self.catalogs[request.session] = catalog = self.catalogs.pop(request.session, None) or Catalog()
+        if len(self.catalogs) > _MOST_CATALOGS:
+            del self.catalogs[next(iter(self.catalogs))]
+        return catalog
+
+    def new_waiter(self, request: Request) -> Waiter:
+        request_id = jsonvalue.canonical(request.message.id).decode()
+        return Waiter(self.replica.next_id(), self.replica.id, request.session, request_id)
 
     def busy(self, principal: str, upstream: str) -> str | None:
         """Why no more writes can be sent now. Those whose callers have gone count too."""

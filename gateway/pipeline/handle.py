@@ -1,61 +1,92 @@
-"""A tools/call: classified, then taken as a read or as a write."""
+"""A request's way through the gateway. Start reading at `handle_call`."""
 
 import dataclasses
+from functools import partial
 
+from mcp_types import INVALID_REQUEST
 from msgspec.structs import replace
 
 from gateway.catalog import cache
 from gateway.config.rules import Effect, Mode, Rule
-from gateway.core.call import Call, RunContext, classify, identify
+from gateway.core.call import Call, identify
+from gateway.core.call import classify as case_for
+from gateway.core.decide import Action
 from gateway.core.identity import Intent
 from gateway.core.refusals import Cause, Refusal
-from gateway.features.loops.rules import carries_on, loop_refusal
-from gateway.features.modes import actions as mode_actions
-from gateway.features.plans import store as plan_store
-from gateway.pipeline import metadata, reporting
-from gateway.pipeline.exchange import Exchange
-from gateway.pipeline.read import read
-from gateway.pipeline.watch import Watch
-from gateway.pipeline.writes import write
+from gateway.db.database import LedgerUnavailable
+from gateway.features.modes import rules as mode_rules
+from gateway.pipeline import mcp_sessions, send, wait
+from gateway.pipeline.answers import Answer, answer_for, send_answer
+from gateway.pipeline.claim import Claimant
+from gateway.pipeline.delivery import Delivery, ToolCall
+from gateway.pipeline.gateway import Gateway
+from gateway.pipeline.read import forward_read, forward_unrecorded
+from gateway.pipeline.relay import relay, relay_listing
+from gateway.pipeline.request import Client, HungUp, Request, read_call, with_key_and_step
+from gateway.pipeline.task_requests import about_task
+from gateway.protocol import messages
+from gateway.protocol.messages import Rejected
 from gateway.telemetry import logs
+from gateway.telemetry.tracing import Trace
+from gateway.upstreams.failures import SessionGone
 
 
-async def call_tool(exchange: Exchange) -> None:
-    exchange.gateway.calling.add(exchange.caller)
-    effect = None
-    try:
-        run_context = metadata.visit_of(exchange)
-        exchange.run = run_context.run
-        intent = metadata.intent_of(exchange, run_context.run)
-        # What a principal may use is not policy, and holds in every mode.
-        if not exchange.agent.grant.has_tool(intent.upstream, intent.tool):
-            watch = await _watch(exchange, run_context, intent, Rule(Effect.DENY))
-            return await _turn_down(exchange, watch, Refusal(Cause.DENIED, detail=" for this caller"))
-        named = await cache.rule_for(exchange, intent.tool)
-        rule, refusal = _classify(named, intent)
-        mode = exchange.upstream.config.mode_for(rule, exchange.agent)
-        if mode is Mode.OBSERVE:
-            exchange.observing, run_context = True, replace(run_context, observing=True)
-        watch = await _watch(exchange, run_context, intent, rule)
-        if (refusal := refusal or _barred(watch)) and await _stopped(exchange, watch, refusal):
-            return None
-        effect, changed = rule.effect, await cache.check_pin(exchange, intent.tool)
-        if effect is Effect.READ:
-            return None if await _stopped(exchange, watch, changed) else await read(exchange, watch, named)
-        # A retry must still learn what became of its write, whatever has become of the tool since.
-        hindrance = None if changed is None or mode_actions.overlooks(exchange, changed) else changed
-        call = await _identify(exchange, watch, named, rule, shadow=mode is Mode.SHADOW)
-        return await write(exchange, watch, call, hindrance) if call else None
-    finally:
-        exchange.gateway.calling.discard(exchange.caller)
-        reporting.report(exchange, effect)
+async def handle_call(gateway: Gateway, request: Request, client: Client) -> None:
+    """A tools/call, from its rule to its answer."""
+    with Delivery(gateway, request, client) as delivery:
+        call = await classify(gateway, request)
+        if refused := await delivery.begin(call):
+            return await delivery.give(refused)
+        if call.write is None:
+            return await delivery.give(await forward_read(gateway, call, delivery))
+
+        claimant = Claimant(gateway, request, client, call.write, call.run_context, delivery.hindrance, delivery.loop)
+        while True:
+            try:
+                claim = await claimant.claim()  # One transaction: find, decide, check, apply the mode, record.
+            except LedgerUnavailable as error:
+                return await delivery.give(await forward_unrecorded(gateway, call, delivery, error))
+            if await claimant.obtain(claim):  # A probe's answer, or a pause, was needed first.
+                continue
+            delivery.follow(claim)
+            if claim.sends:  # The attempt belongs to the operation, and outlives the client.
+                feed = send.launch(gateway, request, claim)
+                return await delivery.give(await wait.for_attempt(gateway, delivery, claim, feed, claimant.deadline))
+            if claim.decision.action is not Action.JOIN:  # Replay, refuse, hold or shadow.
+                return await delivery.give(await answer_for(gateway, request, claim))
+            if joined := await wait.for_joined(gateway, delivery, claim, claimant.deadline):
+                return await delivery.give(joined)
+            claimant.start_again()  # The operation that it joined had no effect.
 
 
-def _classify(named: Rule, intent: Intent) -> tuple[Rule, Refusal | None]:
-    rule, refusal = classify(named, intent)
-    if refusal is None:
-        return rule, None
-    if rule.effect is Effect.READ and not named.cases:
+async def classify(gateway: Gateway, request: Request) -> ToolCall:
+    """Finds the call's rule and mode, and a write's identities. Raises Rejected or SessionGone."""
+    (run_context, intent), upstream = read_call(gateway.config, request), request.upstream.config
+    # What a principal may use is not policy, and holds in every mode.
+    if not request.agent.grant.has_tool(intent.upstream, intent.tool):
+        denied = Rule(Effect.DENY)
+        return ToolCall(request, run_context, intent, denied, denied, Refusal(Cause.DENIED, detail=" for this caller"))
+
+    named = upstream.policy.rule_for(intent.tool)
+    if upstream.trust_annotations and named.origin is None:
+        named = await cache.rule_from_annotations(gateway.catalog_for(request), request.upstream_session, intent.tool)
+    rule, refusal = _case_for(named, intent)
+    mode = upstream.mode_for(rule, request.agent)
+    if mode is Mode.OBSERVE:
+        run_context = replace(run_context, observing=True)
+    call = ToolCall(request, run_context, intent, named, rule, refusal)
+    if refusal and not run_context.observing:
+        return call
+
+    if intent.tool in upstream.pins:
+        changed = await cache.check_pin(gateway.catalog_for(request), request.upstream_session, intent.tool)
+        call = replace(call, hindrance=changed)
+    return call if rule.effect is Effect.READ else _as_write(call, shadow=mode is Mode.SHADOW)
+
+
+def _case_for(named: Rule, intent: Intent) -> tuple[Rule, Refusal | None]:
+    rule, refusal = case_for(named, intent)
+    if refusal is None or (rule.effect is Effect.READ and not named.cases):
         return rule, refusal
     if rule.effect is not Effect.DENY:
         logs.warning("condition_failed", tool=intent.tool, rule=named.origin, cause=refusal.detail.partition(": ")[2])
@@ -63,44 +94,94 @@ def _classify(named: Rule, intent: Intent) -> tuple[Rule, Refusal | None]:
     return dataclasses.replace(rule, effect=Effect.ONCE), refusal
 
 
-def _barred(watch: Watch) -> Refusal | None:
-    """A write is held against the plan when it is claimed, so that a retry still learns what became of it."""
-    plan = watch.standing.plan if watch.standing and watch.reads else None
-    return plan_store.BARRED if plan and plan.bars(watch.intent.upstream, watch.intent.tool) else None
+def _as_write(call: ToolCall, *, shadow: bool) -> ToolCall:
+    intent = with_key_and_step(call.request, replace(call.intent, shadow=True) if shadow else call.intent)
+    params = call.request.message.params
+    if call.run_context.observing:
+        write, refusal = mode_rules.identify_observed(intent, call.rule, params, call.named)
+    else:
+        found = identify(intent, call.rule, params, named=call.named)
+        write, refusal = (found, None) if isinstance(found, Call) else (None, found)
+    return replace(call, intent=intent, write=write, refusal=call.refusal or refusal)
 
 
-async def _watch(exchange: Exchange, run_context: RunContext, intent: Intent, rule: Rule) -> Watch:
-    watch = exchange.watch = Watch(
-        exchange.gateway, run_context, intent, rule, exchange.trace.id if exchange.trace else None
-    )
-    watch.exempt |= metadata.is_further_leg(exchange)
-    watch.silent = exchange.observing
-    await watch.begin()
-    return watch
+async def handle(gateway: Gateway, request: Request, client: Client) -> None:
+    """Any request. Raises Rejected, which the front answers, or HungUp."""
+    if request.message.is_request:
+        timer = partial(gateway.metrics.timed, request.upstream.name)
+        request = replace(request, trace=Trace(gateway.span_export, request.message, request.headers, timer))
+    try:
+        await _within_limits(gateway, request, client)
+    except SessionGone:
+        # A 404 has the client start a new MCP session.
+        raise Rejected(404, INVALID_REQUEST, "there is no such MCP session", request.message.id) from None
+    except Rejected as rejection:
+        request.trace_response(rejection.response)
+        raise
+    except HungUp:
+        raise
+    except Exception as error:
+        await _send_internal_error(gateway, request, client, error)
+    finally:
+        if request.trace:
+            request.trace.span.end()
 
 
-async def _identify(exchange: Exchange, watch: Watch, named: Rule, rule: Rule, *, shadow: bool) -> Call | None:
-    intent = metadata.with_keys(exchange, watch.intent)
-    intent = watch.intent = replace(intent, shadow=True) if shadow else intent
-    params = exchange.message.params
-    if exchange.observing:
-        rule = dataclasses.replace(rule, answer_within=None)
-    call = identify(intent, rule, params, named=named)
-    if isinstance(call, Refusal) and not await _stopped(exchange, watch, call):
-        call = identify(
-            intent, dataclasses.replace(rule, key=None, require_key=False, forward_key=None), params, named=named
-        )
-    return call if isinstance(call, Call) else None
+async def _within_limits(gateway: Gateway, request: Request, client: Client) -> None:
+    """Responses, notifications and DELETE are never refused: they are how work in flight gets to its end."""
+    message, limiter, limits = request.message, gateway.limiter, gateway.config.limits
+    share: tuple[str, ...]
+    if request.method == "GET" or message.method == "subscriptions/listen":
+        share, most, what = ("streams", request.principal), limits.open_streams, "streams open (limits.open_streams)"
+    elif message.is_request:
+        share, most = ("calls", request.principal, request.upstream.name), limits.calls_in_flight
+        what = f"calls in flight to {request.upstream.name} (limits.calls_in_flight)"
+    else:
+        return await _dispatch(gateway, request, client)
+    try:
+        if limiter.hold(share) > most:
+            excess = f"has {most} of this caller's {what}"
+        elif limiter.within_rate(request.principal, limits):
+            return await _dispatch(gateway, request, client)
+        else:
+            excess = f"takes {limits.calls_per_second} calls a second from this caller (limits.calls_per_second)"
+    finally:
+        limiter.release(share)
+    logs.info("overloaded", principal=request.principal, upstream=request.upstream.name, cause=excess)
+    if not message.is_request:
+        raise Rejected(429, messages.REFUSED, f"the gateway {excess}", headers=[(b"retry-after", b"1")])
+    overloaded = Refusal(Cause.OVERLOADED, detail=excess, retry_after=1)
+    return await send_answer(gateway, request, client, Answer(refusal=overloaded))
 
 
-async def _stopped(exchange: Exchange, watch: Watch, refusal: Refusal | None) -> bool:
-    if refusal is None or mode_actions.overlooks(exchange, refusal):
-        return False
-    await _turn_down(exchange, watch, refusal)
-    return True
+async def _dispatch(gateway: Gateway, request: Request, client: Client) -> None:
+    message = request.message
+    if message.method == messages.TOOLS_CALL:
+        return await handle_call(gateway, request, client)
+    if request.method == "GET":
+        answer = await mcp_sessions.listen(gateway, request, client)
+    elif request.method == "DELETE":
+        answer = await mcp_sessions.end(gateway, request, client)
+    elif message.method == "notifications/cancelled":
+        answer = await mcp_sessions.cancel(gateway, request, client)
+    elif message.method == "tools/list":
+        answer = await relay_listing(gateway, request, client)
+    elif str(message.method).startswith("tasks/") and "taskId" in message.params:
+        answer = await about_task(gateway, request, client)
+    else:
+        answer = await relay(gateway, request, client)
+    return await send_answer(gateway, request, client, answer) if answer else None
 
 
-async def _turn_down(exchange: Exchange, watch: Watch, refusal: Refusal) -> None:
-    """A refused call still counts toward its run's turns and calls."""
-    exchange.gateway.call_recorder.add(watch.run_context, call=True, traffic=watch.run_context.traffic)
-    await exchange.refuse(loop_refusal(watch.loop) if watch.loop and carries_on(watch.loop, refusal) else refusal)
+async def _send_internal_error(gateway: Gateway, request: Request, client: Client, error: Exception) -> None:
+    message, outage = request.message, isinstance(error, LedgerUnavailable)
+    if not outage:
+        logs.fault("request_failed", error, method=message.method)
+    if client.answered:
+        return None
+    if outage and message.is_request:
+        return await send_answer(gateway, request, client, Answer(refusal=Refusal(Cause.LEDGER_UNAVAILABLE)))
+    cause = "cannot reach its ledger" if outage else "failed while it handled this request, and has logged why"
+    text = f"Onceward {cause}. The same request is safe to repeat."
+    response = messages.error_response(message.id, messages.GATEWAY_FAULT, text)
+    return await send_answer(gateway, request, client, Answer(response, status=200 if message.is_request else 503))

@@ -1,7 +1,7 @@
 """Puts the gateway's notes where the model will see them, whichever part of a result its client shows.
 
 Some clients show only the text, and others only `structuredContent` where there is any.
-`policy/output_schemas.py` makes room for the note in each listed output schema.
+`catalog/output_schemas.py` makes room for the note in each listed output schema.
 """
 
 from gateway.core.operation import Operation, Verification
@@ -15,7 +15,7 @@ _SUCCEEDED_ALL_THE_SAME = "The tool reported success. This answer is marked as a
 def added(response: JsonObject, note: str, *, text_only: bool = False) -> JsonObject:
     """`text_only`: for a known retry, whose caller is owed the very structure that the first call got."""
     if response.get("error") is not None:
-        return response | {"error": response["error"] | {"message": f"{answers.text_of(response)}\n\n{note}"}}
+        return response | {"error": answers.error_with_message(response["error"], f"\n\n{note}")}
     if answers.asks_for_input(response) or tasks.handle_in(response):
         return response
     result, structure = response["result"], response["result"].get("structuredContent")

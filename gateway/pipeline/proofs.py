@@ -7,14 +7,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gateway.core import proof
 from gateway.core.outcome import REFUSED_BY_SDK, Ending, Outcome
 from gateway.core.proof import Wording
-from gateway.pipeline.exchange import Exchange
-from gateway.pipeline.feed import AttemptResult
+from gateway.pipeline.request import Request
 from gateway.protocol import answers, jsonvalue
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import Json
@@ -30,41 +30,50 @@ _CHECKERS = ThreadPoolExecutor(2, "schema-check")
 """Bounds how many of those processes run at once."""
 
 
-async def examined(exchange: Exchange, request: bytes, arrival: AttemptResult) -> AttemptResult:
-    """The arrival, with no effect if that can be proved. `request` is the body as it was sent."""
-    outcome = arrival.outcome
+class Rejection(NamedTuple):
+    """The HTTP reply that may have turned a write away."""
+
+    status: int | None
+    body: bytes
+    retry_after: int | None
+
+
+async def confirm_rejection(request: Request, sent: bytes, outcome: Outcome, reply: Rejection) -> Outcome:
+    """The outcome, with no effect if that can be proved. `sent` is the request's body."""
     with contextlib.suppress(UpstreamFailure, TimeoutError):
         if outcome.wording and outcome.answer:
-            text = answers.text_of(outcome.answer.body)
-            if why := await _borne_out(exchange, outcome.wording, text, request):
-                return replace(arrival, outcome=Outcome(Ending.NO_EFFECT, why, outcome.answer))
-        elif outcome.ending is Ending.LOST and arrival.status == 404 and SESSION in exchange.line.headers:
-            return await _after_bare_404(exchange, arrival)
-        elif outcome.ending is Ending.LOST and arrival.status == 429 and arrival.retry_after is not None:
-            return await _after_bare_429(exchange, arrival)
-    return arrival
+            if why := await _confirm_wording(request, outcome.wording, answers.text_of(outcome.answer.body), sent):
+                return Outcome(Ending.NO_EFFECT, why, outcome.answer)
+        elif outcome.ending is Ending.LOST and reply.status == 404 and SESSION in request.upstream_headers:
+            return await _after_bare_404(request, outcome, reply.body)
+        elif outcome.ending is Ending.LOST and reply.status == 429 and reply.retry_after is not None:
+            # A limiter that refuses a ping as well stands in front of the handlers.
+            async with asyncio.timeout(_ASK_SECONDS):
+                if (await _ping(request))[0] == 429:
+                    return Outcome(Ending.NO_EFFECT, "it answered HTTP 429")
+    return outcome
 
 
-async def _borne_out(exchange: Exchange, wording: Wording, text: str, request: bytes) -> str | None:
+async def _confirm_wording(request: Request, wording: Wording, text: str, sent: bytes) -> str | None:
     """Why the call had no effect, if the server's list of tools agrees with the wording."""
     async with asyncio.timeout(_ASK_SECONDS):
         if wording is Wording.NOT_INITIALIZED:
-            refused_too = proof.says_not_initialized((await exchange.line.ask("tools/list", {})).body)
+            refused_too = proof.says_not_initialized((await request.upstream_session.ask("tools/list", {})).body)
             return "the server has not initialized this MCP session" if refused_too else None
         # Asked afresh and in the caller's session, since a server can change its tools, and show each caller others.
-        tools = await all_pages(partial(exchange.line.ask, "tools/list"))
-    schemas = [tool.get("inputSchema") for tool in tools if tool["name"] == exchange.message.params["name"]]
+        tools = await all_pages(partial(request.upstream_session.ask, "tools/list"))
+    schemas = [tool.get("inputSchema") for tool in tools if tool["name"] == request.message.params["name"]]
     if wording is Wording.NO_SUCH_TOOL:
         return None if schemas else REFUSED_BY_SDK
     # Of two definitions under one name, there is no telling which the call reached.
-    return REFUSED_BY_SDK if len(schemas) == 1 and await _breaks(schemas[0], wording, text, request) else None
+    return REFUSED_BY_SDK if len(schemas) == 1 and await _breaks(schemas[0], wording, text, sent) else None
 
 
-async def _breaks(schema: Json, wording: Wording, text: str, request: bytes) -> bool:
+async def _breaks(schema: Json, wording: Wording, text: str, sent: bytes) -> bool:
     question = jsonvalue.encode([wording.name, text[:_LONGEST_ERROR], schema])
 
     def check() -> bool:
-        given = b"".join([question[:-1], b",", request, b"]"])
+        given = b"".join([question[:-1], b",", sent, b"]"])
         try:
             # Its output is dropped, because a traceback would quote the arguments.
             done = subprocess.run(_SCHEMA_CHECK, input=given, stderr=subprocess.DEVNULL, timeout=_CHECK_SECONDS)
@@ -76,30 +85,23 @@ async def _breaks(schema: Json, wording: Wording, text: str, request: bytes) -> 
         return await asyncio.get_running_loop().run_in_executor(_CHECKERS, check)
 
 
-async def _after_bare_404(exchange: Exchange, arrival: AttemptResult) -> AttemptResult:
+async def _after_bare_404(request: Request, outcome: Outcome, page: bytes) -> Outcome:
     """Some servers say that a session is gone with no words of their own. So does a proxy whose server is down."""
     async with asyncio.timeout(_ASK_SECONDS):
-        if (await _ping(exchange))[0] != 404:
-            return arrival
-        await (await sessions.legacy(exchange.upstream, exchange.principal)).hang_up()
+        if (await _ping(request))[0] != 404:
+            return outcome
+        await (await sessions.legacy(request.upstream, request.principal)).hang_up()
         # Now that the server is known to be up, this is its own answer.
-        status, body = await _ping(exchange)
+        status, body = await _ping(request)
     if status != 404:
-        return arrival
+        return outcome
     # A proxy may show one page both for the server's 404 and for the crash that lost the session.
-    if body == arrival.body and not body.lstrip().startswith(b"<"):
-        return replace(arrival, outcome=Outcome(Ending.NO_EFFECT, "it does not know this MCP session"))
-    return replace(arrival, outcome=replace(arrival.outcome, session_gone=True))
+    if body == page and not body.lstrip().startswith(b"<"):
+        return Outcome(Ending.NO_EFFECT, "it does not know this MCP session")
+    return replace(outcome, session_gone=True)
 
 
-async def _after_bare_429(exchange: Exchange, arrival: AttemptResult) -> AttemptResult:
-    """A limiter that refuses a ping as well stands in front of the handlers."""
-    async with asyncio.timeout(_ASK_SECONDS):
-        status, _ = await _ping(exchange)
-    return replace(arrival, outcome=Outcome(Ending.NO_EFFECT, "it answered HTTP 429")) if status == 429 else arrival
-
-
-async def _ping(exchange: Exchange) -> tuple[int, bytes]:
-    headers, ping = exchange.line.request("ping", {})
-    async with exchange.upstream.send(exchange.principal, "POST", headers, jsonvalue.encode(ping)) as reply:
+async def _ping(request: Request) -> tuple[int, bytes]:
+    headers, ping = request.upstream_session.request("ping", {})
+    async with request.upstream.send(request.principal, "POST", headers, jsonvalue.encode(ping)) as reply:
         return reply.status, b"" if reply.is_stream else await reply.read()

@@ -5,114 +5,121 @@ import contextlib
 from msgspec.structs import replace
 
 from gateway.config.rules import Effect, Rule
-from gateway.core import identity
 from gateway.core.call import Call, identify
-from gateway.core.identity import Intent
+from gateway.core.identity import Intent, digest, request_state_digest
 from gateway.core.operation import State
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import LedgerUnavailable
 from gateway.features.budgets import store as budget_store
 from gateway.features.loops.rules import loop_refusal
-from gateway.features.modes import actions as mode_actions
+from gateway.features.plans import store as plan_store
 from gateway.ledger import matching, runs
-from gateway.pipeline import metadata
-from gateway.pipeline.exchange import Exchange
+from gateway.pipeline.answers import Answer
+from gateway.pipeline.claim import claim_read
+from gateway.pipeline.delivery import Delivery, ToolCall
+from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.relay import relay
-from gateway.pipeline.watch import Watch
-from gateway.protocol import answers
-from gateway.protocol.answers import Received
+from gateway.pipeline.request import with_key_and_step
+from gateway.protocol.answers import Received, asks_for_input
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.protocol.messages import Rejected
 
 
-async def read(exchange: Exchange, watch: Watch, named: Rule) -> None:
-    gateway, run_context, intent = exchange.gateway, watch.run_context, watch.intent
+async def forward_read(gateway: Gateway, call: ToolCall, delivery: Delivery) -> Answer | None:
+    """None once the upstream's answer has been relayed."""
+    cached, intent, run_context = delivery.cached_run, call.intent, call.run_context
+    barred = cached and cached.plan and cached.plan.bars(intent.upstream, intent.tool)
+    if refusal := delivery.enforced(plan_store.BARRED if barred else None) or delivery.hindrance:
+        return delivery.turn_down(call, refusal)
     if gateway.stopping:
-        return await exchange.refuse(Refusal(Cause.OVERLOADED, detail="is stopping"))
-    if refusal := await _objection(exchange, watch, named):
-        return await exchange.refuse(refusal)
-    if watch.loop and not watch.loop.of_refusals and not mode_actions.overlooks(exchange, loop_refusal(watch.loop)):
-        return await exchange.refuse(loop_refusal(watch.loop))
+        return Answer(refusal=Refusal(Cause.OVERLOADED, detail="is stopping"))
+    budgeted = run_context.allowance.limits_reads or (cached is not None and cached.limited)
+    refusal = await _check_and_count(gateway, call, delivery, budgeted=budgeted)
+    if refusal is None and delivery.loop and not delivery.loop.of_refusals:
+        refusal = delivery.enforced(loop_refusal(delivery.loop))
+    if refusal:
+        return Answer(refusal=refusal)
 
     async def conclude(received: Received) -> JsonObject | None:
-        if not received.answers(exchange.message.id):
+        if not received.answers(call.request.message.id):
             return None
-        if _is_limited(watch) and answers.asks_for_input(received.body):
+        if budgeted and asks_for_input(received.body):
             leg = _leg(intent, received.body["result"].get("requestState"))
             with contextlib.suppress(LedgerUnavailable):
-                await gateway.ledger.write(
-                    lambda tx: budget_store.expect_leg(tx, run_context, leg), runs.locks_of(run_context)
-                )
-        return await watch.conclude(received.body, exchange.receipt, None, len(received.raw))
+                locks = runs.locks_of(run_context)
+                await gateway.ledger.write(lambda tx: budget_store.expect_leg(tx, run_context, leg), locks)
+        return await delivery.conclude(Answer(received.body), len(received.raw))
 
-    exchange.receipt = {"decision": "forwarded"}
-    return await relay(exchange, conclude)
+    delivery.receipt = {"decision": "forwarded"}
+    return await relay(gateway, call.request, delivery.client, conclude)
 
 
-async def _objection(exchange: Exchange, watch: Watch, named: Rule) -> Refusal | None:
-    """Counts the call, and gives the refusal that is to be enforced."""
-    tallies, run_context = exchange.gateway.call_recorder, watch.run_context
+async def forward_unrecorded(
+    gateway: Gateway, call: ToolCall, delivery: Delivery, outage: LedgerUnavailable
+) -> Answer | None:
+    """A write while the ledger is down. It is refused, unless the gateway only observes."""
+    cause = Cause.LEDGER_IN_DOUBT if outage.advice else Cause.LEDGER_UNAVAILABLE
+    refusal = Refusal(cause, detail=outage.advice or "")
+    in_shadow = call.intent.shadow or (delivery.cached_run is not None and delivery.cached_run.shadow)
+    if in_shadow or delivery.enforced(refusal):
+        return Answer(refusal=refusal)
+    delivery.receipt = {"decision": "forwarded"}
+    return await relay(gateway, call.request, delivery.client, is_write=True)
+
+
+async def _check_and_count(gateway: Gateway, call: ToolCall, delivery: Delivery, *, budgeted: bool) -> Refusal | None:
+    """A read with no budget needs no transaction: its run's stop is cached, and it is counted in the background."""
+    recorder, run_context, cached = gateway.call_recorder, call.run_context, delivery.cached_run
+    stop = cached.stop.refusal if cached and cached.stop else None
     try:
-        held = await _was_a_write(exchange, watch.intent, named)
-        if held and not mode_actions.overlooks(exchange, held):
-            tallies.add(run_context, unread=True)
+        if held := delivery.enforced(await _open_as_a_write(gateway, call)):
+            recorder.add(run_context, unread=True)
             return held
-        refusal = await _admit(exchange, watch)
+        if budgeted:
+            refusal = await _claim(gateway, call, delivery)
+        else:
+            counts, traffic = not (call.request.is_further_leg or stop), 0 if stop else run_context.traffic
+            recorder.add(run_context, call=counts, unread=True, traffic=traffic)
+            refusal = stop
         # Its usage has been counted, whatever the verdict.
         run_context = replace(run_context, usage=None) if refusal else run_context
     except LedgerUnavailable:
-        refusal = _known_stop(watch) or Refusal(Cause.LEDGER_UNAVAILABLE)
-    if refusal and mode_actions.overlooks(exchange, refusal):
-        tallies.add(run_context, call=True, traffic=run_context.traffic)
+        refusal = stop or Refusal(Cause.LEDGER_UNAVAILABLE)
+    if refusal and delivery.enforced(refusal) is None:
+        recorder.add(run_context, call=True, traffic=run_context.traffic)
         return None
     return refusal
 
 
-async def _was_a_write(exchange: Exchange, intent: Intent, named: Rule) -> Refusal | None:
+async def _claim(gateway: Gateway, call: ToolCall, delivery: Delivery) -> Refusal | None:
+    request, state = call.request, call.request.message.params.get("requestState")
+    own_state = request.seal.open("requestState", state) if isinstance(state, str) else state
+    leg = _leg(call.intent, own_state) if request.is_further_leg else None
+    delivery.run, refusal, warning = await gateway.ledger.write(
+        lambda tx: claim_read(tx, call.intent, call.rule, call.run_context, leg),
+        runs.locks_of(call.run_context),
+        brief=True,
+    )
+    delivery.warnings += [warning] if warning else []
+    return refusal
+
+
+async def _open_as_a_write(gateway: Gateway, call: ToolCall) -> Refusal | None:
     """Making a tool a read does not free a call to it whose outcome is still open."""
-    if (intent.server_id, intent.tool) not in exchange.gateway.unresolved_tools:
+    intent = call.intent
+    if not gateway.unresolved_tools or (intent.server_id, intent.tool) not in gateway.unresolved_tools:
         return None
     with contextlib.suppress(Rejected):
-        intent = metadata.with_keys(exchange, intent)
-    call = identify(intent, Rule(Effect.READ), {}, named=named)
-    found = (
-        await exchange.gateway.ledger.write(lambda tx: matching.under_other_rules(tx, call))
-        if isinstance(call, Call)
-        else []
-    )
-    for earlier in (match.operation for match in found):
+        intent = with_key_and_step(call.request, intent)
+    write = identify(intent, Rule(Effect.READ), {}, named=call.named)
+    if not isinstance(write, Call):
+        return None
+    for match in await gateway.ledger.write(lambda tx: matching.under_other_rules(tx, write)):
+        earlier = match.operation
         if earlier.state in (State.SENT, State.UNKNOWN) and earlier.principal == intent.principal:
             return Refusal(Cause.HELD_BACK if earlier.state is State.UNKNOWN else Cause.IN_PROGRESS, earlier)
     return None
 
 
-def _is_limited(watch: Watch) -> bool:
-    return watch.run_context.allowance.limits_reads or (watch.standing is not None and watch.standing.limited)
-
-
-def _known_stop(watch: Watch) -> Refusal | None:
-    return watch.standing.stop.refusal if watch.standing and watch.standing.stop else None
-
-
-async def _admit(exchange: Exchange, watch: Watch) -> Refusal | None:
-    gateway, run_context = exchange.gateway, watch.run_context
-    continues, state = metadata.is_further_leg(exchange), exchange.message.params.get("requestState")
-    if not _is_limited(watch):
-        stop = _known_stop(watch)
-        gateway.call_recorder.add(
-            run_context, call=not (continues or stop), unread=True, traffic=0 if stop else run_context.traffic
-        )
-        return stop
-    own_state = exchange.seal.open("requestState", state) if isinstance(state, str) else state
-    leg = _leg(watch.intent, own_state) if continues else None
-    admitted = await gateway.ledger.write(
-        lambda tx: budget_store.admit_read(tx, run_context, leg), runs.locks_of(run_context), brief=True
-    )
-    exchange.run = admitted.run
-    watch.warnings += [admitted.warning] if admitted.warning else []
-    return admitted.refusal
-
-
 def _leg(intent: Intent, request_state: Json) -> bytes:
-    state = identity.request_state_digest(request_state).hex()
-    return identity.digest("read leg", intent.upstream, intent.tool, intent.arguments, state)
+    return digest("read leg", intent.upstream, intent.tool, intent.arguments, request_state_digest(request_state).hex())

@@ -1,26 +1,29 @@
-"""Passes through everything that is not a write, as it arrives."""
+"""Passes through everything that is not a write, as it arrives, and keeps one principal's state from another."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from msgspec.structs import replace
 
+from gateway.catalog import cache, listing
+from gateway.core.identity import task_digest
 from gateway.core.refusals import Cause, Refusal
-from gateway.fronts.http_client import JSON
-from gateway.pipeline import privacy
-from gateway.pipeline.exchange import Exchange
-from gateway.protocol import answers, jsonvalue, messages
+from gateway.ledger import task_owners
+from gateway.pipeline.answers import Answer, is_outage
+from gateway.pipeline.gateway import Gateway
+from gateway.pipeline.request import Client, Request, deadline_in
+from gateway.protocol import answers, jsonvalue, messages, tasks
 from gateway.protocol.answers import Received
-from gateway.protocol.headers import RawHeaders
-from gateway.protocol.jsonvalue import JsonObject
+from gateway.protocol.jsonvalue import Json, JsonObject, as_object
+from gateway.protocol.messages import lookalike
 from gateway.telemetry import tracing
-from gateway.telemetry.spans import Span
 from gateway.upstreams.failures import MaybeSent, NotSent, TooLarge, UpstreamFailure
 from gateway.upstreams.upstream import Reply
 
 Amend = Callable[[Received], Awaitable[JsonObject | None]]
-"""Sees each response before the caller does, and may give another in its place."""
+"""Sees each response before the client does, and may give another in its place."""
 
-_TEXT = b"text/plain; charset=utf-8"
+_STATE = "requestState"
 
 
 class _Outage(MaybeSent):
@@ -29,71 +32,89 @@ class _Outage(MaybeSent):
         self.status, self.retry_after = reply.status, reply.retry_after
 
 
-def is_outage(status: int) -> bool:
-    """Statuses that are about the gateway's own standing with the upstream. Clients would misread them, or die."""
-    return status in (401, 403, 407, 429) or status >= 500 or 300 <= status < 400
+async def relay(
+    gateway: Gateway, request: Request, client: Client, amend: Amend | None = None, *, is_write: bool = False
+) -> Answer | None:
+    """Gives the answer that is still to be sent, or None if the upstream's has been relayed.
 
+    `is_write`: in observe mode, with no ledger. A failure then proves nothing about its effect.
+    """
+    if request.seal.secret:
+        request = await _unsealed(gateway, request)
+    span, headers, body = request.outbound()
 
-async def relay(exchange: Exchange, amend: Amend | None = None, *, is_write: bool = False) -> None:
-    """`is_write`: in observe mode, with no ledger. A failure then proves nothing about its effect."""
-    if exchange.seal.secret:
-        await privacy.inbound(exchange)
-    span, headers, body = exchange.outbound()
-    upstream = exchange.upstream
+    async def for_client(received: Received) -> bytes:
+        tracing.note_response(span, received.body)
+        request.trace_response(received.body)
+        response = (await amend(received) if amend else None) or received.body
+        if request.seal.secret:
+            response = await _sealed(gateway, request, response)
+        return received.raw if response is received.body else jsonvalue.encode(response)
+
     try:
         async with (
-            exchange.caller.waiting(exchange.deadline(upstream.config.timeout)),
-            upstream.send(exchange.principal, exchange.http_method, headers, body) as reply,
+            client.waiting(deadline_in(request.upstream.config.timeout)),
+            request.upstream.send(request.principal, request.method, headers, body) as reply,
         ):
-            await (_relay_stream if reply.is_stream else _relay_whole)(exchange, reply, span, amend)
+            return await (_relay_stream if reply.is_stream else _relay_whole)(request, client, reply, for_client)
     except (UpstreamFailure, TimeoutError) as error:
         span.error = str(error.status) if isinstance(error, _Outage) else type(error).__name__
-        cause = str(error) or "it did not answer in time"
-        if is_write and not isinstance(error, NotSent) and not exchange.caller.answered:
-            await exchange.refuse(Refusal(Cause.REPLY_LOST_UNRECORDED, detail=cause))
-        else:
-            await _unavailable(exchange, cause, error.retry_after if isinstance(error, _Outage) else None)
+        return None if client.answered else _after_failure(request, client, error, is_write=is_write)
     finally:
         span.end()
 
 
-async def _relay_whole(exchange: Exchange, reply: Reply, span: Span, amend: Amend | None) -> None:
-    message = exchange.message
+async def relay_listing(gateway: Gateway, request: Request, client: Client) -> Answer | None:
+    """For tools/list, and for a GET, on whose stream a resumed tools/list may end."""
+
+    async def as_listed(received: Received) -> JsonObject | None:
+        page, upstream = as_object(received.body.get("result")), request.upstream.config
+        if not isinstance(page.get("tools"), list):
+            return None
+        if upstream.trust_annotations or upstream.pins:
+            cache.learn(gateway.catalog_for(request), upstream, listing.named_tools(page))
+        shown = partial(listing.shown_to, request.agent, upstream)
+        return received.body | {"result": await listing.page_of(page, shown, private=gateway.config.has_agents)}
+
+    return await relay(gateway, request, client, as_listed)
+
+
+_ForClient = Callable[[Received], Awaitable[bytes]]
+
+
+async def _relay_whole(request: Request, client: Client, reply: Reply, for_client: _ForClient) -> Answer | None:
+    message, headers = request.message, request.for_client(reply.headers)
     body = await reply.read()
     received = answers.receive(body) if body else None
     if received and received.answers(message.id) and message.is_request:
-        body = await _seen(exchange, received, span, amend)
-        await pass_on(exchange, 200 if is_outage(reply.status) else reply.status, reply.headers, body, JSON)
+        await client.respond(200 if is_outage(reply.status) else reply.status, headers, await for_client(received))
     elif is_outage(reply.status):
         raise _Outage(reply)
     elif received:
-        await pass_on(exchange, reply.status, reply.headers, received.raw, JSON)
+        await client.respond(reply.status, headers, received.raw)
     elif message.is_request and reply.status < 300:
         raise MaybeSent("its reply was not JSON-RPC")
     else:
-        await pass_on(exchange, reply.status, reply.headers, body)
+        return Answer(status=reply.status, headers=reply.headers, text=body)
+    return None
 
 
-async def pass_on(exchange: Exchange, status: int, headers: RawHeaders, body: bytes, media_type: bytes = _TEXT) -> None:
-    """What is not JSON goes as plain text: an upstream's HTML must not run under the gateway's origin."""
-    await exchange.caller.respond(status, exchange.for_caller(headers), body, media_type)
-
-
-async def _relay_stream(exchange: Exchange, reply: Reply, span: Span, amend: Amend | None) -> None:
-    caller, message = exchange.caller, exchange.message
+async def _relay_stream(request: Request, client: Client, reply: Reply, for_client: _ForClient) -> Answer | None:
+    message = request.message
     if message.method != messages.TOOLS_CALL:
-        caller.wait_forever()
-    await caller.open_stream(exchange.for_caller(reply.headers))
+        client.wait_forever()
+    await client.open_stream(request.for_client(reply.headers))
     resumable = False
     try:
         async for event, received in reply.events():
             resumable |= bool(event.id) and not message.modern
             if received and received.is_response:
-                event = replace(event, data=await _seen(exchange, received, span, amend))
+                event = replace(event, data=await for_client(received))
                 if message.is_request and received.answers(message.id):
-                    await caller.end_stream(event.texts())
-                    return await reply.drain()
-            await caller.emit(event.texts())
+                    await client.end_stream(event.texts())
+                    await reply.drain()
+                    return None
+            await client.emit(event.texts())
     except MaybeSent as error:
         if not resumable or isinstance(error, TooLarge):
             raise
@@ -102,24 +123,56 @@ async def _relay_stream(exchange: Exchange, reply: Reply, span: Span, amend: Ame
     return None
 
 
-async def _seen(exchange: Exchange, received: Received, span: Span, amend: Amend | None) -> bytes:
-    tracing.note_response(span, received.body)
-    exchange.note(received.body)
-    response = (await amend(received) if amend else None) or received.body
-    if exchange.seal.secret:
-        response = await privacy.outbound(exchange, response)
-    return received.raw if response is received.body else jsonvalue.encode(response)
-
-
-async def _unavailable(exchange: Exchange, cause: str, retry_after: int | None = None) -> None:
-    caller, message = exchange.caller, exchange.message
-    if caller.answered:
-        return
-    if message.is_request:
-        await exchange.refuse(Refusal(Cause.UPSTREAM_UNAVAILABLE, detail=cause, retry_after=retry_after))
-    elif message.method is not None:
+def _after_failure(request: Request, client: Client, error: Exception, *, is_write: bool) -> Answer | None:
+    cause = str(error) or "it did not answer in time"
+    if is_write and not isinstance(error, NotSent):
+        return Answer(refusal=Refusal(Cause.REPLY_LOST_UNRECORDED, detail=cause))
+    if request.message.is_request:
+        retry_after = error.retry_after if isinstance(error, _Outage) else None
+        return Answer(refusal=Refusal(Cause.UPSTREAM_UNAVAILABLE, detail=cause, retry_after=retry_after))
+    if request.message.method is not None:
         # A notification promises no delivery, and an error status would end an older client's whole connection.
-        await caller.respond(202, [], b"")
-    elif not caller.streaming:
-        text = f"[onceward:upstream_unavailable] The server {exchange.upstream.name} is unavailable: {cause}."
-        await exchange.answer(messages.error_response(None, messages.REFUSED, text), 502)
+        return Answer(status=202)
+    text = f"[onceward:upstream_unavailable] The server {request.upstream.name} is unavailable: {cause}."
+    return None if client.streaming else Answer(messages.error_response(None, messages.REFUSED, text), status=502)
+
+
+async def _unsealed(gateway: Gateway, request: Request) -> Request:
+    """With the upstream's own requestState. Raises Rejected or LedgerUnavailable."""
+    message = request.message
+    watched = as_object(message.params.get("notifications"))
+    if problem := lookalike(message.params, (_STATE, "taskId", "notifications")) or lookalike(watched, ("taskIds",)):
+        raise message.invalid(problem)
+    wanted = [message.params["taskId"]] if "taskId" in message.params else watched.get("taskIds")
+    if isinstance(wanted, list) and len(await _owned(gateway, request, wanted)) < len(wanted):
+        raise message.invalid("there is no such task")
+    if (sealed := message.params.get(_STATE)) is None:
+        return request
+    state = request.seal.open(_STATE, sealed) if isinstance(sealed, str) else None
+    if state is None:
+        raise message.invalid("this requestState was not given to this caller")
+    return request.with_params({_STATE: state})
+
+
+async def _sealed(gateway: Gateway, request: Request, response: JsonObject) -> JsonObject:
+    """The same object if there is nothing to change. Raises LedgerUnavailable."""
+    result, principal = as_object(response.get("result")), request.principal
+    if answers.asks_for_input(response) and isinstance(result.get(_STATE), str):
+        return response | {"result": result | {_STATE: request.seal.close(_STATE, result[_STATE])}}
+    if isinstance(listed := result.get("tasks"), list) and request.message.method in ("tasks/list", None):
+        own = await _owned(gateway, request, [as_object(task).get("taskId") for task in listed])
+        return response | {
+            "result": result | {"tasks": [task for task in listed if as_object(task).get("taskId") in own]}
+        }
+    # An answer about a task is no proof that the task is the asker's.
+    if not str(request.message.method).startswith("tasks/") and (task := tasks.handle_in(response)):
+        digest = task_digest(request.upstream.name, task["taskId"])
+        await gateway.ledger.write(lambda tx: task_owners.add(tx, principal, digest), [digest])
+    return response
+
+
+async def _owned(gateway: Gateway, request: Request, task_ids: list[Json]) -> list[str]:
+    digests = [(name, task_digest(request.upstream.name, name)) for name in task_ids if isinstance(name, str)]
+    return await gateway.ledger.read(
+        lambda tx: [name for name, digest in digests if task_owners.owns(tx, request.principal, digest)]
+    )

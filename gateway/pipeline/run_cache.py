@@ -1,4 +1,9 @@
-"""Records calls in the background. However many come, they cannot crowd out a write."""
+"""What a replica keeps in memory of its runs: their state, and the calls that it has yet to record.
+
+All of it is in the ledger, or on its way there. A lone gateway makes every change itself, and so seldom reads a run.
+When other replicas are running, it reads the run from the ledger on every call. If the ledger does not answer, calls go
+on with what is known.
+"""
 
 import asyncio
 import threading
@@ -19,6 +24,7 @@ from gateway.features.plans.settings import Plan
 from gateway.ledger import call_log, replicas, runs, stops
 from gateway.ledger.call_log import CallRecord
 from gateway.ledger.replicas import Replica
+from gateway.ledger.runs import Run
 from gateway.ledger.stops import Stop
 from gateway.times import SECOND
 
@@ -42,6 +48,8 @@ class _Batch:
 
 
 class CallRecorder:
+    """Records calls in the background. However many come, they cannot crowd out a write."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._lock = threading.Lock()
@@ -67,25 +75,25 @@ class CallRecorder:
             return
         self._backlog += 1
         with self._lock:
-            tally = self._open.get(key := run_context.key)
-            if tally is None:
-                tally = self._open[key] = self._waiting[key] = _Batch(run_context)
-            tally.size += 1
-            tally.traffic += traffic
+            batch = self._open.get(key := run_context.key)
+            if batch is None:
+                batch = self._open[key] = self._waiting[key] = _Batch(run_context)
+            batch.size += 1
+            batch.traffic += traffic
             if call:
-                tally.uncounted.append(run_context)
+                batch.uncounted.append(run_context)
             if call or unread:
-                tally.unread.append(run_context)
+                batch.unread.append(run_context)
             if entry:
-                tally.entries.append(entry)
+                batch.entries.append(entry)
         self._queue_more()
 
     async def flush(self, run_context: RunContext | None = None) -> None:
         """Commits one run's, or all. Raises LedgerUnavailable."""
         if run_context is None:
             self.queue_all()
-        elif tally := self._waiting.pop(run_context.key, None):
-            self._queue(tally)
+        elif batch := self._waiting.pop(run_context.key, None):
+            self._queue(batch)
         await self._ledger.flush()
 
     def queue_all(self) -> None:
@@ -96,39 +104,45 @@ class CallRecorder:
         while self._waiting and self._queued < _QUEUED_AT_ONCE:
             self._queue(self._waiting.pop(next(iter(self._waiting))))
 
-    def _queue(self, tally: _Batch) -> None:
+    def _queue(self, batch: _Batch) -> None:
         def record(tx: Transaction) -> None:
-            self._close(tally)
-            _record(tx, tally)
+            self._close(batch)
+            _record(tx, batch)
 
         def ended(done: asyncio.Future[None]) -> None:
             if not done.cancelled():
                 done.exception()
-            self._close(tally)
+            self._close(batch)
             self._queued -= 1
-            self._backlog -= tally.size
+            self._backlog -= batch.size
             self._queue_more()
 
         self._queued += 1
-        self._ledger.write_deferred(record, runs.locks_of(tally.run_context)).add_done_callback(ended)
+        self._ledger.write_deferred(record, runs.locks_of(batch.run_context)).add_done_callback(ended)
 
-    def _close(self, tally: _Batch) -> None:
+    def _close(self, batch: _Batch) -> None:
         with self._lock:
-            if self._open.get(tally.run_context.key) is tally:
-                del self._open[tally.run_context.key]
+            if self._open.get(batch.run_context.key) is batch:
+                del self._open[batch.run_context.key]
 
 
-def _record(tx: Transaction, tally: _Batch) -> None:
-    group = next((run_context.group for run_context in tally.uncounted if run_context.group), tally.run_context.group)
-    run, turns = runs.enter(tx, replace(tally.run_context, group=group)), 0
-    for run_context in tally.unread:
-        run = span_store.catch_up(tx, run, run_context)
-    for run_context in tally.uncounted:
+def with_usage(tx: Transaction, run: Run, run_context: RunContext) -> Run:
+    """The run, with the model calls that this call reports."""
+    has_news = run_context.usage or run_context.trace or run.spent.unpriced
+    return span_store.catch_up(tx, run, run_context) if has_news and not run_context.counted else run
+
+
+def _record(tx: Transaction, batch: _Batch) -> None:
+    group = next((run_context.group for run_context in batch.uncounted if run_context.group), batch.run_context.group)
+    run, turns = runs.enter(tx, replace(batch.run_context, group=group)), 0
+    for run_context in batch.unread:
+        run = with_usage(tx, run, run_context)
+    for run_context in batch.uncounted:
         turns += run_context.turn is None or runs.mark(tx, run, f"turn/{run_context.turn}")
     runs.add(
-        tx, run, Spent(turns=turns, calls=len(tally.uncounted), traffic=tally.traffic), tally.run_context.allowance
+        tx, run, Spent(turns=turns, calls=len(batch.uncounted), traffic=batch.traffic), batch.run_context.allowance
     )
-    for entry in tally.entries:
+    for entry in batch.entries:
         call_log.add(tx, run, entry)
 
 
@@ -159,10 +173,10 @@ class CachedRun:
 
 
 class RunCache:
-    def __init__(self, ledger: Ledger, replica: Replica, tallies: CallRecorder) -> None:
+    def __init__(self, ledger: Ledger, replica: Replica, recorder: CallRecorder) -> None:
         self._replica = replica
         self._ledger = ledger
-        self._tallies = tallies
+        self._recorder = recorder
         self._loop = asyncio.get_running_loop()
         self._known: dict[tuple[str, str | None, str], CachedRun] = {}
         self._with_calls: dict[tuple[str, str | None, str], CachedRun] = {}
@@ -171,30 +185,30 @@ class RunCache:
         self._respite_until = float("-inf")
 
     async def of(self, run_context: RunContext, now: int) -> CachedRun:
-        standing = self._known.pop(key := run_context.key, None)
-        if standing is None or (not run_context.run and standing.recent.quiet_since(now - UNNAMED_RUN_IDLE)):
-            standing = CachedRun()
-        self._known[key] = standing
-        standing.in_flight += 1
+        cached = self._known.pop(key := run_context.key, None)
+        if cached is None or (not run_context.run and cached.recent.quiet_since(now - UNNAMED_RUN_IDLE)):
+            cached = CachedRun()
+        self._known[key] = cached
+        cached.in_flight += 1
         if len(self._known) > _MOST_RUNS:
             del self._known[next(iter(self._known))]
         if run_context.run:
-            self._keep_calls(key, standing, now)
+            self._keep_calls(key, cached, now)
         now_here = self._loop.time()
         if now_here >= self._respite_until and (
-            now_here >= standing.fresh_until or standing.company != self._replica.company
+            now_here >= cached.fresh_until or cached.company != self._replica.company
         ):
             try:
-                await self._refresh(run_context, standing)
+                await self._refresh(run_context, cached)
             except BaseException:
-                standing.in_flight -= 1
+                cached.in_flight -= 1
                 raise
-        return standing
+        return cached
 
-    def _keep_calls(self, key: tuple[str, str | None, str], standing: CachedRun, now: int) -> None:
-        """Those calls are most of a standing. A run that has gone quiet reads them from the ledger if it comes back."""
+    def _keep_calls(self, key: tuple[str, str | None, str], cached: CachedRun, now: int) -> None:
+        """Those calls are most of a cached. A run that has gone quiet reads them from the ledger if it comes back."""
         self._with_calls.pop(key, None)
-        self._with_calls[key] = standing
+        self._with_calls[key] = cached
         while len(self._with_calls) > _CROWD:
             name, oldest = next(iter(self._with_calls.items()))
             if name in self._known and oldest.recent.calls and not oldest.recent.quiet_since(now - _QUIET):
@@ -224,15 +238,15 @@ class RunCache:
         """Has this run, or every run, looked up again at its next call."""
         self._changes += 1
         self._respite_until = float("-inf")
-        for standing in filter(None, [self._known.get(run_context.key)]) if run_context else self._known.values():
-            standing.fresh_until = float("-inf")
+        for cached in filter(None, [self._known.get(run_context.key)]) if run_context else self._known.values():
+            cached.fresh_until = float("-inf")
 
-    async def _refresh(self, run_context: RunContext, standing: CachedRun) -> None:
+    async def _refresh(self, run_context: RunContext, cached: CachedRun) -> None:
         def look(tx: Transaction) -> tuple[CachedRun, RecentCalls | None]:
             alone, run = replicas.count_alive(tx) <= 1, runs.find(tx, run_context)
             if run is None or (run_context.run is None and run.has_ended(tx.now)):
                 return CachedRun(alone=alone), None
-            recent = None if alone and standing.alone else call_log.recent(tx, run)
+            recent = None if alone and cached.alone else call_log.recent(tx, run)
             stop, plan = stops.over_read(tx, run), plan_store.of_run(tx, run)
             return CachedRun(
                 stop=stop, limited=run.raised.limits_reads, plan=plan, shadow=run.shadow, alone=alone
@@ -246,29 +260,29 @@ class RunCache:
             self._respite_until = self._loop.time() + _RESPITE_SECONDS
             return
         alone, stop, limited = read.alone, read.stop, read.limited
-        standing.plan, standing.shadow = read.plan or standing.plan, read.shadow
-        if recent is not None and not (alone and standing.alone):
-            standing.recent = recent
-        standing.alone, standing.company = alone, company
+        cached.plan, cached.shadow = read.plan or cached.plan, read.shadow
+        if recent is not None and not (alone and cached.alone):
+            cached.recent = recent
+        cached.alone, cached.company = alone, company
         if changes == self._changes:
-            standing.stop, standing.limited = stop, limited
-            standing.fresh_until = self._loop.time() + _FRESH_SECONDS if alone else float("-inf")
+            cached.stop, cached.limited = stop, limited
+            cached.fresh_until = self._loop.time() + _FRESH_SECONDS if alone else float("-inf")
         else:
             # The change may have been to another run. What binds this one holds, until the next call has looked.
-            standing.stop, standing.limited = stop or standing.stop, limited or standing.limited
-            standing.fresh_until = float("-inf")
+            cached.stop, cached.limited = stop or cached.stop, limited or cached.limited
+            cached.fresh_until = float("-inf")
 
-    def record(self, run_context: RunContext, standing: CachedRun | None, entry: CallRecord, traffic: int) -> None:
-        if standing:
-            standing.recent.add(entry.seen)
-            standing.in_flight -= 1
-        self._tallies.add(run_context, traffic=traffic, entry=entry)
+    def record(self, run_context: RunContext, cached: CachedRun | None, entry: CallRecord, traffic: int) -> None:
+        if cached:
+            cached.recent.add(entry.seen)
+            cached.in_flight -= 1
+        self._recorder.add(run_context, traffic=traffic, entry=entry)
 
-    async def share(self, run_context: RunContext, standing: CachedRun) -> None:
+    async def share(self, run_context: RunContext, cached: CachedRun) -> None:
         """Commits the run's record if its next call may go to another replica."""
-        if not standing.alone and self._loop.time() >= self._respite_until:
+        if not cached.alone and self._loop.time() >= self._respite_until:
             try:
                 async with asyncio.timeout(_PATIENCE_SECONDS):
-                    await self._tallies.flush(run_context)
+                    await self._recorder.flush(run_context)
             except (LedgerUnavailable, TimeoutError):
                 self._respite_until = self._loop.time() + _RESPITE_SECONDS

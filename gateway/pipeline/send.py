@@ -1,10 +1,18 @@
-"""A write from its claim to its recorded outcome. It belongs to the operation, and outlives any caller."""
+"""A write from its claim to its recorded outcome. It belongs to the operation, and outlives any client."""
 
 import asyncio
+import contextlib
+import re
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.config.conditions import CannotEvaluate
 from gateway.config.rules import Rule
-from gateway.core.call import Call, with_forwarded_key
+from gateway.core.call import with_forwarded_key
 from gateway.core.identity import Intent
 from gateway.core.operation import PROBED, Operation, State
 from gateway.core.outcome import Ending, Outcome, judge_final, releaser, with_no_effect
@@ -12,11 +20,13 @@ from gateway.db.sql import Transaction
 from gateway.features.probes import actions as probe_actions
 from gateway.features.undo import store as undo_store
 from gateway.ledger import details, finish, operations, payloads, runs
-from gateway.pipeline.attempt import attempt
-from gateway.pipeline.exchange import Exchange
-from gateway.pipeline.feed import AttemptResult, Feed, RecordedResult
-from gateway.protocol import jsonvalue, tasks
+from gateway.pipeline.attempt import AttemptResult, attempt
+from gateway.pipeline.claim import Claim
+from gateway.pipeline.gateway import Gateway
+from gateway.pipeline.request import Request
+from gateway.protocol import jsonvalue, sse, tasks
 from gateway.protocol.answers import Received
+from gateway.protocol.headers import RawHeaders
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.telemetry import logs, tracing
 from gateway.times import DAY, MINUTE, format_duration
@@ -28,15 +38,109 @@ _TASKS_FOLLOWED_FOR = DAY
 _SAVE_SECONDS = 5
 _CANCEL_SECONDS = 1
 LEASE_LOST = Outcome(Ending.NO_EFFECT, "the gateway lost its lease on the ledger before it could send")
+_MOST_BYTES = 16 * 1024 * 1024
+_ALWAYS_SENT_AT_ONCE = 64 * 1024
+_EVENT_ID = re.compile(r"onceward/(op_[0-9A-Z]{26})/([0-9]{1,12})")
 
 
-def launch(exchange: Exchange, call: Call, operation: Operation, term: int) -> Feed:
-    feed = exchange.gateway.flights[operation.id] = _Flight(exchange, call, operation, term).feed
+class RecordedResult(Struct, frozen=True, gc=False):
+    operation: Operation
+    attempt: AttemptResult | None
+    """None while the ledger cannot take the outcome. Until it has, no caller may hear it."""
+
+
+def parse_event_id(event_id: str) -> tuple[str, int] | None:
+    """The operation and position in an id that `Feed.add` gave."""
+    found = _EVENT_ID.fullmatch(event_id)
+    return (found[1], int(found[2])) if found else None
+
+
+class Feed:
+    """What a write in flight has to tell whoever is listening. It never waits for a listener."""
+
+    def __init__(self, operation: Operation) -> None:
+        self.operation = operation
+        self.headers: RawHeaders | None = None
+        """Set once the upstream answers with a stream."""
+        self.paused_for: float | None = None
+        """The upstream closed the stream on purpose, and asked to be polled after this many seconds."""
+        self.passed_on = 0
+        """The position up to which some caller has been given the events."""
+        self.cancel: Callable[[], None] | None = None
+        """While the server's answer is awaited: gives up on it, because the user cancelled the call."""
+        self.on_recorded: Callable[[], None] | None = None
+        self.recorded: RecordedResult | None = None
+        self._events: deque[bytes] = deque()
+        self._count = 0
+        self._last_question = 0
+        self._size = 0
+        self._changed = asyncio.Event()
+
+    @property
+    def undecided(self) -> bool:
+        return self.recorded is None or self.recorded.operation.state is State.SENT
+
+    @property
+    def has_question(self) -> bool:
+        """The upstream is waiting on a request that no caller has been given."""
+        return self._last_question > self.passed_on
+
+    def open(self, headers: RawHeaders) -> None:
+        self.headers = headers
+        self._wake()
+
+    def add(self, event: sse.Event, *, asks: bool = False) -> None:
+        self._count += 1
+        if asks:
+            self._last_question = self._count
+        if event.id is not None:
+            # A caller that resumes from this id is recognised by any replica, and kept off the upstream's stream.
+            event = replace(event, id=f"onceward/{self.operation.id}/{self._count}".encode())
+        self._events.append(event.encode())
+        self._size += len(self._events[-1])
+        while self._size > _MOST_BYTES and len(self._events) > 1:
+            self._size -= len(self._events.popleft())
+        self._wake()
+
+    def pause(self, seconds: float) -> None:
+        self.paused_for = seconds
+        self._wake()
+
+    def finish(self, recorded: RecordedResult) -> None:
+        self.recorded = recorded
+        may_block = self.headers is not None or (recorded.attempt and len(recorded.attempt.body) > _ALWAYS_SENT_AT_ONCE)
+        if self.on_recorded and may_block:
+            self.on_recorded()
+        self._wake()
+
+    def after(self, position: int) -> tuple[int, bytes]:
+        """The events since `position` that are still kept, and the position that they reach."""
+        self.passed_on = self._count
+        if position >= self._count:
+            return self._count, b""
+        wanted = min(self._count - position, len(self._events))
+        return self._count, b"".join(self._events[-back] for back in range(wanted, 0, -1))
+
+    async def changed(self, seconds: float | None = None) -> None:
+        if seconds is None:
+            await self._changed.wait()
+            return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._changed.wait()
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+
+def launch(gateway: Gateway, request: Request, claim: Claim) -> Feed:
+    feed = gateway.flights[claim.decision.own.id] = _Sender(gateway, request, claim).feed
     return feed
 
 
 def record(
-    exchange: Exchange, intent: Intent, rule: Rule, sent: Operation, outcome: Outcome
+    gateway: Gateway, request: Request, intent: Intent, rule: Rule, sent: Operation, outcome: Outcome
 ) -> asyncio.Future[Operation]:
     """Applies the policy to an outcome, and saves it, for however long that takes."""
 
@@ -44,9 +148,9 @@ def record(
         logs.warning("condition_failed", operation=sent.id, tool=intent.tool, cause=str(error))
 
     judged = with_no_effect(intent, rule, sent, outcome, complain)
-    undoing = releaser(intent, sent, judged, exchange.upstream.config.policy, complain)
+    undoing = releaser(intent, sent, judged, request.upstream.config.policy, complain)
     locks = [sent.content, runs.lock_name(intent.principal, intent.run)]
-    config = exchange.gateway.config
+    config = gateway.config
 
     def save(tx: Transaction) -> Operation:
         ended = finish.finish(tx, sent, judged, undoing)
@@ -55,111 +159,116 @@ def record(
             undo_store.keep_remedy(tx, ended, remedy)
         return ended
 
-    return exchange.gateway.ledger.write_with_retry(save, locks)
+    return gateway.ledger.write_with_retry(save, locks)
 
 
-class _Flight:
-    def __init__(self, exchange: Exchange, call: Call, operation: Operation, term: int) -> None:
-        self.feed = Feed(operation)
-        self._exchange = exchange
-        self._call = call
-        self._operation = operation
-        self._timeout = exchange.upstream.config.timeout
-        self._alarms = exchange.gateway.alarms
-        self._task = exchange.gateway.spawn(self._run(term))
+class _Sender:
+    def __init__(self, gateway: Gateway, request: Request, claim: Claim) -> None:
+        self._gateway = gateway
+        self._request = request
+        self._call = claim.call
+        self._operation = claim.decision.own
+        self._timeout = request.upstream.config.timeout
+        self._timers: list[asyncio.TimerHandle] = []
+        self.feed = Feed(self._operation)
+        self._task = gateway.spawn(self._run(claim.request.term))
 
     async def _run(self, term: int) -> None:
-        gateway = self._exchange.gateway
-        share = ("writes", self._exchange.principal, self._exchange.upstream.name)
+        gateway, share = self._gateway, ("writes", self._request.principal, self._request.upstream.name)
         gateway.limiter.hold(share)
         try:
-            arrival = await self._send(term)
-            await self._land(arrival)
-            if arrival.outcome.ending is Ending.BECAME_TASK and arrival.outcome.answer:
-                await self._land(AttemptResult(await self._follow(arrival.outcome.answer.body), 200))
+            result = await self._send(term)
+            await self._record_outcome(result)
+            if result.outcome.ending is Ending.BECAME_TASK and result.outcome.answer:
+                await self._record_outcome(AttemptResult(await self._follow(result.outcome.answer.body), 200))
         except Exception as error:
             logs.fault("write_failed", error, operation=self._operation.id)
-            await self._land(AttemptResult(Outcome(Ending.LOST, "the gateway failed while it handled the answer")))
+            failure = Outcome(Ending.LOST, "the gateway failed while it handled the answer")
+            await self._record_outcome(AttemptResult(failure))
         finally:
             gateway.limiter.release(share)
             if gateway.flights.get(self._operation.id) is self.feed:
                 del gateway.flights[self._operation.id]
 
     async def _send(self, term: int) -> AttemptResult:
-        exchange = self._exchange
-        await self._dress()
-        span, headers, body = exchange.outbound()
-        self._alarms.set(self._timeout / 1000, self._time_out)
-        exchange.gateway.sending[self._operation.id] = self._cancel
+        request = await self._with_own_arguments()
+        span, headers, body = request.outbound()
+        self._after(self._timeout / 1000, self._time_out)
+        # Some servers answer a cancelled call, and others never do.
+        self.feed.cancel = partial(self._after, _CANCEL_SECONDS, self._give_up)
         try:
             # A replica that was paused past its lease may have been overruled since it made the claim.
-            if not exchange.gateway.replica.holds(term):
+            if not self._gateway.replica.holds(term):
                 return AttemptResult(LEASE_LOST)
-            arrival = await attempt(exchange, self._call, self.feed, headers, body)
-            if arrival.outcome.answer:
-                tracing.note_response(span, arrival.outcome.answer.body)
+            result = await attempt(request, self._call, self.feed, headers, body)
+            if result.outcome.answer:
+                tracing.note_response(span, result.outcome.answer.body)
             else:
-                span.error = "MaybeSent" if arrival.outcome.ending is Ending.LOST else "NotSent"
-            return arrival
+                span.error = "MaybeSent" if result.outcome.ending is Ending.LOST else "NotSent"
+            return result
         finally:
-            exchange.gateway.sending.pop(self._operation.id, None)
-            self._alarms.clear(self._time_out)
-            self._alarms.clear(self._give_up)
-            self._alarms.clear(self._task.cancel)
+            self.feed.cancel = None
+            for timer in self._timers:
+                timer.cancel()
             span.end()
 
-    def _time_out(self) -> None:
-        """It is unknown from now on, and its answer is listened for a while longer."""
-        overdue = Outcome(Ending.LOST, f"no answer came within {format_duration(self._timeout)}")
-        self._exchange.gateway.spawn(self._land(AttemptResult(overdue)))
-        self._alarms.set(LATE_ANSWERS_FOR / 1000, self._task.cancel)
+    def _after(self, seconds: float, action: Callable[[], object]) -> None:
+        """Unless the attempt has ended by then."""
+        self._timers.append(asyncio.get_running_loop().call_later(seconds, action))
 
-    def _cancel(self) -> None:
-        """Some servers answer a cancelled call, and others never do."""
-        self._alarms.set(_CANCEL_SECONDS, self._give_up)
+    def _time_out(self) -> None:
+        """The write is unknown from now on, and its answer is listened for a while longer."""
+        self._record_lost(f"no answer came within {format_duration(self._timeout)}")
+        self._after(LATE_ANSWERS_FOR / 1000, self._task.cancel)
 
     def _give_up(self) -> None:
-        self._exchange.gateway.spawn(self._land(AttemptResult(Outcome(Ending.LOST, "the user cancelled it"))))
+        self._record_lost("the user cancelled it")
         self._task.cancel()
 
-    async def _dress(self) -> None:
-        """Gives the request the operation's own arguments, and its key."""
-        exchange, arguments = self._exchange, self._call.intent.arguments
+    def _record_lost(self, why: str) -> None:
+        self._gateway.spawn(self._record_outcome(AttemptResult(Outcome(Ending.LOST, why))))
+
+    async def _with_own_arguments(self) -> Request:
+        """The request with the operation's own arguments and its forwarded key, which a retry's may differ from."""
+        request, arguments, headers = self._request, self._call.intent.arguments, {}
         key = self._call.rule.forward_key if self._operation.forwarded else None
         if key and key.arg:
             arguments = with_forwarded_key(arguments, key.arg, self._operation.id)
-        if arguments is not (given := exchange.message.params.get("arguments")) and (arguments or given):
-            await exchange.put_arguments(arguments)
+        if arguments is not (given := request.message.params.get("arguments")) and (arguments or given):
+            request = request.with_params({"arguments": arguments})
+            if request.message.modern:
+                session = request.upstream_session
+                headers = await self._gateway.param_headers.headers(session, self._call.intent.tool, arguments)
         if key and key.header:
-            exchange.upstream_headers[key.header] = self._operation.id
+            headers[key.header] = self._operation.id
+        return replace(request, upstream_headers=request.upstream_headers | headers) if headers else request
 
-    async def _land(self, arrival: AttemptResult) -> None:
-        if answer := arrival.outcome.answer:
-            await payloads.store_ahead(self._exchange.gateway.ledger.write, self._operation.id, answer.raw)
-        saved = record(self._exchange, self._call.intent, self._call.rule, self._operation, arrival.outcome)
-        unsaved = self._alarms.set(_SAVE_SECONDS, lambda: self.feed.land(RecordedResult(self._operation, None)))
+    async def _record_outcome(self, result: AttemptResult) -> None:
+        gateway, sent, ending = self._gateway, self._operation, result.outcome.ending
+        if answer := result.outcome.answer:
+            await payloads.store_ahead(gateway.ledger.write, sent.id, answer.raw)
+        saving = record(gateway, self._request, self._call.intent, self._call.rule, sent, result.outcome)
+        too_slow = asyncio.get_running_loop().call_later(_SAVE_SECONDS, self.feed.finish, RecordedResult(sent, None))
         try:
-            operation = await saved
+            operation = saved = await saving
         except asyncio.CancelledError:
             # The gateway is stopping with the ledger down. An operator will need this to resolve the operation.
-            logs.warning("outcome_not_saved", operation=self._operation.id, ending=arrival.outcome.ending.name.lower())
+            logs.warning("outcome_not_saved", operation=sent.id, ending=ending.name.lower())
             raise
         finally:
-            self._alarms.clear(unsaved)
+            too_slow.cancel()
         if operation.due_at and operation.state in PROBED:
-            probe_actions.remember_session(self._exchange.gateway, operation, self._exchange.line)
+            session = self._request.upstream_session
+            probe_actions.remember_session(gateway, operation, session)
             # Ahead of the answer, so that the caller's next write cannot hide what this one did.
-            operation = await probe_actions.verify_briefly(self._exchange.gateway, operation, self._exchange.line)
+            operation = await probe_actions.verify_briefly(gateway, operation, session)
+        overruled = saved.state is State.NOT_APPLIED and operation.owner is None
         if operation.state is State.UNKNOWN:
             logs.warning("outcome_unknown", operation=operation.id, tool=operation.tool, cause=operation.detail)
-        elif saved.result().state is State.NOT_APPLIED and arrival.outcome.ending in (Ending.SUCCEEDED, Ending.ERRORED):
-            self._warn_if_overruled(operation)
-        self.feed.land(RecordedResult(operation, arrival))
-
-    def _warn_if_overruled(self, operation: Operation) -> None:
-        if operation.owner is None:
+        elif overruled and ending in (Ending.SUCCEEDED, Ending.ERRORED):
             advice = "The server answered after it was settled as not_applied. A retry may have doubled it."
             logs.warning("late_answer", operation=operation.id, tool=operation.tool, advice=advice)
+        self.feed.finish(RecordedResult(operation, result))
 
     async def _follow(self, handle: JsonObject) -> Outcome:
         """A task's handle is not an outcome. Polls the task to its end, whether or not a caller does."""
@@ -183,7 +292,7 @@ class _Flight:
     async def _task_outcome(self, task: JsonObject, state: JsonObject) -> Outcome:
         if state["status"] == "cancelled":
             return Outcome(Ending.LOST, "its task was cancelled before it ended")
-        if not self._exchange.message.modern:
+        if not self._request.message.modern:
             fetched = await self._ask(tasks.RESULT, task)
             if fetched.body.get("error") is None:
                 return judge_final(fetched)
@@ -196,4 +305,4 @@ class _Flight:
         return judge_final(Received(jsonvalue.encode(answer), answer))
 
     async def _ask(self, method: str, task: JsonObject) -> Received:
-        return await self._exchange.line.ask(method, {"taskId": task["taskId"]})
+        return await self._request.upstream_session.ask(method, {"taskId": task["taskId"]})

@@ -16,41 +16,43 @@ from gateway.db.ledger import PATIENCE_SECONDS
 from gateway.ledger import delivery, queries
 from gateway.ledger.queries import StoredOperation
 from gateway.pipeline import answers, notes, send, wait
-from gateway.pipeline.exchange import Exchange
+from gateway.pipeline.answers import Answer
+from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.relay import relay
+from gateway.pipeline.request import Client, Request
 from gateway.protocol import jsonvalue, messages, tasks
 from gateway.protocol.answers import Received
 from gateway.protocol.jsonvalue import JsonObject
 
 
-async def about_task(exchange: Exchange) -> None:
+async def about_task(gateway: Gateway, request: Request, client: Client) -> Answer | None:
     """Raises LedgerUnavailable."""
-    message = exchange.message
+    message = request.message
     if not isinstance(message.params["taskId"], str):
         raise message.invalid("taskId must be a string")
-    task = task_digest(exchange.upstream.name, message.params["taskId"])
-    stored = await exchange.gateway.ledger.read(lambda tx: queries.by_task(tx, task, exchange.session))
-    if stored and stored.operation.principal != exchange.principal:
+    task = task_digest(request.upstream.name, message.params["taskId"])
+    stored = await gateway.ledger.read(lambda tx: queries.by_task(tx, task, request.session))
+    if stored and stored.operation.principal != request.principal:
         stored = None
     if stored is None or stored.handle is None or message.method not in (tasks.GET, tasks.RESULT):
-        return await relay(exchange)
+        return await relay(gateway, request, client)
     operation = stored.operation
-    if stored.result is None and (message.modern or operation.session == exchange.session):
-        return await relay(exchange, partial(_record_if_ended, exchange, stored))
+    if stored.result is None and (message.modern or operation.session == request.session):
+        return await relay(gateway, request, client, partial(_record_if_ended, gateway, request, client, stored))
     # A legacy server shows a task only to the session that began it, and a retry comes in a new one.
     if operation.state is State.SENT and message.method == tasks.RESULT:
         try:
-            async with exchange.caller.waiting(None):
-                stored = await wait.until_ended(exchange, operation)
+            async with client.waiting(None):
+                stored = await wait.until_ended(gateway, request, client, operation)
         except TimeoutError:
-            return await exchange.refuse(Refusal(Cause.IN_PROGRESS, operation))
+            return Answer(refusal=Refusal(Cause.IN_PROGRESS, operation))
     if stored.result is None and stored.operation.state is not State.SENT:
-        return await exchange.refuse(without_result(stored.operation))
-    return await exchange.answer(_from_ledger(exchange, stored))
+        return Answer(refusal=without_result(stored.operation))
+    return Answer(_from_ledger(gateway, request, client, stored))
 
 
-def _from_ledger(exchange: Exchange, stored: StoredOperation) -> JsonObject:
-    message, operation, answer = exchange.message, stored.operation, stored.result
+def _from_ledger(gateway: Gateway, request: Request, client: Client, stored: StoredOperation) -> JsonObject:
+    message, operation, answer = request.message, stored.operation, stored.result
     task = tasks.handle_in(stored.handle or {}) or {}
     if answer and (message.modern or message.method == tasks.RESULT):
         answer = answers.executed(answer, answers.receipt("executed", operation, stored.run, operation.protected_until))
@@ -59,32 +61,36 @@ def _from_ledger(exchange: Exchange, stored: StoredOperation) -> JsonObject:
         if message.method == tasks.RESULT and operation.heard and operation.effect is Effect.ONCE:
             named = operation.key is not None or operation.step is not None
             answer = notes.added(answer, answers.not_done_again(operation), text_only=named)
-        if not exchange.caller.gone:
-            exchange.gateway.ledger.write_later(
-                lambda tx: delivery.heard(tx, operation), [operation.content], retry=True
-            )
+        if not client.gone:
+            gateway.ledger.write_later(lambda tx: delivery.heard(tx, operation), [operation.content], retry=True)
     if answer and message.method == tasks.RESULT:
         return {"jsonrpc": "2.0"} | answer | {"id": message.id}
     return messages.result_response(message.id, tasks.state_of(task, answer, modern=message.modern))
 
 
-async def _record_if_ended(exchange: Exchange, stored: StoredOperation, received: Received) -> JsonObject | None:
+async def _record_if_ended(
+    gateway: Gateway, request: Request, client: Client, stored: StoredOperation, received: Received
+) -> JsonObject | None:
     """The caller may see the end before the owner does, or when the owner has died. It is saved before it is heard."""
-    message, operation, result = exchange.message, stored.operation, received.body.get("result")
+    message, operation, result = request.message, stored.operation, received.body.get("result")
     if not isinstance(result, dict):
         return None
     answer = {"result": result} if message.method == tasks.RESULT else tasks.answer_in(result)
     if answer is None:
         return None
-    arguments = await exchange.gateway.ledger.read(lambda tx: queries.arguments_of(tx, operation)) or {}
+    arguments = await gateway.ledger.read(lambda tx: queries.arguments_of(tx, operation)) or {}
     run = as_named(stored.run)
-    intent = Intent(operation.principal, operation.upstream, operation.tool, arguments, run)
-    rule = exchange.upstream.config.policy.rule_for(intent.tool)
+    intent = Intent(
+        operation.principal, operation.upstream, operation.tool, arguments, run, headers=request.identifying_headers
+    )
+    rule = request.upstream.config.policy.rule_for(intent.tool)
     try:
         rule = rule.for_call(arguments, intent.principal, run)
     except CannotEvaluate:
-        rule = exchange.upstream.config.policy.default
-    saved = send.record(exchange, intent, rule, operation, judge_final(Received(jsonvalue.encode(answer), answer)))
+        rule = request.upstream.config.policy.default
+    saved = send.record(
+        gateway, request, intent, rule, operation, judge_final(Received(jsonvalue.encode(answer), answer))
+    )
     if not (await asyncio.wait([saved], timeout=PATIENCE_SECONDS))[0]:
         raise LedgerUnavailable("it did not take the task's outcome")
-    return _from_ledger(exchange, StoredOperation(saved.result(), stored.run, answer, stored.handle))
+    return _from_ledger(gateway, request, client, StoredOperation(saved.result(), stored.run, answer, stored.handle))

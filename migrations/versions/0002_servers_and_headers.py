@@ -21,9 +21,10 @@ def upgrade() -> None:
         sa.Column("retention", sa.BigInteger(), nullable=False),
         sa.Column("server", sa.Text(), nullable=False),
         sa.Column("seen_at", sa.BigInteger(), nullable=False),
+        sa.Column("former", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("source", "name"),
     )
     op.execute(
-        "INSERT INTO upstreams (source, name, credentials, position, retention, server, seen_at) "
-        "SELECT DISTINCT '', upstream, '', 0, 0, upstream, 0 FROM operations"
+        "INSERT INTO upstreams (source, name, credentials, position, retention, server, seen_at, former) "
+        "SELECT DISTINCT '', upstream, '', 0, 0, upstream, 0, '[]' FROM operations"
     )

@@ -62,7 +62,7 @@ async def test_caller_that_stops_reading_does_not_keep_the_result_from_its_retry
         await stream.write(event(seen.message(seen.commit())))
         return stream
 
-    monkeypatch.setattr("gateway.pipeline.wait._DELIVERY_SECONDS", 0.05)
+    monkeypatch.setattr("gateway.pipeline.delivery._DELIVERY_SECONDS", 0.05)
     agent = await gateways.start()
     upstream.next("pay", flood)
 

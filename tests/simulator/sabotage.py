@@ -15,6 +15,7 @@ from gateway.core.operation import MOVES, State
 from gateway.core.outcome import Ending, Outcome
 from gateway.db.sql import Statement
 from gateway.db.tables.operations import identities, operations
+from gateway.features.approvals import checks as approval_checks
 from gateway.features.budgets import store as budget_store
 from gateway.features.probes import actions as probe_actions
 from gateway.features.probes import store as probe_store
@@ -23,8 +24,8 @@ from gateway.ledger import delivery, finish, holds, matching, replicas, schedule
 from gateway.ledger import operations as ledger_operations
 from gateway.ledger.replicas import Replica
 from gateway.names import new_id
-from gateway.pipeline import checks, send
-from gateway.pipeline.feed import RecordedResult
+from gateway.pipeline import send
+from gateway.pipeline.send import RecordedResult
 from tests.simulator import oracle
 from tests.simulator.tools import KEY
 
@@ -79,7 +80,7 @@ def _any_content_fits(by_table, call, found, known):
 
 async def _answer_first(land, self, arrival):
     unsaved = replace(self._operation, state=arrival.outcome.state_of(self._operation))
-    self.feed.land(RecordedResult(unsaved, arrival))
+    self.feed.finish(RecordedResult(unsaved, arrival))
     await land(self, arrival)
 
 
@@ -101,10 +102,11 @@ def _failure_is_absence(look, verify, variables, reading, **options):
     return ProbeResult(ProbeAnswer.ABSENT) if reading.failure else look(verify, variables, reading, **options)
 
 
-async def _fresh_key_on_resend(dress, self):
-    await dress(self)
+async def _fresh_key_on_resend(with_own_arguments, self):
+    request = await with_own_arguments(self)
     if self._operation.forwarded and self._operation.fallback is State.UNKNOWN:
-        await self._exchange.put_arguments(self._call.intent.arguments | {KEY: new_id("op")})
+        return request.with_params({"arguments": self._call.intent.arguments | {KEY: new_id("op")}})
+    return request
 
 
 def _timeless(may_resend, call, operation, now):
@@ -125,18 +127,20 @@ SABOTAGE = {
     "error-means-not-applied": Sabotage(oracle.LEDGER_TRUE, _wrapping(outcome, "judge_final", _error_is_no_effect)),
     "stale-owner-overwrites": Sabotage(oracle.OUTCOMES_STAND, _wrapping(finish, "finish", _finish_unfenced)),
     "lease-is-not-checked": Sabotage(oracle.WRITTEN_FIRST, _setting(Replica, "holds", lambda self, term: True)),
-    "answer-before-commit": Sabotage(oracle.WRITTEN_FIRST, _wrapping(send._Flight, "_land", _answer_first)),
+    "answer-before-commit": Sabotage(oracle.WRITTEN_FIRST, _wrapping(send._Sender, "_record_outcome", _answer_first)),
     "key-ignores-content": Sabotage(oracle.NEVER_ZERO, _wrapping(decide, "by_table", _any_content_fits)),
-    "budget-is-not-checked": Sabotage(oracle.BUDGETS_EXACT, _setting(budget_store, "over_budget", _nothing)),
+    "budget-is-not-checked": Sabotage(oracle.BUDGETS_EXACT, _setting(budget_store, "shortfall", _nothing)),
     "doubtful-claim-is-kept": Sabotage(oracle.EVERYTHING_ENDS, _setting(finish, "withdraw", _nothing)),
     "waiter-never-leaves": Sabotage(oracle.EVERYTHING_ENDS, _setting(delivery, "leave", _nothing)),
     "absent-is-trusted-at-once": Sabotage(oracle.LEDGER_TRUE, _wrapping(probe_store, "conclude", _absent_at_once)),
     "stale-probe-is-trusted": Sabotage(oracle.LEDGER_TRUE, _wrapping(probe_store, "conclude", _dated_by_its_answer)),
     "failed-probe-means-absent": Sabotage(
-        oracle.LEDGER_TRUE, _wrapping(probe_actions, "verify_look", _failure_is_absence)
+        oracle.LEDGER_TRUE, _wrapping(probe_actions, "judge_verify", _failure_is_absence)
     ),
     "nothing-is-reconciled": Sabotage(oracle.EVERYTHING_ENDS, _setting(schedule, "take_operation", _nothing)),
-    "resend-has-a-fresh-key": Sabotage(oracle.NEVER_TWICE, _wrapping(send._Flight, "_dress", _fresh_key_on_resend)),
+    "resend-has-a-fresh-key": Sabotage(
+        oracle.NEVER_TWICE, _wrapping(send._Sender, "_with_own_arguments", _fresh_key_on_resend)
+    ),
     "resend-ignores-within": Sabotage(oracle.NEVER_TWICE, _wrapping(decide, "may_resend", _timeless)),
-    "approval-is-not-awaited": Sabotage(oracle.APPROVED_FIRST, _setting(checks, "need_of", _nothing)),
+    "approval-is-not-awaited": Sabotage(oracle.APPROVED_FIRST, _setting(approval_checks, "need_of", _nothing)),
 }

@@ -22,7 +22,7 @@ settings = Table(
     Column("value", Text, nullable=False),
 )
 
-# gateway.ledger.servers.Entry explains the columns.
+# gateway.ledger.registration.UpstreamRecord explains the columns.
 upstreams = Table(
     "upstreams",
     metadata,
@@ -34,6 +34,7 @@ upstreams = Table(
     Column("retention", BigInteger, nullable=False),
     Column("server", Text, nullable=False),
     Column("seen_at", BigInteger, nullable=False),
+    Column("former", Text, nullable=False),
 )
 
 read_tasks = Table(

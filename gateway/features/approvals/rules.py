@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from gateway.config.checks import Approval, Tier, Undo, UndoKind
-from gateway.config.conditions import CannotEvaluate, prepare
+from gateway.config.conditions import CannotEvaluate
+from gateway.config.rules import Rule
 from gateway.config.schema.checks import USUAL_APPROVAL
-from gateway.core.call import Call
-from gateway.core.identity import differing_fields, digest, without
+from gateway.core.identity import Intent, differing_fields, digest, without
 from gateway.features.probes.rules import Preflight
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 
@@ -15,22 +15,25 @@ from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 class ApprovalNeed:
     why: str
     terms: Approval
-    call: Call
-    sight: Preflight
+    intent: Intent
+    rule: Rule
+    preflight: Preflight
 
     @property
     def binding(self) -> bytes:
         """An approval holds only while this stays the same."""
-        intent, sight = self.call.intent, self.sight
+        intent, preflight = self.intent, self.preflight
         call = (intent.owner, intent.target, intent.tool, intent.arguments)
-        return digest("approval", *call, self.call.rule.digest, self._steady(sight.before.get("state")), sight.planned)
+        return digest(
+            "approval", *call, self.rule.digest, self._steady(preflight.before.get("state")), preflight.planned
+        )
 
     def _steady(self, state: Json) -> Json:
-        before = self.call.rule.before
+        before = self.rule.before
         return without(state, before.ignore) if before and isinstance(state, dict) else state
 
     def change_since(self, evidence: JsonObject) -> str:
-        then, now = (as_object(self._steady(it)) for it in (evidence.get("state"), self.sight.before.get("state")))
+        then, now = (as_object(self._steady(it)) for it in (evidence.get("state"), self.preflight.before.get("state")))
         fields = ", ".join(differing_fields(then, now)[:10])[:200]
         return (
             f"The state has changed since it was last asked for, in {fields}."
@@ -39,7 +42,7 @@ class ApprovalNeed:
         )
 
     def evidence(self, *, run: str, goal: str | None, reason: str | None) -> JsonObject:
-        intent, rule = self.call.intent, self.call.rule
+        intent, rule = self.intent, self.rule
         replaced = (rule.forward_key.arg,) if rule.forward_key and rule.forward_key.arg else ()
         return {
             "principal": intent.principal,
@@ -47,8 +50,8 @@ class ApprovalNeed:
             "upstream": intent.upstream,
             "tool": intent.tool,
             "arguments": without(intent.arguments, replaced),
-            "state": self.sight.before.get("state"),
-            "planned_change": self.sight.planned or None,
+            "state": self.preflight.before.get("state"),
+            "planned_change": self.preflight.planned or None,
             "goal": goal,
             "reason": reason,
             "rule": {"origin": rule.origin, "digest": rule.digest, "tier": rule.tier, "why": self.why},
@@ -65,21 +68,18 @@ def _in_words(undo: Undo | None) -> str:
     return f"It cannot be undone. What makes up for it ({undo.kind}): {undo.tool or undo.task}"
 
 
-def need_of(call: Call, sight: Preflight, ceiling: Tier | None) -> ApprovalNeed | None:
-    rule = call.rule
-    why = _by_rule(call, sight)
+def need_of(intent: Intent, rule: Rule, preflight: Preflight, ceiling: Tier | None) -> ApprovalNeed | None:
+    why = _by_rule(intent, rule, preflight)
     if why is None and ceiling and rule.is_above(ceiling):
         why = f"{f'its tier is {rule.tier}' if rule.tier else 'it has no tier'}, and autonomy ends at {ceiling}"
-    return ApprovalNeed(why, rule.approval or USUAL_APPROVAL, call, sight) if why else None
+    return ApprovalNeed(why, rule.approval or USUAL_APPROVAL, intent, rule, preflight) if why else None
 
 
-def _by_rule(call: Call, sight: Preflight) -> str | None:
-    approval = call.rule.approval
+def _by_rule(intent: Intent, rule: Rule, preflight: Preflight) -> str | None:
+    approval = rule.approval
     if approval is None or approval.when is None:
         return "its rule asks for approval" if approval else None
     try:
-        return (
-            f"`{approval.when.source}` holds" if approval.when.holds(prepare(**sight.variables(call.intent))) else None
-        )
+        return f"`{approval.when.source}` holds" if approval.when.holds(preflight.variables(intent)) else None
     except CannotEvaluate as error:
         return str(error)

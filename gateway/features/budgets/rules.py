@@ -24,6 +24,9 @@ class Addend:
     """Names the total. A run's is this within the run."""
     amount: Decimal
 
+    def scope_in(self, run: str) -> bytes:
+        return self.scope if self.cap.per else identity.digest(self.scope.hex(), run)
+
     def refusal(self, used: Decimal) -> Refusal | None:
         cap = self.cap
         if amounts.EXACT.add(used, self.amount) <= cap.max:
@@ -32,7 +35,8 @@ class Addend:
         each = f" for each `{spelled(cap.by)}`" if cap.by else ""
         left = amounts.spelled(max(amounts.EXACT.subtract(cap.max, used), amounts.ZERO))
         limit = f"{amounts.spelled(cap.max)} {whose}{each}, and {left} is left"
-        return Refusal(Cause.BUDGET, detail=f"The total of `{spelled(cap.of)}` is limited to {limit}")
+        detail = f"The total of `{spelled(cap.of)}` is limited to {limit}"
+        return Refusal(Cause.BUDGET, detail=detail, limit=f"sums.{cap.name}={cap.max}")
 
 
 def addends(intent: Intent, rule: Rule) -> tuple[Addend, ...] | Refusal:
@@ -52,6 +56,12 @@ def addends(intent: Intent, rule: Rule) -> tuple[Addend, ...] | Refusal:
         scope = identity.digest(intent.named("sum"), intent.principal, intent.server_id, cap.name, cap.per, by)
         found.append(Addend(cap, scope, amount))
     return tuple(replace(addend, amount=_added_to(addend.scope, found)) for addend in found)
+
+
+def shared_totals(intent: Intent, rule: Rule) -> list[bytes]:
+    """The scopes of the totals that other runs add to as well, each of which is the name of a lock."""
+    found = addends(intent, rule)
+    return [] if isinstance(found, Refusal) else [addend.scope for addend in found if addend.cap.per]
 
 
 def _added_to(scope: bytes, found: list[Addend]) -> Decimal:

@@ -1,32 +1,29 @@
 """Holds a call against the budgets of its run and its principal, and counts it."""
 
-from collections.abc import Iterable
 from decimal import Decimal
 
-from msgspec import Struct
 from msgspec.structs import replace
 
+from gateway.config.rules import Rule
 from gateway.config.webhooks import Topic
 from gateway.core.call import RunContext
-from gateway.core.identity import digest
-from gateway.core.refusals import Cause, Refusal
+from gateway.core.identity import Intent, digest
+from gateway.core.refusals import Refusal
 from gateway.db.sql import Transaction
 from gateway.features.budgets import settings as budget_settings
-from gateway.features.budgets.rules import Addend
+from gateway.features.budgets.rules import addends
 from gateway.features.budgets.settings import UNLIMITED, Allowance, Gauge, Spent
 from gateway.features.costs import span_store
-from gateway.ledger import meters, outbox, runs, stops
+from gateway.ledger import meters, outbox, runs
 from gateway.ledger.runs import Run
 
 
-class Admitted(Struct, frozen=True, gc=False):
-    run: str
-    refusal: Refusal | None
-    warning: str | None = None
+def has_limits(run: Run, allowance: Allowance) -> bool:
+    return not (allowance.run is allowance.principal is run.raised is UNLIMITED)
 
 
 def gauges(tx: Transaction, run: Run, allowance: Allowance) -> list[Gauge]:
-    if allowance.run is allowance.principal is run.raised is UNLIMITED:
+    if not has_limits(run, allowance):
         return []
     own = budget_settings.gauges(run.budget(allowance), run.spent, tx.now - run.started_at if run.named else None)
     return own + [
@@ -63,30 +60,11 @@ def _name_of(gauge: Gauge) -> str:
     return f"{'principal' if gauge.per else 'run'}.{gauge.name}={gauge.limit}"
 
 
-def over_budget(tx: Transaction, run: Run, run_context: RunContext, cost: Spent) -> Refusal | None:
-    found = shortfall(tx, run, run_context.allowance, cost)
-    return _exhausted(tx, run, run_context, found[0], Refusal(Cause.BUDGET, detail=found[1])) if found else None
-
-
-def over_sums(tx: Transaction, run: Run, run_context: RunContext, addends: Iterable[Addend]) -> Refusal | None:
-    for addend in addends:
-        scope = _scope_of(run, addend)
-        tx.lock([scope])
-        if refusal := addend.refusal(meters.used(tx, scope)):
-            return _exhausted(tx, run, run_context, f"sums.{addend.cap.name}={addend.cap.max}", refusal)
-    return None
-
-
-def _scope_of(run: Run, addend: Addend) -> bytes:
-    return addend.scope if addend.cap.per else digest(addend.scope.hex(), run.id)
-
-
-def _exhausted(tx: Transaction, run: Run, run_context: RunContext, limit: str, refusal: Refusal) -> Refusal:
+def record_exhausted(tx: Transaction, run: Run, limit: str) -> None:
     """Operators hear of each limit once for a run."""
-    if not run_context.observing and runs.mark(tx, run, f"exhausted/{limit}"):
+    if runs.mark(tx, run, f"exhausted/{limit}"):
         runs.add_event(tx, run.id, "exhausted", subject=limit)
         outbox.about_run(tx, Topic.RUN_STOPPED, run, cause="budget", limit=limit)
-    return refusal
 
 
 def spend(tx: Transaction, run: Run, run_context: RunContext, cost: Spent) -> Run:
@@ -95,16 +73,15 @@ def spend(tx: Transaction, run: Run, run_context: RunContext, cost: Spent) -> Ru
     return runs.add(tx, run, cost, run_context.allowance)
 
 
-def charge(tx: Transaction, run: Run, allowance: Allowance | None, operation: str, addends: Iterable[Addend]) -> None:
-    """What an operation takes from meters, all of which is given back if it has no effect.
-
-    A shadowed one has no `allowance`: what was never sent must not use up real writes.
-    """
-    due = {_scope_of(run, addend): (addend.cap.per, addend.amount) for addend in addends}
-    if allowance and (scope := meters.of_principal(run.principal, allowance).get("writes")):
-        due[scope] = allowance.per, Decimal(1)
-    if allowance is None:
+def charge(tx: Transaction, run: Run, allowance: Allowance, operation: str, intent: Intent, rule: Rule) -> None:
+    """Takes a write's share of each meter. All of it is given back if the write has no effect."""
+    found = addends(intent, rule)
+    due = {it.scope_in(run.id): (it.cap.per, it.amount) for it in (() if isinstance(found, Refusal) else found)}
+    if intent.shadow:
+        # What was never sent must not use up real writes.
         due[_shadow_scope(run)] = None, Decimal(1)
+    elif scope := meters.of_principal(run.principal, allowance).get("writes"):
+        due[scope] = allowance.per, Decimal(1)
     for scope, (per, amount) in due.items():
         meters.charge(tx, operation, scope, per, amount)
 
@@ -127,14 +104,9 @@ def warning(tx: Transaction, run: Run, allowance: Allowance) -> str | None:
     return f"[onceward:budget_warning] {'. '.join(shares)}. {advice}" if shares else None
 
 
-def admit_read(tx: Transaction, run_context: RunContext, leg: bytes | None = None) -> Admitted:
-    """Counts a call that makes no operation, if it fits. A leg is free only if `expect_leg` announced it."""
-    run = span_store.catch_up(tx, runs.enter(tx, run_context), run_context)
-    free = leg is not None and runs.take_mark(tx, run, f"leg/{leg.hex()}")
-    cost, stop = cost_of(tx, run, run_context, free=free), stops.over_read(tx, run)
-    refusal = stop.refusal if stop else None if free else over_budget(tx, run, run_context, cost)
-    run = spend(tx, run, run_context, Spent() if refusal else cost)
-    return Admitted(run.name, refusal, None if refusal else warning(tx, run, run_context.allowance))
+def take_leg(tx: Transaction, run: Run, leg: bytes) -> bool:
+    """Whether `expect_leg` announced this further leg of a read, which is then free."""
+    return runs.take_mark(tx, run, f"leg/{leg.hex()}")
 
 
 def expect_leg(tx: Transaction, run_context: RunContext, leg: bytes) -> None:

@@ -9,10 +9,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.config.rules import Rule
+from gateway.core.decide import Action, Decision
 from gateway.core.identity import Intent, without
 from gateway.core.refusals import Cause, Refusal
 from gateway.features.loops.settings import WINDOW, LoopRule
-from gateway.protocol import answers, jsonvalue, large, tasks
+from gateway.protocol import answers, jsonvalue, tasks
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.times import MINUTE
 
@@ -81,11 +82,7 @@ class Loop(Struct, frozen=True, gc=False):
 
 
 def fingerprint(*parts: Json) -> bytes:
-    try:
-        data = jsonvalue.summary(parts)
-    except UnicodeEncodeError:
-        data = b"".join(large.pieces(list(parts), digests=True))
-    return hashlib.blake2b(data, digest_size=16).digest()
+    return hashlib.blake2b(jsonvalue.summary(parts), digest_size=16).digest()
 
 
 def result_of(response: JsonObject) -> bytes:
@@ -206,3 +203,50 @@ def loop_refusal(loop: Loop) -> Refusal:
 def carries_on(loop: Loop, refusal: Refusal) -> bool:
     """Whether this is the refusal that the loop keeps getting."""
     return refusal.counts_as_loop and loop.latest.result == fingerprint(refusal.cause.reason)
+
+
+def goes_round(loop: Loop, decision: Decision) -> bool:
+    """A loop never withholds news: an outcome that was missed, or that what was refused can now be sent."""
+    if decision.refusal:
+        return carries_on(loop, decision.refusal) and (decision.operation is None or decision.operation.heard)
+    if decision.action is Action.REPLAY:
+        return decision.repeat and loop.identical and not loop.of_refusals
+    would_send = decision.action in (Action.SEND, Action.RESEND, Action.PREFLIGHT, Action.HOLD)
+    return would_send and not loop.of_refusals
+
+
+class LoopWatch:
+    """Follows one call: whether a loop blocks it, and whether its answer makes it part of one."""
+
+    def __init__(self, limits: LoopRule | None, intent: Intent, rule: Rule, now: int, *, observing: bool) -> None:
+        self.call = summary_of(intent, rule, now)
+        self.exempt = rule.poll
+        """The call cannot be part of a loop."""
+        self.blocking: Loop | None = None
+        self._limits = limits
+        self._enforced = limits is not None and (intent.run is not None or limits.unnamed_runs)
+        self._observing = observing
+
+    @property
+    def may_count_later(self) -> bool:
+        """Whether the run's next call must know of this one."""
+        return self._enforced and self.call.kind is not None
+
+    def look_back(self, recent: RecentCalls) -> None:
+        if self._limits and self._enforced and not self.exempt:
+            self.blocking = loop_to_block(self._limits, recent, self.call)
+
+    def answer(self, now: int, response: JsonObject, refusal: Refusal | None, *, executed: bool) -> None:
+        self.call = replace(self.call, at=now)
+        if refusal and not self.exempt:
+            self.call = refused(self.call, refusal, self.blocking)
+        elif not self.exempt:
+            self.call = answered(self.call, response, executed=executed)
+
+    def verdict(self, recent: RecentCalls, refusal: Refusal | None) -> tuple[str | None, str | None]:
+        """The word for the run's record, and the warning for the model."""
+        if refusal and refusal.cause is Cause.LOOP:
+            return "blocked", None
+        if self._limits is None or (loop := loop_to_warn_of(self._limits, recent, self.call)) is None:
+            return None, None
+        return ("warned", warning(self._limits, loop)) if self._enforced and not self._observing else ("recorded", None)

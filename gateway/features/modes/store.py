@@ -1,11 +1,16 @@
-"""Counts what enforcing would have stopped, while the gateway only observes."""
+"""Applies observe and shadow mode to a decided write, and counts what enforcing would have stopped."""
 
 from dataclasses import dataclass
 
 from sqlalchemy import bindparam, select, update
 
+from gateway.core.decide import Action, Decision
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.gateways import observations
+from gateway.features.modes.rules import overlooks
+from gateway.ledger import delivery as waiters
+from gateway.ledger import operations, stops
+from gateway.ledger.check_context import CheckContext
 
 LOCK = b"observations"
 MOST_LISTED = 1000
@@ -40,3 +45,22 @@ def add(tx: Transaction, upstream: str, tool: str, would: str, run: str | None) 
 def summary(tx: Transaction) -> list[Observation]:
     """The most frequent first."""
     return [Observation(*row) for row in tx.rows(_ALL)]
+
+
+def apply(call: CheckContext, checked: Decision) -> tuple[Decision, str | None]:
+    """What is done with a write in observe or shadow mode, and what enforcing would have done if that differs."""
+    if call.intent.shadow:
+        return Decision(Action.SHADOW) if checked.sends else checked, None
+    if checked.sends or checked.action is Action.PREFLIGHT or call.run.shadow:
+        return checked, None
+    stop = stops.over_write(call.tx, call.run, call.intent.upstream)
+    if stop and not overlooks(call.run_context, stop.refusal):
+        return checked, None
+    if earlier := checked.subject:
+        call.tx.lock([earlier.content])
+        operations.add_event(call.tx, earlier, "observed", note=checked.in_a_word)
+        # The call would have heard that outcome, so the next one is judged as if it had.
+        if checked.tells_outcome:
+            waiters.heard(call.tx, earlier)
+    held = call.decision.operation if call.decision.action is Action.SEND else None
+    return Decision(Action.SEND, held), checked.in_a_word

@@ -9,7 +9,7 @@ from functools import partial
 from gateway.config.caller_headers import CallerHeaders
 from gateway.config.cel_inputs import LIMIT
 from gateway.config.checks import Probe, UndoKind
-from gateway.config.conditions import CannotEvaluate, prepare
+from gateway.config.conditions import CannotEvaluate
 from gateway.config.config import StdioServer
 from gateway.config.rules import Effect, Rule
 from gateway.core.call import classify
@@ -124,7 +124,7 @@ async def evaluate_condition(
     intent = Intent(principal, upstream, condition.tool, condition.args, run, headers=headers)
     reading = await read(gateway, intent, via)
     try:
-        holds = None if reading.failure else condition.compiled.holds(prepare(**intent.variables, state=reading.state))
+        holds = None if reading.failure else condition.compiled.holds(intent.variables | {"state": reading.state})
     except CannotEvaluate as error:
         return None, str(error)
     return holds, reading.failure or f"`{condition.require}` is {str(holds).lower()} for what {condition.tool} gives"

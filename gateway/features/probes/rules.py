@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from gateway.config.checks import Formulas, Verify
-from gateway.config.conditions import CannotEvaluate, prepare
+from gateway.config.conditions import CannotEvaluate
 from gateway.config.rules import Effect, Rule
 from gateway.core.identity import Intent, differing_fields, value_at
 from gateway.core.operation import HOPEFUL_PROBES, Operation, State, Verification
@@ -37,6 +37,9 @@ class Preflight:
         return intent.variables | ({"before": self.before["state"], **self.before} if self.before else {})
 
 
+NO_PREFLIGHT = Preflight()
+
+
 def evaluated(formulas: Formulas, variables: dict[str, Json]) -> JsonObject:
     """Raises CannotEvaluate."""
     return {name: formula.exactly(variables) for name, formula in formulas}
@@ -52,7 +55,7 @@ def preflight_of(intent: Intent, rule: Rule, reading: ProbeReading | None) -> Pr
     before = {"state": reading.state} if reading else {}
     variables = Preflight(before=before).variables(intent)
     try:
-        if rule.before and rule.before.require and not rule.before.require.holds(prepare(**variables)):
+        if rule.before and rule.before.require and not rule.before.require.holds(variables):
             return unmet(f"`{rule.before.require.source}` is false for what {rule.before.tool} gives")
         return Preflight(None, before, evaluated(rule.expect, variables))
     except CannotEvaluate as error:
@@ -112,7 +115,7 @@ def judge_verify(
     """`doubt_before`: the variable `before` is the same tool's answer from before the write."""
     if reading.failure:
         return ProbeResult(ProbeAnswer.CANNOT_TELL, reading.failure)
-    scene = prepare(**variables, state=reading.state)
+    scene = variables | {"state": reading.state}
     try:
         applied, absent = verify.applied.holds(scene), verify.absent is not None and verify.absent.holds(scene)
     except CannotEvaluate as error:
@@ -126,7 +129,7 @@ def judge_verify(
 
 def _held_before(verify: Verify, variables: dict[str, Json]) -> bool:
     try:
-        return verify.applied.holds(prepare(**variables, state=variables["before"]))
+        return verify.applied.holds(variables | {"state": variables["before"]})
     except CannotEvaluate:
         return False
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 
+from msgspec.structs import replace
 from sqlalchemy import bindparam, select, update
 
 from gateway.core.call import Call
@@ -10,10 +11,11 @@ from gateway.core.operation import PROBED, Operation, State, Verification
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.reviews import looks
-from gateway.features.probes.rules import Conclusion, Finding, ProbeAnswer, ProbeResult, conclude
-from gateway.ledger import finish, operations, payloads
+from gateway.features.probes.rules import Conclusion, Finding, Preflight, ProbeAnswer, ProbeResult, conclude
+from gateway.ledger import finish, operations, payloads, runs
 from gateway.ledger.finish import PROBE, contradict
 from gateway.ledger.payloads import Payload
+from gateway.ledger.runs import Run
 from gateway.times import SECOND
 
 _DRIFTED = (ProbeAnswer.ABSENT, ProbeAnswer.NEITHER, ProbeAnswer.UNCHANGED, ProbeAnswer.NOT_AS_PLANNED)
@@ -107,17 +109,46 @@ def _apply(tx: Transaction, current: Operation, it: Conclusion) -> Operation:
 _WORTH_WAITING = 5 * SECOND
 
 
-def repeated(call: Call, decision: Decision) -> Operation | None:
-    """The successful write whose answer this caller has had already, if a probe can say whether it still stands."""
+def keep_preflight(tx: Transaction, run: Run, operation: Operation, preflight: Preflight) -> None:
+    if preflight.before:
+        payloads.put_json(tx, operation, Payload.BEFORE, preflight.before)
+        add_result(tx, operation, "before", ProbeResult(ProbeAnswer.READ), operation.rule)
+    if preflight.planned:
+        payloads.put_json(tx, operation, Payload.PLANNED, preflight.planned)
+    if operation.gate and not run.gated:
+        runs.save_flags(tx, replace(run, gated=True))
+
+
+def worth_probing(call: Call, decision: Decision) -> Operation | None:
+    """The operation in the call's way whose probe could change the decision."""
+    doubt = decision.refusal.operation if decision.refusal else None
+    # Its rule may have gained a probe since it was sent.
+    if (
+        doubt
+        and doubt.state is State.UNKNOWN
+        and (doubt.probed or (call.rule.verify and doubt.tool == call.intent.tool))
+    ):
+        return doubt
+    return _repeated(call, decision)
+
+
+def _repeated(call: Call, decision: Decision) -> Operation | None:
+    """The successful write whose stored answer may be out of date, if a probe can say whether it still stands.
+
+    The answer that a retry by key or step has missed is owed to that retry as it was.
+    """
     earlier = decision.operation
-    if not (call.rule.verify and decision.repeat and earlier and earlier.heard and earlier.state is State.SUCCEEDED):
+    if not (call.rule.verify and earlier and earlier.state is State.SUCCEEDED and earlier.tool == call.intent.tool):
         return None
-    return earlier if earlier.tool == call.intent.tool and earlier.checked is not Verification.CONTRADICTED else None
+    if earlier.heard:
+        return earlier if decision.repeat and earlier.checked is not Verification.CONTRADICTED else None
+    missed = call.inferred and earlier.missed and earlier.checked is Verification.CONFIRMED
+    return earlier if missed else None
 
 
 def after_probe(tx: Transaction, call: Call, decision: Decision, since: int) -> Decision | None:
     """What the call gets, given the probe's answer from `since` or later. None: it is a new write."""
-    earlier, verify = repeated(call, decision), call.rule.verify
+    earlier, verify = _repeated(call, decision), call.rule.verify
     look = latest_verify(tx, earlier) if earlier else None
     if not (earlier and verify and look) or look.last_at < since:
         return decision
@@ -131,7 +162,7 @@ def after_probe(tx: Transaction, call: Call, decision: Decision, since: int) -> 
             operations.move(tx, earlier, State.RELEASED, "released", actor=finish.PROBE, detail="its effect has gone")
             return None
         if remaining <= _WORTH_WAITING:
-            return Decision(Action.CHECK_LATER, earlier, Refusal(Cause.EFFECT_NOT_SEEN, earlier))
+            return Decision(Action.PROBE_LATER, earlier, Refusal(Cause.EFFECT_NOT_SEEN, earlier))
     if look.answer == ProbeAnswer.ABSENT:
         return Decision(Action.REFUSE, earlier, Refusal(Cause.EFFECT_GONE if named else Cause.EFFECT_NOT_SEEN, earlier))
     if look.answer == ProbeAnswer.NEITHER and seen_before and call.inferred:

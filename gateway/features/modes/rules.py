@@ -1,0 +1,34 @@
+"""What observe and shadow mode change about a call before the ledger is asked. `store.apply` does the rest."""
+
+import dataclasses
+
+from msgspec.structs import replace
+
+from gateway.config.caller_headers import CallerHeaders
+from gateway.config.rules import Rule
+from gateway.core.call import Call, RunContext, identify, recast
+from gateway.core.identity import Intent
+from gateway.core.refusals import ORDERED, Refusal
+from gateway.protocol.jsonvalue import JsonObject
+
+
+def overlooks(run_context: RunContext, refusal: Refusal) -> bool:
+    """Whether the call goes ahead all the same. An operator's stop is no part of the policy that is being tried out."""
+    return run_context.observing and refusal.cause not in ORDERED
+
+
+def identify_observed(
+    intent: Intent, rule: Rule, params: JsonObject, named: Rule
+) -> tuple[Call | None, Refusal | None]:
+    """The write's identities, made without whatever would have had it refused, and that refusal."""
+    rule = dataclasses.replace(rule, answer_within=None)
+    if isinstance(call := identify(intent, rule, params, named=named), Call):
+        return call, None
+    lenient = dataclasses.replace(rule, key=None, require_key=False, forward_key=None)
+    anyway = identify(replace(intent, headers=CallerHeaders()), lenient, params, named=named)
+    return anyway if isinstance(anyway, Call) else None, call
+
+
+def in_shadow(call: Call) -> Call | Refusal:
+    """The call, for a run whose plan puts it in shadow. An undo is really sent."""
+    return call if call.intent.shadow or call.intent.undoes else recast(call, replace(call.intent, shadow=True))

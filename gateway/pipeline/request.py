@@ -1,0 +1,286 @@
+"""What the pipeline is given: an authenticated request, and the client that waits for its answer."""
+
+import asyncio
+from functools import lru_cache
+from typing import Any, Self
+from urllib.parse import parse_qs, unquote
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.auth.authentication import Seal
+from gateway.config.caller_headers import CallerHeaders
+from gateway.config.config import Config, Principal
+from gateway.core.call import RunContext, as_named
+from gateway.core.identity import Intent, digest
+from gateway.features.costs.settings import parse_usage
+from gateway.names import checked_name
+from gateway.protocol import headers as http
+from gateway.protocol import jsonvalue, messages
+from gateway.protocol.headers import RawHeaders
+from gateway.protocol.jsonvalue import Json, JsonObject
+from gateway.protocol.messages import Message
+from gateway.telemetry import tracing
+from gateway.telemetry.spans import Span
+from gateway.telemetry.tracing import Trace
+from gateway.upstreams.sessions import UpstreamSession
+from gateway.upstreams.upstream import Upstream
+
+JSON = b"application/json"
+Body = bytes | list[bytes]
+"""A list is sent as if it were joined."""
+
+_PER_REQUEST = ("mcp-method", "mcp-name", "mcp-param-", "traceparent", "tracestate")
+_CHAT_KEYS = ("threadId", "vscode.conversationId", "openai/session")
+_MOST_BAGGAGE_MEMBERS = 10_000
+_LONGEST_REASON = 4000
+
+
+class HungUp(Exception):
+    """The client has gone, so there is nobody to answer."""
+
+
+class Client:
+    """Whoever waits for a request's answer. A front supplies the sending, and this base class is nobody."""
+
+    def __init__(self) -> None:
+        self.gone = False
+        self.streaming = False
+        self.answered = False
+        self._dismissed = False
+        self._deadline: float | None = None
+        self._timeout: asyncio.Timeout | None = None
+
+    async def respond(self, status: int, headers: RawHeaders, body: Body, media_type: bytes = JSON) -> None:
+        """Gives the whole answer at once."""
+
+    async def open_stream(self, headers: RawHeaders | None = None) -> None:
+        """Begins an event stream, unless one is open."""
+
+    async def emit(self, events: Body) -> None:
+        """Adds to the open stream."""
+
+    async def end_stream(self, last: Body = b"") -> None:
+        """Ends the stream, if one is open."""
+
+    async def send_message(self, message: Body, status: int = 200, headers: RawHeaders | None = None) -> None:
+        """Gives the last message: as the end of the stream if one is open, else as JSON."""
+        if not self.streaming:
+            return await self.respond(status, headers or [], message)
+        # JSON that the gateway wrote has no line breaks.
+        texts = [message] if isinstance(message, bytes) else message
+        return await self.end_stream([b"event: message\ndata: ", *texts, b"\n\n"])
+
+    def waiting(self, deadline: float | None) -> Self:
+        """Interrupts an `async with` with HungUp, or with TimeoutError at `deadline` on the event loop's clock."""
+        self._deadline = deadline
+        return self
+
+    async def __aenter__(self) -> None:
+        self._timeout = await asyncio.timeout_at(0 if self.gone or self._dismissed else self._deadline).__aenter__()
+
+    async def __aexit__(self, *raised: Any) -> None:
+        timeout, self._timeout = self._timeout, None
+        try:
+            await timeout.__aexit__(*raised) if timeout else None
+        except TimeoutError:
+            if self.gone:
+                raise HungUp from None
+            raise
+        if self.gone and isinstance(raised[1], TimeoutError):
+            raise HungUp from None
+
+    def wait_forever(self) -> None:
+        """Drops the deadline of the enclosing `waiting`."""
+        if self._timeout and not (self._timeout.expired() or self.gone or self._dismissed):
+            self._timeout.reschedule(None)
+
+    def dismiss(self) -> None:
+        """Makes every wait time out now, because the gateway is stopping or the caller may have lost its access."""
+        self._dismissed = True
+        self._interrupt()
+
+    def _interrupt(self) -> None:
+        if self._timeout and not self._timeout.expired() and not self.answered:
+            self._timeout.reschedule(0)
+
+
+def deadline_in(duration: int | None) -> float | None:
+    return None if duration is None else asyncio.get_running_loop().time() + duration / 1000
+
+
+@lru_cache(256)
+def _session_digest(principal: str, server: str, session: str | None) -> bytes:
+    return digest("session", principal, server, session)
+
+
+class Request(Struct, frozen=True):
+    """One MCP message from a known agent, in the terms of Streamable HTTP, which every transport is mapped to."""
+
+    agent: Principal
+    upstream: Upstream
+    seal: Seal
+    message: Message
+    """Empty for a GET or a DELETE."""
+    headers: dict[str, str]
+    """The caller's, with the upstream's own id for the MCP session."""
+    upstream_headers: dict[str, str]
+    identifying_headers: CallerHeaders
+    method: str = "POST"
+    query: bytes = b""
+    trace: Trace | None = None
+
+    @classmethod
+    def of(
+        cls, agent: Principal, upstream: Upstream, seal: Seal, message: Message, headers: dict[str, str], **rest: Any
+    ) -> Self:
+        forwarded, identifying = upstream.config.caller_headers.sort(http.to_upstream(headers))
+        return cls(agent, upstream, seal, message, headers, forwarded, identifying, **rest)
+
+    @property
+    def principal(self) -> str:
+        return self.agent.name
+
+    @property
+    def session(self) -> bytes:
+        """Names the caller's MCP session in the ledger. With no session, it names the principal."""
+        return _session_digest(self.agent.name, self.upstream.config.id, self.headers.get(http.SESSION))
+
+    @property
+    def upstream_session(self) -> UpstreamSession:
+        """For requests that the gateway makes in the caller's MCP session."""
+        headers = {name: value for name, value in self.upstream_headers.items() if not name.startswith(_PER_REQUEST)}
+        headers["accept"] = "application/json, text/event-stream"
+        envelope = jsonvalue.starting_with(self.message.meta, "io.modelcontextprotocol/")
+        return UpstreamSession(self.upstream, self.principal, headers, envelope if self.message.modern else None)
+
+    @property
+    def is_further_leg(self) -> bool:
+        """Whether it answers an `input_required` result."""
+        params = self.message.params
+        return params.get("requestState") is not None or params.get("inputResponses") is not None
+
+    @property
+    def reason(self) -> str | None:
+        """The agent's own words, for an approver. They are never a cause for refusing the call."""
+        reason = self.message.meta.get("onceward/reason")
+        return reason[:_LONGEST_REASON] if isinstance(reason, str) else None
+
+    def with_params(self, changes: JsonObject) -> Self:
+        params = self.message.params | changes
+        body = self.message.body | {"params": params}
+        return replace(self, message=replace(self.message, raw=jsonvalue.encode(body), body=body, params=params))
+
+    def outbound(self) -> tuple[Span, dict[str, str], bytes]:
+        """Starts the CLIENT span, and gives the headers and the body to send upstream."""
+        span, context = self.trace.client() if self.trace else (tracing.untraced(), {})
+        if not self.upstream.config.inject_trace or self.message.method == "initialize":
+            context = {}
+        headers = self.upstream_headers
+        if context and "traceparent" in headers:
+            headers = headers | {"traceparent": context["traceparent"]}
+        return span, headers, messages.for_upstream(self.message, context)
+
+    def for_client(self, headers: RawHeaders) -> RawHeaders:
+        """A reply's headers, with the id of its MCP session sealed to this principal."""
+        session = http.SESSION.encode()
+        return [(name, self._sealed(value) if name == session else value) for name, value in headers]
+
+    def _sealed(self, session: bytes) -> bytes:
+        return self.seal.close(http.SESSION, session.decode("latin-1")).encode("latin-1")
+
+    def trace_response(self, response: JsonObject) -> None:
+        if self.trace:
+            tracing.note_response(self.trace.span, response)
+
+
+def read_call(config: Config, request: Request) -> tuple[RunContext, Intent]:
+    """What a tools/call asks for, and what it says of its run. Raises Rejected."""
+    message, upstream, trace = request.message, request.upstream.config, request.trace
+    usage = message.meta.get("onceward/usage")
+    try:
+        named = _named_run(request)
+        run = request.agent.run or as_named(named or _chat(request))
+        own_lane = run is None and config.run_per_session and http.SESSION in request.headers
+        context = RunContext(
+            principal=request.principal,
+            run=run,
+            group=_named(request, "group"),
+            turn=_named(request, "turn"),
+            usage=None if usage is None else parse_usage(usage),
+            traffic=len(message.raw),
+            lane=request.session.hex() if own_lane else "",
+            trace=trace.id if trace and trace.continued else None,
+            allowance=config.allowance_of(request.principal),
+        )
+        tool = checked_name(message.params["name"], "the tool's name")
+    except ValueError as error:
+        raise message.invalid(str(error)) from None
+    in_chat = run is not None and named is None
+    thread = message.meta.get("threadId") if in_chat else None
+    return context, Intent(
+        request.principal,
+        upstream.name,
+        tool,
+        message.params.get("arguments") or {},
+        run,
+        server=upstream.id,
+        headers=request.identifying_headers,
+        former_names=config.former_names_of(request.principal),
+        former_servers=upstream.former_ids,
+        in_chat=in_chat,
+        thread=thread if isinstance(thread, str) and thread != run else None,
+    )
+
+
+def with_key_and_step(request: Request, intent: Intent) -> Intent:
+    """Raises Rejected. A read takes neither, and so is not refused for a bad one."""
+    header = request.headers.get("idempotency-key") or None
+    if header and len(header) > 2 and header[0] == header[-1] == '"':
+        header = header[1:-1]
+    try:
+        key = _first(
+            ("onceward/key", request.message.meta.get("onceward/key")),
+            ("the Idempotency-Key header", header),
+            ("params.idempotencyKey", request.message.params.get("idempotencyKey")),
+        )
+        return replace(intent, key=key, step=_named(request, "step"))
+    except ValueError as error:
+        raise request.message.invalid(str(error)) from None
+
+
+def _first(*sources: tuple[str, Json]) -> str | None:
+    return next((checked_name(value, where) for where, value in sources if value is not None), None)
+
+
+def _named(request: Request, what: str) -> str | None:
+    if (value := request.message.meta.get(f"onceward/{what}")) is not None:
+        return checked_name(value, f"onceward/{what}")
+    # Templated configs leave a header empty where its variable is not set.
+    header = request.headers.get(f"onceward-{what}")
+    return checked_name(header, f"the Onceward-{what.title()} header") if header else None
+
+
+def _named_run(request: Request) -> str | None:
+    if run := request.agent.run or _named(request, "run"):
+        return run
+    query = parse_qs(request.query.decode("latin-1")) if request.query else {}
+    baggage = _run_in_baggage(request.message.meta.get("baggage")) or _run_in_baggage(request.headers.get("baggage"))
+    return _first(("?run=", query["run"][0] if "run" in query else None), ("onceward.run in baggage", baggage))
+
+
+def _run_in_baggage(baggage: Json) -> str | None:
+    if not isinstance(baggage, str) or "onceward.run" not in baggage:
+        return None
+    for member in baggage.split(",", _MOST_BAGGAGE_MEMBERS):
+        name, _, value = member.partition(";")[0].partition("=")
+        if name.strip() == "onceward.run":
+            return unquote(value.strip()) or None
+    return None
+
+
+def _chat(request: Request) -> str | None:
+    """The client's conversation. A Codex subagent has a `threadId` of its own, and its parent's `sessionId`."""
+    meta = request.message.meta
+    keys = ("sessionId", *_CHAT_KEYS) if "threadId" in meta else _CHAT_KEYS
+    return _first(*((key, meta[key]) for key in keys if isinstance(meta.get(key), str) and meta[key]))
