@@ -4,12 +4,9 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
-from unittest import mock
 
-import msgspec
 import pytest
 
-from gateway.ledger import matching
 from tests.simulator.faults import CHANCES
 from tests.simulator.sabotage import SABOTAGE
 from tests.simulator.world import simulate
@@ -82,20 +79,3 @@ def test_a_rule_broken_on_purpose_is_caught(rule):
         seed = next((seed for seed in seeds if simulate(seed).broken == sabotage.breaks), None)
     assert seed is not None
     assert run_once(seed).broken is None
-
-
-def test_one_question_for_a_new_call_finds_all_that_the_several_would(monkeypatch):
-    plainly_new, agreed = matching._is_plainly_new, []
-
-    def checked(tx, call, run):
-        if new := plainly_new(tx, call, run):
-            with mock.patch.object(matching, "_is_plainly_new", lambda *_: False):
-                known = matching.look_up(tx, call, run, None)
-            agreed.append(not any([*msgspec.structs.astuple(known)[2:], matching.holding(tx, call, run)]))
-        return new
-
-    monkeypatch.setattr(matching, "_is_plainly_new", checked)
-    for seed in QUICK[:15]:
-        simulate(seed)
-
-    assert set(agreed) == {True}

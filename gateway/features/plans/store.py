@@ -6,7 +6,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import bindparam, delete, select, update
 
-from gateway.core.call import Call
 from gateway.core.operation import State
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import WrongState
@@ -14,6 +13,7 @@ from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.runs import plans
 from gateway.features.plans.settings import Plan, Step
 from gateway.ledger import operations, payloads, runs
+from gateway.ledger.check_context import CheckContext
 from gateway.ledger.payloads import Payload
 from gateway.ledger.runs import Run
 from gateway.protocol import jsonvalue
@@ -92,7 +92,7 @@ def _place_earlier_writes(tx: Transaction, run: Run, plan: Plan) -> None:
             taken.add(step)
 
 
-def placement(tx: Transaction, run: Run, plan: Plan | None, call: Call) -> Placement:
+def placement(tx: Transaction, run: Run, plan: Plan | None, call: CheckContext) -> Placement:
     intent = call.intent
     if plan is None or intent.undoes:
         return Placement(intent.step)
@@ -115,7 +115,7 @@ def placement(tx: Transaction, run: Run, plan: Plan | None, call: Call) -> Place
     return Placement(step.id)
 
 
-def _free_step(tx: Transaction, run: Run, call: Call, fitting: list[Step]) -> Step | None:
+def _free_step(tx: Transaction, run: Run, call: CheckContext, fitting: list[Step]) -> Step | None:
     taking = {State.SHADOWED} if call.intent.shadow else _WITH_EFFECT
     if len(fitting) == 1:
         return fitting[0] if taking.isdisjoint(operations.states_at(tx, run.id, fitting[0].id)) else None
