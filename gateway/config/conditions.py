@@ -117,11 +117,6 @@ def compile_expression(source: str, variables: tuple[str, ...], *, condition: bo
     return Expression(source, compiled, variables, used)
 
 
-def prepare(**variables: Json) -> dict[str, Json]:
-    """The variables for `value` and `holds`, which convert only what their expression names."""
-    return variables
-
-
 def _evaluate(compiled: cel.Expression, variables: dict[str, Json]) -> Json:
     try:
         result = compiled.eval(data=variables)
