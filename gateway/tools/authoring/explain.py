@@ -6,8 +6,6 @@ from dataclasses import fields, is_dataclass, replace
 from decimal import Decimal
 from typing import Any
 
-import msgspec
-
 from gateway import amounts
 from gateway.config.conditions import Expression
 from gateway.config.config import UpstreamConfig
@@ -85,14 +83,13 @@ def _refusal_for(upstream: UpstreamConfig, call: Call) -> Refusal | None:
     rule = call.rule
     if refusal := not_allowed(rule, call.intent):
         return refusal
-    need = None if (rule.mode or upstream.mode) is Mode.SHADOW else need_of(call, Preflight(), upstream.autonomy)
+    shadowed = (rule.mode or upstream.mode) is Mode.SHADOW
+    need = None if shadowed else need_of(call.intent, rule, Preflight(), upstream.autonomy)
     if need is None:
         return None
     when = need.terms.when
     if rule.before and when and variables_in(when) & {"state", "before"}:
-        by_ceiling = need_of(
-            msgspec.structs.replace(call, rule=replace(rule, approval=None)), Preflight(), upstream.autonomy
-        )
+        by_ceiling = need_of(call.intent, replace(rule, approval=None), Preflight(), upstream.autonomy)
         why = by_ceiling.why if by_ceiling else f"only if `{when.source}` holds for what {rule.before.tool} gives"
         return Refusal(Cause.APPROVAL_REQUIRED, detail=why)
     return Refusal(Cause.APPROVAL_REQUIRED, detail=need.why)

@@ -1,4 +1,4 @@
-"""Takes recorded calls through the gateway's own decisions, on a scratch ledger, with the recording as the upstream."""
+"""Replays recorded calls through the gateway's own decisions, on a scratch ledger. Nothing is sent."""
 
 import contextlib
 import itertools
@@ -12,6 +12,7 @@ import msgspec
 
 from gateway.config.conditions import CannotEvaluate
 from gateway.config.config import Config
+from gateway.config.rules import Rule
 from gateway.core.call import Call, RunContext
 from gateway.core.operation import Operation
 from gateway.core.outcome import REFUSED_BY_SDK, Ending, Outcome, judge_answer, releaser, with_no_effect
@@ -20,7 +21,6 @@ from gateway.core.refusals import Refusal
 from gateway.db.migrate import migrate
 from gateway.db.sql import Transaction
 from gateway.db.sqlite import Sqlite
-from gateway.features.budgets import store as budget_store
 from gateway.features.budgets.settings import Spent
 from gateway.features.loops import rules as loop_rules
 from gateway.features.loops.rules import Loop, carries_on, loop_refusal
@@ -28,7 +28,7 @@ from gateway.ledger import call_log, delivery, finish, replicas, runs
 from gateway.ledger.call_log import CallRecord
 from gateway.ledger.delivery import Waiter
 from gateway.pipeline import claim
-from gateway.pipeline.checks import ClaimRequest
+from gateway.pipeline.claim import ClaimRequest
 from gateway.protocol import jsonvalue
 from gateway.protocol.answers import Received
 from gateway.protocol.jsonvalue import JsonObject
@@ -38,7 +38,7 @@ from gateway.tools.authoring.recordings import EXECUTED, FORWARDED, REPLAYED, SE
 
 _REPLICA = "replay"
 _Answer = JsonObject | Refusal | None
-# A recording has no schemas to hold an error against, so the wordings that name an SDK are believed.
+# A recording has no schemas to check an error against, so the wordings that name an SDK are believed.
 _SDK_REFUSALS = (Wording.NO_SUCH_TOOL, Wording.STRICT_VALIDATOR, Wording.COERCING_VALIDATOR)
 
 
@@ -48,7 +48,7 @@ class Decided:
     decision: str
     """`forwarded`, `executed`, `replayed`, or the reason for a refusal."""
     operation: str | None = None
-    """Its own, or the one that stopped it."""
+    """The call's own operation, or the earlier one that stopped the call."""
     warnings: tuple[str, ...] = ()
 
     @property
@@ -57,7 +57,7 @@ class Decided:
 
 
 def replay(config: Config, calls: Sequence[Recorded]) -> list[Decided]:
-    """The calls come a millisecond apart, each after the last was answered, and every mode is taken as `enforce`."""
+    """Decides each call, a millisecond after the previous one was answered. Every mode is taken as `enforce`."""
     with tempfile.TemporaryDirectory(prefix="onceward-replay-") as folder:
         database = Sqlite(Path(folder) / "ledger.db", itertools.count(system_clock()).__next__)
         migrate(database, check=False)
@@ -86,11 +86,11 @@ def _decide(tx: Transaction, config: Config, recorded: Recorded, waiter: Waiter)
         # A recording holds no state for a probe to read.
         call = msgspec.structs.replace(call, rule=replace(call.rule, before=None, expect=(), verify=None))
         replicas.renew_lease(tx, _REPLICA)
-        decided, answer = _write(
+        decided, answer = _decide_write(
             tx, config, recorded, ClaimRequest(call, run_context, waiter, loop=loop, ceiling=ceiling)
         )
     else:
-        decided, answer = _other(tx, recorded, run_context, call, loop)
+        decided, answer = _decide_read(tx, recorded, run_context, call, loop)
     if isinstance(answer, Refusal):
         seen = loop_rules.refused(seen, answer, loop)
     elif answer:
@@ -104,18 +104,20 @@ def _response(recorded: Recorded) -> JsonObject | None:
     return None if recorded.result is None else {"jsonrpc": "2.0", "id": 0, "result": recorded.result}
 
 
-def _other(
+def _decide_read(
     tx: Transaction, recorded: Recorded, run_context: RunContext, refusal: Refusal | None, loop: Loop | None
 ) -> tuple[Decided, _Answer]:
-    """A read, or a call that is turned down before it can be a write."""
-    limit = budget_store.admit_read(tx, run_context).refusal
+    """Decides a read, or a call that is refused before it becomes a write."""
+    limit = claim.claim_read(tx, recorded.intent, Rule(), run_context)[1]
     refusal = refusal or limit
     if loop and (carries_on(loop, refusal) if refusal else not loop.of_refusals):
         refusal = loop_refusal(loop)
     return Decided(recorded, refusal.cause.reason if refusal else FORWARDED), refusal or _response(recorded)
 
 
-def _write(tx: Transaction, config: Config, recorded: Recorded, request: ClaimRequest) -> tuple[Decided, _Answer]:
+def _decide_write(
+    tx: Transaction, config: Config, recorded: Recorded, request: ClaimRequest
+) -> tuple[Decided, _Answer]:
     verdict = claim.claim(tx, request)
     operation, refusal = verdict.decision.operation, verdict.decision.refusal
     if verdict.decision.sends and operation:

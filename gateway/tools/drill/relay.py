@@ -9,7 +9,7 @@ from aiohttp import web
 
 from gateway.config.config import Config, StdioServer
 from gateway.core.proof import is_rejection
-from gateway.pipeline.relay import is_outage
+from gateway.pipeline.answers import is_outage
 from gateway.protocol import answers, jsonvalue
 from gateway.protocol.answers import Received
 from gateway.protocol.headers import SESSION
