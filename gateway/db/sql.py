@@ -4,26 +4,12 @@ import hmac
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from typing import Any
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec import Struct
-from sqlalchemy import (
-    ColumnElement,
-    CompoundSelect,
-    Integer,
-    Select,
-    Table,
-    bindparam,
-    delete,
-    exists,
-    insert,
-    literal_column,
-    or_,
-    select,
-    tuple_,
-)
+from sqlalchemy import ColumnElement, Table, bindparam, delete, insert, select, tuple_
 from sqlalchemy.engine import Dialect
 from sqlalchemy.sql import ClauseElement
 
@@ -64,8 +50,6 @@ def _derive(secret: bytes, purpose: bytes) -> bytes:
 
 Row = tuple[Any, ...]
 
-_ONE = literal_column("1", Integer)
-
 
 class Raced(Exception):
     """A guarded update found that its row had changed. The writer runs the transaction again."""
@@ -92,24 +76,6 @@ def _in_order(names: list[str] | None) -> Callable[[dict[str, Any]], Any]:
     if names is None:
         return dict
     return operator.itemgetter(*names) if len(names) > 1 else lambda values: [values[name] for name in names]
-
-
-class Seldom(Statement):
-    """A question for wide rows that nearly always finds none, and so is first asked whether there are any.
-
-    Only of SQLite, whose driver takes longer to describe the columns than to find no row.
-    """
-
-    def __init__(self, clause: Select[Any] | CompoundSelect[Any]) -> None:
-        super().__init__(clause)
-        parts = cast(list[Select[Any]], clause.selects) if isinstance(clause, CompoundSelect) else [clause]
-        self.exists = or_(*(exists(it.with_only_columns(_ONE, maintain_column_froms=True)) for it in parts))
-        self.any = any_of(self)
-
-
-def any_of(*questions: Seldom) -> Statement:
-    """Has a row if one of them has."""
-    return Statement(select(_ONE).where(or_(*(question.exists for question in questions))))
 
 
 def inserting(table: Table, *, without: str = "") -> Statement:
@@ -152,7 +118,6 @@ class Transaction:
         self.server = server
         """Differs from the previous transaction's if the database server has restarted, or is another one."""
         self._dialect = dialect
-        self._embedded = dialect.name == "sqlite"
         self._lock = lock
         self._held = set(held)
 
@@ -161,9 +126,6 @@ class Transaction:
         if self._lock and (wanted := [name for name in names if name not in self._held]):
             self._lock(wanted)
             self._held.update(wanted)
-
-    def append(self, statement: Statement, /, **parameters: Any) -> None:
-        self.execute(statement, parameters)
 
     def execute(self, statement: Statement, parameters: dict[str, Any]) -> Any:
         self.cursor.execute(*statement.bind(self._dialect, parameters))
@@ -174,8 +136,6 @@ class Transaction:
         return int(self.execute(statement, parameters).rowcount)
 
     def rows(self, statement: Statement, /, **parameters: Any) -> list[Row]:
-        if isinstance(statement, Seldom) and self._embedded and not self.execute(statement.any, parameters).fetchall():
-            return []
         return list(self.execute(statement, parameters).fetchall())
 
     def row(self, statement: Statement, /, **parameters: Any) -> Row | None:
