@@ -26,7 +26,7 @@ from gateway.features.undo import settings as undo
 from gateway.operator.api import app as api_app
 from gateway.operator.api import openapi
 from gateway.operator.api.app import ROUTES
-from gateway.pipeline import metadata
+from gateway.pipeline import request
 from gateway.runs import failures, steps
 from gateway.upstreams.stdio.child import INHERITED
 
@@ -165,15 +165,15 @@ def test_log_events_are_listed():
 
 
 def test_meta_keys_headers_and_notes_are_named():
-    source = (CHECKOUT / "gateway" / "pipeline" / "metadata.py").read_text()
-    both_ways = set(re.findall(r'_named\(exchange, "(\w+)"', source))
+    source = (CHECKOUT / "gateway" / "pipeline" / "request.py").read_text()
+    both_ways = set(re.findall(r'_named\(request, "(\w+)"', source))
     names = {
         *(f"onceward/{name}" for name in both_ways),
         *(f"onceward-{name}" for name in both_ways),
         *re.findall(r'"(onceward/\w+)"', SOURCE),
         *re.findall(r'(?:meta|headers)\.get\("([^"]+)"', source),
-        *re.findall(r'"([^"]+)" in exchange\.message\.meta', source),
-        *metadata._CHAT_KEYS,
+        *re.findall(r'"([^"]+)" in meta', source),
+        *request._CHAT_KEYS,
     }
     assert {"onceward-turn", "onceward/receipt", "idempotency-key"} <= names
     assert [name for name in names if not re.search(rf'[`"]{re.escape(name)}[`"]', page("calling"), re.I)] == []
