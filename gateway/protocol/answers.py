@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 from collections.abc import AsyncIterator, Iterator
+from itertools import islice
 
 from msgspec import Struct
 
@@ -31,7 +32,7 @@ TOO_LARGE: JsonObject = {"onceward/too_large": True}
 
 
 class CutText(str):
-    """The start of a result's text, where the whole is past those limits."""
+    """The start of a response's text, where the whole is past those limits."""
 
 
 class Received(Struct, frozen=True, gc=False):
@@ -173,13 +174,16 @@ def asks_for_input(response: JsonObject) -> bool:
 
 
 def text_of(response: JsonObject) -> str:
-    """A tool result's text blocks, or a JSON-RPC error's message."""
+    """A tool result's text blocks, or a JSON-RPC error's message. Past MOST_CHARACTERS the text is a CutText."""
     if response.get("error") is not None:
-        message = as_object(response["error"]).get("message")
+        message = _undecoded(response["error"], "message")
+        if isinstance(message, LargeScalar) and message.is_string:
+            message.start = message.start or _joined(message.characters(), MOST_CHARACTERS)
+            return message.start
         return message if isinstance(message, str) else ""
     content = as_object(response.get("result")).get("content")
     if isinstance(content, LargeArray):
-        return _start_of_text(content, MOST_CHARACTERS)
+        return _joined(islice(_text_chunks(content), 1, None), MOST_CHARACTERS)
     texts = (as_object(block).get("text") for block in (content if isinstance(content, list) else ()))
     return "\n".join(text for text in texts if isinstance(text, str))
 
@@ -196,15 +200,16 @@ def _undecoded(value: Json, key: str) -> Json:
     return value.undecoded(key) if isinstance(value, LargeObject) else as_object(value).get(key)
 
 
-def _start_of_text(content: LargeArray, most: int) -> str:
+def _joined(chunks: Iterator[str | None], most: int) -> str:
+    """The chunks as one text. It is cut at a None, or once it has more than `most` characters."""
     kept: list[str] = []
     size = 0
-    for chunk in _text_chunks(content):
+    for chunk in chunks:
         if chunk is None or size > most:
-            return CutText("".join(kept[1:]))
+            return CutText("".join(kept))
         kept.append(chunk)
         size += len(chunk)
-    return "".join(kept[1:])
+    return "".join(kept)
 
 
 def _text_chunks(content: LargeArray) -> Iterator[str | None]:
@@ -224,7 +229,9 @@ def quote(response: JsonObject, most: int) -> str:
     """The start of the response's text or, if it has none, of its structured content."""
     result = as_object(response.get("result"))
     content = result.get("content")
-    text = _start_of_text(content, most) if isinstance(content, LargeArray) else text_of(response)
+    text = (
+        _joined(islice(_text_chunks(content), 1, None), most) if isinstance(content, LargeArray) else text_of(response)
+    )
     if not text and (value := response.get("error") or result.get("structuredContent")) is not None:
         text = jsonvalue.start_of(value, 4 * most).decode(errors="ignore")
     return text[:most]

@@ -90,6 +90,9 @@ class Large(jsonvalue.KeptAsText):
 class LargeScalar(Large):
     """A long string or number, or a container nested too deep to index. Its parent decodes it when it is read."""
 
+    start = ""
+    """A cache of a string's first characters, for an error's message, which is matched against many wordings."""
+
     def decoded(self) -> Json:
         if not self.is_string:
             return jsonvalue.decode(b"".join(self.parts), lenient=True)
@@ -350,6 +353,3 @@ def _replace(parts: list[Part], key: str, value: Json, spell: Callable[[Json], b
             new = [*before, *new, *after]
         parts[index : index + 1] = new
     return bool(places)
-
-
-pieces = jsonvalue.pieces
