@@ -38,7 +38,7 @@ class _SharedLimits(Section):
     tokens: Count | None = None
     cost: fields.Amount | None = None
 
-    @property
+    @cached_property
     def given(self) -> dict[str, int | Decimal]:
         return {name: limit for name in _LIMIT_NAMES if (limit := getattr(self, name, None)) is not None}
 
