@@ -1,12 +1,13 @@
 """Sends requests to an upstream at a URL, through aiohttp, and never sends one twice."""
 
 import asyncio
+import contextlib
 import functools
 import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import aiohttp
 from aiohttp.client_proto import ResponseHandler
@@ -20,6 +21,7 @@ from gateway.upstreams.oauth import Tokens
 
 _CONNECT_SECONDS = 10
 _TOKEN_SECONDS = 10
+_CLOSE_SECONDS = 0.2
 _CHUNK_BYTES = 256 * 1024
 _MAX_HEAD_BYTES = 512 * 1024
 _FORBIDDEN_IN_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
@@ -67,7 +69,7 @@ class HttpTransport:
         trust = (_ca_trust(ca, system_too=False) if ca else system_trust()) if secure else True
         return aiohttp.ClientSession(
             connector=_Connector(ssl=trust, limit=0, keepalive_timeout=self._server.idle_timeout / 1000),
-            response_class=_NeverRetriedResponse,
+            response_class=_GuardedResponse,
             timeout=self._timeout,
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
@@ -84,35 +86,34 @@ class HttpTransport:
         if self._tokens:
             await self._tokens.close()
         if self._session:
-            await self._session.close()
+            # It closes every socket at once, and then waits, also for responses that are still being read.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._session.close(), _CLOSE_SECONDS)
 
 
 class HttpResponse:
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self.status = response.status
         self.headers = [(name.lower(), value.rstrip(b" \t")) for name, value in response.raw_headers]
-        self._response = response
-        self._broken = False
+        self._response = cast(_GuardedResponse, response)
 
     async def chunk(self) -> bytes:
         content = self._response.content
-        if not self._broken:
-            try:
+        try:
+            chunk = content.read_nowait(_CHUNK_BYTES)
+            if not chunk and not content.is_eof():
+                self._response.reader_caught_up()
                 chunk = await content.read(_CHUNK_BYTES)
-            except (aiohttp.ClientError, HttpProcessingError, RuntimeError):
-                self._broken = True
-            else:
-                if len(chunk) == _CHUNK_BYTES:
-                    # One small packet may inflate to many chunks, and reading those never waits.
-                    await asyncio.sleep(0)
-                return chunk
-        # The error hides what arrived before the break, which may be the whole answer of a stream.
-        content.set_exception(None)  # type: ignore[arg-type]
-        if chunk := content.read_nowait(_CHUNK_BYTES):
-            return chunk
-        raise MaybeSent("the connection broke in the middle of the server's answer")
+                self._response.reader_is_behind = True
+        except (aiohttp.ClientError, HttpProcessingError, RuntimeError):
+            raise MaybeSent("the connection broke in the middle of the server's answer") from None
+        if len(chunk) == _CHUNK_BYTES:
+            # One small packet may inflate to many chunks, and reading those never waits.
+            await asyncio.sleep(0)
+        return chunk
 
     def close(self) -> None:
+        self._response.reader_caught_up()
         self._response.close()
 
 
@@ -131,7 +132,17 @@ class _Connector(aiohttp.TCPConnector):
             raise NotSent("no connection could be made to it") from None
 
 
-class _NeverRetriedResponse(aiohttp.ClientResponse):
+class _GuardedResponse(aiohttp.ClientResponse):
+    reader_is_behind = False
+    """Some of the body may have arrived and not been read."""
+    report_loss: Callable[[], None] | None = None
+    """Set if the connection was lost meanwhile. Tells aiohttp so."""
+
+    def reader_caught_up(self) -> None:
+        report_loss, self.report_loss, self.reader_is_behind = self.report_loss, None, False
+        if report_loss:
+            report_loss()
+
     async def start(self, connection: Connection) -> aiohttp.ClientResponse:
         """Waits for the response's head. Raises MaybeSent."""
         protocol, transport = connection.protocol, connection.transport
@@ -155,13 +166,14 @@ class _NeverRetriedResponse(aiohttp.ClientResponse):
         if self.status >= 400 or transport.get_write_buffer_size():
             # The server may have stopped reading, and would take the rest of this request for the next one.
             self.content.on_eof(transport.abort)
+        self.reader_is_behind = True
         return self
 
 
 class _ConnectionGuard(asyncio.Protocol):
     """Stands between the socket and aiohttp, to end a connection on which aiohttp would wait for ever or be misled."""
 
-    response: aiohttp.ClientResponse
+    response: _GuardedResponse
     head_bytes: int
 
     def __init__(self, transport: asyncio.Transport, protocol: ResponseHandler) -> None:
@@ -183,6 +195,10 @@ class _ConnectionGuard(asyncio.Protocol):
         return self._protocol.data_received(data)
 
     def connection_lost(self, error: Exception | None) -> None:
+        if self.response.reader_is_behind and not self.response.content.is_eof():
+            # Once told, aiohttp drops what has not been read, which may be the whole answer.
+            self.response.report_loss = functools.partial(self.connection_lost, error)
+            return
         self._protocol.connection_lost(error)
         content, failure = self.response.content, self._protocol.exception()
         if content is not None and not content.is_eof() and isinstance(failure, HttpProcessingError):

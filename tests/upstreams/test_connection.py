@@ -214,8 +214,9 @@ async def test_burst_of_connections_looks_the_host_up_once_and_a_failure_is_not_
     assert (lookup.call_count, len(server.writers) > 1) == (2, True)
 
 
+@pytest.mark.parametrize("compressed", [False, True])
 @pytest.mark.parametrize("size", [600_000, 900_000, 2_000_000])
-def test_large_answer_over_tls_is_whole_though_the_server_closed_before_it_was_read(tmp_path, size):
+def test_large_answer_over_tls_is_whole_though_the_server_closed_before_it_was_read(tmp_path, size, compressed):
     ca, *pair = issue(tmp_path)
     context, body = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), LARGE[:size]
     context.load_cert_chain(*pair)
@@ -223,7 +224,7 @@ def test_large_answer_over_tls_is_whole_though_the_server_closed_before_it_was_r
     def serve(listener):
         with context.wrap_socket(listener.accept()[0], server_side=True) as client:
             client.recv(4096)
-            client.sendall(sized(body))
+            client.sendall(sized(gzip.compress(body), b"Content-Encoding: gzip") if compressed else sized(body))
 
     async def read_late(listener):
         url = f"https://127.0.0.1:{listener.getsockname()[1]}"
