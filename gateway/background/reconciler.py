@@ -4,19 +4,15 @@ import asyncio
 import contextlib
 from functools import partial
 
-from gateway.config.checks import Then
 from gateway.core.operation import State
-from gateway.core.refusals import Refusal
 from gateway.db.database import LedgerUnavailable
 from gateway.db.sql import Transaction
-from gateway.features.approvals import store as approval_store
+from gateway.features.approvals import actions as approval_actions
 from gateway.features.probes import actions as probe_actions
-from gateway.features.probes.rules import backoff
 from gateway.features.undo import actions as undo_actions
 from gateway.features.undo import store as undo_store
-from gateway.ledger import details, operations, runs, schedule
+from gateway.ledger import details, operations, schedule
 from gateway.ledger.details import OperationDetails
-from gateway.pipeline import background_calls
 from gateway.pipeline.gateway import Gateway
 from gateway.telemetry import logs
 
@@ -62,35 +58,10 @@ async def _reconcile(gateway: Gateway, operation_id: str, lock: bytes) -> None:
 
     stored = await gateway.ledger.write(take, [lock])
     if stored and stored.operation.state is State.HELD:
-        await _attend_to_held(gateway, stored)
+        await approval_actions.send_or_expire(gateway, stored)
     elif stored and gateway.config.upstream_for(stored.operation.server) is None:
         await gateway.ledger.write(
             lambda tx: operations.amend(tx, operations.reread(tx, stored.operation), due_at=None)
         )
     elif stored:
         await probe_actions.verify(gateway, operation_id)
-
-
-async def _attend_to_held(gateway: Gateway, stored: OperationDetails) -> None:
-    held, intent, delay = stored.operation, stored.intent_in(gateway.config), None
-    request, run = await gateway.ledger.read_inline(
-        lambda tx: (approval_store.latest(tx, held), runs.get(tx, held.run))
-    )
-    agent = gateway.config.agent_named(held.principal)
-    may = (
-        agent
-        and intent
-        and agent.grant.has_upstream(intent.upstream)
-        and agent.grant.has_tool(intent.upstream, held.tool)
-    )
-    live = (
-        request is not None
-        and request.status is approval_store.ApprovalStatus.APPROVED
-        and stored.read_at < request.expires_at
-    )
-    to_send = request and live and request.terms.then is Then.SEND and stored.whole and not held.undoes
-    if agent and intent and may and to_send:
-        outcome, delay = await background_calls.send(gateway, agent, run, intent, only=held.id), backoff(held.looks)
-        if isinstance(outcome, Refusal):
-            logs.warning("approved_not_sent", operation=held.id, tool=held.tool, reason=outcome.cause.reason)
-    await gateway.ledger.write(lambda tx: approval_store.come_back(tx, held, delay), [held.content])

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from sqlalchemy import bindparam, select, update
 
 from gateway.db import shared_values
-from gateway.db.database import Database, WrongState, owner_has_exited
+from gateway.db.database import Database, owner_has_exited
 from gateway.db.ledger import CommitHooks
 from gateway.db.sql import Statement, Transaction
 from gateway.db.tables.gateways import replicas
@@ -111,7 +111,7 @@ _COUNT = Statement(
     .values(value=bindparam("next"))
 )
 _REPLICAS = Statement(select(replicas.c.id))
-_LOCK = b"continuity"
+LOCK = b"continuity"
 
 
 class Continuity(CommitHooks):
@@ -138,7 +138,7 @@ class Continuity(CommitHooks):
 
     def _audit(self, tx: Transaction) -> Callable[[], None]:
         """Compares the ledger with every witness. Returns a function to call once `tx` is committed."""
-        tx.lock([_LOCK])
+        tx.lock([LOCK])
         # Read the files before the ledger, since a live process may commit again at any moment.
         others = list(self._files.others())
         loss = self._database.detect_restore(tx) or _find_loss(tx, [self._own, *(witness for witness, _ in others)])
@@ -209,12 +209,8 @@ def _end_failover_wait(tx: Transaction) -> None:
     stops.lift(tx, stops.ALL_WRITES, stops.FAILOVER)
 
 
-def accept(tx: Transaction, actor: str, note: str | None) -> stops.Stop:
-    """Lets writes go on with the ledger as it is, and returns the stop that this lifts. Raises WrongState."""
-    tx.lock([_LOCK])
-    if (doubt := stops.ledger_doubt(tx)) is None:
-        raise WrongState("the ledger is not in doubt, so there is nothing to accept")
+def accept(tx: Transaction, actor: str, note: str | None) -> None:
+    """Lets writes go on with the ledger as it is. The caller holds LOCK."""
     stops.trust_ledger(tx, actor, note)
     _end_failover_wait(tx)
     shared_values.put(tx, _ACCEPTED, str(tx.now))
-    return doubt

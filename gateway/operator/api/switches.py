@@ -65,6 +65,7 @@ async def accept_ledger(request: ApiRequest) -> JsonObject:
     body, actor = await request.body(NoteBody), request.principal.name
 
     def accept(tx: Transaction) -> int:
+        tx.lock([continuity.LOCK])
         resolutions.require_allowed(actions.ACCEPT_LEDGER, resolutions.switch_causes(tx, None))
         since = next(stop.at for stop in stops.switches(tx) if stop.cause == stops.LEDGER_IN_DOUBT)
         continuity.accept(tx, actor, body.note)
