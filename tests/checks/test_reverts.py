@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.shop import VERIFY, open_shop, rules
-from tests.support.upstream import lose_request
+from tests.support.shop import VERIFY, open_shop, rules, until_it
+from tests.support.upstream import Gate, lose_request
 
 ORDER = {"id": 1}
 
@@ -66,3 +66,16 @@ async def test_probe_that_fails_frees_nothing_even_after_an_earlier_absence(gate
     gateways.clock.skip("2m")
 
     assert ((await agent.call("refund", ORDER)).verdict, upstream.count("refund")) == ("replayed", 1)
+
+
+async def test_missed_write_that_was_reverted_is_made_again(gateways, upstream, orders):
+    agent = await gateways.start(rules(VERIFY, "answer_within: 20ms"))
+    slow = upstream.next("refund", Gate())
+    first = await agent.call("refund", ORDER)
+    slow.open()
+    await until_it(agent, first.operation, check="confirmed")
+    orders[1] = {"status": "paid"}
+    gateways.clock.skip("10m")
+
+    patient = await gateways.start(rules(VERIFY))
+    assert ((await patient.call("refund", ORDER)).verdict, upstream.count("refund")) == ("executed", 2)

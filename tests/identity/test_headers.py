@@ -10,7 +10,7 @@ CHARGE = {"order": 7}
 ACCOUNT = {"Stripe-Account": "acct_a"}
 
 
-@pytest.mark.parametrize("header", ["Stripe-Account", "X-Tenant-Id", "OpenAI-Organization", "X-Goog-User-Project"])
+@pytest.mark.parametrize("header", ["Stripe-Account", "X-Azure-Tenant-Id", "Mcp-Project-Id", "X-Auth-Org-Id"])
 @pytest.mark.parametrize("names", [{}, {"key": "k"}, {"run": "r", "step": "s"}])
 async def test_each_account_gets_its_own_write(gateways, upstream, header, names):
     agent = await gateways.start("charge: {key: order}")
@@ -94,7 +94,7 @@ CREDENTIALS = """Authorization Cookie Cf-Access-Jwt-Assertion X-Forwarded-Access
     X-Amzn-Oidc-Data X-Amzn-Oidc-Accesstoken X-Goog-Iap-Jwt-Assertion X-Ms-Token-Aad-Id-Token X-Ms-Client-Principal
     X-Pomerium-Jwt-Assertion CF-Access-Client-Secret X-Api-Key Ocp-Apim-Subscription-Key Private-Token X-Vault-Token
     X-Amz-Security-Token X-Forwarded-Client-Cert X-Original-Authorization X-Auth apikey
-    Teleport-Jwt-Assertion""".split()
+    Teleport-Jwt-Assertion Mcp-Api-Key Mcp-Authorization X-SecretKey X-GitHub-PAT X-SSL-ClientCert X-Api-Keys""".split()
 
 
 async def test_no_credential_goes_upstream_whatever_the_request(gateways, upstream):
@@ -117,3 +117,19 @@ async def test_credential_that_the_policy_names_is_passed_on_and_tells_callers_a
     (seen,) = upstream.requests("charge")
     assert verdicts == ["executed", "replayed", "key_conflict"]
     assert (seen.headers["X-Forwarded-Access-Token"], "Cookie" in seen.headers) == ("a", False)
+
+
+@pytest.mark.parametrize(
+    ("setting", "verdicts", "sent"),
+    [
+        ("", ["denied"] * 2, []),
+        ("account_headers: X-Project-Key", ["executed"] * 2, ["a", "b"]),
+        ("ignore_headers: X-Project-Key", ["executed", "replayed"], [None]),
+    ],
+)
+async def test_header_that_may_be_a_credential_or_an_account_needs_the_policy(
+    gateways, upstream, setting, verdicts, sent
+):
+    agent = await gateways.start(upstream=setting)
+    found = [(await agent.call("charge", CHARGE, headers={"X-Project-Key": it})).verdict for it in "ab"]
+    assert (found, [seen.headers.get("X-Project-Key") for seen in upstream.seen]) == (verdicts, sent)

@@ -169,3 +169,66 @@ async def test_doubt_is_probed_only_at_its_own_server_under_whatever_name(gatewa
     open_shop(upstream)
     renamed = await gateways.start(file=configured(gateways, "store", rules(VERIFY)))
     await until_it(renamed, lost.operation, state="succeeded")
+
+
+@pytest.mark.sqlite
+async def test_project_keeps_its_ledger_when_another_has_one_for_the_same_server(serve, upstream, other):
+    await stop(await serve("old", other.url, "--ledger", "sqlite:///onceward.db"))
+    await write_both_kinds(first := await serve("new", shop=upstream.url), upstream)
+    await stop(first)
+    for url in (upstream.url, other.url):
+        await stop(await serve("old", url))
+
+    grown = await serve("new", mail=other.url, shop=upstream.url)
+    assert await retry_both_kinds(grown, path="/mcp/shop") == ("replayed", "outcome_unknown")
+
+
+@pytest.mark.sqlite
+async def test_ledger_whose_project_has_gone_is_named_and_not_made_again(serve, upstream, tmp_path):
+    await stop(await serve("old", upstream.url, "--ledger", "sqlite:///onceward.db"))
+    await write_both_kinds(first := await serve("old", upstream.url), upstream)
+    await stop(first)
+    shutil.move(tmp_path / "old", tmp_path / "moved")
+
+    with pytest.raises(AssertionError, match="whose folder has gone"):
+        await serve("elsewhere", upstream.url)
+    await stop(await serve("moved", upstream.url))
+    assert await retry_both_kinds(await serve("elsewhere", upstream.url)) == ("replayed", "outcome_unknown")
+    assert not (tmp_path / "old").exists()
+
+
+@pytest.mark.sqlite
+async def test_moved_upstream_does_not_join_its_old_address_to_the_new_one(serve, upstream, other):
+    async def charge(gateway, key):
+        verdict = (await gateway.call("charge", CHARGE, key=key)).verdict
+        await stop(gateway)
+        return verdict
+
+    await charge(await serve("project", upstream.url), "before")
+    await charge(await serve("project", shop=upstream.url), "before")
+    assert await charge(await serve("project", shop=other.url), "before") == "replayed"
+
+    await charge(await serve("project", upstream.url), "after")
+    assert await charge(await serve("project", shop=other.url), "after") == "executed"
+    assert await charge(await serve("project", other.url), "after") == "replayed"
+    assert (upstream.count("charge"), other.count("charge")) == (2, 1)
+
+
+@pytest.mark.sqlite
+async def test_upstream_that_moves_to_a_known_address_meets_the_operations_of_both(serve, upstream, other):
+    gateways = [await serve("a", shop=upstream.url), await serve("b", other.url)]
+    for key, gateway in enumerate(gateways):
+        await gateway.call("charge", CHARGE, key=key)
+        await stop(gateway)
+
+    moved = await serve("a", shop=other.url)
+    assert [(await moved.call("charge", CHARGE, key=key)).verdict for key in (0, 1)] == ["replayed"] * 2
+
+
+@pytest.mark.sqlite
+async def test_deleted_projects_results_do_not_go_to_another_account(serve, upstream, tmp_path):
+    for account in "ab":
+        gateway = await serve(account, shop=f"{{url: '{upstream.url}', headers: {{Authorization: Bearer {account}}}}}")
+        assert (await gateway.call("charge", CHARGE, key="k")).verdict == "executed"
+        await stop(gateway)
+        shutil.rmtree(tmp_path / account)

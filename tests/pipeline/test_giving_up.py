@@ -110,3 +110,25 @@ async def test_users_cancellation_never_cuts_short_what_must_not_happen_twice(ga
 
     assert ((await agent.call("pay", **names)).verdict, upstream.count("pay")) == ("replayed", 1)
     assert upstream.requests("notifications/cancelled") == []
+
+
+async def test_call_with_another_unfamiliar_header_is_held_once_and_shown_nothing(gateways, upstream):
+    agent = await gateways.start()
+    slow, call = await give_up_on(agent, upstream, "mail", {"text": "Hi"}, headers={"X-Shop": "a"})
+    slow.open()
+    await call
+
+    held, sent = [await agent.call("mail", {"text": "Bye"}, headers={"X-Shop": "b"}) for _ in range(2)]
+    assert (held.verdict, "Hi" in held.text, "done" in held.text) == ("already_applied", False, False)
+    assert sent.verdict == "executed"
+
+
+async def test_result_that_was_announced_long_ago_comes_with_a_note(gateways, upstream):
+    agent = await gateways.start("run_tests: {effect: repeatable, answer_within: 20ms}")
+    slow = upstream.next("run_tests", Gate())
+    assert (await agent.call("run_tests")).verdict == "in_progress"
+    slow.open()
+    await agent.until_state("succeeded")
+    gateways.clock.skip("20m")
+
+    assert "[onceward:replayed]" in (await agent.call("run_tests")).text

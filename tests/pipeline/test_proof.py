@@ -217,3 +217,21 @@ async def test_call_in_a_session_that_the_server_has_not_initialized_is_sent_aga
     await agent.call("pay", key="k", session="stale")
 
     assert ((await agent.call("pay", key="k", session="new")).verdict, upstream.count("pay")) == ("executed", 1)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        {"status": 403, "text": "<html>Blocked</html>", "headers": {"www-authenticate": "Bearer"}},
+        {"status": 404, "text": '{"jsonrpc":"2.0","id":null,"error":{"code":-32600,"message":"upstream timed out"}}'},
+    ],
+)
+async def test_proxys_page_that_borrows_a_servers_marks_proves_nothing(gateways, upstream, page):
+    async def commit_behind_the_page(seen):
+        seen.commit()
+        return web.Response(**page)
+
+    agent = await gateways.start()
+    upstream.always("pay", commit_behind_the_page)
+    assert [(await agent.call("pay", key="k")).verdict for _ in range(2)] == ["outcome_unknown"] * 2
+    assert upstream.count("pay") == 1
