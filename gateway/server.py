@@ -24,7 +24,7 @@ from gateway.db import shared_values
 from gateway.db.database import BadLedger, LedgerUnavailable
 from gateway.db.ledger import Ledger, database_at
 from gateway.db.migrate import migrate
-from gateway.fronts import connections, http
+from gateway.fronts import http
 from gateway.ledger import registration
 from gateway.ledger.replicas import Replica
 from gateway.operator.api import app as api_app
@@ -172,14 +172,14 @@ async def _serving(gateway: Gateway, monitor: Monitor, listener: socket.socket) 
             refusal = PlainTextResponse("the request is not valid HTTP/1.1", 400, {"connection": "close"})
             return refusal(scope, receive, send)
         if scope["path"] == http.PATH or scope["path"].startswith(f"{http.PATH}/"):
-            return http.serve(gateway, scope, receive, send, connections.wire_of(scope))
+            return http.serve(gateway, scope, receive, send)
         return routes(scope, receive, send)
 
-    open_connections: set[connections.Connection] = set()
+    open_connections: set[http.Connection] = set()
     logging.getLogger("uvicorn.error").addFilter(_is_not_about_upgrades)
     options = uvicorn.Config(
         app,
-        http=cast(type[asyncio.Protocol], partial(connections.Connection, open_connections)),
+        http=cast(type[asyncio.Protocol], partial(http.Connection, open_connections)),
         h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
         interface="asgi3",
         ws="none",
@@ -188,7 +188,7 @@ async def _serving(gateway: Gateway, monitor: Monitor, listener: socket.socket) 
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=connections.IDLE_SECONDS,
+        timeout_keep_alive=http.IDLE_SECONDS,
         timeout_graceful_shutdown=3,
         ssl_certfile=tls.cert if tls else None,
         ssl_keyfile=tls.key if tls else None,
@@ -199,7 +199,7 @@ async def _serving(gateway: Gateway, monitor: Monitor, listener: socket.socket) 
         raise CannotStart(
             f"cannot use the certificate and key under tls: {error.strerror} (both must be PEM, and a pair)"
         ) from None
-    gateway.spawn(connections.close_stalled(open_connections))
+    gateway.spawn(http.close_stalled(open_connections))
     server = _Server(options)
     serving = asyncio.create_task(server.serve([listener]))
     while not (server.started or serving.done()):

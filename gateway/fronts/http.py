@@ -1,17 +1,24 @@
-"""The MCP endpoint. Parses and authenticates each request, and hands it to the pipeline."""
+"""The MCP endpoint: hands each HTTP request to the pipeline, writes its answer, and cuts off stalled callers."""
 
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import h11
 from mcp_types import INVALID_REQUEST
 from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gateway.auth.authentication import Denied
 from gateway.config.config import Principal
-from gateway.fronts.connections import Wire
-from gateway.fronts.http_client import HttpClient
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.handle import handle
-from gateway.pipeline.request import HungUp, Request
+from gateway.pipeline.request import JSON, Body, Client, HungUp, Request
 from gateway.protocol import headers as http
 from gateway.protocol import jsonvalue, messages
+from gateway.protocol.headers import RawHeaders
 from gateway.protocol.messages import Message, Rejected
 from gateway.telemetry import logs
 from gateway.upstreams.upstream import Upstream
@@ -20,11 +27,32 @@ PATH = "/mcp"
 
 _NO_MESSAGE = Message(b"", {}, None, None, {}, {})
 
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_PIECE_BYTES = 128 * 1024
 
-async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send, wire: Wire) -> None:
-    client = HttpClient(receive, send, wire)
+IDLE_SECONDS = 75
+"""Longer than clients keep an idle connection, so that it is never the gateway that closes one just as it is reused."""
+STALL_SECONDS = 30.0
+STALL_SECONDS_WHEN_FULL = 2.0
+MAX_HELD_BYTES = 128 * 1024 * 1024
+"""Once unfinished requests and answers hold more than this together, the large ones get the shorter time."""
+CHECK_SECONDS = 0.5
+
+_PROGRESS_BYTES = 32 * 1024
+"""Moving fewer than this is no progress, or a byte now and then would keep a connection for ever."""
+_MAX_PIPELINED_BYTES = 64 * 1024
+_MAX_UNSENT_IN_KERNEL = 128 * 1024
+CONNECTION_KEY = "onceward.connection"
+
+# What a connection may be waiting for, in the words of the log.
+_READER, _SENDER, _NEXT_REQUEST = "did not read its answer", "did not finish its request", "sent no request"
+
+
+async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
+    connection: Connection = scope["state"][CONNECTION_KEY]
+    client = HttpClient(receive, send, connection)
     gateway.callers.add(client)
-    wire.on_hangup.add(client.hang_up)
+    connection.on_hangup.add(client.hang_up)
     try:
         await handle(gateway, await _accept(gateway, scope, client), client)
     except HungUp:
@@ -35,13 +63,13 @@ async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send, wi
         await client.send_message(jsonvalue.encode(rejection.response), rejection.status, rejection.headers)
     finally:
         gateway.callers.discard(client)
-        wire.on_hangup.discard(client.hang_up)
+        connection.on_hangup.discard(client.hang_up)
         if client.streaming:
             await client.end_stream()
 
 
-async def _accept(gateway: Gateway, scope: Scope, client: HttpClient) -> Request:
-    """Raises Rejected."""
+async def _accept(gateway: Gateway, scope: Scope, client: "HttpClient") -> Request:
+    """Authenticates the caller and parses its request. Raises Rejected."""
     headers, method = http.fold(scope["headers"]), scope["method"]
     access, agent = gateway.access, await _authenticate(gateway, scope, headers)
     if method not in ("POST", "GET", "DELETE"):
@@ -97,3 +125,206 @@ def _upstream_at(gateway: Gateway, agent: Principal, path: str) -> Upstream:
     if not agent.grant.has_upstream(name):
         raise Rejected(403, messages.NOT_ALLOWED, f"{agent.name} may not use the upstream {name}")
     return gateway.upstreams[name]
+
+
+class HttpClient(Client):
+    """The caller's side of one HTTP request: its body, its answer, and its hanging up."""
+
+    def __init__(self, receive: Receive, send: Send, connection: "Connection") -> None:
+        super().__init__()
+        self._connection = connection
+        self._receive = receive
+        self._send = send
+        self._writing = False
+
+    async def body(self, largest: int) -> bytes:
+        """Raises Rejected or HungUp."""
+        chunks, size = [], 0
+        while True:
+            event = await self._receive()
+            if event["type"] == "http.disconnect":
+                raise HungUp
+            chunks.append(event.get("body", b""))
+            if (size := size + len(chunks[-1])) > largest:
+                raise Rejected(
+                    413, INVALID_REQUEST, f"the body is larger than the limit of {largest} bytes (limits.request_size)"
+                )
+            if not event.get("more_body"):
+                return b"".join(chunks)
+
+    def hang_up(self) -> None:
+        self.gone = self._writing or not self.answered
+        self._interrupt()
+
+    async def respond(self, status: int, headers: RawHeaders, body: Body, media_type: bytes = JSON) -> None:
+        size = len(body) if isinstance(body, bytes) else sum(map(len, body))
+        headers = [header for header in headers if header[0] != b"content-type"]
+        if size:
+            headers.append((b"content-type", media_type))
+        if status not in (204, 304):
+            headers.append((b"content-length", b"%d" % size))
+        self.answered = True
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._write(body, last=True)
+
+    async def open_stream(self, headers: RawHeaders | None = None) -> None:
+        if not self.streaming:
+            self.streaming = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers or _STREAM_HEADERS})
+
+    async def emit(self, events: Body) -> None:
+        await self._write(events, last=False)
+
+    async def end_stream(self, last: Body = b"") -> None:
+        if self.streaming and not self.answered:
+            self.answered = True
+            await self._write(last, last=True)
+
+    async def _write(self, body: Body, *, last: bool) -> None:
+        """A large body goes out no faster than it is read. A caller that leaves before its end is `gone`."""
+        texts = [body] if isinstance(body, bytes) else body
+        self._writing = True
+        if (size := sum(map(len, texts))) <= _PIECE_BYTES:
+            await self._send({"type": "http.response.body", "body": b"".join(texts), "more_body": not last})
+        else:
+            await self._write_large(texts, size, last=last)
+        self._writing = False
+
+    async def _write_large(self, texts: list[bytes], size: int, *, last: bool) -> None:
+        self._connection.answer_bytes = size
+        try:
+            for piece in _in_pieces(texts):
+                if self.gone:
+                    return
+                size -= len(piece)
+                await self._send({"type": "http.response.body", "body": piece, "more_body": bool(size) or not last})
+                if size:
+                    await asyncio.sleep(0)
+        except asyncio.CancelledError:
+            # Nothing can follow half a message.
+            self._connection.transport.abort()
+            self.gone = True
+            raise
+        finally:
+            self._connection.answer_bytes = 0
+
+
+def _in_pieces(texts: list[bytes]) -> Iterator[bytes]:
+    waiting = bytearray()
+    for text in texts:
+        for start in range(0, len(text), _PIECE_BYTES):
+            if len(waiting) >= _PIECE_BYTES:
+                yield bytes(waiting)
+                waiting.clear()
+            waiting += text[start : start + _PIECE_BYTES]
+    yield bytes(waiting)
+
+
+class Connection(asyncio.Protocol):
+    """Passes a socket's events on to uvicorn, and adds what ASGI lacks: every hang-up, and the caller's progress.
+
+    It uses uvicorn's h11 protocol. The httptools one drops the body of a request that offers an upgrade, and gives a
+    write's answer up for a 400 when a stray byte follows the write.
+    """
+
+    def __init__(self, open_connections: set["Connection"], *, app_state: dict[str, Any], **options: Any) -> None:
+        self.on_hangup: set[Callable[[], None]] = set()
+        """A hang-up that came before its listener shows when the request's body is read."""
+        self.answer_bytes = 0
+        """The size of the large answer that is being sent, if any."""
+        self.waiting_for: str | None = None
+        self.stalled_seconds = 0.0
+        self._open_connections = open_connections
+        self._http = H11Protocol(app_state=app_state | {CONNECTION_KEY: self}, **options)
+        self._writing_paused = False
+        self._request_bytes = self._moved_bytes = self._buffered_bytes = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._open_connections.add(self)
+        self._http.connection_made(self.transport)
+        # The kernel would take megabytes of an answer that nobody reads, and the answer would count as heard.
+        with contextlib.suppress(OSError):
+            tcp = transport.get_extra_info("socket")
+            tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_IN_KERNEL)
+
+    def data_received(self, data: bytes) -> None:
+        parser = self._http.conn
+        if parser.their_state is h11.MUST_CLOSE:
+            # After the last request, uvicorn would answer any byte with a 400 in place of that request's answer.
+            return
+        self._http.data_received(data)
+        if parser.their_state in (h11.IDLE, h11.SEND_BODY):
+            self._request_bytes += len(data)
+            self._moved_bytes += len(data)
+            return
+        self._request_bytes = 0
+        if not self._writing_paused:
+            self._note_progress()
+        # uvicorn stops reading at a large body and at a pipelined request, and so would not see the caller hang up.
+        if len(parser.trailing_data[0]) <= _MAX_PIPELINED_BYTES:
+            self.transport.resume_reading()
+        else:
+            self.transport.pause_reading()
+
+    def pause_writing(self) -> None:
+        self._writing_paused = True
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._writing_paused = False
+        self._note_progress()
+        self._http.resume_writing()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._open_connections.discard(self)
+        self._http.connection_lost(error)
+        while self.on_hangup:
+            self.on_hangup.pop()()
+
+    @property
+    def held_bytes(self) -> int:
+        """The memory that cutting the caller off would free."""
+        return max(self.answer_bytes, self._buffered_bytes) if self.waiting_for == _READER else self._request_bytes
+
+    def check_progress(self) -> None:
+        """Checks are counted, not seconds, so that a pause of the gateway's own is not held against the caller."""
+        parser, before = self._http.conn, (self.waiting_for, self._buffered_bytes)
+        self._buffered_bytes = self.transport.get_write_buffer_size() if self._writing_paused else 0
+        self._moved_bytes += max(before[1] - self._buffered_bytes, 0)
+        if self._writing_paused:
+            self.waiting_for = _READER
+        elif parser.their_state is h11.IDLE and not parser.trailing_data[0]:
+            self.waiting_for, self._request_bytes = _NEXT_REQUEST, 0
+        else:
+            self.waiting_for = _SENDER if parser.their_state in (h11.IDLE, h11.SEND_BODY) else None
+        if self.waiting_for != before[0] or self._moved_bytes >= _PROGRESS_BYTES:
+            self._note_progress()
+        else:
+            self.stalled_seconds += CHECK_SECONDS
+
+    def _note_progress(self) -> None:
+        self.stalled_seconds, self._moved_bytes = 0, 0
+
+
+async def close_stalled(open_connections: set[Connection]) -> None:
+    """Runs until cancelled. uvicorn has no timeout for a request, for an answer, or for a connection's first byte."""
+    while True:
+        await asyncio.sleep(CHECK_SECONDS)
+        with logs.surviving("connection_check_failed"):
+            _check_all(open_connections)
+
+
+def _check_all(open_connections: set[Connection]) -> None:
+    for connection in open_connections:
+        connection.check_progress()
+    total = sum(connection.held_bytes for connection in open_connections)
+    for connection in list(open_connections):
+        waiting_for, seconds, held = connection.waiting_for, connection.stalled_seconds, connection.held_bytes
+        limit = STALL_SECONDS_WHEN_FULL if total > MAX_HELD_BYTES and held > _PROGRESS_BYTES else STALL_SECONDS
+        if waiting_for == _NEXT_REQUEST and seconds >= IDLE_SECONDS:
+            connection.transport.abort()
+        elif waiting_for in (_READER, _SENDER) and seconds >= limit:
+            logs.warning("caller_too_slow", cause=f"it {waiting_for} for {seconds:g} s", bytes=held)
+            connection.transport.abort()
+            total -= held

@@ -8,7 +8,6 @@ from gateway.auth.authentication import Authenticator
 from gateway.background import reconciler, retention
 from gateway.db.database import LedgerUnavailable
 from gateway.fronts import http
-from gateway.fronts.connections import Wire
 from gateway.ledger.replicas import Replica
 from gateway.pipeline.gateway import Gateway
 from tests.simulator.calls import Answer
@@ -97,7 +96,7 @@ class Connection:
         self._status = None
         self._hung_up = host.process.create_future()
         self._hung_up.add_done_callback(self._lost)
-        self._wire = Wire()
+        self.on_hangup = set()
         headers = HEADERS | headers | {"host": "127.0.0.1", "authorization": f"Bearer {principal}"}
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         host.connections.append(self)
@@ -111,7 +110,7 @@ class Connection:
             self.answer.set_result(answer)
 
     async def _serve(self, scope):
-        await http.serve(self._host.gateway, scope, self._receive, self._send, self._wire)
+        await http.serve(self._host.gateway, scope | {"state": {http.CONNECTION_KEY: self}}, self._receive, self._send)
 
     async def _receive(self):
         return {"type": "http.request", "body": self._body}
@@ -119,7 +118,8 @@ class Connection:
     def _lost(self, _):
         if self._request and self._status is None:
             self._request.hung_up = True
-        self._wire.lose()
+        while self.on_hangup:
+            self.on_hangup.pop()()
 
     async def _send(self, event):
         world, request = self._world, self._request
