@@ -1,4 +1,4 @@
-"""What one tools/call tells the gateway about its run."""
+"""A write as the decision table sees it: its intent, its rule and its identities, and the run that it is made in."""
 
 import dataclasses
 import functools
@@ -31,7 +31,7 @@ _UNNAMED_RUN = re.compile(rf"{UNNAMED}_[0-9A-Z]{{26}}")
 
 
 def as_named(run: str | None) -> str | None:
-    """A caller that passes back the name which a receipt gave to its unnamed run has still named none."""
+    """The run's name, or None for an unnamed run, even if the caller passes back the name from a receipt."""
     return None if run and _UNNAMED_RUN.fullmatch(run) else run
 
 
@@ -50,7 +50,7 @@ class RunContext(Struct, frozen=True, gc=False):
     """The id of the caller's own trace, whose spans belong to this run."""
     allowance: Allowance = _NO_LIMITS
     observing: bool = False
-    """No limit will really stop it."""
+    """The call is in observe mode, so no limit will really stop it."""
 
     @property
     def key(self) -> tuple[str, str | None, str]:
@@ -58,7 +58,7 @@ class RunContext(Struct, frozen=True, gc=False):
 
 
 def _blocks_forwarded_key(arguments: JsonObject, path: ArgumentPath) -> str | None:
-    """The argument on the way to the key that cannot hold one."""
+    """The argument on the path to the forwarded key that is not an object, if there is one."""
     for depth, name in enumerate(path[:-1], 1):
         inner = arguments.get(name)
         if not isinstance(inner, dict | None):
@@ -103,12 +103,12 @@ def has_business_key(operation: Operation) -> bool:
 
 
 def outlives_its_rule(operation: Operation) -> bool:
-    """Of one that is open. The others were harmless to repeat, or normal to, under the rule that made them."""
+    """Whether an open operation must still stop its retries after its rule is edited. Others are harmless to repeat."""
     return operation.state not in UNSENT and (operation.never_twice or has_business_key(operation))
 
 
 def rule_changed(named: Rule, earlier: Operation, arguments: JsonObject, run: str | None) -> bool:
-    """Whether today's rule would give that call another shape than it had. If not, it is only another case."""
+    """Whether today's rule would identify the earlier call differently than its own rule did."""
     try:
         return shape_of(named.for_call(arguments, earlier.principal, run)) != earlier.shape
     except CannotEvaluate:
@@ -132,7 +132,7 @@ def same_business_key(intent: Intent, rule: Rule, earlier: Operation, arguments:
 
 
 def _as_made(intent: Intent, earlier: Operation, arguments: JsonObject, run: str | None) -> Intent:
-    """The earlier call, as if it had been to this one's account. The table compares their headers."""
+    """The earlier call's intent, in this call's account. The table compares their headers separately."""
     alias = Alias(earlier.principal, earlier.server, intent.account, run)
     return Intent(earlier.principal, earlier.upstream, earlier.tool, arguments, run, alias=alias)
 
@@ -166,7 +166,7 @@ def _aliases_of(intent: Intent) -> Iterator[Intent]:
 
 
 def _accounts(intent: Intent) -> list[Pairs]:
-    """Each set of its headers that an earlier policy may have taken for the account."""
+    """Each subset of the call's headers that an earlier policy may have taken for the account."""
     headers = intent.headers.used_as(Use.ACCOUNT, Use.IGNORED)
     if len(headers) > _MOST_HEADERS:
         return list(dict.fromkeys([intent.account, ()]))
@@ -187,7 +187,7 @@ class Leg(Struct, frozen=True, gc=False):
     answers: bytes
     """The digest of its requestState, or of the lack of one."""
     identity: Identity | None
-    """Only a leg with a requestState can be told from every other."""
+    """None for a leg with no requestState, which cannot be told from another such leg."""
 
 
 class Call(Struct, frozen=True, gc=False):
@@ -213,7 +213,7 @@ class Call(Struct, frozen=True, gc=False):
 
     @property
     def bindable(self) -> list[Identity]:
-        """The identities that name one operation at a time. Identical calls of a tool that is not `once` are many."""
+        """The identities that name one operation at a time. An inferred one does so only for a `once` tool."""
         identities = [] if self.inferred and self.rule.effect is not Effect.ONCE else [self.primary]
         return identities + [other for other in (self.business, self.across_chats) if other]
 

@@ -40,9 +40,9 @@ MISSED_ANSWER_WAITS = DAY
 
 class Action(StrEnum):
     SEND = auto()
-    """As a new operation, or as the held one that it names."""
+    """Send the call as a new operation, or as the held operation that the decision names."""
     HOLD = auto()
-    """Until a person approves."""
+    """Hold the call until a person approves it."""
     SHADOW = auto()
     """Record it, and send nothing."""
     PREFLIGHT = auto()
@@ -113,7 +113,7 @@ _OTHERS = {
 
 
 class Match(Struct, frozen=True, gc=False):
-    """An earlier operation, and the identity through which the call meets it, as that was bound."""
+    """An earlier operation, and the identity under which the call found it."""
 
     identity: Identity
     operation: Operation
@@ -134,11 +134,11 @@ class History(Struct, frozen=True, gc=False):
     arrived: int
     """When the call was first decided."""
     bound: Sequence[Match] = ()
-    """By the call's own identities, its primary one first."""
+    """The operations that the call's own identities are bound to, the primary identity's first."""
     open: Sequence[Match] = ()
-    """Identical content that is in flight or missed."""
+    """Operations with identical content that are in flight, or whose answer was missed."""
     asking: Sequence[Operation] = ()
-    """Identical content that awaits the leg which this call carries."""
+    """Operations with identical content that await the leg which this call carries."""
     carried: Sequence[Match] = ()
     """Unresolved operations that an earlier policy made, and that this call repeats."""
     foreign: frozenset[bytes] = frozenset()
@@ -151,7 +151,7 @@ class Decision(Struct, frozen=True, gc=False):
     """The operation that the call is taken to be. Its identities are bound to it."""
     refusal: Refusal | None = None
     repeat: bool = False
-    """The run had not missed this answer, so it is told that nothing was done again."""
+    """The caller may have had this answer before, and is told that nothing was done again."""
     protected_until: int | None = None
 
     @property
@@ -160,7 +160,7 @@ class Decision(Struct, frozen=True, gc=False):
 
     @property
     def is_on_its_way(self) -> bool:
-        """It sends, or nothing refuses it and it waits for something first."""
+        """Whether the call is sent, or is only waiting for something before it can be."""
         return self.sends or self.action in (Action.PREFLIGHT, Action.HOLD, Action.WAIT, Action.SHADOW)
 
     @property
@@ -183,7 +183,7 @@ class Decision(Struct, frozen=True, gc=False):
 
     @property
     def in_a_word(self) -> str:
-        """For one that does not send."""
+        """The receipt's word for a decision that does not send."""
         if self.refusal:
             return self.refusal.cause.reason
         if self.action is Action.HOLD:
@@ -311,7 +311,7 @@ def may_resend(call: Call, operation: Operation, now: int) -> bool:
 
 
 def unprotected(original: Call, matched: Decision, now: int) -> Decision | None:
-    """A second send carries the first one's arguments, so it is their case of the rule that must make it harmless."""
+    """Refuses a resend that the first send's arguments, which are what would go out, do not make harmless."""
     earlier = matched.operation if matched.action is Action.RESEND else None
     return (
         outcome_for(original, earlier, now, repeat=False)
@@ -344,14 +344,14 @@ def outcome_for(call: Call, operation: Operation, now: int, *, repeat: bool) -> 
 
 
 def without_result(operation: Operation) -> Refusal:
-    """What is said of an operation that has ended, where no result is stored."""
+    """The refusal for an operation that has ended with no stored result."""
     causes = {State.UNKNOWN: Cause.REPLY_LOST, State.NOT_APPLIED: Cause.NOT_APPLIED}
     expired = operation.pruned or operation.has_result
     return Refusal(causes.get(operation.state, Cause.RESULT_EXPIRED if expired else Cause.ALREADY_APPLIED), operation)
 
 
 def lost_reply(call: Call, operation: Operation, now: int) -> Cause:
-    """The advice depends on what the next identical call will get."""
+    """The cause to give for an unknown operation. Its advice depends on what the next identical call will get."""
     if operation.effect is call.rule.effect is Effect.IDEMPOTENT:
         return Cause.REPLY_LOST_HARMLESS
     if not call.bindable and operation.effect is not Effect.ONCE:
@@ -371,7 +371,7 @@ def _lapsed(found: Match, now: int) -> bool:
 
 
 def _match_leg(call: Call, leg: Leg, history: History) -> Decision | None:
-    """None for a call that volunteers input which nothing asked for: that is an ordinary call."""
+    """Decides a further leg. None if nothing asked for its input, which makes it an ordinary call."""
     taken = [found for found in history.bound if by_table(call, found, history).action is not Action.SEND]
     sent_before = next((found for found in taken if found.identity.kind is IdentityKind.LEG), None)
     own = {found.operation.id for found in taken if found.identity.kind is not IdentityKind.LEG}

@@ -62,7 +62,7 @@ class Intent(Struct, frozen=True, gc=False):
     key: str | None = None
     step: str | None = None
     undoes: str | None = None
-    """The operation that it compensates. Only the gateway's own calls have one."""
+    """The operation that this call compensates. Only the gateway's own calls have one."""
     shadow: bool = False
     server: str = ""
     """The upstream's id in the ledger. Empty where there is no ledger."""
@@ -70,7 +70,7 @@ class Intent(Struct, frozen=True, gc=False):
     former_names: tuple[FormerName, ...] = ()
     former_servers: tuple[FormerName, ...] = ()
     in_chat: bool = False
-    """Its run is a client's conversation, which the caller did not name."""
+    """The run is a client's conversation, which the caller did not name."""
     thread: str | None = None
     """A subagent's own part of that conversation."""
     alias: Alias | None = None
@@ -93,7 +93,7 @@ class Intent(Struct, frozen=True, gc=False):
 
     @property
     def target(self) -> Json:
-        """Where its effect lands: the server, and the account there if a header picks one."""
+        """Where the effect lands: the server, and the account there if a header picks one."""
         return [self.server_id, dict(self.account)] if self.account else self.server_id
 
     @property
@@ -113,7 +113,7 @@ def addressed(intent: Intent, upstream: UpstreamConfig, headers: Mapping[str, st
 
 
 class MissingKeyPart(Exception):
-    """Its text names the part."""
+    """An argument of the business key is missing. The exception's text names it."""
 
 
 def digest(*parts: Json) -> bytes:
@@ -140,7 +140,7 @@ def primary(intent: Intent, rule: Rule, content: bytes) -> Identity:
 
 
 def across_chats(intent: Intent, rule: Rule, content: bytes) -> Identity | None:
-    """Only a run that the caller names starts afresh, so a call in a chat is also what it would be with no run."""
+    """The identity that a call in a chat would have with no run. Only a run that the caller names starts afresh."""
     if not intent.in_chat or intent.key is not None or rule.effect is not Effect.ONCE:
         return None
     if intent.step is None and rule.scope is Scope.PRINCIPAL:
@@ -155,7 +155,7 @@ def step(intent: Intent, content: bytes, *, alone: bool) -> Identity:
 
 
 def business(intent: Intent, rule: Rule, key: BusinessKey) -> Identity:
-    """Raises MissingKeyPart."""
+    """The identity from the policy's `key`. Raises MissingKeyPart."""
     values = [key_value(part, intent) for part in key.parts]
     if key.compare is None:
         compared: Json = without(intent.arguments, rule.ignore)
@@ -178,7 +178,7 @@ def task_digest(upstream: str, task_id: str) -> bytes:
 
 
 def value_of(part: ArgumentPath | Expression, intent: Intent) -> Json:
-    """None if it is missing, or cannot be evaluated."""
+    """The value of an argument or an expression. None if it is missing, or cannot be evaluated."""
     if isinstance(part, tuple):
         return value_at(intent.arguments, part)
     try:
@@ -188,7 +188,7 @@ def value_of(part: ArgumentPath | Expression, intent: Intent) -> Json:
 
 
 def key_value(part: ArgumentPath | Expression, intent: Intent) -> Json:
-    """Raises MissingKeyPart."""
+    """One part of a business key. Raises MissingKeyPart."""
     if (value := value_of(part, intent)) is None:
         raise MissingKeyPart(spelled(part))
     # Servers take 7 and "7" for the same order, so the two must meet under one key.
@@ -196,7 +196,7 @@ def key_value(part: ArgumentPath | Expression, intent: Intent) -> Json:
 
 
 def value_at(arguments: JsonObject, path: ArgumentPath) -> Json:
-    """None if it is missing. An argument whose own name has the dots comes first."""
+    """The argument at a dotted path, or None. An argument whose own name has the dots is preferred."""
     if (name := ".".join(path)) in arguments:
         return arguments[name]
     inner = arguments.get(path[0])

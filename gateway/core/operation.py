@@ -30,7 +30,7 @@ PROBED = (State.SUCCEEDED, State.ERRORED, State.UNKNOWN)
 """The states in which a probe has something to say."""
 UNSENT = (State.HELD, State.DENIED)
 HOPEFUL_PROBES = 10
-"""After this many looks in the background, callers are no longer told that a probe may settle it."""
+"""After this many probes in the background, callers are no longer told that a probe may settle the operation."""
 
 _UNENDED = (State.SENT, State.AWAITING_INPUT, *UNSENT)
 _COLLECTABLE = (State.SUCCEEDED, State.ERRORED, State.UNKNOWN)
@@ -76,7 +76,7 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
     content: bytes
     identity: bytes
     shape: str
-    """What its rule said about identity."""
+    """What its rule said about identity (the effect, `ignore` and `key`), as JSON."""
     on_unknown: OnUnknown
     window: int | None
     """How long a repeat is stopped, or None for good."""
@@ -89,7 +89,7 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
     """Names by role, as JSON."""
     undoes: str | None = None
     forwarded: str | None = None
-    """Where its key went to the upstream."""
+    """The argument or header in which its idempotency key went to the upstream."""
     first_sent_at: int = 0
 
     state: State
@@ -104,7 +104,7 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
     attempt: str
     sent_at: int
     fallback: State
-    """Where it stands if the latest attempt turns out to have had no effect."""
+    """The state to go back to if the latest attempt turns out to have had no effect."""
     session: bytes
     request: str
     """The JSON-RPC id of the latest attempt, as JSON."""
@@ -115,7 +115,7 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
     probed: bool = False
     """Its rule has `verify` or `expect`."""
     gate: bool = False
-    """Its run's next write waits until its real change has been held against the planned one."""
+    """The run's next write waits until this one's real change has been compared with the planned one."""
     checked: Verification = Verification.UNCHECKED
     accepted_by: str | None = None
     due_at: int | None = None
@@ -127,7 +127,7 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
     heard: bool = False
     """A caller has had its present outcome."""
     maybe_heard: bool = False
-    """A caller was waiting on a replica that lost its lease. It may have had the outcome unrecorded."""
+    """A caller was waiting on a replica that lost its lease, and may have had the outcome unrecorded."""
     cancelled: bool = False
     """The user cancelled it, so no later call is its retry."""
     invited: int = 0
@@ -160,12 +160,12 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
 
     @property
     def being_delivered(self) -> bool:
-        """It has an outcome, and whether its caller gets it will be known in a moment."""
+        """The operation has an outcome, and whether its caller gets that will be known in a moment."""
         return self.state is not State.SENT and self.waiting and not self.heard
 
     @property
     def open(self) -> bool:
-        """Whether an identical call may have to find it without sharing an identity with it."""
+        """Whether an identical call must be able to find the operation by content alone, with no shared identity."""
         if self.state in _UNENDED:
             return True
         # A restarted agent that meets the doubt takes it into its new run, so that rewording is held back there too.

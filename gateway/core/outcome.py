@@ -1,4 +1,4 @@
-"""How an attempt ended, judged from what the upstream answered."""
+"""How an attempt ended, judged from the upstream's answer and by the policy's `no_effect` and `released_by`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Outcome(Struct, frozen=True, gc=False):
     expects: bytes | None = None
     task: bytes | None = None
     tools_own: bool = True
-    """False for an error that may be about fetching the tool's answer, and not be that answer."""
+    """False for an error in fetching a task's result, which is not the tool's own answer."""
     wording: Wording | None = None
     """The error is worded as an SDK's refusal. It has no effect only once that has been checked."""
     ends_legs: bool = False
@@ -118,7 +118,7 @@ def with_no_effect(intent: Intent, rule: Rule, operation: Operation, outcome: Ou
 
 @dataclass(frozen=True, slots=True)
 class Releaser:
-    """A successful call, able to say which earlier operations it undid."""
+    """A successful call of a tool that some rule's `released_by` names. It tells which earlier operations it undid."""
 
     tool: str
     headers: CallerHeaders

@@ -68,7 +68,7 @@ _NOT_INITIALIZED = re.compile(
 
 
 def wording_of(response: JsonObject, tool: str) -> Wording | None:
-    """For a tool's error, or a JSON-RPC error."""
+    """Which SDK refusal a tool's error or a JSON-RPC error is worded as, if any."""
     if says_not_initialized(response):
         return Wording.NOT_INITIALIZED
     error = as_object(response.get("error"))

@@ -272,7 +272,7 @@ class Cause(Enum):
 
 _HAND_OFFS = ("outcome_unknown", "approval_required", "approval_denied")
 ORDERED = (Cause.STOPPED, Cause.RUN_UNDONE)
-"""What an operator has ordered, which holds in every mode."""
+"""The refusals that an operator has ordered. They hold in every mode."""
 CONFLICTS = (Cause.KEY_CONFLICT, Cause.STEP_CONFLICT, Cause.BUSINESS_CONFLICT)
 
 
@@ -295,7 +295,7 @@ class Refusal:
 
     @property
     def counts_as_loop(self) -> bool:
-        """Not if it invites a retry, or comes from a limit that has stopped the run already."""
+        """False for a refusal that invites a retry, or comes from a limit that has stopped the run already."""
         halts = self.cause in (Cause.BUDGET, Cause.LEDGER_IN_DOUBT) or self.cause.reason == Cause.STOPPED.reason
         return self.retry != _LATER and not halts
 

@@ -44,7 +44,7 @@ _SENT_IN_SESSION = Statement(
 
 
 class Waiter(Struct, frozen=True, gc=False):
-    """One request from one caller. If it is sent, its id also names that attempt."""
+    """One request from one client. If the request is sent, this id also names that attempt."""
 
     id: str
     replica: str
@@ -64,7 +64,7 @@ def add(tx: Transaction, operation: Operation, waiter: Waiter) -> None:
 
 
 def leave(tx: Transaction, operation: Operation, waiter: Waiter, *, invited: bool = False) -> bool:
-    """The caller went without the outcome. `invited`: it was told to call again. False if it had cancelled."""
+    """A client went without the outcome. `invited`: it was told to call again. False if it had cancelled."""
     waited = tx.run(_REMOVE, operation=operation.id, id=waiter.id) > 0
     if waited and invited:
         invite(tx, operation)
@@ -74,7 +74,7 @@ def leave(tx: Transaction, operation: Operation, waiter: Waiter, *, invited: boo
 
 
 def note_missed(tx: Transaction, operation_id: str) -> None:
-    """After a waiter has gone without the outcome."""
+    """Raises the holds of an operation whose last waiter has gone without the outcome."""
     operation = ledger_operations.reread(tx, ledger_operations.require(tx, operation_id))
     if operation.missed and operation.state in (State.SENT, State.SUCCEEDED, State.ERRORED):
         holds.raise_for_missed(tx, operation)
@@ -85,7 +85,7 @@ def invite(tx: Transaction, operation: Operation) -> None:
 
 
 def delivered(tx: Transaction, told: Operation, waiter: Waiter) -> None:
-    """The caller was given the outcome. That counts for nothing if it had cancelled, and so was not listening."""
+    """Records that the client was given the outcome, unless it had cancelled and so was not listening."""
     if tx.run(_REMOVE, operation=told.id, id=waiter.id):
         # A sender that waited for its first answer to the end has caused no hold.
         heard(tx, told, may_hold=told.revision > 1 or told.attempt != waiter.id)

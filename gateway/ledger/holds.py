@@ -47,7 +47,7 @@ def raise_all(tx: Transaction, operation: Operation) -> None:
 
 
 def raise_for_missed(tx: Transaction, operation: Operation) -> None:
-    """A caller that gave up may send it again in other words. An operation that has been unknown holds more."""
+    """Holds the tool in the operation's runs, since a caller that gave up may send the call again in other words."""
     if operation.effect is not Effect.ONCE or operation.undoes or operation.on_unknown is OnUnknown.CONTINUE:
         return
     raised = {bytes(scope) for (scope,) in tx.rows(_RAISED, operation=operation.id)}

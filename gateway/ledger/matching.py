@@ -1,4 +1,4 @@
-"""Operations that were made under another rule than their tool has now."""
+"""Finds the earlier operations that a call may be repeating, and binds the call's identities to its operation."""
 
 import operator
 from collections.abc import Sequence
@@ -85,7 +85,7 @@ def _repeats_under_other_ignore(tx: Transaction, call: Call, earlier: Operation)
 
 
 def unresolved_tools(tx: Transaction) -> set[tuple[str, str]]:
-    """Each with its server's id."""
+    """The server's id and the tool of each unresolved operation that must outlive its rule."""
     return {(server, tool) for server, tool in tx.rows(_UNRESOLVED)}
 
 
@@ -214,7 +214,7 @@ def look_up(tx: Transaction, call: Call, run: str, arrived: int | None) -> Histo
 
 
 def _step_twin(tx: Transaction, call: Call, run: str) -> list[Match]:
-    """The same call in the same step, from when the rule allowed a step one call where it now allows many, or back."""
+    """The same call in the same step, from before `many_per_step` or the effect was edited."""
     if call.primary.kind is not IdentityKind.STEP:
         return []
     twin = step(call.intent, call.content, alone=not call.rule.alone_in_step)
@@ -223,13 +223,13 @@ def _step_twin(tx: Transaction, call: Call, run: str) -> list[Match]:
 
 
 def gating(tx: Transaction, run: str) -> Operation | None:
-    """A write of this run whose real change has yet to be held against its planned one."""
+    """A write of this run whose real change has yet to be compared with its planned one."""
     row = tx.row(_GATING, run=run)
     return operations.from_row(row) if row else None
 
 
 def holding(tx: Transaction, call: Call, run: str) -> list[Operation]:
-    """The oldest first."""
+    """The operations whose holds cover this call, the oldest first."""
     return [operations.from_row(row) for row in sorted(tx.rows(_HOLDING, **holds.scopes_over(call, run)), key=_ID)]
 
 

@@ -41,7 +41,7 @@ class UpstreamRecord:
     """One upstream as some configuration last had it."""
 
     source: str
-    """The configuration within which its name means something. See `Config.source`."""
+    """The configuration within which the name means something. See `Config.source`."""
     name: str
     address: str | None
     """None where only the name is known, because its operations are of ledger format 0001."""
@@ -51,7 +51,7 @@ class UpstreamRecord:
     server: str = ""
     seen_at: int = 0
     former: str = "[]"
-    """As JSON, each id that it has left to other upstreams, and when."""
+    """As JSON, each id that the upstream had before a move, and when it moved."""
 
 
 def _records_of(config: Config) -> list[UpstreamRecord]:
@@ -105,7 +105,7 @@ _EVIDENCE: tuple[Callable[[UpstreamRecord, UpstreamRecord], bool], ...] = (
     _same_place,
     _file_moved,
 )
-"""The strongest first."""
+"""The ways to recognise an upstream, the strongest first."""
 
 
 def _register_upstreams(tx: Transaction, entries: Sequence[UpstreamRecord]) -> list[UpstreamRecord]:
@@ -182,7 +182,7 @@ def _new_id(entry: UpstreamRecord, taken: set[str]) -> str:
 
 
 def longest_retention(tx: Transaction, source: str) -> int:
-    """That of the other configuration files which share the user's ledger."""
+    """The longest `retention` among the other configuration files that share the user's ledger."""
     others = (it for it in (UpstreamRecord(*row) for row in tx.rows(_ALL)) if it.source != source)
     return max((it.retention for it in others if os.path.isabs(it.source) and os.path.exists(it.source)), default=0)
 

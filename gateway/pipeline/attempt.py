@@ -80,7 +80,7 @@ async def _whole(request: Request, call: Call, reply: Reply) -> AttemptResult:
 
 
 def _sendable(event_id: bytes) -> str | None:
-    """None for an id that cannot go back in a header, from which the stream cannot be resumed."""
+    """The event id as a header's value. None if it cannot be one, and the stream then cannot be resumed."""
     text = event_id.decode(errors="replace")
     return text if text.isprintable() else None
 

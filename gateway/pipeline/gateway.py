@@ -43,7 +43,7 @@ class Limiter:
         self._buckets: dict[str, tuple[float, float]] = {}
 
     def hold(self, share: Share) -> int:
-        """Gives how many hold that share, this one included. Each must release it."""
+        """Takes a share, and returns how many now hold it. Each holder must release it."""
         held = self._open[share] = self._open.get(share, 0) + 1
         return held
 
@@ -83,7 +83,7 @@ class Gateway:
     """The writes that this replica has in flight, by operation."""
     sessions: UpstreamSessions = field(default_factory=UpstreamSessions)
     sent_on: dict[str, UpstreamSession] = field(default_factory=dict)
-    """The MCP session of each operation whose check is open: a stdio server may keep its state in that process."""
+    """The MCP session of each operation that probes have yet to settle. A stdio server may keep its state there."""
     param_headers: ParamHeaders = field(default_factory=ParamHeaders)
     jobs: dict[str, asyncio.Task[None]] = field(default_factory=dict)
     callers: set[Client] = field(default_factory=set)
@@ -91,7 +91,7 @@ class Gateway:
     """The callers that are in a tools/call."""
     limiter: Limiter = field(default_factory=Limiter)
     unresolved_tools: set[tuple[str, str]] = field(default_factory=set)
-    """Tells a read, which otherwise needs no ledger, that its tool was lately a write."""
+    """Tools with unresolved writes. A read needs no ledger, unless its tool was one of these until lately."""
     listening_at: str = ""
     stopping: bool = False
     _hurried: bool = False

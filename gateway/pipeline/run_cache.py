@@ -41,7 +41,7 @@ class _Batch:
     run_context: RunContext
     uncounted: list[RunContext] = field(default_factory=list)
     unread: list[RunContext] = field(default_factory=list)
-    """Those whose usage and trace are still to be taken, though they may not count as calls."""
+    """The calls whose usage and trace are still to be counted, whether or not they count as calls."""
     entries: list[CallRecord] = field(default_factory=list)
     traffic: int = 0
     size: int = 0
@@ -89,7 +89,7 @@ class CallRecorder:
         self._queue_more()
 
     async def flush(self, run_context: RunContext | None = None) -> None:
-        """Commits one run's, or all. Raises LedgerUnavailable."""
+        """Commits one run's calls, or every run's. Raises LedgerUnavailable."""
         if run_context is None:
             self.queue_all()
         elif batch := self._waiting.pop(run_context.key, None):
@@ -160,16 +160,16 @@ class CachedRun:
     recent: RecentCalls = field(default_factory=RecentCalls)
     stop: Stop | None = None
     limited: bool = False
-    """An operator has given it limits of its own that bind reads."""
+    """An operator has given the run limits of its own that apply to reads."""
     plan: Plan | None = None
     shadow: bool = False
     alone: bool = False
-    """No other replica was alive at the latest look, so `recent` misses nothing."""
+    """No other replica was alive at the latest refresh, so `recent` misses nothing."""
     fresh_until: float = float("-inf")
     company: int = 0
-    """The replica's count at the latest look."""
+    """The replica's count of others seen, at the latest refresh."""
     in_flight: int = 0
-    """The calls that have been given it and are not yet recorded. Each is still to be judged by `recent`."""
+    """How many of the run's calls are not yet recorded. Each still needs `recent`."""
 
 
 class RunCache:
@@ -206,7 +206,7 @@ class RunCache:
         return cached
 
     def _keep_calls(self, key: tuple[str, str | None, str], cached: CachedRun, now: int) -> None:
-        """Those calls are most of a cached. A run that has gone quiet reads them from the ledger if it comes back."""
+        """Drops quiet runs' latest calls, which take most of the memory. A run that comes back reads them again."""
         self._with_calls.pop(key, None)
         self._with_calls[key] = cached
         while len(self._with_calls) > _CROWD:
@@ -235,7 +235,7 @@ class RunCache:
             self.doubt(run_context)
 
     def doubt(self, run_context: RunContext | None = None) -> None:
-        """Has this run, or every run, looked up again at its next call."""
+        """Makes the next call of this run, or of every run, read the run from the ledger."""
         self._changes += 1
         self._respite_until = float("-inf")
         for cached in filter(None, [self._known.get(run_context.key)]) if run_context else self._known.values():

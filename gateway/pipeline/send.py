@@ -213,7 +213,7 @@ class _Sender:
             span.end()
 
     def _after(self, seconds: float, action: Callable[[], object]) -> None:
-        """Unless the attempt has ended by then."""
+        """Runs the action after that long, unless the attempt has ended by then."""
         self._timers.append(asyncio.get_running_loop().call_later(seconds, action))
 
     def _time_out(self) -> None:

@@ -21,7 +21,7 @@ class ApprovalNeed:
 
     @property
     def binding(self) -> bytes:
-        """An approval holds only while this stays the same."""
+        """A digest of the call, its rule and the state. An approval holds only while this stays the same."""
         intent, preflight = self.intent, self.preflight
         call = (intent.owner, intent.target, intent.tool, intent.arguments)
         return digest(

@@ -1,4 +1,4 @@
-"""What a write adds to each total that its rule caps."""
+"""A run's spending against its limits, and what a write adds to each total that its rule caps."""
 
 import re
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ _PATH_IN_CEL = re.compile(r"\bargs\.(\w+(?:\.\w+)*)")
 class Addend:
     cap: Sum
     scope: bytes
-    """Names the total. A run's is this within the run."""
+    """Names the total. For a cap on each run, `scope_in` adds the run."""
     amount: Decimal
 
     def scope_in(self, run: str) -> bytes:

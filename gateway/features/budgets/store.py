@@ -1,4 +1,4 @@
-"""Holds a call against the budgets of its run and its principal, and counts it."""
+"""Reads a run's and a principal's budgets, and counts calls against them."""
 
 from decimal import Decimal
 
@@ -61,7 +61,7 @@ def _name_of(gauge: Gauge) -> str:
 
 
 def record_exhausted(tx: Transaction, run: Run, limit: str) -> None:
-    """Operators hear of each limit once for a run."""
+    """Tells operators that a run has reached a limit, once for each run and limit."""
     if runs.mark(tx, run, f"exhausted/{limit}"):
         runs.add_event(tx, run.id, "exhausted", subject=limit)
         outbox.about_run(tx, Topic.RUN_STOPPED, run, cause="budget", limit=limit)
@@ -91,12 +91,12 @@ def _shadow_scope(run: Run) -> bytes:
 
 
 def as_if_sent(tx: Transaction, run: Run) -> Run:
-    """The run as a shadowed write is judged in: with those before it counted."""
+    """The run with its shadowed writes counted, which is how the next shadowed write is judged."""
     return replace(run, spent=run.spent.plus(Spent(writes=int(meters.used(tx, _shadow_scope(run))))))
 
 
 def warning(tx: Transaction, run: Run, allowance: Allowance) -> str | None:
-    """For the limits that the run has come near, and has not been told of."""
+    """The warning for each limit that the run has come near and has not been told of."""
     if not (found := gauges(tx, run, allowance)):
         return None
     shares = [gauge.share for gauge in found if gauge.near and runs.mark(tx, run, f"warned/{_name_of(gauge)}")]
@@ -110,5 +110,5 @@ def take_leg(tx: Transaction, run: Run, leg: bytes) -> bool:
 
 
 def expect_leg(tx: Transaction, run_context: RunContext, leg: bytes) -> None:
-    """A read asked for input, so the call that brings it is no new call."""
+    """Notes that a read asked for input, so that the call which brings it is not counted again."""
     runs.mark(tx, runs.enter(tx, run_context), f"leg/{leg.hex()}")

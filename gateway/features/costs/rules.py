@@ -20,7 +20,7 @@ class UsageSpanKind(StrEnum):
     CALL = "call"
     AGENT = "agent"
     UNSURE = "unsure"
-    """It names a model and no operation, as both did in older conventions."""
+    """The span names a model and no operation. In older conventions, both model calls and their sums did."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,19 +28,19 @@ class UsageSpan:
     trace: str
     id: str
     ancestors: tuple[str, ...]
-    """Its parent first, and then as many as its batch showed."""
+    """The span's parent first, and then as many further ancestors as its batch showed."""
     kind: UsageSpanKind
     started: int
     ended: int
     named: str | None
-    """The run that it names outright."""
+    """The run that the span's own attributes name."""
     conversation: str | None
     provider: str | None
     usage: Usage
 
 
 def parts_of(spans: Sequence[UsageSpan]) -> dict[str, list[UsageSpan]]:
-    """For each span of one trace that sums others, those others. The innermost sum comes first."""
+    """For each span of one trace that sums up others, the spans that it sums. The innermost sum comes first."""
     parents = {
         child: parent
         for span in spans
@@ -60,7 +60,7 @@ def parts_of(spans: Sequence[UsageSpan]) -> dict[str, list[UsageSpan]]:
 
 
 def line_of(span: str, parents: Mapping[str, str]) -> tuple[str, ...]:
-    """Its ancestors, up to ROOT or the first whose own parent is not known. Spans in a circle have none."""
+    """A span's ancestors, up to ROOT or the first whose parent is not known. Spans in a circle have none."""
     line, above = list[str](), span
     while above in parents and len(line) < DEEPEST:
         above = parents[above]
@@ -76,7 +76,7 @@ def _sums(ancestor: UsageSpan, part: UsageSpan) -> bool:
 
 
 def _seems_above(agent: UsageSpan, agents_line: tuple[str, ...], part: UsageSpan, line: tuple[str, ...]) -> bool:
-    """Where a span between them is missing, their times must tell."""
+    """Whether one span seems to contain another, by their times, where a span between them is missing."""
     broken = line[-1] != ROOT and line[-1] not in agents_line
     return broken and agent.started <= part.started and part.ended <= agent.ended
 
@@ -108,7 +108,7 @@ _LATEST = 2**63 - 1
 
 
 def spans_with_usage(batch: Sequence[Exported], prices: Prices) -> tuple[list[UsageSpan], Counter[str]]:
-    """Parts ahead of their sums, and how many spans were rejected for each cause."""
+    """The spans that report usage, parts ahead of their sums, and how many were rejected for each cause."""
     traces: dict[str, dict[str, Exported]] = {}
     for exported in batch:
         traces.setdefault(exported.trace, {})[exported.id] = exported

@@ -20,7 +20,7 @@ from gateway.times import MINUTE
 _COMPARED_CHARACTERS = 1_000_000
 PAUSE = 5 * MINUTE
 UNTRIED = b"untried"
-"""The result of a call that a streak of errors stopped."""
+"""Stands for the result of a call that was blocked after a streak of errors."""
 
 
 class AnswerKind(StrEnum):
@@ -43,7 +43,7 @@ class CallSummary(Struct, frozen=True, gc=False):
 
 
 class RecentCalls:
-    """A run's latest calls. Each call is sought in it twice, and that is quickest among their contents alone."""
+    """A run's latest calls, with their contents in a list of their own for quick searching."""
 
     def __init__(self, calls: Iterable[CallSummary] = ()) -> None:
         self._calls = deque(calls, WINDOW)
@@ -61,7 +61,7 @@ class RecentCalls:
         return call.content in self._contents
 
     def quiet_since(self, moment: int) -> bool:
-        """Its last call was at that moment or earlier."""
+        """Whether the run's last call was at that moment or earlier."""
         return bool(self._calls) and self._calls[-1].at <= moment
 
 
@@ -69,7 +69,7 @@ class Loop(Struct, frozen=True, gc=False):
     count: int
     latest: CallSummary
     identical: bool
-    """The same call with the same result. Otherwise, errors from one tool."""
+    """True for the same call with the same result, and False for a streak of errors from one tool."""
 
     @property
     def of_refusals(self) -> bool:
@@ -86,7 +86,7 @@ def fingerprint(*parts: Json) -> bytes:
 
 
 def result_of(response: JsonObject) -> bytes:
-    """Only what the model reads: servers put timings and request ids in `_meta` and in an error's `data`."""
+    """A digest of what the model reads. Servers put timings and request ids in `_meta` and in an error's `data`."""
     result = as_object(response.get("result"))
     if response.get("error") is not None:
         return fingerprint(answers.text_of(response)[:_COMPARED_CHARACTERS])
@@ -110,7 +110,7 @@ def find(recent: RecentCalls, call: CallSummary) -> Loop | None:
 
 
 def is_news(recent: RecentCalls, call: CallSummary) -> bool:
-    """A success that is like none of the recent calls, as most are. It is part of no loop."""
+    """Whether the call is a success unlike any recent call. Most are, and such a call is part of no loop."""
     return not _failed(call) and not recent.has_like(call)
 
 
@@ -119,7 +119,7 @@ def _failed(seen: CallSummary) -> bool:
 
 
 def _repeats(latest_first: list[tuple[CallSummary, bool]], call: CallSummary) -> Loop | None:
-    """Progress is a new effect, or a new result from this same call."""
+    """Counts identical calls since the last progress: a new effect, or a new result from this same call."""
     same: list[CallSummary] = []
     later = call.at
     for seen, new in latest_first:
@@ -136,7 +136,7 @@ def _repeats(latest_first: list[tuple[CallSummary, bool]], call: CallSummary) ->
 
 
 def _errors(latest_first: list[tuple[CallSummary, bool]], call: CallSummary) -> Loop | None:
-    """Progress is a success from this tool, or a new one from any other."""
+    """Counts this tool's errors since the last progress: a success from it, or a new one from any other tool."""
     streak: list[CallSummary] = []
     for seen, new in latest_first:
         if (seen.upstream, seen.tool) != (call.upstream, call.tool):
@@ -172,7 +172,7 @@ def answered(call: CallSummary, response: JsonObject, *, executed: bool) -> Call
 
 
 def refused(call: CallSummary, refusal: Refusal, loop: Loop | None) -> CallSummary:
-    """A call that a loop stopped stands for one more round, so that trying again never pushes the loop out of sight."""
+    """The summary of a refused call. A blocked call counts as one more round, so that retries never hide the loop."""
     if refusal.cause is Cause.LOOP and loop:
         result = loop.latest.result if loop.identical or loop.of_refusals else UNTRIED
         return replace(call, result=result, kind=loop.latest.kind)
@@ -206,7 +206,7 @@ def carries_on(loop: Loop, refusal: Refusal) -> bool:
 
 
 def goes_round(loop: Loop, decision: Decision) -> bool:
-    """A loop never withholds news: an outcome that was missed, or that what was refused can now be sent."""
+    """Whether the loop stops this call. It never withholds a missed outcome, or a refused call that can now go."""
     if decision.refusal:
         return carries_on(loop, decision.refusal) and (decision.operation is None or decision.operation.heard)
     if decision.action is Action.REPLAY:

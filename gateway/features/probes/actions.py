@@ -1,4 +1,4 @@
-"""Asks an upstream about its state, through a tool that the policy calls a read."""
+"""Runs probes: before a write, and after one to settle, confirm or contradict it."""
 
 import asyncio
 import contextlib
@@ -146,7 +146,7 @@ _MOST_REMEMBERED = 10_000
 
 
 async def verify(gateway: Gateway, operation_id: str, via: UpstreamSession | None = None) -> Operation:
-    """Asks its probes once, and gives the operation as that leaves it. Raises LedgerUnavailable."""
+    """Asks an operation's probes once, and returns the operation afterwards. Raises LedgerUnavailable."""
     stored = await gateway.ledger.read_inline(lambda tx: details.details_of(tx, operation_id))
     probed, rule = stored.operation, stored.rule_in(gateway.config)
     if (intent := _write_of(gateway, stored, via)) is None:
@@ -182,7 +182,7 @@ async def verify(gateway: Gateway, operation_id: str, via: UpstreamSession | Non
 
 
 def _write_of(gateway: Gateway, stored: OperationDetails, via: UpstreamSession | None) -> Intent | None:
-    """An operation of ledger format 0001 kept no headers. Those of its retry are the best guess."""
+    """The write's intent. An operation of ledger format 0001 kept no headers, so its retry's are used."""
     if via and stored.operation.headers is None:
         stored = replace(stored, headers=via.headers)
     return stored.intent_in(gateway.config)
@@ -196,7 +196,7 @@ def remember_session(gateway: Gateway, operation: Operation, line: UpstreamSessi
 
 
 async def verify_briefly(gateway: Gateway, operation: Operation, via: UpstreamSession) -> Operation:
-    """For a caller who is waiting. A slow probe goes on without it."""
+    """`verify` for a client that is waiting. A slow probe goes on in the background."""
 
     async def quietly() -> Operation:
         with contextlib.suppress(LedgerUnavailable):

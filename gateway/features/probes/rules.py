@@ -1,4 +1,4 @@
-"""What a probe saw just ahead of sending, and what the policy makes of it."""
+"""What probes saw before and after a write, and what follows from that for the operation."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -20,7 +20,7 @@ class ProbeReading:
 
     state: Json = None
     failure: str | None = None
-    """In the gateway's words."""
+    """Why there is no answer, in the gateway's words."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class Preflight:
     planned: JsonObject = field(default_factory=dict)
     """The value that each field under `expect` is to have afterwards."""
     of: Intent | None = None
-    """The call that it was taken for."""
+    """The call that the preflight was made for."""
 
     def variables(self, intent: Intent) -> dict[str, Json]:
         return intent.variables | ({"before": self.before["state"], **self.before} if self.before else {})
@@ -41,7 +41,7 @@ NO_PREFLIGHT = Preflight()
 
 
 def evaluated(formulas: Formulas, variables: dict[str, Json]) -> JsonObject:
-    """Raises CannotEvaluate."""
+    """The value of each named expression. Raises CannotEvaluate."""
     return {name: formula.exactly(variables) for name, formula in formulas}
 
 
@@ -89,7 +89,7 @@ class ProbeResult:
 @dataclass(frozen=True, slots=True)
 class Finding:
     began_at: int
-    """By the ledger's clock, from before the probes were sent."""
+    """The ledger's time just before the probes were sent."""
     rule: str
     verify: ProbeResult | None = None
     expect: ProbeResult | None = None
@@ -112,7 +112,7 @@ class Conclusion:
 def judge_verify(
     verify: Verify, variables: dict[str, Json], reading: ProbeReading, *, doubt_before: bool
 ) -> ProbeResult:
-    """`doubt_before`: the variable `before` is the same tool's answer from before the write."""
+    """Judges a `verify` probe's answer. `doubt_before`: `before` is the same tool's answer from before the write."""
     if reading.failure:
         return ProbeResult(ProbeAnswer.CANNOT_TELL, reading.failure)
     scene = variables | {"state": reading.state}
@@ -135,7 +135,7 @@ def _held_before(verify: Verify, variables: dict[str, Json]) -> bool:
 
 
 def before_can_tell(rule: Rule, operation: Operation) -> bool:
-    """For a tool that sets a state, it does not matter who set it."""
+    """Whether `before` can show that the effect was there already. For an idempotent tool that does not matter."""
     tools = [(it.upstream or operation.upstream, it.tool) for it in (rule.before, rule.verify) if it]
     return len(tools) == 2 and tools[0] == tools[1] and operation.effect is not Effect.IDEMPOTENT
 
@@ -169,7 +169,7 @@ def change_between(before: Json, after: Json) -> JsonObject:
 
 
 def conclude(operation: Operation, finding: Finding, now: int) -> Conclusion:
-    """For an operation that is unchecked, and that nobody has accepted."""
+    """What a finding makes of an operation that is still unchecked, and that no operator has accepted."""
     verify, expect = (look.answer if look else None for look in (finding.verify, finding.expect))
     ripe_at = operation.changed_at + finding.lag
     ripe, state = finding.began_at >= ripe_at, operation.state

@@ -23,7 +23,7 @@ _DRIFTED = (ProbeAnswer.ABSENT, ProbeAnswer.NEITHER, ProbeAnswer.UNCHANGED, Prob
 
 @dataclass(frozen=True, slots=True)
 class ProbeRecord:
-    """One answer of a probe, and the times in a row that it came."""
+    """One answer of a probe, and how many times in a row it came."""
 
     probe: str
     answer: str
@@ -77,7 +77,7 @@ def add_result(tx: Transaction, operation: Operation, probe: str, look: ProbeRes
 
 
 def record(tx: Transaction, probed: Operation, finding: Finding) -> Operation:
-    """`probed` is the operation as it stood before the probes were sent. If it has moved since, they say nothing."""
+    """Applies a finding, unless the operation has moved since `probed`, which is how it stood before the probes."""
     current = operations.reread(tx, probed)
     if current.revision != probed.revision:
         return current

@@ -1,4 +1,4 @@
-"""The act that compensates one write, with its arguments worked out."""
+"""The action that compensates one write, with its arguments worked out."""
 
 import contextlib
 
@@ -29,7 +29,7 @@ class UndoAction(msgspec.Struct, frozen=True):
 
 
 def action_for(undo: Undo | None, upstream: str, variables: dict[str, Json]) -> UndoAction | None:
-    """None while its arguments are not known. A write whose reply was lost has a null `result`."""
+    """The action for a rule's `undo`. None while its arguments are not known. A lost reply has a null `result`."""
     if undo and undo.tool is None:
         return UndoAction(undo.kind, undo.within, task=undo.task)
     with contextlib.suppress(CannotEvaluate):
