@@ -198,9 +198,7 @@ def test_readme_leads_to_what_is_defended_and_what_is_not():
 def test_architecture_names_files_that_exist():
     named = {name for name in quoted(page("architecture")) if "/" in name}
     assert named
-    assert [
-        name for name in named if not (CHECKOUT / "gateway" / name).exists() and not (CHECKOUT / name).exists()
-    ] == []
+    assert [name for name in named if not any(CHECKOUT.glob(f"gateway/{name}")) and not any(CHECKOUT.glob(name))] == []
 
 
 def test_readme_links_to_every_page():
