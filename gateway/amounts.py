@@ -14,7 +14,7 @@ EXACT = decimal.Context(prec=80, rounding=decimal.ROUND_UP)
 _LARGEST, _SMALLEST = Decimal("1e40"), Decimal("1e-30")
 
 
-def amount_of(value: Json) -> Decimal | None:
+def parse_amount(value: Json) -> Decimal | None:
     """None for anything but a finite number of 0 or more."""
     if isinstance(value, bool) or not isinstance(value, int | float | Number):
         return None
@@ -31,10 +31,10 @@ def total(amounts: Iterable[Decimal]) -> Decimal:
     return functools.reduce(EXACT.add, amounts, ZERO)
 
 
-def spelled(amount: Decimal | int) -> str:
+def as_text(amount: Decimal | int) -> str:
     """The amount as text, with no exponent and no trailing zero."""
     return f"{EXACT.normalize(amount):f}"
 
 
 def as_json(amount: Decimal) -> Number:
-    return Number(spelled(amount))
+    return Number(as_text(amount))

@@ -18,8 +18,9 @@ from gateway.auth.operator_token import with_an_operator
 from gateway.background import reconciler, reload, retention, webhooks
 from gateway.background import reload as background_reload
 from gateway.config import locations
-from gateway.config.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, Address, Config, Principal
+from gateway.config.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, Config, Principal
 from gateway.config.document import BadConfig
+from gateway.config.fields import Address
 from gateway.db import shared_values
 from gateway.db.database import BadLedger, LedgerUnavailable
 from gateway.db.ledger import Ledger, database_at
@@ -31,7 +32,7 @@ from gateway.operator.api import app as api_app
 from gateway.operator.api.monitor import Monitor
 from gateway.pipeline.gateway import Gateway
 from gateway.telemetry import export, logs
-from gateway.telemetry.span_export import SpanExport
+from gateway.telemetry.export import SpanExport
 from gateway.times import Clock
 from gateway.upstreams.upstream import Upstream
 

@@ -158,5 +158,5 @@ async def catch_up(ledger: Ledger) -> None:
 async def keep_counting(ledger: Ledger) -> None:
     while True:
         await asyncio.sleep(PAUSE_SECONDS)
-        with logs.surviving("counting_failed"), contextlib.suppress(LedgerUnavailable):
+        with logs.log_and_continue("counting_failed"), contextlib.suppress(LedgerUnavailable):
             await catch_up(ledger)

@@ -23,7 +23,7 @@ _AT_ONCE = 32
 async def keep_reconciling(gateway: Gateway) -> None:
     while True:
         more = False
-        with logs.surviving("reconciling_failed"), contextlib.suppress(LedgerUnavailable):
+        with logs.log_and_continue("reconciling_failed"), contextlib.suppress(LedgerUnavailable):
             more = not gateway.stopping and await _start_what_is_due(gateway)
         await asyncio.sleep(POLL_SECONDS / 10 if more else POLL_SECONDS)
 
@@ -38,17 +38,17 @@ async def _start_what_is_due(gateway: Gateway) -> bool:
         lambda tx: (
             schedule.due_operations(tx, servers, room),
             schedule.due_runs(tx, room),
-            undo_store.any_to_alarm(tx),
+            undo_store.any_overdue(tx),
         )
     )
     if overdue:
-        await gateway.ledger.write(undo_store.alarm)
+        await gateway.ledger.write(undo_store.report_overdue)
     if len(gateway.jobs) >= _AT_ONCE:
         return False
     for operation, lock in operations:
-        gateway.once(operation, partial(_reconcile, gateway, operation, lock))
+        gateway.spawn_once(operation, partial(_reconcile, gateway, operation, lock))
     for run in compensating:
-        gateway.once(run, partial(undo_actions.advance, gateway, run))
+        gateway.spawn_once(run, partial(undo_actions.advance, gateway, run))
     return len(operations) == room
 
 

@@ -27,7 +27,7 @@ async def watch(gateway: Gateway, load: Callable[[], Config]) -> None:
     seen, complaint, polls = dict(gateway.config.files), None, 0
     while True:
         await asyncio.sleep(POLL_SECONDS)
-        with logs.surviving("reload_failed"):
+        with logs.log_and_continue("reload_failed"):
             before, seen = seen, await asyncio.to_thread(_contents, list(gateway.config.files))
             # A file that is still changing may be half written, and yet be valid.
             if seen == gateway.config.files or seen != before:
@@ -124,5 +124,5 @@ async def keep_unresolved_fresh(gateway: Gateway) -> None:
     """Rereads which tools have unresolved writes, since other replicas may still run an older policy."""
     while True:
         await asyncio.sleep(1)
-        with logs.surviving("refresh_failed"):
+        with logs.log_and_continue("refresh_failed"):
             await refresh_unresolved(gateway)

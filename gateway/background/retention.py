@@ -154,7 +154,7 @@ def _leave_tombstone(tx: Transaction, operation: Operation) -> bool:
 
 
 def _sweep_with_inbox(tx: Transaction, retention: int, after: str) -> str | None:
-    inbox.pass_answered_stops(tx)
+    inbox.skip_answered_stops(tx)
     return sweep(tx, retention, after)
 
 
@@ -178,7 +178,7 @@ async def prune_all(ledger: Ledger, retention: int) -> int:
 async def keep_pruned(ledger: Ledger, config_now: Callable[[], Config]) -> None:
     while True:
         await asyncio.sleep(min(max(config_now().retention // 10, SECOND), MINUTE) / 1000)
-        with logs.surviving("pruning_failed"), contextlib.suppress(LedgerUnavailable):
+        with logs.log_and_continue("pruning_failed"), contextlib.suppress(LedgerUnavailable):
             config = config_now()
             others = await ledger.read_inline(partial(registration.longest_retention, source=config.source))
             if pruned := await prune_all(ledger, max(config.retention, others)):

@@ -11,8 +11,7 @@ import time
 import httpx
 
 from gateway import __version__
-from gateway.config.config import Config
-from gateway.config.webhooks import Webhook
+from gateway.config.config import Config, Webhook
 from gateway.db.database import LedgerUnavailable
 from gateway.db.ledger import Ledger
 from gateway.db.sql import Transaction
@@ -37,7 +36,7 @@ async def keep_delivering(gateway: Gateway) -> None:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             busy = {name: task for name, task in busy.items() if not task.done()}
-            with logs.surviving("webhooks_failed"), contextlib.suppress(LedgerUnavailable):
+            with logs.log_and_continue("webhooks_failed"), contextlib.suppress(LedgerUnavailable):
                 for webhook in await _webhooks_due(gateway.ledger, gateway.config):
                     if webhook.id not in busy:
                         busy[webhook.id] = tasks.create_task(_deliver_all(gateway, webhook))
@@ -56,7 +55,7 @@ async def _webhooks_due(ledger: Ledger, config: Config) -> list[Webhook]:
 
 async def _deliver_all(gateway: Gateway, webhook: Webhook) -> None:
     ledger = gateway.ledger
-    with logs.surviving("webhooks_failed"), contextlib.suppress(LedgerUnavailable):
+    with logs.log_and_continue("webhooks_failed"), contextlib.suppress(LedgerUnavailable):
         trust = ssl.create_default_context(cafile=webhook.ca) if webhook.ca else system_trust()
         async with httpx.AsyncClient(verify=trust, trust_env=False, timeout=None) as http:
             while due := await ledger.write(lambda tx: outbox.take(tx, webhook.id, _LEASE), [outbox.LOCK]):
@@ -71,7 +70,7 @@ async def _deliver(gateway: Gateway, http: httpx.AsyncClient, webhook: Webhook, 
 
     def record(tx: Transaction) -> None:
         if again:
-            outbox.put_off(tx, notice, _RETRY_DELAYS[notice.tries])
+            outbox.postpone(tx, notice, _RETRY_DELAYS[notice.tries])
         else:
             outbox.drop(tx, notice)
 

@@ -11,9 +11,9 @@ from gateway.config.rules import Rule
 from gateway.core.refusals import Cause, Refusal
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.telemetry import logs
-from gateway.upstreams.failures import SessionGone, UpstreamFailure
 from gateway.upstreams.sessions import UpstreamSession
 from gateway.upstreams.survey import all_pages
+from gateway.upstreams.transport import SessionGone, UpstreamFailure
 
 ANNOTATIONS_FRESH_SECONDS = 60
 PINS_FRESH_SECONDS = 2
@@ -43,8 +43,8 @@ async def rule_from_annotations(catalog: Catalog, session: UpstreamSession, tool
     policy = session.upstream.config.policy
     if not await _refresh(catalog, session, ANNOTATIONS_FRESH_SECONDS):
         # While the list cannot be had, the tool is taken for a write.
-        return policy.trusting({"readOnlyHint": False})
-    return policy.trusting(catalog.tools[tool].annotations if tool in catalog.tools else {})
+        return policy.rule_from_annotations({"readOnlyHint": False})
+    return policy.rule_from_annotations(catalog.tools[tool].annotations if tool in catalog.tools else {})
 
 
 async def check_pin(catalog: Catalog, session: UpstreamSession, tool: str) -> Refusal | None:

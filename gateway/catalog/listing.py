@@ -7,14 +7,16 @@ from gateway import slices
 from gateway.catalog.output_schemas import with_room_for_note
 from gateway.config import pins
 from gateway.config.config import Principal, UpstreamConfig
-from gateway.config.rules import ArgumentPath, Effect, Mode, Policy, Rule
+from gateway.config.fields import ArgumentPath
+from gateway.config.rules import Effect, Policy, Rule
+from gateway.features.modes.settings import Mode
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.protocol.large import LargeArray
 
 
 def rule_for_listed(policy: Policy, tool: JsonObject, *, trusted: bool) -> Rule:
     rule = policy.rule_for(tool["name"])
-    return policy.trusting(as_object(tool.get("annotations"))) if trusted and rule.origin is None else rule
+    return policy.rule_from_annotations(as_object(tool.get("annotations"))) if trusted and rule.origin is None else rule
 
 
 def named_tools(page: JsonObject) -> list[JsonObject]:

@@ -3,8 +3,8 @@
 from urllib.parse import unquote
 
 from gateway.protocol import jsonvalue
-from gateway.protocol.answers import NOTE
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
+from gateway.protocol.messages import NOTE
 
 # Keywords whose subschemas apply to the result itself, and not to one of its fields.
 _ONE_SUBSCHEMA = ("not", "if", "then", "else")

@@ -9,7 +9,7 @@ from gateway.cli.terminal import fail
 @contextlib.contextmanager
 def exit_on_bad_input() -> Generator[None]:
     from gateway.config.document import BadConfig
-    from gateway.tools.authoring.files import BadInput
+    from gateway.tools.input_files import BadInput
 
     try:
         yield

@@ -47,7 +47,7 @@ def init(
         fail(_NO_OVERWRITING.format(output))
 
     from gateway.tools.authoring import client_config, initial_config
-    from gateway.tools.authoring.files import BadInput
+    from gateway.tools.input_files import BadInput
 
     try:
         if source:

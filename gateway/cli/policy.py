@@ -62,7 +62,7 @@ def check(
 
     from gateway.config import load
     from gateway.config.document import BadConfig
-    from gateway.tools.authoring.review import check_files
+    from gateway.tools.authoring.policy_check import check_files
 
     path = _file(file)
     lone = load.is_policy_file(path)
@@ -77,7 +77,7 @@ def check(
         raise typer.Exit(WRONG_CALL) from None
     findings = check_files(config)
     if live:
-        from gateway.tools.authoring.review import check_live
+        from gateway.tools.authoring.policy_check import check_live
 
         findings += check_live(config)
     if json:
@@ -169,12 +169,14 @@ def pin(
 ) -> None:
     """Record each tool's definition. A pinned tool that changes is hidden and refused until it is pinned again."""
     from gateway.config.load import load_file
-    from gateway.tools.authoring import live, pinning
+    from gateway.tools.authoring import pinning, tool_listing
 
     with exit_on_bad_input():
         settings = load_file(_file(config))
         _chosen_upstream(settings, upstream)
-        answers = live.list_tools_of(server for name, server in settings.upstreams.items() if upstream in (None, name))
+        answers = tool_listing.list_tools_of(
+            server for name, server in settings.upstreams.items() if upstream in (None, name)
+        )
         listed = {name: tools for name, tools in answers.items() if isinstance(tools, dict)}
         unreachable = {name: str(error) for name, error in answers.items() if name not in listed}
         missing = [name for name in tool or () if not any(name in tools for tools in listed.values())]

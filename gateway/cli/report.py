@@ -137,7 +137,7 @@ def _matches(trial: "Trial", filters: dict[str, str]) -> bool:
 
 
 def _fetch_trials(config: Path | None, filters: dict[str, str], *, settle: bool) -> Iterator["Trial"]:
-    from gateway.tools.reliability.records import Verdict
+    from gateway.tools.reliability.records import EndState
     from gateway.tools.reliability.trials import trial_of
 
     query = {name: value for name, value in filters.items() if name in ("group", "principal")}
@@ -145,7 +145,7 @@ def _fetch_trials(config: Path | None, filters: dict[str, str], *, settle: bool)
         for row in reversed(list(gateway.every("/v1/runs", query))):
             run = (gateway, row["run"], row["principal"])
             if _matches(trial := trial_of(fetch_record(*run, contents=False, settle=False)), filters):
-                again = settle and trial.verdict is Verdict.UNREAD
+                again = settle and trial.verdict is EndState.UNREAD
                 yield trial_of(fetch_record(*run, contents=False, settle=True)) if again else trial
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gateway.cli import sheets
+from gateway.cli import settlement_text
 from gateway.cli.operating import CursorOption, LimitOption, NoteOption, connected, given, path_to, print_page
 from gateway.cli.terminal import (
     FAILED,
@@ -24,7 +24,7 @@ from gateway.operator import actions
 
 if TYPE_CHECKING:
     from gateway.cli.remote import Remote
-    from gateway.tools.reliability.records import Record
+    from gateway.tools.reliability.records import ParsedRecord
 
 app = typer.Typer(help="See, stop and resume runs, and settle, compensate and certify them.", no_args_is_help=True)
 
@@ -48,15 +48,15 @@ def path_of(run: str, part: str = "") -> str:
     return path_to(actions.RUN + part, run)
 
 
-def fetch_record(gateway: "Remote", run: str, principal: str | None, *, contents: bool, settle: bool) -> "Record":
+def fetch_record(gateway: "Remote", run: str, principal: str | None, *, contents: bool, settle: bool) -> "ParsedRecord":
     """Fetches a run's record. `settle` reads end conditions that are unread or stale. Raises Declined, BadRecord."""
     from gateway.protocol import jsonvalue
-    from gateway.tools.reliability.records import Verdict, record_from
+    from gateway.tools.reliability.records import EndState, record_from
 
     whose = given(principal=principal)
     data = gateway.fetch("GET", path_of(run, "/record"), whose | ({"contents": "true"} if contents else {}))
     record = record_from(jsonvalue.decode(line, lenient=True) for line in data.split(b"\n") if line)
-    if not (settle and record.verdict is Verdict.UNREAD):
+    if not (settle and record.verdict is EndState.UNREAD):
         return record
     gateway.take(actions.SETTLE_RUN, run, whose)
     return fetch_record(gateway, run, principal, contents=contents, settle=False)
@@ -232,8 +232,8 @@ def settle(
     if json:
         print(json_text(sheet))
     else:
-        (sheets.print_markdown if markdown else sheets.print_text)(
-            *(sheets.of_group if group else sheets.of_run)(sheet)
+        (settlement_text.print_markdown if markdown else settlement_text.print_text)(
+            *(settlement_text.of_group if group else settlement_text.of_run)(sheet)
         )
     raise typer.Exit(0 if sheet["settled"] else FAILED)
 

@@ -67,6 +67,7 @@ def _load(
     path: Path | None, lone: dict[str, object], listen: str | None, ledger: str | None, anonymous: bool
 ) -> tuple["Config", Callable[[], "Config"] | None]:
     from gateway.config import fields, load
+    from gateway.config.build import Overrides
     from gateway.config.config import LONE_UPSTREAM
     from gateway.config.document import BadConfig
 
@@ -74,7 +75,7 @@ def _load(
     try:
         address = None if listen is None else fields.parse_address(listen)
         option = "--ledger"
-        overrides = load.Overrides(address, None if ledger is None else fields.parse_ledger(ledger), anonymous)
+        overrides = Overrides(address, None if ledger is None else fields.parse_ledger(ledger), anonymous)
     except ValueError as error:
         fail(f"{option}: {error}")
     try:

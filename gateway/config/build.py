@@ -25,14 +25,14 @@ from gateway.config.config import (
     StdioServer,
     Tls,
     UpstreamConfig,
+    Webhook,
     is_loopback,
 )
 from gateway.config.document import Document, Location, Problem, contents_of
 from gateway.config.fields import SQLITE_PREFIX, Address
 from gateway.config.pins import read_pins
-from gateway.config.rules import Effect, Layer, OnUnknown, Policy, Rule, RuleFields, spelled
+from gateway.config.rules import Effect, Layer, OnUnknown, Policy, Rule, RuleFields, key_part_text
 from gateway.config.sections import ConfigFile, GrantFields, PolicyFile, RuleSection, UpstreamSection, long_rule
-from gateway.config.webhooks import Webhook
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import Allowance, Sum
 from gateway.features.costs.settings import Price, Prices
@@ -147,7 +147,7 @@ def _with_implied_values(tool: str, values: dict[str, Any]) -> Rule:
 
 def _sum_name(tool: str, cap: Sum) -> str:
     """`tool` may be a pattern, and then all the tools that match it share the total."""
-    return " ".join([tool, *(spelled(part) for part in (cap.of, cap.by) if part)])
+    return " ".join([tool, *(key_part_text(part) for part in (cap.of, cap.by) if part)])
 
 
 def _upstream(

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gateway.protocol.answers import MOST_CHARACTERS, MOST_VALUES, TOO_LARGE, CutText
 from gateway.protocol.jsonvalue import Json, Number, starting_with
 from gateway.protocol.large import Large, LargeObject, LargeScalar
+from gateway.protocol.messages import MOST_CHARACTERS, MOST_VALUES, TOO_LARGE, CutText
 
 UsedFields = dict[str, Any]
 """A tree of field names. A leaf is None if the whole value is read, and {} if only its presence is tested."""

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import cel_expr_python.cel as cel
 
 from gateway.config.cel_inputs import fields_of, tokens
-from gateway.protocol.answers import MOST_VALUES
 from gateway.protocol.jsonvalue import Json
+from gateway.protocol.messages import MOST_VALUES
 
 LIMIT = f"a condition can go through at most {MOST_VALUES:,} items, and 10,000 inside each of them"
 UNBOUND: Json = object()

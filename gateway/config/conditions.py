@@ -88,7 +88,7 @@ class Expression:
         bound = {name: value for name, value in variables.items() if value is not cel_macros.UNBOUND}
         return _evaluate(_compile_for_large_input(source, declared), bound)
 
-    def exactly(self, variables: dict[str, Json]) -> Json:
+    def json_value(self, variables: dict[str, Json]) -> Json:
         """The value as JSON, with numbers kept exact where they are only copied. Raises CannotEvaluate."""
         # A plain path is followed outside CEL, which would round a long number.
         if _PLAIN_PATH.fullmatch(self.source):

@@ -1,5 +1,6 @@
-"""The gateway's configuration once it is loaded: its principals, upstreams and limits."""
+"""The gateway's configuration once it is loaded: its principals, upstreams, webhooks and limits."""
 
+import hashlib
 import ipaddress
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,16 +12,39 @@ from pydantic import AfterValidator
 
 from gateway.config import fields
 from gateway.config.caller_headers import HeaderRules
-from gateway.config.fields import SQLITE_PREFIX as SQLITE_PREFIX
-from gateway.config.fields import Address as Address
-from gateway.config.fields import ArgumentPath, Choice, Section
-from gateway.config.modes import Mode
+from gateway.config.fields import Address, ArgumentPath, Choice, Section
 from gateway.config.rules import DIGEST_FORMATS, Policy, Rule, settings_digest
-from gateway.config.webhooks import Webhook
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import Allowance, Budget
 from gateway.features.loops.settings import LoopRule
+from gateway.features.modes.settings import Mode
 from gateway.protocol.messages import DEEPEST
+
+
+class Topic(Choice):
+    UNKNOWN = "operation.unknown"
+    SETTLED = "operation.settled"
+    CONTRADICTED = "operation.contradicted"
+    APPROVAL_WAITING = "approval.waiting"
+    APPROVAL_DECIDED = "approval.decided"
+    OVERDUE = "compensation.overdue"
+    RUN_STOPPED = "run.stopped"
+    LOOP = "run.loop"
+    WRITES_STOPPED = "writes.stopped"
+
+
+@dataclass(frozen=True)
+class Webhook:
+    url: str = field(repr=False)
+    key: bytes = field(repr=False)
+    topics: frozenset[Topic]
+    ca: Path | None = None
+
+    @property
+    def id(self) -> str:
+        """Names this endpoint in the ledger and the log, because its URL may be a secret."""
+        return hashlib.sha256(self.url.encode()).hexdigest()[:16]
+
 
 ANONYMOUS = "anonymous"
 OPERATOR = "operator"
@@ -259,7 +283,7 @@ class Config:
         rules += self._undone_by.get((upstream, tool), ())
         return (*self.sensitive, *(path for rule in rules for path in rule.sensitive))
 
-    def probes_are_open_to(self, principal: Principal, upstream: str, tool: str) -> bool:
+    def may_see_probe_answers(self, principal: Principal, upstream: str, tool: str) -> bool:
         """The answers of a tool's probes are shown only to a caller who could have made those calls."""
         grant = principal.grant
         return all(grant.has_upstream(probe[0]) and grant.has_tool(*probe) for probe in self._probes(upstream, tool))

@@ -11,8 +11,7 @@ from pydantic_core import ErrorDetails
 
 from gateway import shipped
 from gateway.config import fields, soundness
-from gateway.config.build import Overrides as Overrides
-from gateway.config.build import PolicyFiles, build_config
+from gateway.config.build import Overrides, PolicyFiles, build_config
 from gateway.config.config import COMMAND_LINE, Config, Role, Tls
 from gateway.config.document import BadConfig, Document, Location, Problem, read_document
 from gateway.config.sections import ConfigFile, PolicyFile

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from gateway import state
 from gateway.config import addresses
-from gateway.config.config import LONE_UPSTREAM, SQLITE_PREFIX, Config, UpstreamConfig
+from gateway.config.config import LONE_UPSTREAM, Config, UpstreamConfig
 from gateway.config.document import BadConfig, Problem
+from gateway.config.fields import SQLITE_PREFIX
 
 _LEDGER = "onceward.db"
 _LINKS = "ledgers"

@@ -15,8 +15,8 @@ from pydantic import AfterValidator, Field, PlainValidator, with_config
 
 from gateway.config import fields
 from gateway.config.conditions import Expression
-from gateway.config.fields import ArgumentPath as ArgumentPath
 from gateway.config.fields import (
+    ArgumentPath,
     Arguments,
     Choice,
     Duration,
@@ -29,10 +29,9 @@ from gateway.config.fields import (
     Switch,
     given_schema,
 )
-from gateway.config.modes import Mode as Mode
-from gateway.config.modes import ShadowResult
 from gateway.features.approvals.settings import AfterApproval, Approval, OwnersByRole, Tier
-from gateway.features.budgets.settings import Sum as Sum
+from gateway.features.budgets.settings import Sum
+from gateway.features.modes.settings import Mode, ShadowResult
 from gateway.features.probes.settings import Before, Expect, Verify
 from gateway.features.undo.settings import Undo, UndoKind
 from gateway.protocol.jsonvalue import JsonObject
@@ -41,7 +40,7 @@ _MOST_CACHED_TOOLS = 4096
 _PROTOCOL_HEADERS = ("mcp-", "content-", "accept", "host", "authorization", "transfer-encoding", "connection")
 
 
-def spelled(part: ArgumentPath | Expression) -> str:
+def key_part_text(part: ArgumentPath | Expression) -> str:
     return ".".join(part) if isinstance(part, tuple) else part.source
 
 
@@ -238,7 +237,7 @@ class Policy:
             self._rule_cache[tool] = next((rule for rule in named if rule), self.default)
         return self._rule_cache[tool]
 
-    def trusting(self, annotations: JsonObject) -> Rule:
+    def rule_from_annotations(self, annotations: JsonObject) -> Rule:
         """The rule for a tool that no rule names, where its server's annotations are believed."""
         if self.default.effect is Effect.DENY:
             return self.default

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field, with_config
 
 from gateway.config import fields
-from gateway.config.config import ClientCredentials, Limits, Role
+from gateway.config.config import ClientCredentials, Limits, Role, Topic
 from gateway.config.fields import (
     Address,
     Arguments,
@@ -19,13 +19,12 @@ from gateway.config.fields import (
     Switch,
     given_schema,
 )
-from gateway.config.modes import Mode, PrincipalMode
 from gateway.config.rules import Effect, RuleFields
-from gateway.config.webhooks import Topic
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import BudgetsSection
 from gateway.features.costs.settings import PriceSection
 from gateway.features.loops.settings import LoopRule
+from gateway.features.modes.settings import Mode, PrincipalMode
 from gateway.times import DAY, MINUTE, SECOND
 
 _HeaderPatterns = Annotated[tuple[Annotated[fields.HeaderName, AfterValidator(str.lower)], ...], OneOrMany]

@@ -1,9 +1,6 @@
 """A write as the decision table sees it: its intent, its rule and its identities, and the run that it is made in."""
 
-import dataclasses
-import functools
 import itertools
-import json
 import re
 from collections.abc import Iterator
 
@@ -11,12 +8,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.config.caller_headers import Pairs, Use
-from gateway.config.conditions import ON_CALL, CannotEvaluate, Expression, compile_expression
-from gateway.config.rules import ArgumentPath, BusinessKey, Effect, Rule
+from gateway.config.conditions import CannotEvaluate
+from gateway.config.fields import ArgumentPath
+from gateway.config.rules import Effect, Rule
 from gateway.core import identity
 from gateway.core.identity import Alias, Identity, IdentityKind, Intent, MissingKeyPart
-from gateway.core.operation import UNSENT, Operation
+from gateway.core.operation import Operation
 from gateway.core.refusals import Cause, Refusal
+from gateway.core.shapes import shape_of
 from gateway.features.budgets.settings import Allowance
 from gateway.features.costs.settings import Usage
 from gateway.protocol import jsonvalue
@@ -73,77 +72,6 @@ def with_forwarded_key(arguments: JsonObject, path: ArgumentPath, key: str) -> J
     made_up = [name for name in jsonvalue.keys_like(arguments, spellings) if name.casefold() in spellings]
     others = jsonvalue.without(arguments, made_up)
     return others | {path[0]: with_forwarded_key(arguments.get(path[0]) or {}, path[1:], key) if path[1:] else key}
-
-
-def shape_of(rule: Rule) -> str:
-    return _spelled(rule.effect, rule.ignore, rule.key)
-
-
-@functools.lru_cache(4096)
-def _spelled(effect: Effect, ignore: tuple[tuple[str, ...], ...], key: BusinessKey | None) -> str:
-    parts = [part.source if isinstance(part, Expression) else part for part in key.parts] if key else []
-    return json.dumps([effect, ignore, [key.name, parts] if key else None], separators=(",", ":"))
-
-
-@functools.lru_cache(4096)
-def _rule_of(shape: str) -> Rule:
-    effect, ignore, key = json.loads(shape)
-    rule = Rule(Effect(effect), ignore=tuple(map(tuple, ignore)))
-    if key is None:
-        return rule
-    name, parts = key
-    compiled = [
-        compile_expression(part, ON_CALL, condition=False) if isinstance(part, str) else tuple(part) for part in parts
-    ]
-    return dataclasses.replace(rule, key=BusinessKey(tuple(compiled), name))
-
-
-def has_business_key(operation: Operation) -> bool:
-    return _rule_of(operation.shape).key is not None
-
-
-def outlives_its_rule(operation: Operation) -> bool:
-    """Whether an open operation must still stop its retries after its rule is edited. Others are harmless to repeat."""
-    return operation.state not in UNSENT and (operation.never_twice or has_business_key(operation))
-
-
-def rule_changed(named: Rule, earlier: Operation, arguments: JsonObject, run: str | None) -> bool:
-    """Whether today's rule would identify the earlier call differently than its own rule did."""
-    try:
-        return shape_of(named.for_call(arguments, earlier.principal, run)) != earlier.shape
-    except CannotEvaluate:
-        return True
-
-
-def may_meet(intent: Intent, rule: Rule, earlier: Operation) -> bool:
-    return earlier.principal == intent.owner or rule.key is not None or has_business_key(earlier)
-
-
-def same_content(intent: Intent, rule: Rule, earlier: Operation, arguments: JsonObject) -> bool:
-    then = _as_made(intent, earlier, arguments, None)
-    return any(
-        identity.content_of(then, each) == identity.content_of(intent, each) for each in (rule, _rule_of(earlier.shape))
-    )
-
-
-def same_business_key(intent: Intent, rule: Rule, earlier: Operation, arguments: JsonObject, run: str | None) -> bool:
-    then = _as_made(intent, earlier, arguments, run)
-    return any(_meet(then, intent, each) for each in (rule, _rule_of(earlier.shape)))
-
-
-def _as_made(intent: Intent, earlier: Operation, arguments: JsonObject, run: str | None) -> Intent:
-    """The earlier call's intent, in this call's account. The table compares their headers separately."""
-    alias = Alias(earlier.principal, earlier.server, intent.account, run)
-    return Intent(earlier.principal, earlier.upstream, earlier.tool, arguments, run, alias=alias)
-
-
-def _meet(one: Intent, other: Intent, rule: Rule) -> bool:
-    if rule.key is None:
-        return False
-    try:
-        return identity.business(one, rule, rule.key).digest == identity.business(other, rule, rule.key).digest
-    except MissingKeyPart:
-        return False
 
 
 _MOST_HEADERS = 3
@@ -212,7 +140,7 @@ class Call(Struct, frozen=True, gc=False):
         return self.primary.kind is IdentityKind.INFERRED
 
     @property
-    def bindable(self) -> list[Identity]:
+    def exclusive_identities(self) -> list[Identity]:
         """The identities that name one operation at a time. An inferred one does so only for a `once` tool."""
         identities = [] if self.inferred and self.rule.effect is not Effect.ONCE else [self.primary]
         return identities + [other for other in (self.business, self.across_chats) if other]
@@ -220,7 +148,7 @@ class Call(Struct, frozen=True, gc=False):
     @property
     def window(self) -> int | None:
         """For how long a repeat of this call is stopped. None if for good, or not at all."""
-        windows = [held.window for held in self.bindable]
+        windows = [held.window for held in self.exclusive_identities]
         return None if None in windows else max(filter(None, windows), default=None)
 
 
@@ -232,7 +160,7 @@ def leg_of(params: JsonObject, content: bytes) -> Leg | None:
     return Leg(answers, None if state is None else identity.leg(content, answers))
 
 
-def classify(named: Rule, intent: Intent) -> tuple[Rule, Refusal | None]:
+def case_for(named: Rule, intent: Intent) -> tuple[Rule, Refusal | None]:
     """The case of a tool's rule that a call falls under, and its refusal if that denies it."""
     try:
         rule = named.for_call(intent.arguments, intent.principal, intent.run)
@@ -288,9 +216,9 @@ def identify(intent: Intent, rule: Rule, params: JsonObject, *, named: Rule | No
     )
 
 
-def recast(call: Call, intent: Intent) -> Call | Refusal:
+def with_intent(call: Call, intent: Intent) -> Call | Refusal:
     """The same call with other arguments, or in shadow, under whichever case of its rule that falls."""
-    rule, refusal = classify(call.named, intent)
+    rule, refusal = case_for(call.named, intent)
     if refusal or rule.effect is Effect.READ:
         return refusal or Refusal(Cause.DENIED, detail=" as a write any more")
     return identify(intent, rule, {}, named=call.named)

@@ -182,7 +182,7 @@ class Decision(Struct, frozen=True, gc=False):
         return self.refusal is not None and self.refusal.cause is Cause.TURNED_OUT_APPLIED
 
     @property
-    def in_a_word(self) -> str:
+    def summary(self) -> str:
         """The receipt's word for a decision that does not send."""
         if self.refusal:
             return self.refusal.cause.reason
@@ -252,7 +252,7 @@ def _is_new_work(call: Call, found: Match, cell: Cell, history: History) -> bool
         return earlier.changed_at > history.arrived
     if cell in _IF_MISSED:
         return not earlier.missed
-    harmless = call.rule.effect is Effect.IDEMPOTENT and not call.bindable
+    harmless = call.rule.effect is Effect.IDEMPOTENT and not call.exclusive_identities
     return harmless and _header_conflict(call, earlier) is not None
 
 
@@ -275,7 +275,7 @@ def _is_repeat(call: Call, found: Match, now: int) -> bool:
     earlier = found.operation
     asked_back = earlier.invited and (earlier.state is State.SENT or now < earlier.changed_at + _PROMPT_RETRY)
     # Identical calls of a tool that is not `once` are normal, so this may be a new one and the answer out of date.
-    may_be_new = not call.bindable and not asked_back
+    may_be_new = not call.exclusive_identities and not asked_back
     return may_be_new or earlier.maybe_heard or not (earlier.missed and found.in_run)
 
 
@@ -310,7 +310,7 @@ def may_resend(call: Call, operation: Operation, now: int) -> bool:
     return operation.effect is call.rule.effect is Effect.IDEMPOTENT
 
 
-def unprotected(original: Call, matched: Decision, now: int) -> Decision | None:
+def resend_objection(original: Call, matched: Decision, now: int) -> Decision | None:
     """Refuses a resend that the first send's arguments, which are what would go out, do not make harmless."""
     earlier = matched.operation if matched.action is Action.RESEND else None
     return (
@@ -354,7 +354,7 @@ def lost_reply(call: Call, operation: Operation, now: int) -> Cause:
     """The cause to give for an unknown operation. Its advice depends on what the next identical call will get."""
     if operation.effect is call.rule.effect is Effect.IDEMPOTENT:
         return Cause.REPLY_LOST_HARMLESS
-    if not call.bindable and operation.effect is not Effect.ONCE:
+    if not call.exclusive_identities and operation.effect is not Effect.ONCE:
         return Cause.REPLY_LOST_REPEATABLE
     if may_resend(call, operation, now):
         return Cause.REPLY_LOST_KEYED

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from gateway.config.caller_headers import CallerHeaders, Pairs, Use
 from gateway.config.conditions import CannotEvaluate, Expression, from_cel
 from gateway.config.config import FormerName, UpstreamConfig
-from gateway.config.rules import ArgumentPath, BusinessKey, Effect, Rule, Scope, spelled
+from gateway.config.fields import ArgumentPath
+from gateway.config.rules import BusinessKey, Effect, Rule, Scope, key_part_text
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject, Number
 from gateway.times import DAY, MINUTE
@@ -101,7 +102,7 @@ class Intent(Struct, frozen=True, gc=False):
         """What every condition sees."""
         return {"args": self.arguments, "principal": self.principal, "run": self.run or ""}
 
-    def named(self, word: str) -> str:
+    def digest_prefix(self, word: str) -> str:
         """The first part of a digest. Shadowed calls have their own, so that they never meet a real one."""
         return f"shadow {word}" if self.shadow else word
 
@@ -122,7 +123,7 @@ def digest(*parts: Json) -> bytes:
 
 def content_of(intent: Intent, rule: Rule) -> bytes:
     arguments = without(intent.arguments, rule.ignore)
-    return digest(intent.named("content"), intent.owner, intent.target, intent.tool, arguments)
+    return digest(intent.digest_prefix("content"), intent.owner, intent.target, intent.tool, arguments)
 
 
 def primary(intent: Intent, rule: Rule, content: bytes) -> Identity:
@@ -131,7 +132,9 @@ def primary(intent: Intent, rule: Rule, content: bytes) -> Identity:
         undo = digest("undo", intent.undoes)
         return Identity(IdentityKind.KEY, undo, undo)
     if intent.key is not None:
-        return Identity(IdentityKind.KEY, digest(intent.named("key"), intent.owner, intent.target, intent.key), content)
+        return Identity(
+            IdentityKind.KEY, digest(intent.digest_prefix("key"), intent.owner, intent.target, intent.key), content
+        )
     if intent.step is not None:
         return step(intent, content, alone=rule.alone_in_step)
     run = intent.identity_run if rule.scope is Scope.RUN else None
@@ -151,7 +154,9 @@ def across_chats(intent: Intent, rule: Rule, content: bytes) -> Identity | None:
 
 def step(intent: Intent, content: bytes, *, alone: bool) -> Identity:
     place = (intent.owner, intent.identity_run, intent.step, intent.target, intent.tool)
-    return Identity(IdentityKind.STEP, digest(intent.named("step"), *place, None if alone else content.hex()), content)
+    return Identity(
+        IdentityKind.STEP, digest(intent.digest_prefix("step"), *place, None if alone else content.hex()), content
+    )
 
 
 def business(intent: Intent, rule: Rule, key: BusinessKey) -> Identity:
@@ -161,7 +166,7 @@ def business(intent: Intent, rule: Rule, key: BusinessKey) -> Identity:
         compared: Json = without(intent.arguments, rule.ignore)
     else:
         compared = [value_at(intent.arguments, path) for path in key.compare]
-    name = digest(intent.named("business"), intent.target, key.name or intent.tool, values)
+    name = digest(intent.digest_prefix("business"), intent.target, key.name or intent.tool, values)
     return Identity(IdentityKind.BUSINESS, name, digest("compared", compared), rule.window)
 
 
@@ -190,7 +195,7 @@ def value_of(part: ArgumentPath | Expression, intent: Intent) -> Json:
 def key_value(part: ArgumentPath | Expression, intent: Intent) -> Json:
     """One part of a business key. Raises MissingKeyPart."""
     if (value := value_of(part, intent)) is None:
-        raise MissingKeyPart(spelled(part))
+        raise MissingKeyPart(key_part_text(part))
     # Servers take 7 and "7" for the same order, so the two must meet under one key.
     return jsonvalue.canonical(value).decode() if isinstance(value, int | Number) else value
 

@@ -15,9 +15,9 @@ from gateway.core.call import Call
 from gateway.core.identity import Intent
 from gateway.core.operation import Operation, State
 from gateway.core.proof import Wording
-from gateway.protocol import answers, tasks
-from gateway.protocol.answers import Received
+from gateway.protocol import messages
 from gateway.protocol.jsonvalue import Json, JsonObject
+from gateway.protocol.messages import Received
 from gateway.times import format_time
 
 REFUSED_BY_SDK = "the server refused the tool's name or its input"
@@ -75,23 +75,23 @@ def judge_reply(call: Call, request_id: Json, status: int, received: Received | 
 
 def judge_answer(call: Call, answer: Received) -> Outcome:
     response, intent = answer.body, call.intent
-    if answers.asks_for_input(response):
+    if messages.asks_for_input(response):
         expects = identity.request_state_digest(response["result"].get("requestState"))
         return Outcome(Ending.ASKED_FOR_INPUT, answer=answer, expects=expects)
     if call.leg and proof.rejects_request_state(response):
         return Outcome(Ending.NO_EFFECT, "the server no longer takes an answer to its question", answer, ends_legs=True)
     if why := proof.asks_for_retry(response):
         return Outcome(Ending.NO_EFFECT, why, answer)
-    if answers.failed(response):
+    if messages.failed(response):
         return replace(judge_final(answer), wording=proof.wording_of(response, intent.tool))
-    if task := tasks.handle_in(response):
+    if task := messages.task_in(response):
         handle = identity.task_digest(intent.upstream, task["taskId"])
         return Outcome(Ending.BECAME_TASK, answer=answer, task=handle)
     return judge_final(answer)
 
 
 def judge_final(answer: Received) -> Outcome:
-    return Outcome(Ending.ERRORED if answers.failed(answer.body) else Ending.SUCCEEDED, answer=answer)
+    return Outcome(Ending.ERRORED if messages.failed(answer.body) else Ending.SUCCEEDED, answer=answer)
 
 
 Complain = Callable[[CannotEvaluate], None]
@@ -100,7 +100,7 @@ Complain = Callable[[CannotEvaluate], None]
 def variables_of(intent: Intent, operation: Operation, response: JsonObject | None) -> dict[str, Json]:
     """What conditions see of a write that was sent. With no response, those that need one cannot be evaluated."""
     facts = {"id": operation.id, "sent_at": format_time(operation.first_sent_at), "check": str(operation.checked)}
-    answer = {"result": answers.value_of(response), "text": answers.text_of(response)} if response else {}
+    answer = {"result": messages.value_of(response), "text": messages.text_of(response)} if response else {}
     return intent.variables | {"operation": facts | ({"key": operation.id} if operation.forwarded else {})} | answer
 
 
@@ -136,7 +136,7 @@ class Releaser:
         try:
             rule = self.policy.rule_for(earlier.tool).for_call(arguments, earlier.principal, run)
             when = dict(rule.released_by).get(self.tool)
-            seen = {"args": arguments} | ({"result": answers.value_of(response)} if response else {})
+            seen = {"args": arguments} | ({"result": messages.value_of(response)} if response else {})
             return when is not None and when.holds(self.variables | {"earlier": seen})
         except CannotEvaluate as error:
             self.complain(error)

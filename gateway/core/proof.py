@@ -21,9 +21,9 @@ from mcp_types import (
     URL_ELICITATION_REQUIRED,
 )
 
-from gateway.protocol import answers
-from gateway.protocol.answers import Received
+from gateway.protocol import messages
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
+from gateway.protocol.messages import Received
 
 _EXPIRED_STATE = "Invalid or expired requestState"
 
@@ -73,7 +73,7 @@ def wording_of(response: JsonObject, tool: str) -> Wording | None:
         return Wording.NOT_INITIALIZED
     error = as_object(response.get("error"))
     # Ruby puts its wording in `data`.
-    texts = [text for text in (answers.text_of(response), error.get("data")) if isinstance(text, str)]
+    texts = [text for text in (messages.text_of(response), error.get("data")) if isinstance(text, str)]
     for wording, source in _WORDINGS:
         pattern = _PREFIX + f"({source.replace('{tool}', re.escape(tool))})"
         if any(re.match(pattern, text, re.IGNORECASE) for text in texts):
@@ -82,7 +82,7 @@ def wording_of(response: JsonObject, tool: str) -> Wording | None:
 
 
 def says_not_initialized(response: JsonObject) -> bool:
-    return response.get("error") is not None and bool(_NOT_INITIALIZED.match(answers.text_of(response)))
+    return response.get("error") is not None and bool(_NOT_INITIALIZED.match(messages.text_of(response)))
 
 
 def asks_for_retry(response: JsonObject) -> str | None:
@@ -92,7 +92,7 @@ def asks_for_retry(response: JsonObject) -> str | None:
     if code == URL_ELICITATION_REQUIRED and isinstance(wanted, list) and wanted:
         return "the server wants the user to visit a page first"
     # A handler can raise this code too, but resolvers run ahead of it.
-    if code == MISSING_REQUIRED_CLIENT_CAPABILITY and " capability required by resolver " in answers.text_of(response):
+    if code == MISSING_REQUIRED_CLIENT_CAPABILITY and " capability required by resolver " in messages.text_of(response):
         return "the server needs a capability that the client did not declare"
     return None
 
@@ -159,12 +159,12 @@ def is_rejection(
     if status not in _STATUSES:
         return False
     if received and was_read:
-        return code in _TRANSPORT_CODES and bool(_TRANSPORT_WORDING.match(answers.text_of(received.body)))
+        return code in _TRANSPORT_CODES and bool(_TRANSPORT_WORDING.match(messages.text_of(received.body)))
     if received and received.body.get("jsonrpc") == "2.0" and isinstance(code, int):
         # Whatever made it speaks MCP, and did not get as far as the request's id.
         needs_no_words = (status, code) == (400, INVALID_REQUEST) or status not in _CATCH_ALL_STATUSES
         return code != INTERNAL_ERROR and (
-            needs_no_words or bool(_REJECTING_WORDS.match(answers.text_of(received.body)))
+            needs_no_words or bool(_REJECTING_WORDS.match(messages.text_of(received.body)))
         )
     if status in (401, 403) and any(_BEARER.search(challenge) for challenge in challenges):
         # A proxy can add that header to every page of its own.

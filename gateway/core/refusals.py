@@ -271,7 +271,7 @@ class Cause(Enum):
 
 
 _HAND_OFFS = ("outcome_unknown", "approval_required", "approval_denied")
-ORDERED = (Cause.STOPPED, Cause.RUN_UNDONE)
+OPERATOR_STOPS = (Cause.STOPPED, Cause.RUN_UNDONE)
 """The refusals that an operator has ordered. They hold in every mode."""
 CONFLICTS = (Cause.KEY_CONFLICT, Cause.STEP_CONFLICT, Cause.BUSINESS_CONFLICT)
 

@@ -190,11 +190,11 @@ def wall_time(tx: Transaction, moment: int) -> int:
     return moment - next((jump for jump in reversed(jumps) if jump.at <= moment), jumps[0]).offset
 
 
-def uncounted_since(tx: Transaction, moment: int) -> int:
+def undercount_since(tx: Transaction, moment: int) -> int:
     """How much more time may have passed since that moment than the ledger has counted."""
     return sum(jump.undercount for jump in _jumps(tx) if jump.at >= moment)
 
 
-def unmeasured_since(tx: Transaction, moment: int) -> int:
+def overcount_since(tx: Transaction, moment: int) -> int:
     """How much less time may have passed since that moment than the ledger has counted."""
     return sum(jump.overcount for jump in _jumps(tx) if jump.at > moment)

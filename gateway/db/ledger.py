@@ -17,7 +17,7 @@ from msgspec import Struct
 from sqlalchemy.engine import Connection
 from sqlalchemy.exc import SQLAlchemyError
 
-from gateway.config.config import SQLITE_PREFIX
+from gateway.config.fields import SQLITE_PREFIX
 from gateway.db.clock import LedgerClock
 from gateway.db.database import BadLedger, Database, LedgerUnavailable
 from gateway.db.sql import Keyring, Raced, Transaction
@@ -27,7 +27,7 @@ from gateway.times import Clock, system_clock, uptime
 
 _T = TypeVar("_T")
 
-PATIENCE_SECONDS = 6
+TIMEOUT_SECONDS = 6
 """How long a read or a write may take before the ledger counts as unavailable."""
 _MAX_QUEUED = 20_000
 _DEFER_SECONDS = 0.05
@@ -117,7 +117,7 @@ class Ledger:
         job = Job(work, locks, done, first=first, brief=brief)
         if not self._writer.submit(job):
             raise LedgerUnavailable("too many changes are waiting")
-        timer = self._loop.call_later(PATIENCE_SECONDS, self._time_out, job)
+        timer = self._loop.call_later(TIMEOUT_SECONDS, self._time_out, job)
         try:
             return await done
         except LedgerUnavailable as error:
@@ -201,14 +201,14 @@ class Ledger:
                 raise
 
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS), self._reader.connect() as connection:
+            async with asyncio.timeout(TIMEOUT_SECONDS), self._reader.connect() as connection:
                 return await connection.run_sync(ask)
         except (self.database.error, SQLAlchemyError, TimeoutError) as error:
             raise LedgerUnavailable(type(error).__name__) from None
 
     async def aclose(self) -> None:
         self._closed = True
-        await self._writer.close(PATIENCE_SECONDS)
+        await self._writer.close(TIMEOUT_SECONDS)
         await self._close_readers()
         self._writer.hooks.close()
         self.database.close()

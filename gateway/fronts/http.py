@@ -70,7 +70,7 @@ async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) ->
 
 async def _accept(gateway: Gateway, scope: Scope, client: "HttpClient") -> Request:
     """Authenticates the caller and parses its request. Raises Rejected."""
-    headers, method = http.fold(scope["headers"]), scope["method"]
+    headers, method = http.by_name(scope["headers"]), scope["method"]
     access, agent = gateway.access, await _authenticate(gateway, scope, headers)
     if method not in ("POST", "GET", "DELETE"):
         raise Rejected(
@@ -311,7 +311,7 @@ async def close_stalled(open_connections: set[Connection]) -> None:
     """Runs until cancelled. uvicorn has no timeout for a request, for an answer, or for a connection's first byte."""
     while True:
         await asyncio.sleep(CHECK_SECONDS)
-        with logs.surviving("connection_check_failed"):
+        with logs.log_and_continue("connection_check_failed"):
             _check_all(open_connections)
 
 

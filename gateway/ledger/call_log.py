@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from sqlalchemy import bindparam, delete, select
 
-from gateway.config.webhooks import Topic
+from gateway.config.config import Topic
 from gateway.db.sql import Row, Statement, Transaction, inserting
 from gateway.db.tables.runs import calls
 from gateway.features.loops.rules import AnswerKind, CallSummary, RecentCalls

@@ -13,8 +13,8 @@ from gateway.core.outcome import variables_of
 from gateway.db import clock
 from gateway.db.sql import Transaction
 from gateway.features.undo.rules import UndoAction, action_for
-from gateway.ledger import operations, payloads, runs
-from gateway.ledger.payloads import Payload
+from gateway.ledger import operations, runs
+from gateway.ledger.operations import Payload
 from gateway.protocol.jsonvalue import Json, JsonObject
 
 
@@ -23,11 +23,11 @@ class OperationDetails:
     operation: Operation
     read_at: int
     intent: Intent
-    whole: bool
+    has_arguments: bool
     """False if the arguments have been pruned."""
     wall_time_sent: int
     """Upstreams date their records by the wall clock, which may have been stepped away from the ledger's."""
-    unmeasured: int
+    overcount: int
     """How much of the time since the operation last changed may be only a step of the clock."""
     response: JsonObject | None
     before: JsonObject | None
@@ -50,12 +50,12 @@ class OperationDetails:
         """Returns the current rule for the operation, or an empty rule if that cannot be determined."""
         intent, upstream = self.intent, config.upstream_for(self.operation.server)
         try:
-            named = upstream.policy.rule_for(intent.tool) if upstream and self.whole else Rule()
+            named = upstream.policy.rule_for(intent.tool) if upstream and self.has_arguments else Rule()
             return named.for_call(intent.arguments, intent.principal, intent.run)
         except CannotEvaluate:
             return Rule()
 
-    def remedy_in(self, config: Config, seen: JsonObject | None = None) -> UndoAction | None:
+    def undo_action_in(self, config: Config, seen: JsonObject | None = None) -> UndoAction | None:
         seen = seen or self.seen
         state = {"state": seen["state"]} if seen else {}
         return action_for(self.rule_in(config).undo, self.operation.upstream, self.variables | state)
@@ -63,7 +63,7 @@ class OperationDetails:
 
 def details_of(tx: Transaction, operation_id: str) -> OperationDetails:
     operation = operations.require(tx, operation_id)
-    run, stored = runs.get(tx, operation.run), payloads.all_of(tx, operation)
+    run, stored = runs.get(tx, operation.run), operations.all_payloads(tx, operation)
     arguments = stored.get(Payload.ARGUMENTS)
     intent = Intent(
         operation.principal,
@@ -77,5 +77,5 @@ def details_of(tx: Transaction, operation_id: str) -> OperationDetails:
     )
     response = stored.get(Payload.RESULT) if operation.has_result else None
     others = (stored.get(kind) for kind in (Payload.BEFORE, Payload.PLANNED, Payload.SEEN, Payload.HEADERS))
-    sent, overcount = clock.wall_time(tx, operation.first_sent_at), clock.unmeasured_since(tx, operation.changed_at)
+    sent, overcount = clock.wall_time(tx, operation.first_sent_at), clock.overcount_since(tx, operation.changed_at)
     return OperationDetails(operation, tx.now, intent, arguments is not None, sent, overcount, response, *others)

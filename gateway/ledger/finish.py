@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 from sqlalchemy import bindparam, delete, func, or_, select
 
+from gateway.config.config import Topic
 from gateway.config.rules import Effect
-from gateway.config.webhooks import Topic
 from gateway.core.operation import Operation, State, Verification
 from gateway.core.outcome import Ending, Outcome, Releaser
 from gateway.core.refusals import owners_in_words
@@ -14,10 +14,10 @@ from gateway.db.sql import Statement, Transaction
 from gateway.db.tables.operations import SERVER, operations, waiters
 from gateway.db.tables.operations import payloads as payloads_table
 from gateway.db.tables.runs import runs as runs_table
-from gateway.ledger import holds, outbox, payloads, runs, stops
+from gateway.ledger import holds, outbox, runs, stops
 from gateway.ledger import operations as ledger_operations
-from gateway.ledger.delivery import Waiter
-from gateway.ledger.payloads import Payload
+from gateway.ledger.operations import Payload
+from gateway.ledger.waiters import Waiter
 
 RELEASE_LOOKS_BACK = 1000
 """How many of a tool's latest operations `released_by` is tried on."""
@@ -89,11 +89,11 @@ def _record_late_answer(tx: Transaction, current: Operation, sent: Operation, ou
         return current
     if current.state is State.SUCCEEDED and outcome.answer and not (current.has_result or current.pruned):
         # The sender is about to be given this result.
-        payloads.put(tx, current, Payload.RESULT, outcome.answer.raw)
+        ledger_operations.put_payload(tx, current, Payload.RESULT, outcome.answer.raw)
         return ledger_operations.amend(tx, current, has_result=True)
     if current.state is State.NOT_APPLIED and current.checked is Verification.UNCHECKED:
         current = ledger_operations.amend(tx, current, checked=Verification.CONTRADICTED, accepted_by=None)
-        holds.raise_all(tx, current)
+        holds.hold_for_unknown(tx, current)
         contradict(tx, current, "the server reported success after it was settled as not_applied")
     return current
 
@@ -104,10 +104,10 @@ def _record_outcome(tx: Transaction, current: Operation, state: State, outcome: 
         if state is not State.NOT_APPLIED:
             changes["detail"] = "no answer came" if state is State.UNKNOWN else None
     elif outcome.answer and outcome.ending is Ending.BECAME_TASK:
-        payloads.put(tx, current, Payload.HANDLE, outcome.answer.raw)
+        ledger_operations.put_payload(tx, current, Payload.HANDLE, outcome.answer.raw)
         changes["task"] = outcome.task
     elif outcome.answer:
-        store = payloads.add if current.revision == 0 else payloads.put
+        store = ledger_operations.add_payload if current.revision == 0 else ledger_operations.put_payload
         store(tx, current, Payload.RESULT, outcome.answer.raw)
         # Whoever holds a task's handle can fetch its result unseen, so only `once` treats that as missed.
         heard = current.task is not None and current.heard and current.effect is not Effect.ONCE
@@ -120,11 +120,13 @@ def _release_earlier(tx: Transaction, undo: Operation, releaser: Releaser) -> No
     for tool in filter(releaser.may_release, _tool_names(tx)):
         for row in tx.rows(_RELEASABLE, tool=tool, principal=undo.principal, server=undo.server, before=undo.sent_at):
             earlier, (run, named) = ledger_operations.from_row(row), row[-6:-4]
-            arguments = payloads.opened(tx.keys, earlier, Payload.ARGUMENTS, *row[-4:-2])
+            arguments = ledger_operations.decode_payload(tx.keys, earlier, Payload.ARGUMENTS, *row[-4:-2])
             if earlier.id == undo.id or arguments is None:
                 continue
             result = (
-                payloads.opened(tx.keys, earlier, Payload.RESULT, row[-2], row[-1], tx) if earlier.has_result else None
+                ledger_operations.decode_payload(tx.keys, earlier, Payload.RESULT, row[-2], row[-1], tx)
+                if earlier.has_result
+                else None
             )
             if releaser.releases(earlier, run if named else None, arguments, result):
                 tx.lock([earlier.content])

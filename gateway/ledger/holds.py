@@ -24,7 +24,7 @@ def _tool_scope(run: str, server: str, tool: str) -> bytes:
     return f"{run}/{server}/{tool}".encode()
 
 
-def scopes_over(call: Call, run: str) -> dict[str, bytes | None]:
+def scopes_covering(call: Call, run: str) -> dict[str, bytes | None]:
     """The scopes in which a hold stops this call. A key of any kind shows that it is not a reworded retry."""
     if call.intent.undoes:
         # A doubt about one write must not keep the others from being undone.
@@ -34,7 +34,7 @@ def scopes_over(call: Call, run: str) -> dict[str, bytes | None]:
     return {"content": call.content, "whole_run": _run_scope(run), "tool_in_run": tool}
 
 
-def raise_all(tx: Transaction, operation: Operation) -> None:
+def hold_for_unknown(tx: Transaction, operation: Operation) -> None:
     if operation.effect is not Effect.ONCE:
         return
     lift(tx, operation)
@@ -46,7 +46,7 @@ def raise_all(tx: Transaction, operation: Operation) -> None:
             tx.run(_RAISE, scope=_tool_scope(run, operation.server, operation.tool), operation=operation.id)
 
 
-def raise_for_missed(tx: Transaction, operation: Operation) -> None:
+def hold_for_missed(tx: Transaction, operation: Operation) -> None:
     """Holds the tool in the operation's runs, since a caller that gave up may send the call again in other words."""
     if operation.effect is not Effect.ONCE or operation.undoes or operation.on_unknown is OnUnknown.CONTINUE:
         return

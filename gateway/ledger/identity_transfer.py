@@ -31,7 +31,7 @@ def add(tx: Transaction, earlier: Operation, heir: Operation, shared: list[Ident
         tx.run(_ADD, operation=earlier.id, digest=identity.digest, heir=heir.id)
 
 
-def inherit(tx: Transaction, not_applied: Operation) -> None:
+def transfer(tx: Transaction, not_applied: Operation) -> None:
     """Gives each identity to the oldest repeat that may have had an effect. Later repeats become its heirs."""
     holders: dict[bytes, str] = {}
     for digest, heir in tx.rows(_CANDIDATES, old=not_applied.id):

@@ -136,7 +136,7 @@ def oldest(tx: Transaction, kinds: Iterable[ItemKind], after: Mapping[ItemKind, 
     return list(itertools.islice(heapq.merge(*map(of, kinds), key=lambda item: item.at), limit))
 
 
-def pass_answered_stops(tx: Transaction) -> None:
+def skip_answered_stops(tx: Transaction) -> None:
     """Records a time before which no stop needs attention, so that the stops of compensated runs are not scanned again.
 
     That time stays a day behind, since a stop is dated before it commits and a clock can be set back.

@@ -8,7 +8,7 @@ from sqlalchemy import and_, bindparam, exists, not_, or_, select, text, union_a
 
 from gateway.config.caller_headers import Use
 from gateway.config.rules import Effect
-from gateway.core import call
+from gateway.core import call, shapes
 from gateway.core import call as core_call
 from gateway.core.call import Call
 from gateway.core.decide import MISSED_ANSWER_WAITS, Action, Decision, History, Match, by_table, guard, match
@@ -19,8 +19,8 @@ from gateway.db.tables.operations import SERVER, identities, memberships
 from gateway.db.tables.operations import holds as holds_table
 from gateway.db.tables.operations import operations as operations_table
 from gateway.db.tables.runs import runs
-from gateway.ledger import holds, operations, payloads
-from gateway.ledger.payloads import Payload
+from gateway.ledger import holds, operations
+from gateway.ledger.operations import Payload
 
 _WITH_RUN = select(*operations.COLUMNS, runs.c.name, runs.c.named).select_from(operations_table.join(runs))
 # The two stretches of the index on either side of this call's own shape. Usually both are empty.
@@ -51,7 +51,7 @@ def under_other_rules(tx: Transaction, call: Call) -> list[Match]:
         earlier, (run, named) = operations.from_row(row), row[-2:]
         if intent.headers.differing(earlier.headers, Use.ACCOUNT):
             continue
-        if core_call.may_meet(intent, call.rule, earlier) and (
+        if shapes.may_meet(intent, call.rule, earlier) and (
             met := _identity_across_rules(tx, call, earlier, run if named else None)
         ):
             found.append(Match(met, operations.reread(tx, earlier)))
@@ -59,11 +59,11 @@ def under_other_rules(tx: Transaction, call: Call) -> list[Match]:
 
 
 def _identity_across_rules(tx: Transaction, call: Call, earlier: Operation, run: str | None) -> Identity | None:
-    intent, arguments = call.intent, payloads.get(tx, earlier, Payload.ARGUMENTS)
-    if arguments is None or not core_call.rule_changed(call.named, earlier, arguments, run):
+    intent, arguments = call.intent, operations.get_payload(tx, earlier, Payload.ARGUMENTS)
+    if arguments is None or not shapes.rule_changed(call.named, earlier, arguments, run):
         return None
-    keyed = core_call.same_business_key(intent, call.rule, earlier, arguments, run)
-    if not core_call.same_content(intent, call.rule, earlier, arguments):
+    keyed = shapes.same_business_key(intent, call.rule, earlier, arguments, run)
+    if not shapes.same_content(intent, call.rule, earlier, arguments):
         # No fingerprint is empty, so this is a conflict.
         return Identity(IdentityKind.BUSINESS, b"", b"", MISSED_ANSWER_WAITS) if keyed else None
     same_key = intent.key is not None and intent.key == earlier.key
@@ -80,8 +80,8 @@ def _identity_across_rules(tx: Transaction, call: Call, earlier: Operation, run:
 
 def _repeats_under_other_ignore(tx: Transaction, call: Call, earlier: Operation) -> bool:
     """Whether a call whose fingerprint differs from its key's is the same call, and only `ignore` has changed."""
-    arguments = payloads.get(tx, earlier, Payload.ARGUMENTS) if earlier.shape != call.shape else None
-    return arguments is not None and core_call.same_content(call.intent, call.rule, earlier, arguments)
+    arguments = operations.get_payload(tx, earlier, Payload.ARGUMENTS) if earlier.shape != call.shape else None
+    return arguments is not None and shapes.same_content(call.intent, call.rule, earlier, arguments)
 
 
 def unresolved_tools(tx: Transaction) -> set[tuple[str, str]]:
@@ -149,7 +149,9 @@ _REBIND = Statement(
 
 
 def identities_of(call: Call) -> list[Identity]:
-    return [*call.bindable, call.leg.identity] if call.leg and call.leg.identity else call.bindable
+    return (
+        [*call.exclusive_identities, call.leg.identity] if call.leg and call.leg.identity else call.exclusive_identities
+    )
 
 
 def find(tx: Transaction, call: Call, run: str, arrived: int | None) -> tuple[Call, History, Decision]:
@@ -230,7 +232,7 @@ def gating(tx: Transaction, run: str) -> Operation | None:
 
 def holding(tx: Transaction, call: Call, run: str) -> list[Operation]:
     """The operations whose holds cover this call, the oldest first."""
-    return [operations.from_row(row) for row in sorted(tx.rows(_HOLDING, **holds.scopes_over(call, run)), key=_ID)]
+    return [operations.from_row(row) for row in sorted(tx.rows(_HOLDING, **holds.scopes_covering(call, run)), key=_ID)]
 
 
 def bind(tx: Transaction, call: Call, history: History, operation: Operation, wanted: list[Identity]) -> None:

@@ -1,19 +1,31 @@
-"""Reads and changes one operation. Every change of state goes through `move`."""
+"""Reads and changes an operation, its place in runs, and its payloads. Every change of state goes through `move`."""
 
+import contextlib
 import functools
+import secrets
+from collections.abc import Awaitable, Callable, Iterator
+from enum import StrEnum
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import msgspec
-from sqlalchemy import bindparam, exists, select, union_all, update
+from sqlalchemy import bindparam, delete, exists, select, union_all, update
 
-from gateway.config.webhooks import Topic
-from gateway.core import call
+from gateway.config.config import Topic
+from gateway.core import shapes
 from gateway.core.identity import digest
 from gateway.core.operation import MOVES, PROBED, Operation, State
-from gateway.db.sql import Raced, Row, Statement, Transaction, inserting
-from gateway.db.tables.operations import SERVER, events, memberships, operations, waiters
+from gateway.db.database import LedgerUnavailable
+from gateway.db.sql import Keyring, Raced, Row, Statement, Transaction, inserting
+from gateway.db.tables.operations import SERVER, events, memberships, operations, payloads, waiters
 from gateway.db.tables.runs import runs
-from gateway.ledger import holds, identity_transfer, meters, outbox, schedule
+from gateway.ledger import holds, identity_transfer, outbox, schedule
+from gateway.ledger import runs as ledger_runs
+from gateway.protocol import jsonvalue, packing
+from gateway.protocol.jsonvalue import JsonDocument, JsonObject
+from gateway.protocol.large import LargeObject
+from gateway.telemetry import logs
 from gateway.times import SECOND
 
 TOOL_PART = 12
@@ -59,7 +71,7 @@ def open_columns(operation: Operation) -> dict[str, bytes | None]:
     """Returns the columns that are set only while the operation is open, which keeps their indexes small."""
     if not operation.open:
         return {"open_content": None, "open_shape": None}
-    outlives = call.outlives_its_rule(operation)
+    outlives = shapes.outlives_its_rule(operation)
     return {
         "open_content": operation.content,
         "open_shape": shape_key(operation.server, operation.tool, operation.shape) if outlives else None,
@@ -106,17 +118,17 @@ def move(
         raise Raced
     add_event(tx, new, event, actor=actor, note=note or new.detail)
     if state is State.UNKNOWN:
-        holds.raise_all(tx, new)
+        holds.hold_for_unknown(tx, new)
     elif state in _NO_EFFECT_LEFT:
         holds.lift(tx, new)
     if state is State.NOT_APPLIED and old.state is not State.HELD:
         tx.run(_RECOUNT, run=new.run, change=-1)
-        meters.refund(tx, new.id)
-        identity_transfer.inherit(tx, new)
+        ledger_runs.refund_meters(tx, new.id)
+        identity_transfer.transfer(tx, new)
     elif old.state is State.NOT_APPLIED:
         tx.run(_RECOUNT, run=new.run, change=1)
     if new.undoes or state in _NO_EFFECT_LEFT:
-        schedule.undo_of(tx, new.undoes or new.id)
+        schedule.wake_undo(tx, new.undoes or new.id)
     was_unknown = old.state is State.UNKNOWN or (old.state is State.SENT and old.fallback is State.UNKNOWN)
     if state is State.UNKNOWN and not was_unknown:
         outbox.about_operation(tx, Topic.UNKNOWN, new, cause=new.detail)
@@ -141,7 +153,7 @@ def amend(tx: Transaction, locked: Operation, **changes: Any) -> Operation:
     new = msgspec.structs.replace(locked, **changes)
     tx.run(_AMEND, id=new.id, **{name: getattr(new, name) for name in _AMENDABLE})
     if new.undoes and (new.checked, new.accepted_by) != (locked.checked, locked.accepted_by):
-        schedule.undo_of(tx, new.undoes)
+        schedule.wake_undo(tx, new.undoes)
     return new
 
 
@@ -186,13 +198,13 @@ _FENCED = Statement(
 )
 
 
-def enrol(tx: Transaction, operation: Operation, run: str, step: str | None, *, new: bool = False) -> bool:
+def add_to_run(tx: Transaction, operation: Operation, run: str, step: str | None, *, new: bool = False) -> bool:
     """Adds the operation to the run. Returns False if the run had it already."""
     if not new and is_in_run(tx, run, operation):
         return False
     tx.run(_ADD_MEMBER, run=run, operation=operation.id, step=step, fence=None)
     if operation.state is State.UNKNOWN:
-        holds.raise_all(tx, operation)
+        holds.hold_for_unknown(tx, operation)
     return True
 
 
@@ -235,3 +247,163 @@ def fenced(tx: Transaction, run: str, content: bytes, step: str | None) -> Opera
     """Returns the certified operation that bars this content or step. An operation with no effect bars nothing."""
     row = tx.row(_FENCED, run=run, content=content, step=step)
     return from_row(row) if row else None
+
+
+PACKED_MARK = b"\0"
+"""The first byte of a packed payload. No JSON starts with it."""
+IS_NO_SEGMENT = payloads.c.kind.not_like("segment.%")
+
+_SEGMENT_BYTES = 2 * 1024 * 1024
+_ONE_PAYLOAD = (payloads.c.operation == bindparam("operation"), payloads.c.kind == bindparam("kind"))
+_GET_PAYLOAD = Statement(select(payloads.c.sealed_by, payloads.c.data).where(*_ONE_PAYLOAD))
+_ALL_PAYLOADS = Statement(
+    select(payloads.c.kind, payloads.c.sealed_by, payloads.c.data).where(_ONE_PAYLOAD[0], IS_NO_SEGMENT)
+)
+_DELETE_PAYLOAD = Statement(delete(payloads).where(*_ONE_PAYLOAD))
+_INSERT_PAYLOAD = inserting(payloads)
+
+_large_results: WeakValueDictionary[str, JsonObject] = WeakValueDictionary()
+"""Large results in memory, by the name of their first segment, so that concurrent replays share one copy."""
+
+
+class _Packed(msgspec.Struct, array_like=True):
+    """A large payload, stored with its outline so that reading it needs no parsing."""
+
+    outline: packing.Outline
+    texts: list[bytes] = []
+    segments: list[str] = []
+    """The kinds of the rows that hold the texts, if `texts` does not."""
+
+
+def _pack(data: JsonDocument, operation: str) -> bytes:
+    """Returns what a large payload's main row holds."""
+    if data.stored_ahead and data.stored_ahead[0] == operation:
+        return data.stored_ahead[1]
+    texts: list[bytes] = []
+    return _encode_packed(_Packed(packing.take_apart(data.value, texts), texts))
+
+
+def _encode_packed(payload: _Packed) -> bytes:
+    row = bytearray(PACKED_MARK)
+    msgspec.msgpack.Encoder().encode_into(payload, row, len(PACKED_MARK))
+    return bytes(row)
+
+
+async def store_segments(write: Callable[..., Awaitable[None]], operation: str, data: bytes) -> None:
+    """Commits the segments of a very large result, before the transaction that records the outcome.
+
+    One transaction of 60 MiB would keep every other write waiting for the disk.
+    `write` is `Ledger.write`. If the ledger is down, the result is later recorded in one piece.
+    """
+    if not isinstance(data, JsonDocument) or len(data) <= 2 * _SEGMENT_BYTES:
+        return
+    texts: list[bytes] = []
+    payload, name = _Packed(packing.take_apart(data.value, texts)), secrets.token_hex(8)
+    with contextlib.suppress(LedgerUnavailable):
+        for number, segment in enumerate(_segments(texts)):
+            payload.segments.append(kind := f"segment.{name}.{number}")
+            await write(partial(_add_segment, operation=operation, kind=kind, texts=segment), brief=True)
+        data.stored_ahead = operation, _encode_packed(payload)
+        _share_result(payload, data.value)
+
+
+def _share_result(payload: _Packed, value: JsonObject) -> None:
+    if payload.segments and isinstance(value, LargeObject):
+        _large_results[payload.segments[0]] = value
+
+
+def _segments(texts: list[bytes]) -> Iterator[list[bytes]]:
+    start = size = 0
+    for end, text in enumerate(texts, 1):
+        if (size := size + len(text)) >= _SEGMENT_BYTES or end == len(texts):
+            yield texts[start:end]
+            start, size = end, 0
+
+
+def _add_segment(tx: Transaction, operation: str, kind: str, texts: list[bytes]) -> None:
+    sealed_by, data = tx.keys.seal(msgspec.msgpack.encode(texts), f"{operation}/{kind}")
+    tx.run(_INSERT_PAYLOAD, operation=operation, kind=kind, sealed_by=sealed_by, data=data)
+
+
+def _unpack(row: bytes, operation: str, tx: Transaction | None) -> JsonObject | None:
+    """Returns None if a segment cannot be read. Reading segments needs `tx`."""
+    payload = msgspec.msgpack.decode(memoryview(row)[len(PACKED_MARK) :], type=_Packed)
+    if payload.segments and tx and (shared := _large_results.get(payload.segments[0])) is not None:
+        return shared
+    for kind in payload.segments:
+        found = tx.row(_GET_PAYLOAD, operation=operation, kind=kind) if tx else None
+        data = tx.keys.open(found[0], found[1], f"{operation}/{kind}") if tx and found else None
+        if data is None:
+            return None
+        payload.texts += msgspec.msgpack.decode(data, type=list[bytes])
+    value: JsonObject = packing.put_together(payload.outline, iter(payload.texts))
+    _share_result(payload, value)
+    return value
+
+
+class Payload(StrEnum):
+    ARGUMENTS = "arguments"
+    RESULT = "result"
+    """The upstream's whole JSON-RPC response."""
+    HANDLE = "handle"
+    BEFORE = "before"
+    """What the `state` probe saw just before the write was sent."""
+    PLANNED = "planned"
+    SEEN = "seen"
+    """What the `state` probe saw last, and the real `change`."""
+    UNDO_ACTION = "remedy"
+    HEADERS = "headers"
+    """The caller's headers, which the operation's probes and undo must carry too."""
+
+
+def pack_payload(data: bytes, operation: str) -> bytes:
+    return _pack(data, operation) if isinstance(data, jsonvalue.JsonDocument) else data
+
+
+def unpack_payload(data: bytes, operation: str, tx: Transaction | None) -> JsonObject | None:
+    if data[:1] == PACKED_MARK:
+        return _unpack(data, operation, tx)
+    return jsonvalue.as_object(jsonvalue.decode(data, lenient=True))
+
+
+def add_payload(tx: Transaction, operation: Operation, kind: Payload, data: bytes) -> None:
+    sealed_by, stored = tx.keys.seal(pack_payload(data, operation.id), f"{operation.id}/{kind}")
+    tx.run(_INSERT_PAYLOAD, operation=operation.id, kind=kind, sealed_by=sealed_by, data=stored)
+
+
+def put_payload(tx: Transaction, operation: Operation, kind: Payload, data: bytes) -> None:
+    tx.run(_DELETE_PAYLOAD, operation=operation.id, kind=kind)
+    add_payload(tx, operation, kind, data)
+
+
+def put_json_payload(tx: Transaction, operation: Operation, kind: Payload, value: JsonObject) -> None:
+    put_payload(tx, operation, kind, jsonvalue.encode(value))
+
+
+def get_payload(tx: Transaction, operation: Operation, kind: Payload) -> JsonObject | None:
+    """Returns None if the payload is missing or pruned, or its key has been retired."""
+    row = tx.row(_GET_PAYLOAD, operation=operation.id, kind=kind)
+    return decode_payload(tx.keys, operation, kind, row[0], row[1], tx) if row else None
+
+
+def all_payloads(tx: Transaction, operation: Operation) -> dict[Payload, JsonObject | None]:
+    return {
+        Payload(kind): decode_payload(tx.keys, operation, Payload(kind), sealed_by, stored, tx)
+        for kind, sealed_by, stored in tx.rows(_ALL_PAYLOADS, operation=operation.id)
+    }
+
+
+def decode_payload(
+    keys: Keyring,
+    operation: Operation,
+    kind: Payload,
+    sealed_by: str | None,
+    stored: bytes | None,
+    tx: Transaction | None = None,
+) -> JsonObject | None:
+    """Decrypts and decodes a payload's row. Without `tx`, returns None for a result that is stored in segments."""
+    data = None if stored is None else keys.open(sealed_by, stored, f"{operation.id}/{kind}")
+    if data is None and stored is not None:
+        cause = "it was changed" if sealed_by in keys.names else "its key is not here"
+        logs.warning("payload_unreadable", operation=operation.id, payload=kind, cause=cause)
+    return None if data is None else unpack_payload(data, operation.id, tx)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import bindparam, delete, select, update
 
-from gateway.config.webhooks import Topic, Webhook
+from gateway.config.config import Topic, Webhook
 from gateway.core.operation import Operation
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.gateways import notices
@@ -75,11 +75,11 @@ def take(tx: Transaction, endpoint: str, busy_for: int) -> list[Notice]:
     tx.lock([LOCK])
     due = [Notice(*row) for row in tx.rows(_DUE, endpoint=endpoint, now=tx.now, limit=AT_ONCE)]
     for notice in due:
-        put_off(tx, notice, busy_for)
+        postpone(tx, notice, busy_for)
     return due
 
 
-def put_off(tx: Transaction, notice: Notice, delay: int) -> None:
+def postpone(tx: Transaction, notice: Notice, delay: int) -> None:
     tx.run(_PUT_OFF, id=notice.id, endpoint=notice.endpoint, tries=notice.tries + 1, due_at=tx.now + delay)
 
 

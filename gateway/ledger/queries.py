@@ -1,4 +1,4 @@
-"""Looks up and lists operations and runs, for operators and for callers that wait on another replica."""
+"""Looks up, lists and searches operations and runs. A search's cost has a bound, however large the ledger is."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,11 +8,13 @@ from sqlalchemy import ColumnElement, Select, Table, bindparam, select
 
 from gateway.core.operation import Operation, State, Verification
 from gateway.db.sql import Row, Statement, Transaction
-from gateway.db.tables.operations import memberships
+from gateway.db.tables import operations as tables_operations
+from gateway.db.tables.operations import events, memberships
 from gateway.db.tables.operations import operations as operations_table
+from gateway.db.tables.runs import calls
 from gateway.db.tables.runs import runs as runs_table
-from gateway.ledger import operations, payloads, runs
-from gateway.ledger.payloads import Payload
+from gateway.ledger import operations, runs
+from gateway.ledger.operations import Payload
 from gateway.ledger.runs import Run
 from gateway.protocol.jsonvalue import JsonObject
 
@@ -83,10 +85,10 @@ def _stored(tx: Transaction, row: Row | None) -> StoredOperation | None:
         return None
     operation = operations.from_row(row)
     answered = operation.has_result and operation.state not in (State.SENT, State.UNKNOWN)
-    result = payloads.get(tx, operation, Payload.RESULT) if answered else None
-    handle = payloads.get(tx, operation, Payload.HANDLE) if operation.task else None
+    result = operations.get_payload(tx, operation, Payload.RESULT) if answered else None
+    handle = operations.get_payload(tx, operation, Payload.HANDLE) if operation.task else None
     seen = (
-        payloads.get(tx, operation, Payload.SEEN)
+        operations.get_payload(tx, operation, Payload.SEEN)
         if result is None and operation.checked is not Verification.UNCHECKED
         else None
     )
@@ -94,7 +96,7 @@ def _stored(tx: Transaction, row: Row | None) -> StoredOperation | None:
 
 
 def arguments_of(tx: Transaction, operation: Operation) -> JsonObject | None:
-    return payloads.get(tx, operation, Payload.ARGUMENTS)
+    return operations.get_payload(tx, operation, Payload.ARGUMENTS)
 
 
 def operations_in(run: str | None) -> Listing[StoredOperation]:
@@ -120,3 +122,87 @@ def list_operations(tx: Transaction, equal: dict[str, str], run: str | None, pag
 
 def list_runs(tx: Transaction, equal: dict[str, str], page: Page) -> list[Run]:
     return RUNS.page(tx, matching(runs_table, equal), page)
+
+
+MOST_SEARCHED = 500
+"""How many rows one page may test against the filters that its index does not cover."""
+LONG = 1000
+"""A run with more calls than this, or with more events in its writes, is too long to read whole for a page."""
+
+# The columns of each index, the most selective first.
+_OPERATION_INDEXES = (("key",), ("step",), ("tool", "state"), ("state",), ("tool",), ("principal",))
+_RUN_INDEXES = (("name",), ("group_name",), ("principal",))
+
+_NAMED_FROM = Statement(
+    select(*runs.COLUMNS)
+    .where(runs_table.c.name >= bindparam("start"))
+    .order_by(runs_table.c.name)
+    .limit(bindparam("limit"))
+)
+_FAR_EVENT = Statement(
+    select(memberships.c.operation)
+    .select_from(memberships.outerjoin(events, events.c.operation == memberships.c.operation))
+    .where(memberships.c.run == bindparam("run"))
+    .offset(bindparam("long"))
+    .limit(1)
+)
+_FAR_CALL = Statement(select(calls.c.run).where(calls.c.run == bindparam("run")).offset(bindparam("long")).limit(1))
+
+
+@dataclass(frozen=True, slots=True)
+class SearchResult(Generic[_T]):
+    items: list[_T]
+    next: str | None
+    cut_short: bool = False
+    """The search stopped at MOST_SEARCHED rows, so the page is not full."""
+
+
+def search_operations(
+    tx: Transaction, equal: dict[str, str], run: str | None, page: Page
+) -> SearchResult[StoredOperation]:
+    """Newest first. `equal` maps columns to values, and `run` is a run's id."""
+    indexed, others = _split_filters(tables_operations.operations, equal, () if run else _OPERATION_INDEXES)
+    return _search(tx, operations_in(run), indexed, others, page, lambda stored: stored.operation.id)
+
+
+def search_runs(tx: Transaction, equal: dict[str, str], page: Page) -> SearchResult[Run]:
+    """Newest first."""
+    return _search(tx, RUNS, *_split_filters(runs_table, equal, _RUN_INDEXES), page, lambda run: run.id)
+
+
+def runs_with_prefix(tx: Transaction, start: str, limit: int) -> list[Run]:
+    found = map(runs.from_row, tx.rows(_NAMED_FROM, start=start, limit=limit))
+    return [run for run in found if run.name.startswith(start)]
+
+
+def has_long_history(tx: Transaction, run: Run) -> bool:
+    return tx.row(_FAR_EVENT, run=run.id, long=LONG) is not None
+
+
+def has_long_record(tx: Transaction, run: Run) -> bool:
+    return has_long_history(tx, run) or tx.row(_FAR_CALL, run=run.id, long=LONG) is not None
+
+
+_Filters = list[ColumnElement[bool]]
+
+
+def _split_filters(
+    table: Table, equal: dict[str, str], indexes: Sequence[tuple[str, ...]]
+) -> tuple[_Filters, _Filters]:
+    """The filters that the best index covers, and the others. Appending "" keeps the planner off their indexes."""
+    index = next((columns for columns in indexes if equal.keys() >= set(columns)), ())
+    others = [table.c[name] + "" == value for name, value in equal.items() if name not in index]
+    return [table.c[name] == equal[name] for name in index], others
+
+
+def _search(
+    tx: Transaction, listing: Listing[_T], indexed: _Filters, others: _Filters, page: Page, id_of: Callable[[_T], str]
+) -> SearchResult[_T]:
+    searched = select(listing.order).where(*indexed, *listing.within(page)).order_by(listing.order.desc())
+    beyond = tx.rows(Statement(searched.offset(MOST_SEARCHED - 1).limit(2))) if others else []
+    last_searched = beyond[0][0] if len(beyond) == 2 else None
+    bound = [listing.order >= last_searched] if last_searched else []
+    items = listing.page(tx, [*indexed, *others, *bound], Page(page.limit + 1, page.after))
+    if len(items) > page.limit:
+        return SearchResult(items[:-1], id_of(items[-2]))
+    return SearchResult(items, last_searched, last_searched is not None)

@@ -15,7 +15,8 @@ from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.gateways import LEASE, replicas
 from gateway.db.tables.operations import operations as operations_table
 from gateway.db.tables.operations import waiters
-from gateway.ledger import delivery, finish, operations
+from gateway.ledger import finish, operations
+from gateway.ledger import waiters as ledger_waiters
 from gateway.ledger.continuity import Continuity
 from gateway.names import new_id
 from gateway.telemetry import logs
@@ -71,7 +72,7 @@ def recover(tx: Transaction) -> list[Operation]:
     tx.lock(orphan.content for orphan in orphans)
     for (operation,) in tx.rows(_DROP_WAITERS):
         tx.run(_MAYBE_HEARD, id=operation)
-        delivery.note_missed(tx, operation)
+        ledger_waiters.note_missed(tx, operation)
     return [finish.finish(tx, orphan, _LOST) for orphan in orphans]
 
 
@@ -87,7 +88,7 @@ class Replica:
 
     def __init__(self, ledger: Ledger, monotonic: Callable[[], float] = lambda: uptime() / SECOND) -> None:
         self.id = new_id("replica")
-        self.company = 0
+        self.others_seen = 0
         """Counts the seconds in which another replica was seen alive."""
         self._ledger = ledger
         self._monotonic = monotonic
@@ -121,7 +122,7 @@ class Replica:
     async def keep_alive(self) -> None:
         while True:
             await asyncio.sleep(_RENEW_SECONDS)
-            with logs.surviving("lease_upkeep_failed"), contextlib.suppress(LedgerUnavailable):
+            with logs.log_and_continue("lease_upkeep_failed"), contextlib.suppress(LedgerUnavailable):
                 await self.renew()
                 await self._recover()
 
@@ -150,7 +151,7 @@ class Replica:
 
         while True:
             alive, recovered = await self._ledger.write(sweep)
-            self.company += alive > 1
+            self.others_seen += alive > 1
             for operation in recovered:
                 logs.warning("recovered", operation=operation.id, tool=operation.tool, state=operation.state)
             if len(recovered) < RECOVERED_AT_ONCE:

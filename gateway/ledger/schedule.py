@@ -68,7 +68,7 @@ def begin_run(tx: Transaction, run_id: str) -> None:
     tx.run(_ADD_RUN, run=run_id, due_at=tx.now + SECOND, tries=0)
 
 
-def put_off_run(tx: Transaction, run_id: str, delay: int, *, failed: bool = False) -> int:
+def postpone_run(tx: Transaction, run_id: str, delay: int, *, failed: bool = False) -> int:
     """Returns how many tries have failed."""
     row = tx.row(_PUT_OFF, run=run_id, until=tx.now + delay, more=int(failed))
     return int(row[0]) if row else 0
@@ -78,6 +78,6 @@ def end_run(tx: Transaction, run_id: str) -> None:
     tx.run(_DROP_RUN, run=run_id)
 
 
-def undo_of(tx: Transaction, operation_id: str) -> None:
+def wake_undo(tx: Transaction, operation_id: str) -> None:
     """Makes this operation's compensation due now, since what it was waiting for may have happened."""
     tx.run(_WAKE, operation=operation_id, now=tx.now)

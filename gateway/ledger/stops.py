@@ -5,7 +5,7 @@ from itertools import starmap
 
 from sqlalchemy import bindparam, delete, select, union_all
 
-from gateway.config.webhooks import Topic
+from gateway.config.config import Topic
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import HOW_TO_ACCEPT
 from gateway.db.sql import Statement, Transaction, inserting
@@ -95,11 +95,11 @@ def of_group(tx: Transaction, group: str) -> Stop | None:
     return on(tx, _GROUP + group)
 
 
-def over_read(tx: Transaction, run: Run) -> Stop | None:
+def blocking_read(tx: Transaction, run: Run) -> Stop | None:
     return next((stop for stop in of_run(tx, run) if stop.cause == BY_OPERATOR), None)
 
 
-def over_write(tx: Transaction, run: Run | None, upstream: str) -> Stop | None:
+def blocking_write(tx: Transaction, run: Run | None, upstream: str) -> Stop | None:
     """Returns the stop that refuses this write. With no run, only stops on an upstream or on all writes count."""
     return next(iter(_applying_to(tx, run, upstream)), None)
 

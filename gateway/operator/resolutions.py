@@ -4,7 +4,6 @@ from typing import TypeVar
 
 from sqlalchemy import bindparam, exists, select
 
-from gateway.config.checks import UndoKind
 from gateway.core.identity import digest
 from gateway.core.operation import UNSENT, Operation, State
 from gateway.db.database import WrongState
@@ -13,6 +12,7 @@ from gateway.db.tables.operations import operations as operations_table
 from gateway.db.tables.reviews import undos
 from gateway.features.approvals import store as approval_store
 from gateway.features.undo import store as undo_store
+from gateway.features.undo.settings import UndoKind
 from gateway.features.undo.store import UndoStatus
 from gateway.ledger import finish, holds, operations, stops
 from gateway.ledger.runs import Run
@@ -55,7 +55,7 @@ def require_revision(tx: Transaction, operation: Operation, seen: str) -> None:
 def facts_of(tx: Transaction, operation: Operation, *, can_be_probed: bool = False) -> OperationFacts:
     order = undo_store.get(tx, operation.id)
     open_order = order if order and order.status is not UndoStatus.DONE else None
-    return OperationFacts(operation, open_order, undo_store.act_for(tx, operation.id), can_be_probed)
+    return OperationFacts(operation, open_order, undo_store.undo_operation_for(tx, operation.id), can_be_probed)
 
 
 def resolve(tx: Transaction, operation: Operation, *, applied: bool, actor: str, note: str | None) -> Operation:
@@ -123,7 +123,7 @@ def decide_approval(
 
 def unsettled_undo(tx: Transaction, run: Run) -> Operation | None:
     """An undo that has gone out for the run, and is not yet known to have worked."""
-    latest = (undo_store.act_for(tx, write) for (write,) in tx.rows(_ORDERS_WITH_AN_UNDO, run=run.id))
+    latest = (undo_store.undo_operation_for(tx, write) for (write,) in tx.rows(_ORDERS_WITH_AN_UNDO, run=run.id))
     return next((undo for undo in latest if undo and undo.state not in (State.NOT_APPLIED, *UNSENT)), None)
 
 

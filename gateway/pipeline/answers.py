@@ -20,7 +20,7 @@ from gateway.pipeline import notes
 from gateway.pipeline.claim import Claim
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Body, Client, Request
-from gateway.protocol import answers, jsonvalue, messages, tasks
+from gateway.protocol import jsonvalue, messages
 from gateway.protocol.headers import RawHeaders
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.protocol.messages import Message
@@ -98,7 +98,7 @@ async def answer_for(gateway: Gateway, request: Request, claim: Claim) -> Answer
         return Answer(refusal=_explained(gateway, request, claim, decision.refusal), tells=claim.awaited)
     if decision.action is Action.REPLAY and result is None:
         return Answer(refusal=Refusal(Cause.RESULT_EXPIRED, operation), tells=claim.awaited)
-    if operation is None or result is None or (answers.asks_for_input(result) and not message.modern):
+    if operation is None or result is None or (messages.asks_for_input(result) and not message.modern):
         return Answer(refusal=Refusal(Cause.IN_PROGRESS, operation))
 
     result = await _owed_handle(gateway, message, operation) or result
@@ -128,7 +128,7 @@ async def _owed_handle(gateway: Gateway, message: Message, operation: Operation)
     if operation.task is None or message.modern or message.params.get("task") is None:
         return None
     stored = await gateway.ledger.read(lambda tx: queries.by_id(tx, operation.id))
-    return stored.handle if stored and stored.handle and tasks.takes_handle(message, stored.handle) else None
+    return stored.handle if stored and stored.handle and messages.accepts_task(message, stored.handle) else None
 
 
 def receipt(
@@ -174,7 +174,7 @@ def replayed(message: Message, stored: JsonObject, receipt: JsonObject) -> JsonO
         return {
             "jsonrpc": "2.0",
             "id": message.id,
-            "error": answers.error_with_message(error) | {"data": kept | {RECEIPT: receipt}},
+            "error": messages.error_with_message(error) | {"data": kept | {RECEIPT: receipt}},
         }
     result = with_receipt(stored["result"], receipt)
     if message.modern and "resultType" not in result:
@@ -221,7 +221,7 @@ def _explained(gateway: Gateway, request: Request, claim: Claim, refusal: Refusa
     upstream, tool = call.intent.upstream, call.intent.tool
     sensitive = config.sensitive_in(upstream, tool) + config.sensitive_in(earlier.upstream, earlier.tool)
     mask = Mask(sensitive, call.intent.arguments, arguments, result, claim.seen)
-    seen = claim.seen if config.probes_are_open_to(request.agent, upstream, tool) else None
+    seen = claim.seen if config.may_see_probe_answers(request.agent, upstream, tool) else None
     if refusal.cause in CONFLICTS:
         detail = _difference(call, earlier, arguments)
     elif refusal.cause is Cause.TURNED_OUT_APPLIED:
@@ -250,8 +250,8 @@ def _quoted(result: JsonObject | None, mask: Mask) -> str:
     if result is None:
         return ""
     # Far more than is shown, so that the mask sees whole what the quotation would cut in two.
-    text = answers.quote(result, _LONGEST_MASKED) or '""'
-    return f"Its {'error' if answers.failed(result) else 'result'} was: {_cut(mask(text))}"
+    text = messages.quote(result, _LONGEST_MASKED) or '""'
+    return f"Its {'error' if messages.failed(result) else 'result'} was: {_cut(mask(text))}"
 
 
 def _cut_json(value: Json) -> str:

@@ -11,10 +11,10 @@ from gateway.core.outcome import Ending, Outcome, judge_reply
 from gateway.core.proof import is_rejection
 from gateway.pipeline import proofs
 from gateway.pipeline.request import Request
-from gateway.protocol import answers, sse
-from gateway.protocol.answers import Received
+from gateway.protocol import messages, sse
 from gateway.protocol.headers import LAST_EVENT, RawHeaders
-from gateway.upstreams.failures import MaybeSent, NotSent, TooLarge, UpstreamFailure
+from gateway.protocol.messages import Received
+from gateway.upstreams.transport import MaybeSent, NotSent, TooLarge, UpstreamFailure
 from gateway.upstreams.upstream import Reply
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ async def _send(request: Request, call: Call, feed: "Feed", headers: dict[str, s
 
 async def _whole(request: Request, call: Call, reply: Reply) -> AttemptResult:
     body = await reply.read()
-    request_id, received = request.message.id, answers.receive(body) or _framed(body)
+    request_id, received = request.message.id, messages.receive(body) or _framed(body)
     if is_rejection(request_id, reply.status, body, received, reply.challenges if reply.status != 200 else ()):
         why = "the server could not read the request" if reply.status == 200 else f"it answered HTTP {reply.status}"
         outcome = Outcome(Ending.NO_EFFECT, why, received)
@@ -90,7 +90,7 @@ def _framed(body: bytes) -> Received | None:
     if len(body) > _LARGEST_FRAMED:
         return None
     events = sse.Parser(len(body) + 2).feed(body + b"\n\n")
-    return next((answers.receive(event.data) for event in reversed(events) if event.data), None)
+    return next((messages.receive(event.data) for event in reversed(events) if event.data), None)
 
 
 class _Stream:

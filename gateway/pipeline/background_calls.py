@@ -2,12 +2,12 @@
 
 from gateway.catalog import cache
 from gateway.config.config import Principal
-from gateway.config.rules import Effect, Mode
-from gateway.core.call import RunContext, identify
-from gateway.core.call import classify as case_for
+from gateway.config.rules import Effect
+from gateway.core.call import RunContext, case_for, identify
 from gateway.core.identity import Intent
 from gateway.core.operation import Operation
 from gateway.core.refusals import Cause, Refusal
+from gateway.features.modes.settings import Mode
 from gateway.ledger.runs import Run
 from gateway.pipeline.claim import Claimant
 from gateway.pipeline.delivery import WaiterRegistration
@@ -15,7 +15,7 @@ from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Client, Request
 from gateway.pipeline.send import launch
 from gateway.protocol import jsonvalue, messages
-from gateway.upstreams.failures import UpstreamFailure
+from gateway.upstreams.transport import UpstreamFailure
 
 
 async def send(

@@ -31,7 +31,11 @@ class Check(NamedTuple):
 
 def _not_stopped(call: CheckContext) -> Refusal | None:
     reads = call.kind is READ
-    stop = stops.over_read(call.tx, call.run) if reads else stops.over_write(call.tx, call.run, call.intent.upstream)
+    stop = (
+        stops.blocking_read(call.tx, call.run)
+        if reads
+        else stops.blocking_write(call.tx, call.run, call.intent.upstream)
+    )
     return stop.refusal if stop else None
 
 
@@ -68,6 +72,6 @@ def run_checks(call: CheckContext) -> Decision:
         if call.kind in kinds and (applies is None or applies(call)) and (found := objection(call)):
             decision = Decision(Action.REFUSE, refusal=found) if isinstance(found, Refusal) else found
             break
-    if call.loop and not call.free and loops.goes_round(call.loop, decision):
+    if call.loop and not call.free and loops.continues_loop(call.loop, decision):
         return Decision(Action.REFUSE, refusal=loops.loop_refusal(call.loop))
     return decision

@@ -10,10 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.config.caller_headers import Use
-from gateway.config.checks import Tier
 from gateway.config.rules import Effect, Rule
-from gateway.core.call import Call, RunContext, recast
-from gateway.core.decide import Action, Decision, History, guard, refuse, unprotected
+from gateway.core.call import Call, RunContext, with_intent
+from gateway.core.decide import Action, Decision, History, guard, refuse, resend_objection
 from gateway.core.identity import Intent, content_of
 from gateway.core.operation import Operation, State, Verification
 from gateway.core.refusals import CONFLICTS, Cause, Refusal
@@ -22,9 +21,10 @@ from gateway.db.database import LedgerUnavailable
 from gateway.db.sql import Transaction
 from gateway.features.approvals import checks as approval_checks
 from gateway.features.approvals import store as approval_store
+from gateway.features.approvals.settings import Tier
 from gateway.features.budgets import rules as budget_rules
 from gateway.features.budgets import store as budget_store
-from gateway.features.budgets.settings import Spent
+from gateway.features.budgets.rules import Spent
 from gateway.features.loops.rules import Loop
 from gateway.features.modes import rules as mode_rules
 from gateway.features.modes import store as mode_store
@@ -34,12 +34,11 @@ from gateway.features.plans.settings import Condition
 from gateway.features.probes import actions as probe_actions
 from gateway.features.probes import store as probe_store
 from gateway.features.probes.rules import NO_PREFLIGHT, Preflight
-from gateway.ledger import delivery as waiters
-from gateway.ledger import finish, identity_transfer, matching, operations, payloads, runs
+from gateway.ledger import finish, identity_transfer, matching, operations, runs, waiters
 from gateway.ledger.check_context import CallKind, CheckContext
-from gateway.ledger.delivery import Waiter
-from gateway.ledger.payloads import Payload
+from gateway.ledger.operations import Payload
 from gateway.ledger.runs import Run
+from gateway.ledger.waiters import Waiter
 from gateway.names import new_id
 from gateway.pipeline.checks import run_checks
 from gateway.pipeline.gateway import Gateway
@@ -144,7 +143,7 @@ def claim(tx: Transaction, request: ClaimRequest) -> Claim:
     run, warning = _count(context, decision)
     claimed = _record(request, replace(context, run=run), call, history, decision)
     if would and checked.operation and claimed.awaited and checked.operation.id != claimed.awaited.id:
-        identity_transfer.add(tx, checked.operation, claimed.awaited, call.bindable)
+        identity_transfer.add(tx, checked.operation, claimed.awaited, call.exclusive_identities)
     return replace(claimed, start=start, would=would, warning=warning, free=context.free)
 
 
@@ -193,16 +192,16 @@ def _find_and_decide(tx: Transaction, request: ClaimRequest, run: Run) -> tuple[
 
 def _as_first_made(tx: Transaction, call: Call, decision: Decision, earlier: Operation) -> tuple[Call, Decision]:
     """What goes out is what was approved, or first sent. A retry may differ in the fields that are ignored."""
-    arguments = payloads.get(tx, earlier, Payload.ARGUMENTS)
+    arguments = operations.get_payload(tx, earlier, Payload.ARGUMENTS)
     if arguments is None:
         return call, refuse(Cause.DENIED, detail=f" again: the arguments of {earlier.id} cannot be read")
     same = jsonvalue.same(arguments, call.intent.arguments)
-    first = call if same else recast(call, replace(call.intent, arguments=arguments))
+    first = call if same else with_intent(call, replace(call.intent, arguments=arguments))
     if isinstance(first, Refusal):
         return call, Decision(Action.REFUSE, refusal=first)
     # A forwarded key must not outlast `within`, even if what looked like a step of the clock was a pause.
-    latest = tx.now + clock.uncounted_since(tx, earlier.first_sent_at)
-    if objection := unprotected(first, decision, latest):
+    latest = tx.now + clock.undercount_since(tx, earlier.first_sent_at)
+    if objection := resend_objection(first, decision, latest):
         return call, objection
     return replace(call, intent=first.intent, rule=first.rule), decision
 
@@ -290,8 +289,10 @@ def _record(request: ClaimRequest, context: CheckContext, call: Call, history: H
         decision = replace(decision, operation=operation)
     else:
         return _record_duplicate(request, context, call, history, decision, step)
-    matching.bind(tx, call, history, operation, matching.identities_of(call) if decision.sends else call.bindable)
-    operations.enrol(tx, operation, run.id, step, new=earlier is None or action is Action.SHADOW)
+    matching.bind(
+        tx, call, history, operation, matching.identities_of(call) if decision.sends else call.exclusive_identities
+    )
+    operations.add_to_run(tx, operation, run.id, step, new=earlier is None or action is Action.SHADOW)
     return Claim(decision, request, call, run.name, tx.now, operation if decision.sends else None)
 
 
@@ -332,8 +333,8 @@ def _record_duplicate(
     if subject is None:
         return Claim(decision, request, call, run.name, tx.now)
     if own:
-        matching.bind(tx, call, history, own, call.bindable)
-        joins = operations.enrol(tx, own, run.id, step)
+        matching.bind(tx, call, history, own, call.exclusive_identities)
+        joins = operations.add_to_run(tx, own, run.id, step)
         if joins and own.checked is Verification.CONTRADICTED and own.state is State.SUCCEEDED and not own.accepted_by:
             finish.halt_for(tx, own, run.id, "a probe has contradicted the server's answer")
     cause = decision.refusal.cause if decision.refusal else None
@@ -348,9 +349,9 @@ def _record_duplicate(
     # A call that differs in an unfamiliar header may be for another account, and is shown nothing of this one's.
     missed = cause is Cause.TURNED_OUT_APPLIED and not call.intent.headers.differing(subject.headers, Use.UNKNOWN)
     quotes_result = decision.action is Action.REPLAY or cause is Cause.ALREADY_APPLIED or missed
-    result = payloads.get(tx, subject, Payload.RESULT) if quotes_result and subject.has_result else None
-    arguments = payloads.get(tx, subject, Payload.ARGUMENTS) if cause in CONFLICTS or missed else None
-    seen = payloads.get(tx, subject, Payload.SEEN) if cause is Cause.SEEN_APPLIED else None
+    result = operations.get_payload(tx, subject, Payload.RESULT) if quotes_result and subject.has_result else None
+    arguments = operations.get_payload(tx, subject, Payload.ARGUMENTS) if cause in CONFLICTS or missed else None
+    seen = operations.get_payload(tx, subject, Payload.SEEN) if cause is Cause.SEEN_APPLIED else None
     return Claim(decision, request, call, run.name, tx.now, awaited, result, arguments, seen)
 
 
@@ -414,8 +415,8 @@ def _create(
     )
     operations.create(tx, operation)
     if intent.headers.values:
-        payloads.put_json(tx, operation, Payload.HEADERS, intent.headers.for_probes)
-    payloads.add(tx, operation, Payload.ARGUMENTS, jsonvalue.encode(intent.arguments))
+        operations.put_json_payload(tx, operation, Payload.HEADERS, intent.headers.for_probes)
+    operations.add_payload(tx, operation, Payload.ARGUMENTS, jsonvalue.encode(intent.arguments))
     return operation
 
 

@@ -12,12 +12,12 @@ from gateway.core.decide import Action
 from gateway.core.identity import Intent
 from gateway.core.operation import Operation
 from gateway.core.refusals import Cause, Refusal
-from gateway.features.loops.rules import Loop, LoopWatch, carries_on, loop_refusal
+from gateway.features.loops.rules import Loop, LoopWatch, loop_refusal, repeats_refusal
 from gateway.features.modes import rules as mode_rules
 from gateway.features.modes import store as mode_store
-from gateway.ledger import delivery as waiters
+from gateway.ledger import waiters
 from gateway.ledger.call_log import CallRecord
-from gateway.ledger.delivery import Waiter
+from gateway.ledger.waiters import Waiter
 from gateway.pipeline import answers, notes
 from gateway.pipeline.answers import Answer
 from gateway.pipeline.claim import Claim
@@ -25,8 +25,8 @@ from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Client, Request
 from gateway.pipeline.run_cache import CachedRun
 from gateway.protocol import jsonvalue
-from gateway.protocol.answers import failed
 from gateway.protocol.jsonvalue import JsonObject
+from gateway.protocol.messages import failed
 from gateway.telemetry import capture, logs
 
 _INVITATION_SECONDS = 1
@@ -167,7 +167,7 @@ class Delivery:
     def turn_down(self, call: ToolCall, refusal: Refusal) -> Answer:
         """Refuses a call that no transaction has counted. It still counts toward its run's turns and calls."""
         self._gateway.call_recorder.add(call.run_context, call=True, traffic=call.run_context.traffic)
-        return Answer(refusal=loop_refusal(self.loop) if self.loop and carries_on(self.loop, refusal) else refusal)
+        return Answer(refusal=loop_refusal(self.loop) if self.loop and repeats_refusal(self.loop, refusal) else refusal)
 
     def follow(self, claim: Claim) -> None:
         """From here on the client waits for the claim's operation."""
@@ -208,7 +208,7 @@ class Delivery:
             return response
         self._log_call(call, answer, size)
         if self.cached_run and self._loops.may_count_later:
-            await self._gateway.run_cache.share(call.run_context, self.cached_run)
+            await self._gateway.run_cache.publish(call.run_context, self.cached_run)
         if call.run_context.observing or not self.warnings:
             return response
         if answer.refusal:

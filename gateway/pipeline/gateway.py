@@ -13,14 +13,14 @@ from gateway.catalog.cache import Catalog
 from gateway.config.config import Config, Limits
 from gateway.db.database import LedgerUnavailable
 from gateway.db.ledger import Ledger
-from gateway.ledger.delivery import Waiter
 from gateway.ledger.replicas import Replica
+from gateway.ledger.waiters import Waiter
 from gateway.pipeline.request import Client, Request
 from gateway.pipeline.run_cache import CallRecorder, RunCache
 from gateway.protocol import jsonvalue
 from gateway.telemetry import logs
-from gateway.telemetry.metrics import Metrics
-from gateway.telemetry.span_export import SpanExport
+from gateway.telemetry.export import SpanExport
+from gateway.telemetry.otel import Metrics
 from gateway.times import Clock, system_clock
 from gateway.upstreams.param_headers import ParamHeaders
 from gateway.upstreams.sessions import UpstreamSession, UpstreamSessions
@@ -135,7 +135,7 @@ class Gateway:
         task.add_done_callback(self._reap)
         return task
 
-    def once(self, name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None]:
+    def spawn_once(self, name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None]:
         """Spawns the work unless some of that name is under way. It ends quietly if the ledger is down."""
 
         async def run() -> None:

@@ -7,14 +7,14 @@ from mcp_types import INVALID_REQUEST
 from msgspec.structs import replace
 
 from gateway.catalog import cache
-from gateway.config.rules import Effect, Mode, Rule
-from gateway.core.call import Call, identify
-from gateway.core.call import classify as case_for
+from gateway.config.rules import Effect, Rule
+from gateway.core.call import Call, case_for, identify
 from gateway.core.decide import Action
 from gateway.core.identity import Intent
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import LedgerUnavailable
 from gateway.features.modes import rules as mode_rules
+from gateway.features.modes.settings import Mode
 from gateway.pipeline import mcp_sessions, send, wait
 from gateway.pipeline.answers import Answer, answer_for, send_answer
 from gateway.pipeline.claim import Claimant
@@ -27,8 +27,8 @@ from gateway.pipeline.task_requests import about_task
 from gateway.protocol import messages
 from gateway.protocol.messages import Rejected
 from gateway.telemetry import logs
-from gateway.telemetry.tracing import Trace
-from gateway.upstreams.failures import SessionGone
+from gateway.telemetry.otel import Trace
+from gateway.upstreams.transport import SessionGone
 
 
 async def handle_call(gateway: Gateway, request: Request, client: Client) -> None:

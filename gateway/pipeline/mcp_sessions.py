@@ -12,7 +12,7 @@ from gateway.core.decide import without_result
 from gateway.core.operation import Operation, State
 from gateway.db.database import LedgerUnavailable
 from gateway.db.sql import Transaction
-from gateway.ledger import delivery, queries
+from gateway.ledger import queries, waiters
 from gateway.pipeline import answers, notes, wait
 from gateway.pipeline.answers import Answer
 from gateway.pipeline.delivery import WaiterRegistration
@@ -23,7 +23,7 @@ from gateway.pipeline.send import parse_event_id
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.headers import LAST_EVENT, SESSION
 from gateway.protocol.messages import Rejected
-from gateway.upstreams.failures import UpstreamFailure
+from gateway.upstreams.transport import UpstreamFailure
 
 _END_POLL_SECONDS = 0.2
 _END_SECONDS = 30
@@ -40,8 +40,8 @@ async def cancel(gateway: Gateway, request: Request, client: Client) -> Answer |
     cancelled: list[Operation] = []
 
     def note(tx: Transaction) -> bool:
-        cancelled[:] = delivery.cancel_for_user(tx, request.session, request_id) if by_user else ()
-        return delivery.cancel(tx, request.session, request_id) or bool(cancelled)
+        cancelled[:] = waiters.cancel_for_user(tx, request.session, request_id) if by_user else ()
+        return waiters.cancel(tx, request.session, request_id) or bool(cancelled)
 
     if not await _noted(gateway, note):
         return await relay(gateway, request, client)
@@ -73,9 +73,7 @@ async def _tell_upstream(request: Request, method: str, body: bytes = b"") -> No
 
 async def end(gateway: Gateway, request: Request, client: Client) -> Answer | None:
     """DELETE. A server aborts the handlers of a session that ends, so it is told only once the writes have."""
-    if SESSION not in request.headers or not await _noted(
-        gateway, lambda tx: delivery.end_session(tx, request.session)
-    ):
+    if SESSION not in request.headers or not await _noted(gateway, lambda tx: waiters.end_session(tx, request.session)):
         return await relay(gateway, request, client)
     gateway.spawn(_end_after_writes(gateway, request))
     return Answer()
@@ -92,7 +90,7 @@ async def _end_after_writes(gateway: Gateway, request: Request) -> None:
     while True:
         await asyncio.sleep(_END_POLL_SECONDS)
         with contextlib.suppress(LedgerUnavailable):
-            if not await gateway.ledger.read(lambda tx: delivery.requests_in_flight(tx, request.session)):
+            if not await gateway.ledger.read(lambda tx: waiters.requests_in_flight(tx, request.session)):
                 break
     await _tell_upstream(request, "DELETE")
 
@@ -116,7 +114,7 @@ async def _resume(gateway: Gateway, request: Request, client: Client, operation_
     request = replace(request, message=replace(request.message, method=messages.TOOLS_CALL, **call))
     waiter = gateway.new_waiter(request)
     with WaiterRegistration(gateway, operation, waiter) as registration:
-        await gateway.ledger.write(lambda tx: delivery.add(tx, operation, waiter), [operation.content])
+        await gateway.ledger.write(lambda tx: waiters.add(tx, operation, waiter), [operation.content])
         await client.open_stream()
         try:
             async with client.waiting(None):

@@ -5,9 +5,9 @@ Some clients show only the text, and others only `structuredContent` where there
 """
 
 from gateway.core.operation import Operation, Verification
-from gateway.protocol import answers, jsonvalue, tasks
-from gateway.protocol.answers import NOTE
+from gateway.protocol import jsonvalue, messages
 from gateway.protocol.jsonvalue import JsonObject, as_object
+from gateway.protocol.messages import NOTE
 
 _SUCCEEDED_ALL_THE_SAME = "The tool reported success. This answer is marked as an error only so that you see this note."
 
@@ -15,20 +15,20 @@ _SUCCEEDED_ALL_THE_SAME = "The tool reported success. This answer is marked as a
 def added(response: JsonObject, note: str, *, text_only: bool = False) -> JsonObject:
     """`text_only`: for a known retry, whose caller is owed the very structure that the first call got."""
     if response.get("error") is not None:
-        return response | {"error": answers.error_with_message(response["error"], f"\n\n{note}")}
-    if answers.asks_for_input(response) or tasks.handle_in(response):
+        return response | {"error": messages.error_with_message(response["error"], f"\n\n{note}")}
+    if messages.asks_for_input(response) or messages.task_in(response):
         return response
     result, structure = response["result"], response["result"].get("structuredContent")
     if text_only:
         return response | {"result": _with_last_block(result, note)}
     if structure is not None and not isinstance(structure, dict):
-        return _as_error(response, note if answers.failed(response) else f"{note} {_SUCCEEDED_ALL_THE_SAME}")
+        return _as_error(response, note if messages.failed(response) else f"{note} {_SUCCEEDED_ALL_THE_SAME}")
     return response | {"result": in_structure(_with_last_block(result, note), note)}
 
 
 def added_to_refusal(refusal: JsonObject, note: str) -> JsonObject:
     """A refusal stays one text block."""
-    return refusal | {"result": refusal["result"] | {"content": [_block(f"{answers.text_of(refusal)} {note}")]}}
+    return refusal | {"result": refusal["result"] | {"content": [_block(f"{messages.text_of(refusal)} {note}")]}}
 
 
 def in_structure(result: JsonObject, note: str) -> JsonObject:
@@ -44,13 +44,13 @@ def with_contradiction(response: JsonObject, operation: Operation) -> JsonObject
     """The operation's answer, made an error if a probe has contradicted it and no operator has accepted that."""
     if operation.checked is not Verification.CONTRADICTED or operation.accepted_by:
         return response
-    errored = answers.failed(response)
+    errored = messages.failed(response)
     finding = "it did happen, despite this error" if errored else "it does not agree with this answer"
     note = (
         f"[onceward:contradicted] The gateway has checked the server's state for {operation.id}, and {finding}. "
         "This run takes no more writes. Do not try again: stop, and report it."
     )
-    is_success = not (errored or answers.asks_for_input(response) or tasks.handle_in(response))
+    is_success = not (errored or messages.asks_for_input(response) or messages.task_in(response))
     return _as_error(response, note) if is_success else added(response, note)
 
 
@@ -64,7 +64,7 @@ def _as_error(response: JsonObject, note: str) -> JsonObject:
             result = result | {"structuredContent": {"result": structure}}
         return response | {"result": in_structure(result, note)}
     result = dict(result)
-    text, structure = answers.text_of(response), result.get("structuredContent")
+    text, structure = messages.text_of(response), result.get("structuredContent")
     quotes = [f"The server's answer was: {text}"] if text else []
     if structure is not None:
         quotes.append(f"Its structured content was: {jsonvalue.encode(structure).decode()}")

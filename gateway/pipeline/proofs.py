@@ -15,12 +15,12 @@ from gateway.core import proof
 from gateway.core.outcome import REFUSED_BY_SDK, Ending, Outcome
 from gateway.core.proof import Wording
 from gateway.pipeline.request import Request
-from gateway.protocol import answers, jsonvalue
+from gateway.protocol import jsonvalue, messages
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import Json
 from gateway.upstreams import sessions
-from gateway.upstreams.failures import UpstreamFailure
 from gateway.upstreams.survey import all_pages
+from gateway.upstreams.transport import UpstreamFailure
 
 _ASK_SECONDS = 5
 _CHECK_SECONDS = 30
@@ -42,7 +42,7 @@ async def confirm_rejection(request: Request, sent: bytes, outcome: Outcome, rep
     """The outcome, with no effect if that can be proved. `sent` is the request's body."""
     with contextlib.suppress(UpstreamFailure, TimeoutError):
         if outcome.wording and outcome.answer:
-            if why := await _confirm_wording(request, outcome.wording, answers.text_of(outcome.answer.body), sent):
+            if why := await _confirm_wording(request, outcome.wording, messages.text_of(outcome.answer.body), sent):
                 return Outcome(Ending.NO_EFFECT, why, outcome.answer)
         elif outcome.ending is Ending.LOST and reply.status == 404 and SESSION in request.upstream_headers:
             return await _after_bare_404(request, outcome, reply.body)

@@ -20,15 +20,14 @@ from gateway.pipeline.delivery import Delivery, ToolCall
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.relay import relay
 from gateway.pipeline.request import with_key_and_step
-from gateway.protocol.answers import Received, asks_for_input
 from gateway.protocol.jsonvalue import Json, JsonObject
-from gateway.protocol.messages import Rejected
+from gateway.protocol.messages import Received, Rejected, asks_for_input
 
 
 async def forward_read(gateway: Gateway, call: ToolCall, delivery: Delivery) -> Answer | None:
     """None once the upstream's answer has been relayed."""
     cached, intent, run_context = delivery.cached_run, call.intent, call.run_context
-    barred = cached and cached.plan and cached.plan.bars(intent.upstream, intent.tool)
+    barred = cached and cached.plan and cached.plan.forbids(intent.upstream, intent.tool)
     if refusal := delivery.enforced(plan_store.BARRED if barred else None) or delivery.hindrance:
         return delivery.turn_down(call, refusal)
     if gateway.stopping:
@@ -73,13 +72,13 @@ async def _check_and_count(gateway: Gateway, call: ToolCall, delivery: Delivery,
     stop = cached.stop.refusal if cached and cached.stop else None
     try:
         if held := delivery.enforced(await _open_as_a_write(gateway, call)):
-            recorder.add(run_context, unread=True)
+            recorder.add(run_context, count_usage=True)
             return held
         if budgeted:
             refusal = await _claim(gateway, call, delivery)
         else:
             counts, traffic = not (call.request.is_further_leg or stop), 0 if stop else run_context.traffic
-            recorder.add(run_context, call=counts, unread=True, traffic=traffic)
+            recorder.add(run_context, call=counts, count_usage=True, traffic=traffic)
             refusal = stop
         # Its usage has been counted, whatever the verdict.
         run_context = replace(run_context, usage=None) if refusal else run_context

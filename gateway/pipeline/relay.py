@@ -12,12 +12,11 @@ from gateway.ledger import task_owners
 from gateway.pipeline.answers import Answer, is_outage
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Client, Request, deadline_in
-from gateway.protocol import answers, jsonvalue, messages, tasks
-from gateway.protocol.answers import Received
+from gateway.protocol import jsonvalue, messages
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
-from gateway.protocol.messages import lookalike
-from gateway.telemetry import tracing
-from gateway.upstreams.failures import MaybeSent, NotSent, TooLarge, UpstreamFailure
+from gateway.protocol.messages import Received, lookalike
+from gateway.telemetry import otel
+from gateway.upstreams.transport import MaybeSent, NotSent, TooLarge, UpstreamFailure
 from gateway.upstreams.upstream import Reply
 
 Amend = Callable[[Received], Awaitable[JsonObject | None]]
@@ -44,7 +43,7 @@ async def relay(
     span, headers, body = request.outbound()
 
     async def for_client(received: Received) -> bytes:
-        tracing.note_response(span, received.body)
+        otel.note_response(span, received.body)
         request.trace_response(received.body)
         response = (await amend(received) if amend else None) or received.body
         if request.seal.secret:
@@ -85,7 +84,7 @@ _ForClient = Callable[[Received], Awaitable[bytes]]
 async def _relay_whole(request: Request, client: Client, reply: Reply, for_client: _ForClient) -> Answer | None:
     message, headers = request.message, request.for_client(reply.headers)
     body = await reply.read()
-    received = answers.receive(body) if body else None
+    received = messages.receive(body) if body else None
     if received and received.answers(message.id) and message.is_request:
         await client.respond(200 if is_outage(reply.status) else reply.status, headers, await for_client(received))
     elif is_outage(reply.status):
@@ -157,7 +156,7 @@ async def _unsealed(gateway: Gateway, request: Request) -> Request:
 async def _sealed(gateway: Gateway, request: Request, response: JsonObject) -> JsonObject:
     """The same object if there is nothing to change. Raises LedgerUnavailable."""
     result, principal = as_object(response.get("result")), request.principal
-    if answers.asks_for_input(response) and isinstance(result.get(_STATE), str):
+    if messages.asks_for_input(response) and isinstance(result.get(_STATE), str):
         return response | {"result": result | {_STATE: request.seal.close(_STATE, result[_STATE])}}
     if isinstance(listed := result.get("tasks"), list) and request.message.method in ("tasks/list", None):
         own = await _owned(gateway, request, [as_object(task).get("taskId") for task in listed])
@@ -165,7 +164,7 @@ async def _sealed(gateway: Gateway, request: Request, response: JsonObject) -> J
             "result": result | {"tasks": [task for task in listed if as_object(task).get("taskId") in own]}
         }
     # An answer about a task is no proof that the task is the asker's.
-    if not str(request.message.method).startswith("tasks/") and (task := tasks.handle_in(response)):
+    if not str(request.message.method).startswith("tasks/") and (task := messages.task_in(response)):
         digest = task_digest(request.upstream.name, task["taskId"])
         await gateway.ledger.write(lambda tx: task_owners.add(tx, principal, digest), [digest])
     return response

@@ -20,9 +20,8 @@ from gateway.protocol import jsonvalue, messages
 from gateway.protocol.headers import RawHeaders
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.protocol.messages import Message
-from gateway.telemetry import tracing
-from gateway.telemetry.spans import Span
-from gateway.telemetry.tracing import Trace
+from gateway.telemetry import otel
+from gateway.telemetry.otel import Span, Trace
 from gateway.upstreams.sessions import UpstreamSession
 from gateway.upstreams.upstream import Upstream
 
@@ -173,7 +172,7 @@ class Request(Struct, frozen=True):
 
     def outbound(self) -> tuple[Span, dict[str, str], bytes]:
         """Starts the CLIENT span, and gives the headers and the body to send upstream."""
-        span, context = self.trace.client() if self.trace else (tracing.untraced(), {})
+        span, context = self.trace.client() if self.trace else (otel.untraced(), {})
         if not self.upstream.config.inject_trace or self.message.method == "initialize":
             context = {}
         headers = self.upstream_headers
@@ -191,7 +190,7 @@ class Request(Struct, frozen=True):
 
     def trace_response(self, response: JsonObject) -> None:
         if self.trace:
-            tracing.note_response(self.trace.span, response)
+            otel.note_response(self.trace.span, response)
 
 
 def read_call(config: Config, request: Request) -> tuple[RunContext, Intent]:

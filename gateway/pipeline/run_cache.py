@@ -16,7 +16,7 @@ from gateway.core.call import UNNAMED_RUN_IDLE, RunContext
 from gateway.db.database import LedgerUnavailable
 from gateway.db.ledger import Ledger
 from gateway.db.sql import Transaction
-from gateway.features.budgets.settings import Spent
+from gateway.features.budgets.rules import Spent
 from gateway.features.costs import span_store
 from gateway.features.loops.rules import RecentCalls
 from gateway.features.plans import store as plan_store
@@ -40,7 +40,7 @@ class _Batch:
 
     run_context: RunContext
     uncounted: list[RunContext] = field(default_factory=list)
-    unread: list[RunContext] = field(default_factory=list)
+    with_usage: list[RunContext] = field(default_factory=list)
     """The calls whose usage and trace are still to be counted, whether or not they count as calls."""
     entries: list[CallRecord] = field(default_factory=list)
     traffic: int = 0
@@ -63,13 +63,13 @@ class CallRecorder:
         run_context: RunContext,
         *,
         call: bool = False,
-        unread: bool = False,
+        count_usage: bool = False,
         traffic: int = 0,
         entry: CallRecord | None = None,
     ) -> None:
         """An outage, or a backlog past the bound, drops it.
 
-        `call`: no transaction has counted it. `unread`: it counts as no call, but its usage and trace do.
+        `call`: no transaction has counted it. `count_usage`: it counts as no call, but its usage and trace do.
         """
         if self._backlog >= _MOST_WAITING:
             return
@@ -82,8 +82,8 @@ class CallRecorder:
             batch.traffic += traffic
             if call:
                 batch.uncounted.append(run_context)
-            if call or unread:
-                batch.unread.append(run_context)
+            if call or count_usage:
+                batch.with_usage.append(run_context)
             if entry:
                 batch.entries.append(entry)
         self._queue_more()
@@ -129,13 +129,13 @@ class CallRecorder:
 def with_usage(tx: Transaction, run: Run, run_context: RunContext) -> Run:
     """The run, with the model calls that this call reports."""
     has_news = run_context.usage or run_context.trace or run.spent.unpriced
-    return span_store.catch_up(tx, run, run_context) if has_news and not run_context.counted else run
+    return span_store.count_usage(tx, run, run_context) if has_news and not run_context.counted else run
 
 
 def _record(tx: Transaction, batch: _Batch) -> None:
     group = next((run_context.group for run_context in batch.uncounted if run_context.group), batch.run_context.group)
     run, turns = runs.enter(tx, replace(batch.run_context, group=group)), 0
-    for run_context in batch.unread:
+    for run_context in batch.with_usage:
         run = with_usage(tx, run, run_context)
     for run_context in batch.uncounted:
         turns += run_context.turn is None or runs.mark(tx, run, f"turn/{run_context.turn}")
@@ -151,8 +151,8 @@ _FRESH_SECONDS = 60
 _CROWD = 500
 """Past this many runs, a quiet one with no call in flight drops its latest calls from memory."""
 _QUIET = 30 * SECOND
-_PATIENCE_SECONDS = 1
-_RESPITE_SECONDS = 3
+_TIMEOUT_SECONDS = 1
+_RETRY_SECONDS = 3
 
 
 @dataclass(slots=True)
@@ -166,7 +166,7 @@ class CachedRun:
     alone: bool = False
     """No other replica was alive at the latest refresh, so `recent` misses nothing."""
     fresh_until: float = float("-inf")
-    company: int = 0
+    others_seen: int = 0
     """The replica's count of others seen, at the latest refresh."""
     in_flight: int = 0
     """How many of the run's calls are not yet recorded. Each still needs `recent`."""
@@ -182,7 +182,7 @@ class RunCache:
         self._with_calls: dict[tuple[str, str | None, str], CachedRun] = {}
         """The named runs whose latest calls are kept here. The first is the next to be considered for dropping."""
         self._changes = 0
-        self._respite_until = float("-inf")
+        self._retry_at = float("-inf")
 
     async def of(self, run_context: RunContext, now: int) -> CachedRun:
         cached = self._known.pop(key := run_context.key, None)
@@ -195,8 +195,8 @@ class RunCache:
         if run_context.run:
             self._keep_calls(key, cached, now)
         now_here = self._loop.time()
-        if now_here >= self._respite_until and (
-            now_here >= cached.fresh_until or cached.company != self._replica.company
+        if now_here >= self._retry_at and (
+            now_here >= cached.fresh_until or cached.others_seen != self._replica.others_seen
         ):
             try:
                 await self._refresh(run_context, cached)
@@ -229,15 +229,15 @@ class RunCache:
             await self._ledger.write(work, locks)
         except (LedgerUnavailable, asyncio.CancelledError):
             # It may yet be committed.
-            self._ledger.write_with_retry(lambda _: None).add_done_callback(lambda _: self.doubt(run_context))
+            self._ledger.write_with_retry(lambda _: None).add_done_callback(lambda _: self.invalidate(run_context))
             raise
         finally:
-            self.doubt(run_context)
+            self.invalidate(run_context)
 
-    def doubt(self, run_context: RunContext | None = None) -> None:
+    def invalidate(self, run_context: RunContext | None = None) -> None:
         """Makes the next call of this run, or of every run, read the run from the ledger."""
         self._changes += 1
-        self._respite_until = float("-inf")
+        self._retry_at = float("-inf")
         for cached in filter(None, [self._known.get(run_context.key)]) if run_context else self._known.values():
             cached.fresh_until = float("-inf")
 
@@ -247,23 +247,23 @@ class RunCache:
             if run is None or (run_context.run is None and run.has_ended(tx.now)):
                 return CachedRun(alone=alone), None
             recent = None if alone and cached.alone else call_log.recent(tx, run)
-            stop, plan = stops.over_read(tx, run), plan_store.of_run(tx, run)
+            stop, plan = stops.blocking_read(tx, run), plan_store.of_run(tx, run)
             return CachedRun(
                 stop=stop, limited=run.raised.limits_reads, plan=plan, shadow=run.shadow, alone=alone
             ), recent
 
-        changes, company = self._changes, self._replica.company
+        changes, others_seen = self._changes, self._replica.others_seen
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 read, recent = await self._ledger.read_inline(look)
         except (LedgerUnavailable, TimeoutError):
-            self._respite_until = self._loop.time() + _RESPITE_SECONDS
+            self._retry_at = self._loop.time() + _RETRY_SECONDS
             return
         alone, stop, limited = read.alone, read.stop, read.limited
         cached.plan, cached.shadow = read.plan or cached.plan, read.shadow
         if recent is not None and not (alone and cached.alone):
             cached.recent = recent
-        cached.alone, cached.company = alone, company
+        cached.alone, cached.others_seen = alone, others_seen
         if changes == self._changes:
             cached.stop, cached.limited = stop, limited
             cached.fresh_until = self._loop.time() + _FRESH_SECONDS if alone else float("-inf")
@@ -278,11 +278,11 @@ class RunCache:
             cached.in_flight -= 1
         self._recorder.add(run_context, traffic=traffic, entry=entry)
 
-    async def share(self, run_context: RunContext, cached: CachedRun) -> None:
+    async def publish(self, run_context: RunContext, cached: CachedRun) -> None:
         """Commits the run's record if its next call may go to another replica."""
-        if not cached.alone and self._loop.time() >= self._respite_until:
+        if not cached.alone and self._loop.time() >= self._retry_at:
             try:
-                async with asyncio.timeout(_PATIENCE_SECONDS):
+                async with asyncio.timeout(_TIMEOUT_SECONDS):
                     await self._recorder.flush(run_context)
             except (LedgerUnavailable, TimeoutError):
-                self._respite_until = self._loop.time() + _RESPITE_SECONDS
+                self._retry_at = self._loop.time() + _RETRY_SECONDS

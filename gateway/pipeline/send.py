@@ -19,18 +19,18 @@ from gateway.core.outcome import Ending, Outcome, judge_final, releaser, with_no
 from gateway.db.sql import Transaction
 from gateway.features.probes import actions as probe_actions
 from gateway.features.undo import store as undo_store
-from gateway.ledger import details, finish, operations, payloads, runs
+from gateway.ledger import details, finish, operations, runs
 from gateway.pipeline.attempt import AttemptResult, attempt
 from gateway.pipeline.claim import Claim
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Request
-from gateway.protocol import jsonvalue, sse, tasks
-from gateway.protocol.answers import Received
+from gateway.protocol import jsonvalue, messages, sse
 from gateway.protocol.headers import RawHeaders
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.telemetry import logs, tracing
+from gateway.protocol.messages import Received
+from gateway.telemetry import logs, otel
 from gateway.times import DAY, MINUTE, format_duration
-from gateway.upstreams.failures import UpstreamFailure
+from gateway.upstreams.transport import UpstreamFailure
 
 LATE_ANSWERS_FOR = 5 * MINUTE
 """How long past its timeout a write is still listened for."""
@@ -155,8 +155,8 @@ def record(
     def save(tx: Transaction) -> Operation:
         ended = finish.finish(tx, sent, judged, undoing)
         undoable = rule.undo and ended.state is State.SUCCEEDED and operations.get(tx, ended.id)
-        if undoable and (remedy := details.details_of(tx, ended.id).remedy_in(config)):
-            undo_store.keep_remedy(tx, ended, remedy)
+        if undoable and (undo_action := details.details_of(tx, ended.id).undo_action_in(config)):
+            undo_store.store_action(tx, ended, undo_action)
         return ended
 
     return gateway.ledger.write_with_retry(save, locks)
@@ -202,7 +202,7 @@ class _Sender:
                 return AttemptResult(LEASE_LOST)
             result = await attempt(request, self._call, self.feed, headers, body)
             if result.outcome.answer:
-                tracing.note_response(span, result.outcome.answer.body)
+                otel.note_response(span, result.outcome.answer.body)
             else:
                 span.error = "MaybeSent" if result.outcome.ending is Ending.LOST else "NotSent"
             return result
@@ -246,7 +246,7 @@ class _Sender:
     async def _record_outcome(self, result: AttemptResult) -> None:
         gateway, sent, ending = self._gateway, self._operation, result.outcome.ending
         if answer := result.outcome.answer:
-            await payloads.store_ahead(gateway.ledger.write, sent.id, answer.raw)
+            await operations.store_segments(gateway.ledger.write, sent.id, answer.raw)
         saving = record(gateway, self._request, self._call.intent, self._call.rule, sent, result.outcome)
         too_slow = asyncio.get_running_loop().call_later(_SAVE_SECONDS, self.feed.finish, RecordedResult(sent, None))
         try:
@@ -273,16 +273,18 @@ class _Sender:
     async def _follow(self, handle: JsonObject) -> Outcome:
         """A task's handle is not an outcome. Polls the task to its end, whether or not a caller does."""
         loop = asyncio.get_running_loop()
-        task = state = tasks.handle_in(handle) or {}
+        task = state = messages.task_in(handle) or {}
         began = answered = loop.time()
         while loop.time() - answered < self._timeout / 1000 and loop.time() - began < _TASKS_FOLLOWED_FOR / 1000:
-            await asyncio.sleep(0 if state.get("status") in tasks.ENDED else tasks.poll_interval(state))
+            await asyncio.sleep(
+                0 if state.get("status") in messages.ENDED_TASK_STATUSES else messages.poll_interval(state)
+            )
             try:
                 async with asyncio.timeout(self._timeout / 1000):
-                    state = (await self._ask(tasks.GET, task)).body.get("result") or {}
+                    state = (await self._ask(messages.TASKS_GET, task)).body.get("result") or {}
                     if not state:
                         return Outcome(Ending.LOST, "the server no longer knows its task")
-                    if state.get("status") in tasks.ENDED:
+                    if state.get("status") in messages.ENDED_TASK_STATUSES:
                         return await self._task_outcome(task, state)
                 answered = loop.time()
             except (UpstreamFailure, TimeoutError):
@@ -293,13 +295,13 @@ class _Sender:
         if state["status"] == "cancelled":
             return Outcome(Ending.LOST, "its task was cancelled before it ended")
         if not self._request.message.modern:
-            fetched = await self._ask(tasks.RESULT, task)
+            fetched = await self._ask(messages.TASKS_RESULT, task)
             if fetched.body.get("error") is None:
                 return judge_final(fetched)
             if state["status"] == "completed":
                 return Outcome(Ending.LOST, "its task completed, and the result could not be fetched")
             return Outcome(Ending.ERRORED, answer=fetched, tools_own=False)
-        answer = tasks.answer_in(state)
+        answer = messages.answer_in_task(state)
         if answer is None:
             return Outcome(Ending.LOST, "its task ended with no result")
         return judge_final(Received(jsonvalue.encode(answer), answer))

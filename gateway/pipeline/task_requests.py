@@ -12,17 +12,17 @@ from gateway.core.operation import State
 from gateway.core.outcome import judge_final
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import LedgerUnavailable
-from gateway.db.ledger import PATIENCE_SECONDS
-from gateway.ledger import delivery, queries
+from gateway.db.ledger import TIMEOUT_SECONDS
+from gateway.ledger import queries, waiters
 from gateway.ledger.queries import StoredOperation
 from gateway.pipeline import answers, notes, send, wait
 from gateway.pipeline.answers import Answer
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.relay import relay
 from gateway.pipeline.request import Client, Request
-from gateway.protocol import jsonvalue, messages, tasks
-from gateway.protocol.answers import Received
+from gateway.protocol import jsonvalue, messages
 from gateway.protocol.jsonvalue import JsonObject
+from gateway.protocol.messages import Received
 
 
 async def about_task(gateway: Gateway, request: Request, client: Client) -> Answer | None:
@@ -34,13 +34,13 @@ async def about_task(gateway: Gateway, request: Request, client: Client) -> Answ
     stored = await gateway.ledger.read(lambda tx: queries.by_task(tx, task, request.session))
     if stored and stored.operation.principal != request.principal:
         stored = None
-    if stored is None or stored.handle is None or message.method not in (tasks.GET, tasks.RESULT):
+    if stored is None or stored.handle is None or message.method not in (messages.TASKS_GET, messages.TASKS_RESULT):
         return await relay(gateway, request, client)
     operation = stored.operation
     if stored.result is None and (message.modern or operation.session == request.session):
         return await relay(gateway, request, client, partial(_record_if_ended, gateway, request, client, stored))
     # A legacy server shows a task only to the session that began it, and a retry comes in a new one.
-    if operation.state is State.SENT and message.method == tasks.RESULT:
+    if operation.state is State.SENT and message.method == messages.TASKS_RESULT:
         try:
             async with client.waiting(None):
                 stored = await wait.until_ended(gateway, request, client, operation)
@@ -53,19 +53,19 @@ async def about_task(gateway: Gateway, request: Request, client: Client) -> Answ
 
 def _from_ledger(gateway: Gateway, request: Request, client: Client, stored: StoredOperation) -> JsonObject:
     message, operation, answer = request.message, stored.operation, stored.result
-    task = tasks.handle_in(stored.handle or {}) or {}
-    if answer and (message.modern or message.method == tasks.RESULT):
+    task = messages.task_in(stored.handle or {}) or {}
+    if answer and (message.modern or message.method == messages.TASKS_RESULT):
         answer = answers.executed(answer, answers.receipt("executed", operation, stored.run, operation.protected_until))
         answer = notes.with_contradiction(answer, operation)
         # A legacy call that repeats a task gets its handle, which has no room for the note.
-        if message.method == tasks.RESULT and operation.heard and operation.effect is Effect.ONCE:
+        if message.method == messages.TASKS_RESULT and operation.heard and operation.effect is Effect.ONCE:
             named = operation.key is not None or operation.step is not None
             answer = notes.added(answer, answers.not_done_again(operation), text_only=named)
         if not client.gone:
-            gateway.ledger.write_later(lambda tx: delivery.heard(tx, operation), [operation.content], retry=True)
-    if answer and message.method == tasks.RESULT:
+            gateway.ledger.write_later(lambda tx: waiters.heard(tx, operation), [operation.content], retry=True)
+    if answer and message.method == messages.TASKS_RESULT:
         return {"jsonrpc": "2.0"} | answer | {"id": message.id}
-    return messages.result_response(message.id, tasks.state_of(task, answer, modern=message.modern))
+    return messages.result_response(message.id, messages.task_state(task, answer, modern=message.modern))
 
 
 async def _record_if_ended(
@@ -75,7 +75,7 @@ async def _record_if_ended(
     message, operation, result = request.message, stored.operation, received.body.get("result")
     if not isinstance(result, dict):
         return None
-    answer = {"result": result} if message.method == tasks.RESULT else tasks.answer_in(result)
+    answer = {"result": result} if message.method == messages.TASKS_RESULT else messages.answer_in_task(result)
     if answer is None:
         return None
     arguments = await gateway.ledger.read(lambda tx: queries.arguments_of(tx, operation)) or {}
@@ -91,6 +91,6 @@ async def _record_if_ended(
     saved = send.record(
         gateway, request, intent, rule, operation, judge_final(Received(jsonvalue.encode(answer), answer))
     )
-    if not (await asyncio.wait([saved], timeout=PATIENCE_SECONDS))[0]:
+    if not (await asyncio.wait([saved], timeout=TIMEOUT_SECONDS))[0]:
         raise LedgerUnavailable("it did not take the task's outcome")
     return _from_ledger(gateway, request, client, StoredOperation(saved.result(), stored.run, answer, stored.handle))

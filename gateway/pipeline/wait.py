@@ -21,7 +21,7 @@ from gateway.pipeline.delivery import Delivery
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Client, Request
 from gateway.pipeline.send import LEASE_LOST, Feed, RecordedResult
-from gateway.protocol import tasks
+from gateway.protocol import messages
 
 _FIRST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 0.25
@@ -109,7 +109,7 @@ async def for_joined(gateway: Gateway, delivery: Delivery, claim: Claim, deadlin
     request, client, joined = delivery.request, delivery.client, claim.decision.own
 
     def has_handle(stored: StoredOperation) -> bool:
-        return stored.handle is not None and tasks.takes_handle(request.message, stored.handle)
+        return stored.handle is not None and messages.accepts_task(request.message, stored.handle)
 
     try:
         async with client.waiting(deadline):

@@ -32,7 +32,7 @@ _NEVER_REPEATED = frozenset(
 )
 
 
-def fold(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
+def by_name(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
     """The headers by name. Raises Rejected if one that must be single is repeated: readers differ on which counts."""
     headers: dict[str, str] = {}
     for raw_name, raw_value in raw:

@@ -97,7 +97,7 @@ class KeptAsText:
         raise NotImplementedError
 
 
-class Document(bytes):
+class JsonDocument(bytes):
     """A large JSON text together with its value, so that no later step has to parse the text again."""
 
     value: Json
@@ -105,8 +105,8 @@ class Document(bytes):
     """Set once the ledger has stored the segments: the operation's id, and the row that refers to them."""
 
 
-def document(text: bytes | bytearray, value: Json) -> Document:
-    made = Document(text)
+def document(text: bytes | bytearray, value: Json) -> JsonDocument:
+    made = JsonDocument(text)
     made.value = value
     return made
 
@@ -146,7 +146,7 @@ _CANONICAL = msgspec.json.Encoder(enc_hook=lambda value: msgspec.Raw(_as_number(
 
 def decode(data: bytes, *, lenient: bool = False) -> Json:
     """Raises BadJson. `lenient` takes what servers send in practice: duplicate keys, NaN and broken UTF-8."""
-    if isinstance(data, Document):
+    if isinstance(data, JsonDocument):
         return data.value
     try:
         text = data.decode("utf-8-sig", "replace") if lenient else data.decode()
@@ -327,7 +327,7 @@ def loose_key(key: str) -> str:
 
 def needs_scan(text: bytes | bytearray) -> bool:
     """Whether decoding the text in one go could block the event loop for more than a few tens of milliseconds."""
-    if len(text) <= _ALWAYS_QUICK_BYTES or isinstance(text, Document):
+    if len(text) <= _ALWAYS_QUICK_BYTES or isinstance(text, JsonDocument):
         return False
     return len(text) > _MOST_QUICK_BYTES or sum(map(text.count, (b",", b"[", b"{"))) > _MOST_QUICK_VALUES
 

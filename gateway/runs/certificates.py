@@ -20,7 +20,7 @@ from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.runs import envelopes, settlement, steps
 from gateway.runs.history import OperationHistory, RunHistory, events_of
-from gateway.runs.steps import RunStep, Status
+from gateway.runs.steps import RunStep, StepStatus
 from gateway.times import DAY, format_time
 
 VALID_FOR = DAY
@@ -108,8 +108,8 @@ def _step_json(run_step: RunStep) -> JsonObject:
 def _must_not_be_resent(write: OperationHistory) -> bool:
     """A repeatable or idempotent write is barred only if it was undone, or may not have happened."""
     status, operation = steps.status_of(write), write.operation
-    return status not in (Status.PLANNED, Status.NOT_EXECUTED) and (
-        status is not Status.EXECUTED or operation.never_twice
+    return status not in (StepStatus.PLANNED, StepStatus.NOT_EXECUTED) and (
+        status is not StepStatus.EXECUTED or operation.never_twice
     )
 
 

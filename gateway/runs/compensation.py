@@ -14,13 +14,13 @@ from gateway.features.undo import store as undo_store
 from gateway.features.undo.rules import UndoAction, by_hand
 from gateway.features.undo.store import CompensationScope
 from gateway.ledger import details
-from gateway.ledger.payloads import Payload
+from gateway.ledger.operations import Payload
 from gateway.ledger.runs import Run
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.runs import settlement, steps
 from gateway.runs.history import OperationHistory, RunHistory
-from gateway.runs.steps import Status
+from gateway.runs.steps import StepStatus
 from gateway.times import format_duration
 
 _AT_ONCE = 500
@@ -52,10 +52,11 @@ async def compensate(
         rest = _to_order(chosen)
         for batch in (rest[start : start + _AT_ONCE] for start in range(0, len(rest), _AT_ONCE)):
             await gateway.ledger.write(
-                partial(undo_store.order, run=run, scope=scope, acts=batch, actor=actor), _locks(run, batch)
+                partial(undo_store.order, run=run, scope=scope, undos_to_order=batch, actor=actor), _locks(run, batch)
             )
         await asyncio.wait(
-            [gateway.once(run.id, partial(undo_actions.advance, gateway, run.id))], timeout=_OPERATOR_WAITS_SECONDS
+            [gateway.spawn_once(run.id, partial(undo_actions.advance, gateway, run.id))],
+            timeout=_OPERATOR_WAITS_SECONDS,
         )
     history = await settlement.history_of(gateway, run, afresh=False)
     return await asyncio.to_thread(_report, history, chosen, gateway.config, dry_run=dry_run)
@@ -80,7 +81,7 @@ async def _choose(gateway: Gateway, run: Run, scope: CompensationScope, *, afres
         raise WrongState(f"the run has no step {scope.back_to} that has been sent")
     chosen = []
     for write in reversed(writes):
-        if write.order or steps.status_of(write) in (Status.EXECUTED, Status.UNKNOWN):
+        if write.order or steps.status_of(write) in (StepStatus.EXECUTED, StepStatus.UNKNOWN):
             why = None if write.order else _why_skipped(write, scope)
             chosen.append(_PlannedUndo(write, None if why else await _undo_action_for(gateway, write), why))
     return chosen
@@ -104,13 +105,13 @@ def _why_skipped(write: OperationHistory, scope: CompensationScope) -> str | Non
 
 
 async def _undo_action_for(gateway: Gateway, write: OperationHistory) -> UndoAction:
-    if stored := write.payload(Payload.REMEDY):
+    if stored := write.payload(Payload.UNDO_ACTION):
         return UndoAction.from_json(stored)
     operation, config = write.operation, gateway.config
     full, kept = await gateway.ledger.read(
-        lambda tx: (details.details_of(tx, operation.id), undo_store.remedy_for(tx, operation))
+        lambda tx: (details.details_of(tx, operation.id), undo_store.stored_action(tx, operation))
     )
-    return kept or full.remedy_in(config) or by_hand(full.rule_in(config).undo, operation.tool)
+    return kept or full.undo_action_in(config) or by_hand(full.rule_in(config).undo, operation.tool)
 
 
 def _report(history: RunHistory, chosen: list[_PlannedUndo], config: Config, *, dry_run: bool) -> JsonObject:
@@ -137,5 +138,5 @@ def _report(history: RunHistory, chosen: list[_PlannedUndo], config: Config, *, 
         }
 
     rows = [row(choice) for choice in chosen]
-    done = all(item["status"] is Status.COMPENSATED for item in rows)
+    done = all(item["status"] is StepStatus.COMPENSATED for item in rows)
     return {"run": history.run.name, "dry_run": dry_run, "done": done and not dry_run, "items": rows}

@@ -16,7 +16,7 @@ from gateway.ledger.runs import Run
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.runs import steps
 from gateway.runs.history import OperationHistory, RunHistory
-from gateway.runs.steps import Status
+from gateway.runs.steps import StepStatus
 
 _OF_RUN = classes.c.run == bindparam("run")
 _ALL = Statement(select(classes.c.failure, classes.c.name, classes.c.actor).where(_OF_RUN))
@@ -94,7 +94,7 @@ def _of_steps(history: RunHistory) -> Iterator[_Failure]:
                 Class.PLANNING,
             )
     for run_step in run_steps.unplanned:
-        if run_step.status is not Status.NOT_EXECUTED:
+        if run_step.status is not StepStatus.NOT_EXECUTED:
             tool = run_step.writes[0].operation.tool
             yield f"unplanned-{run_step.id}", run_step.id, tool, "no step asked for it", Class.PLANNING
     for number, condition in enumerate(() if steps.chose_to_compensate(history) else steps.end_conditions(history), 1):

@@ -6,10 +6,11 @@ from typing import Any
 from sqlalchemy import FromClause, Select, bindparam, func, select
 
 from gateway.config.config import ANONYMOUS, Principal
-from gateway.config.rules import ArgumentPath
+from gateway.config.fields import ArgumentPath
 from gateway.core.operation import Operation
 from gateway.db.sql import Keyring, Statement, Transaction
-from gateway.db.tables import operations, reviews
+from gateway.db.tables import operations as tables_operations
+from gateway.db.tables import reviews
 from gateway.db.tables.operations import events, memberships
 from gateway.db.tables.runs import runs
 from gateway.features.approvals import store as approval_store
@@ -20,9 +21,9 @@ from gateway.features.probes import store as probe_store
 from gateway.features.probes.rules import ProbeAnswer
 from gateway.features.probes.store import ProbeRecord
 from gateway.features.undo import store as undo_store
+from gateway.ledger import operations, stops, timelines
 from gateway.ledger import operations as ledger_operations
-from gateway.ledger import payloads, stops, timelines
-from gateway.ledger.payloads import Payload
+from gateway.ledger.operations import Payload
 from gateway.ledger.runs import Run
 from gateway.ledger.stops import Stop
 from gateway.ledger.timelines import OperationEvent, RunEvent
@@ -62,7 +63,7 @@ class OperationHistory:
     def payload(self, kind: Payload) -> JsonObject | None:
         if kind not in self.stored or (kind is Payload.RESULT and not self.operation.has_result):
             return None
-        return payloads.opened(self.keys, self.operation, kind, *self.stored[kind])
+        return operations.decode_payload(self.keys, self.operation, kind, *self.stored[kind])
 
     def mask(self, sensitive: tuple[ArgumentPath, ...], *more: Json) -> Mask:
         """Masks sensitive values. With no arguments, nobody can tell what a server echoed, so everything is masked."""
@@ -91,7 +92,7 @@ class RunHistory:
     def without_contents(self) -> "RunHistory":
         """A copy with none of the plan's values, and no payload but the undos that the policy names."""
         writes = [
-            replace(write, stored={kind: data for kind, data in write.stored.items() if kind == Payload.REMEDY})
+            replace(write, stored={kind: data for kind, data in write.stored.items() if kind == Payload.UNDO_ACTION})
             for write in self.writes
         ]
         if self.plan is None:
@@ -107,7 +108,7 @@ def _select_for_run(table: FromClause, *columns: Any) -> Select[*tuple[Any, ...]
     return select(memberships.c.operation, *columns).select_from(joined).where(memberships.c.run == bindparam("run"))
 
 
-_STORED, _OTHERS = operations.payloads, memberships.alias("others")
+_STORED, _OTHERS = tables_operations.payloads, memberships.alias("others")
 _PAYLOADS = Statement(
     _select_for_run(_STORED, _STORED.c.kind, _STORED.c.sealed_by, _STORED.c.data).where(
         func.length(_STORED.c.data) <= LARGEST_PAYLOAD

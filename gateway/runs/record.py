@@ -14,15 +14,15 @@ from gateway.features.approvals import store as approval_store
 from gateway.features.probes.store import ProbeRecord
 from gateway.ledger import call_log
 from gateway.ledger.call_log import CallRecord
-from gateway.ledger.payloads import Payload
+from gateway.ledger.operations import Payload
 from gateway.ledger.runs import Run
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.runs import failures, settlement, steps
 from gateway.runs.history import OperationHistory, RunHistory, events_of
+from gateway.runs.safeguards import safeguards_of
 from gateway.telemetry.masking import Mask
 from gateway.times import format_time
-from gateway.tools.reliability.safeguards import safeguards_of
 
 _AT_ONCE = 5000
 
@@ -134,7 +134,7 @@ def _call(
 
 
 def _operation(write: OperationHistory) -> JsonObject:
-    operation, undo_action = write.operation, write.payload(Payload.REMEDY)
+    operation, undo_action = write.operation, write.payload(Payload.UNDO_ACTION)
     names = ("id", "upstream", "tool", "effect", "state", "detail", "key", "rule", "undoes", "accepted_by", "probed")
     return {name: getattr(operation, name) for name in names} | {
         "step": write.step or operation.step,

@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from gateway.config.caller_headers import CallerHeaders
-from gateway.config.checks import UndoKind
 from gateway.config.config import Config, Principal
 from gateway.config.rules import Effect
 from gateway.core.identity import Intent
@@ -15,16 +14,17 @@ from gateway.db.sql import Transaction
 from gateway.features.plans import store as plan_store
 from gateway.features.probes import actions as probe_actions
 from gateway.features.probes import store as probe_store
+from gateway.features.undo.settings import UndoKind
 from gateway.ledger import details, operations, queries, runs
-from gateway.ledger.payloads import Payload
+from gateway.ledger.operations import Payload
 from gateway.ledger.queries import Page
 from gateway.ledger.runs import Run
 from gateway.pipeline.gateway import Gateway
-from gateway.protocol import answers, jsonvalue
+from gateway.protocol import jsonvalue, messages
 from gateway.protocol.jsonvalue import Json, JsonObject, Number
 from gateway.runs import steps
 from gateway.runs.history import WITHHELD, OperationHistory, RunHistory, read_history, sees_contents
-from gateway.runs.steps import RunStep, Status
+from gateway.runs.steps import RunStep, StepStatus
 from gateway.telemetry.masking import Mask
 from gateway.times import format_time
 
@@ -168,7 +168,7 @@ def _sheet_json(
     reader: Principal,
 ) -> JsonObject:
     plan, run = history.plan, history.run
-    executed = [step.planned for step in run_steps.steps if step.planned and step.status is Status.EXECUTED]
+    executed = [step.planned for step in run_steps.steps if step.planned and step.status is StepStatus.EXECUTED]
     built_on = {name for step in executed for name in step.after} | {name for name in handoffs if handoffs[name]}
 
     def row(run_step: RunStep) -> JsonObject:
@@ -202,7 +202,7 @@ def _sheet_json(
         "as_of": format_time(history.read_at),
         "settled": not any(row["status"] in steps.UNSETTLED for row in (*planned, *unplanned)),
         "outcome": steps.outcome_of(history, items),
-        "totals": dict.fromkeys(Status, 0) | Counter(row["status"] for row in (*planned, *unplanned)),
+        "totals": dict.fromkeys(StepStatus, 0) | Counter(row["status"] for row in (*planned, *unplanned)),
         "steps": planned,
         "unplanned": unplanned,
         "end": steps.end_conditions(history),
@@ -233,7 +233,7 @@ _NO_OPERATION = dict.fromkeys("operation state answer check verified seen checke
 def _operation_fields(write: OperationHistory, config: Config, reader: Principal) -> JsonObject:
     operation, seen = write.operation, write.payload(Payload.SEEN)
     mask = write.mask(config.sensitive_in(operation.upstream, operation.tool), seen)
-    shown = seen if seen and config.probes_are_open_to(reader, operation.upstream, operation.tool) else {}
+    shown = seen if seen and config.may_see_probe_answers(reader, operation.upstream, operation.tool) else {}
     look = max(
         (probe for probe in write.looks if probe.probe != "before"), key=lambda probe: probe.last_at, default=None
     )
@@ -256,22 +256,22 @@ def _operation_fields(write: OperationHistory, config: Config, reader: Principal
 def _answer(write: OperationHistory, mask: Mask) -> str | None:
     if (response := write.payload(Payload.RESULT)) is None:
         return write.operation.detail
-    text = str(mask(answers.text_of(response) or jsonvalue.encode(answers.value_of(response)).decode()))
+    text = str(mask(messages.text_of(response) or jsonvalue.encode(messages.value_of(response)).decode()))
     return text if len(text) <= _LONGEST_ANSWER else f"{text[:_LONGEST_ANSWER]}…"
 
 
 def _remains(run_step: RunStep, write: OperationHistory | None) -> str:
     status = run_step.status
-    if write is None or status in (Status.PLANNED, Status.NOT_EXECUTED):
+    if write is None or status in (StepStatus.PLANNED, StepStatus.NOT_EXECUTED):
         return "nothing"
-    if status is Status.COMPENSATED:
+    if status is StepStatus.COMPENSATED:
         closed_by = write.order.closed_by if write.order else write.operation.accepted_by
         return f"what {closed_by} has accepted" if closed_by else "nothing"
-    return "not known" if status is Status.UNKNOWN else f"the effect of {write.operation.tool}"
+    return "not known" if status is StepStatus.UNKNOWN else f"the effect of {write.operation.tool}"
 
 
 def compensation_of(write: OperationHistory, undo: OperationHistory | None, now: int) -> JsonObject | None:
-    order, undo_action = write.order, write.payload(Payload.REMEDY) or {}
+    order, undo_action = write.order, write.payload(Payload.UNDO_ACTION) or {}
     if order is None:
         return None
     return {
@@ -286,35 +286,39 @@ def compensation_of(write: OperationHistory, undo: OperationHistory | None, now:
         "ordered_by": order.ordered_by,
         "ordered_at": format_time(order.ordered_at),
         "deadline": format_time(order.deadline),
-        "overdue": steps.status_of(write) is Status.PENDING_CANCEL and now >= order.deadline,
+        "overdue": steps.status_of(write) is StepStatus.PENDING_CANCEL and now >= order.deadline,
         "accepted_by": order.closed_by,
     }
 
 
 _RESENT = {
-    Status.PLANNED: "the call",
-    Status.NOT_EXECUTED: "the call",
-    Status.EXECUTED: "the same call, which gets the stored answer and is not sent",
+    StepStatus.PLANNED: "the call",
+    StepStatus.NOT_EXECUTED: "the call",
+    StepStatus.EXECUTED: "the same call, which gets the stored answer and is not sent",
 }
 
 
 def _checkpoint(run_step: RunStep, owners: dict[str, str], *, handed_on: bool) -> JsonObject:
     status, write = run_step.status, run_step.decisive
     operation = write.operation if write else None
-    restart = {Status.PLANNED: "before", Status.NOT_EXECUTED: "before", Status.EXECUTED: "after_update"}.get(status)
+    restart = {
+        StepStatus.PLANNED: "before",
+        StepStatus.NOT_EXECUTED: "before",
+        StepStatus.EXECUTED: "after_update",
+    }.get(status)
     if operation and operation.state is State.DENIED:
         restart = None
     resend = _RESENT[status] if restart else None
-    if operation and status is Status.EXECUTED and not operation.never_twice and operation.window is None:
+    if operation and status is StepStatus.EXECUTED and not operation.never_twice and operation.window is None:
         resend = "the same call, which is harmless" if operation.effect is Effect.IDEMPOTENT else None
-    fixed = operation and status in (Status.EXECUTED, Status.PENDING_CANCEL)
+    fixed = operation and status in (StepStatus.EXECUTED, StepStatus.PENDING_CANCEL)
     return {
         "retry_from": "after_handoff" if restart == "after_update" and handed_on else restart,
         "fixed": f"{operation.tool}, sent at {format_time(operation.first_sent_at)}" if operation and fixed else None,
         "may_resend": resend,
         "duplicate_key": _duplicate_key(write) if write else f"step {run_step.id}",
         "undo": _undo_of(write) if write and fixed else None,
-        "must_check": (owners.get("system") or "an operator") if status is Status.UNKNOWN else None,
+        "must_check": (owners.get("system") or "an operator") if status is StepStatus.UNKNOWN else None,
     }
 
 
@@ -328,7 +332,7 @@ def _duplicate_key(write: OperationHistory) -> str | None:
 
 
 def _undo_of(write: OperationHistory) -> str:
-    undo_action = write.payload(Payload.REMEDY)
+    undo_action = write.payload(Payload.UNDO_ACTION)
     return f"{undo_action['tool'] or undo_action['task']} ({undo_action['kind']})" if undo_action else "by hand"
 
 
@@ -354,11 +358,11 @@ def _find_handoffs(run_steps: list[RunStep]) -> dict[str, list[JsonObject]]:
             handoff = {"field": field, "to": run_step.id, "as": argument}
             if source != run_step.id and len(found[source]) < _MOST_HANDOFFS and handoff not in found[source]:
                 found[source].append(handoff)
-        if (response := write.payload(Payload.RESULT)) and not answers.failed(response):
+        if (response := write.payload(Payload.RESULT)) and not messages.failed(response):
             # A value that the result only echoes from the arguments came from somewhere else.
             given |= {
                 value: (run_step.id, field)
-                for value, field in _distinctive_values(answers.value_of(response))
+                for value, field in _distinctive_values(messages.value_of(response))
                 if value not in arguments
             }
     return found

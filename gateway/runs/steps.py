@@ -12,7 +12,7 @@ from gateway.protocol.jsonvalue import JsonObject
 from gateway.runs.history import OperationHistory, RunHistory
 
 
-class Status(StrEnum):
+class StepStatus(StrEnum):
     """Where a step stands. One with several operations has the first status in this list that any of them has."""
 
     UNKNOWN = "unknown"
@@ -23,23 +23,23 @@ class Status(StrEnum):
     NOT_EXECUTED = "not_executed"
 
 
-UNSETTLED = (Status.PLANNED, Status.UNKNOWN, Status.PENDING_CANCEL)
+UNSETTLED = (StepStatus.PLANNED, StepStatus.UNKNOWN, StepStatus.PENDING_CANCEL)
 CHOICES = {undo_store.ORDERED: "go_back", "resumed": "go_on"}
 
 _BY_STATE = {
-    State.HELD: Status.PLANNED,
-    State.SUCCEEDED: Status.EXECUTED,
-    State.RELEASED: Status.COMPENSATED,
-    State.NOT_APPLIED: Status.NOT_EXECUTED,
-    State.DENIED: Status.NOT_EXECUTED,
-    State.SHADOWED: Status.NOT_EXECUTED,
+    State.HELD: StepStatus.PLANNED,
+    State.SUCCEEDED: StepStatus.EXECUTED,
+    State.RELEASED: StepStatus.COMPENSATED,
+    State.NOT_APPLIED: StepStatus.NOT_EXECUTED,
+    State.DENIED: StepStatus.NOT_EXECUTED,
+    State.SHADOWED: StepStatus.NOT_EXECUTED,
 }
-_RANKS = {status: rank for rank, status in enumerate(Status)}
+_RANKS = {status: rank for rank, status in enumerate(StepStatus)}
 
 
-def status_of(write: OperationHistory) -> Status:
+def status_of(write: OperationHistory) -> StepStatus:
     if write.order and write.operation.state is not State.NOT_APPLIED:
-        return Status.COMPENSATED if write.order.status is undo_store.UndoStatus.DONE else Status.PENDING_CANCEL
+        return StepStatus.COMPENSATED if write.order.status is undo_store.UndoStatus.DONE else StepStatus.PENDING_CANCEL
     operation = write.operation
     refuted = (
         operation.state is State.SUCCEEDED
@@ -47,8 +47,8 @@ def status_of(write: OperationHistory) -> Status:
         and write.verified is ProbeAnswer.ABSENT
     )
     if operation.landed_late or (refuted and not operation.accepted_by):
-        return Status.UNKNOWN
-    return _BY_STATE.get(operation.state, Status.UNKNOWN)
+        return StepStatus.UNKNOWN
+    return _BY_STATE.get(operation.state, StepStatus.UNKNOWN)
 
 
 def _is_confirmed_or_accepted(write: OperationHistory) -> bool:
@@ -75,9 +75,9 @@ class RunStep:
         return min(reversed(self.writes), key=lambda write: _RANKS[status_of(write)], default=None)
 
     @property
-    def status(self) -> Status:
-        status = status_of(write) if (write := self.decisive) else Status.PLANNED
-        return Status.NOT_EXECUTED if status is Status.PLANNED and self.abandoned else status
+    def status(self) -> StepStatus:
+        status = status_of(write) if (write := self.decisive) else StepStatus.PLANNED
+        return StepStatus.NOT_EXECUTED if status is StepStatus.PLANNED and self.abandoned else status
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +130,7 @@ def left_uncompensated(history: RunHistory) -> list[OperationHistory]:
     """The writes that a compensation was to undo, and for which nothing has been ordered."""
     ordered = next((event for event in reversed(history.events) if event.kind == undo_store.ORDERED), None)
     writes = writes_after(history, ordered.subject) if ordered and chose_to_compensate(history) else None
-    return [write for write in writes or () if status_of(write) is Status.EXECUTED]
+    return [write for write in writes or () if status_of(write) is StepStatus.EXECUTED]
 
 
 def outstanding(history: RunHistory, run_steps: RunSteps) -> list[JsonObject]:
@@ -176,12 +176,16 @@ def _parts(run_step: RunStep) -> list[RunStep]:
 def _outstanding_in_part(run_step: RunStep, *, compensated: bool) -> Iterator[tuple[str, OperationHistory | None]]:
     decisive = run_step.decisive
     excused = compensated or (decisive is not None and decisive.operation.accepted_by is not None)
-    if run_step.status is Status.PLANNED:
+    if run_step.status is StepStatus.PLANNED:
         yield "awaiting_approval" if decisive else "planned", decisive
-    elif run_step.status is Status.NOT_EXECUTED and not excused:
+    elif run_step.status is StepStatus.NOT_EXECUTED and not excused:
         yield "not_executed", decisive
     # With no plan, a write that the agent itself cancelled may have been meant to be cancelled.
-    elif run_step.status is Status.COMPENSATED and not excused and (run_step.planned or (decisive and decisive.order)):
+    elif (
+        run_step.status is StepStatus.COMPENSATED
+        and not excused
+        and (run_step.planned or (decisive and decisive.order))
+    ):
         yield "undone", decisive
 
 
@@ -194,9 +198,9 @@ def _outstanding_in_write(write: OperationHistory, *, accepted: bool = False) ->
         and operation.state is not State.RELEASED
     ):
         return "contradicted"
-    if status in (Status.UNKNOWN, Status.PENDING_CANCEL):
+    if status in (StepStatus.UNKNOWN, StepStatus.PENDING_CANCEL):
         return status
-    if status is not Status.EXECUTED or accepted:
+    if status is not StepStatus.EXECUTED or accepted:
         return None
     return None if _is_confirmed_or_accepted(write) else "unconfirmed"
 

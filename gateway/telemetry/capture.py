@@ -2,7 +2,8 @@
 
 import random
 
-from gateway.config.rules import ArgumentPath, Capture
+from gateway.config.fields import ArgumentPath
+from gateway.config.rules import Capture
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.telemetry.masking import Mask

@@ -8,11 +8,16 @@ import time
 from collections.abc import Callable
 
 from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from prometheus_client import CollectorRegistry
+
+from gateway import __version__
 
 _CLOSING_SECONDS = 2
 
@@ -68,3 +73,13 @@ async def close(*shutdowns: Callable[[], object]) -> None:
         thread.start()
     for thread in threads:
         await asyncio.to_thread(thread.join, max(0, deadline - time.monotonic()))
+
+
+class SpanExport:
+    """Samples, queues and posts spans over OTLP/HTTP, as the standard variables say."""
+
+    def __init__(self) -> None:
+        provider = TracerProvider(resource=resource(), shutdown_on_exit=False)
+        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        self.tracer = provider.get_tracer("onceward", __version__)
+        self.shutdown = provider.shutdown

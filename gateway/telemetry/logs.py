@@ -54,7 +54,7 @@ def fault(event: str, error: BaseException, **fields: object) -> None:
 
 
 @contextlib.contextmanager
-def surviving(event: str) -> Generator[None]:
+def log_and_continue(event: str) -> Generator[None]:
     """Logs and swallows an exception, so that a background loop goes on to its next round."""
     try:
         yield

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 
-from gateway.config.rules import ArgumentPath
+from gateway.config.fields import ArgumentPath
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, Json, Number
 from gateway.protocol.large import LargeObject, LargeScalar
@@ -53,9 +53,7 @@ class Mask:
         left_out: list[Json] = []
         sources = tuple(_without_large_parts(source, left_out) for source in sources if self._fields)
         found = {text for source in sources for text in self._secrets(source, "", hidden=False)}
-        if left_out and (
-            LEFT_OUT in found or _may_hold(left_out, (field.rpartition(".")[2] for field in self._fields))
-        ):
+        if left_out and (LEFT_OUT in found or may_hold(left_out, (field.rpartition(".")[2] for field in self._fields))):
             self._blind = True
         found |= {jsonvalue.encode(text).decode()[1:-1] for text in found}
         self._echoes = sorted((text for text in found if len(text) >= _SHORTEST_ECHO), key=len, reverse=True)
@@ -164,7 +162,7 @@ def _without_large_parts(value: Json, left_out: list[Json], levels: int = _MOST_
     return LEFT_OUT
 
 
-def _may_hold(values: list[Json], names: Iterable[str]) -> bool:
+def may_hold(values: list[Json], names: Iterable[str]) -> bool:
     """Whether a field of one of these casefolded names could be anywhere in the values."""
     wanted = [name.encode() for name in names if name != "*"]
     if values and not all(re.fullmatch(rb"[\w -]+", name) for name in wanted):

@@ -16,8 +16,8 @@ from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from gateway.config.config import HttpServer
-from gateway.upstreams.failures import MaybeSent, NotSent
 from gateway.upstreams.oauth import Tokens
+from gateway.upstreams.transport import MaybeSent, NotSent
 
 _CONNECT_SECONDS = 10
 _TOKEN_SECONDS = 10

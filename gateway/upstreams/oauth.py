@@ -15,7 +15,7 @@ import httpx
 from gateway.config.config import ClientCredentials
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, JsonObject, as_object
-from gateway.upstreams.failures import NotSent
+from gateway.upstreams.transport import NotSent
 
 _LARGEST_ANSWER = 256 * 1024
 _DEFAULT_LIFETIME_SECONDS = 300

@@ -7,9 +7,9 @@ from functools import partial
 from mcp.shared.inbound import find_invalid_x_mcp_header, mcp_param_headers, x_mcp_header_map
 
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.upstreams.failures import UpstreamFailure
 from gateway.upstreams.sessions import UpstreamSession
 from gateway.upstreams.survey import all_pages
+from gateway.upstreams.transport import UpstreamFailure
 
 _FRESH_SECONDS = 60
 _FETCH_SECONDS = 2

@@ -12,11 +12,11 @@ from mcp_types.version import LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
 from gateway import __version__
 from gateway.config.caller_headers import Pairs
 from gateway.names import new_id
-from gateway.protocol import answers, jsonvalue
-from gateway.protocol.answers import Received
+from gateway.protocol import jsonvalue, messages
 from gateway.protocol.headers import SESSION, VERSION
 from gateway.protocol.jsonvalue import JsonObject, as_object
-from gateway.upstreams.failures import MaybeSent, UpstreamFailure
+from gateway.protocol.messages import Received
+from gateway.upstreams.transport import MaybeSent, UpstreamFailure
 from gateway.upstreams.upstream import Upstream
 
 _CLIENT = {"name": "onceward", "version": __version__}
@@ -86,7 +86,7 @@ async def legacy(upstream: Upstream, principal: str, account: Pairs = ()) -> Ups
     headers, hello = UpstreamSession(upstream, principal, dict(account) | _HEADERS).request("initialize", offer)
     async with upstream.send(principal, "POST", headers, jsonvalue.encode(hello)) as reply:
         answer = await reply.answer_to(hello["id"])
-    if answer is None or answers.failed(answer.body):
+    if answer is None or messages.failed(answer.body):
         refused = answer is not None or reply.status in (400, 404)
         raise (NoHandshake if refused else MaybeSent)(f"it did not accept initialize (HTTP {reply.status})")
     version = as_object(answer.body["result"]).get("protocolVersion")
@@ -130,7 +130,7 @@ class UpstreamSessions:
         ) and SESSION in session.headers:
             try:
                 async with asyncio.timeout(_PING_OR_CLOSE_SECONDS):
-                    alive = not answers.failed((await session.ask("ping", {})).body)
+                    alive = not messages.failed((await session.ask("ping", {})).body)
             except (UpstreamFailure, TimeoutError):
                 alive = False
             if not alive:

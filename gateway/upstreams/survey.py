@@ -10,11 +10,11 @@ from functools import partial
 from gateway.catalog.listing import named_tools, rule_for_listed
 from gateway.config.config import UpstreamConfig
 from gateway.config.rules import Effect
-from gateway.protocol.answers import Received
 from gateway.protocol.jsonvalue import JsonObject
+from gateway.protocol.messages import Received
 from gateway.telemetry import logs
 from gateway.upstreams import sessions
-from gateway.upstreams.failures import MaybeSent, UpstreamFailure
+from gateway.upstreams.transport import MaybeSent, UpstreamFailure
 from gateway.upstreams.upstream import Upstream
 
 _GATEWAY_PRINCIPAL = "(gateway)"

@@ -9,15 +9,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from msgspec.structs import replace
 
 from gateway.config.config import HttpServer, UpstreamConfig
-from gateway.protocol import answers, jsonvalue, sse
-from gateway.protocol.answers import Received
+from gateway.protocol import jsonvalue, messages, sse
 from gateway.protocol.excerpts import Excerpt
 from gateway.protocol.headers import SESSION, media_type, to_caller
 from gateway.protocol.jsonvalue import Json, JsonObject
-from gateway.upstreams.failures import MaybeSent, SessionGone, TooLarge
+from gateway.protocol.messages import Received
 from gateway.upstreams.http import HttpTransport
 from gateway.upstreams.stdio import StdioTransport
-from gateway.upstreams.transport import Response, Transport
+from gateway.upstreams.transport import MaybeSent, Response, SessionGone, TooLarge, Transport
 
 # How long a stream may stay open after its answer and still leave a connection that can be used again.
 _LINGER_SECONDS = 0.1
@@ -56,13 +55,13 @@ class Reply:
         """The whole body. A large one is parsed here in slices, with forged gateway fields removed."""
         body = bytearray()
         while chunk := await self._response.chunk():
-            if isinstance(chunk, jsonvalue.Document) and not body and len(chunk) <= self._largest:
+            if isinstance(chunk, jsonvalue.JsonDocument) and not body and len(chunk) <= self._largest:
                 # A stdio server's answer, which has been read already.
                 return chunk
             body += chunk
             if len(body) > self._largest:
                 raise TooLarge(await self._skip_rest(await _excerpt_of(body)))
-        return await answers.scanned(body) if jsonvalue.needs_scan(body) else bytes(body)
+        return await messages.scan_answer(body) if jsonvalue.needs_scan(body) else bytes(body)
 
     async def _skip_rest(self, excerpt: Excerpt) -> Excerpt:
         while chunk := await self._response.chunk():
@@ -89,13 +88,13 @@ class Reply:
                         async for pair in _messages_in(event, event.data):
                             yield pair
                     else:
-                        received = answers.receive(event.data)
+                        received = messages.receive(event.data)
                         yield replace(event, data=received.raw if received else b""), received
 
     async def answer_to(self, request_id: Json) -> Received | None:
         """The answer to one request, or None. Every other message in the reply is skipped."""
         if not self.is_stream:
-            received = answers.receive(await self.read())
+            received = messages.receive(await self.read())
             return received if received and received.answers(request_id) else None
         async for _, received in self.events():
             if received and received.answers(request_id):
@@ -114,7 +113,7 @@ class Reply:
 async def _messages_in(event: sse.Event, data: bytes) -> AsyncIterator[tuple[sse.Event, Received | None]]:
     """An event for each message. Only the last has the id: a caller that resumes from it must have had them all."""
     last = None
-    async for received in answers.receive_each(data):
+    async for received in messages.receive_each(data):
         if last:
             yield sse.Event(last.raw, event.name), last
         last = received

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from gateway import shipped
-from gateway.tools.authoring import patterns
+from gateway.config import tool_patterns
 from tests.support.commands import onceward
 
 
@@ -70,7 +70,7 @@ async def test_rule_is_shadowed_only_if_no_upstream_has_a_use_for_it(write):
     [("get_*", "get_a*", True), ("get_a*", "get_*", False), ("*a*", "[ab]", False), ("a?", "a*", False)],
 )
 def test_pattern_covers_another_only_if_it_matches_all_of_its_names(wide, narrow, covers):
-    assert patterns.covers(wide, narrow) is covers
+    assert tool_patterns.covers(wide, narrow) is covers
 
 
 async def test_live_check_holds_rules_against_the_real_tools(write, upstream, tools):

@@ -1,10 +1,11 @@
 import pytest
 
+from gateway.config import yaml_text
 from gateway.config.document import read_document
 from gateway.config.load import load_rules
 from gateway.config.rules import Effect
 from gateway.operator.console.pages.tools import _line
-from gateway.tools.authoring import initial_config, yaml_text
+from gateway.tools.authoring import initial_config
 from gateway.tools.authoring.client_config import ServerEntry
 from gateway.tools.reliability.autonomy import RuleChange, policy_changes
 

@@ -221,7 +221,7 @@ async def test_quiet_run_keeps_its_memory_while_it_is_looked_up(agent, gateways,
     monkeypatch.setattr("gateway.pipeline.run_cache._CROWD", 1)
     await fates(agent, ["look"] * 5)
     gateways.clock.skip("1m")
-    agent.gateway.run_cache.doubt()
+    agent.gateway.run_cache.invalidate()
     glance = agent.gateway.ledger.read_inline
 
     async def overtaken(question):

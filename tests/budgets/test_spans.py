@@ -309,7 +309,7 @@ async def test_outage_asks_the_exporter_to_try_again(gateways, monkeypatch):
 
     async with locked(gateways.ledger_url):
         with monkeypatch.context() as patch:
-            patch.setattr("gateway.db.ledger.PATIENCE_SECONDS", 0.2)
+            patch.setattr("gateway.db.ledger.TIMEOUT_SECONDS", 0.2)
             refused = await agent.api("POST", "/v1/traces", body)
     await export(agent, sent)
 
@@ -324,7 +324,7 @@ async def test_call_pays_for_spans_only_if_it_carries_a_trace(gateways):
         run, ran, real, counts = runs.enter(tx, RunContext("anonymous", "r")), [], tx.execute, []
         tx.execute = lambda statement, values: ran.append(statement) or real(statement, values)
         for trace in (None, TRACE, TRACE):
-            span_store.catch_up(tx, run, RunContext("anonymous", "r", trace=trace))
+            span_store.count_usage(tx, run, RunContext("anonymous", "r", trace=trace))
             counts.append(len(ran) - sum(counts))
         del tx.execute
         return counts

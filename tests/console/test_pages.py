@@ -5,8 +5,7 @@ import re
 
 from gateway.config.load import load_file
 from gateway.db.sql import Transaction
-from gateway.ledger import operations
-from gateway.operator import search
+from gateway.ledger import operations, queries
 from gateway.operator.console.pages import inbox, lists, run
 from gateway.tools.authoring import pinning
 from tests.console import scenery
@@ -156,8 +155,8 @@ async def test_compensation_goes_ahead_only_as_it_was_previewed(gateways, upstre
 async def test_lists_and_a_long_run_are_read_in_bounded_pieces_that_miss_nothing(gateways, monkeypatch):
     monkeypatch.setattr(lists, "PER_PAGE", 2)
     monkeypatch.setattr(run, "CALLS_PER_PAGE", 5)
-    monkeypatch.setattr(search, "MOST_SEARCHED", 3)
-    monkeypatch.setattr(search, "LONG", 8)
+    monkeypatch.setattr(queries, "MOST_SEARCHED", 3)
+    monkeypatch.setattr(queries, "LONG", 8)
     agent = await gateways.start()
     made = [(await agent.call("tip" if n % 7 else "pay", {"n": n}, run="r", key=f"k{n}")).operation for n in range(8)]
     visitor = await signed_in(agent)

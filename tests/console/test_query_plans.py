@@ -7,9 +7,8 @@ import pytest
 
 from gateway.db.ledger import database_at
 from gateway.db.sql import Transaction
-from gateway.ledger import inbox
+from gateway.ledger import inbox, queries
 from gateway.ledger.queries import Page
-from gateway.operator import search
 from tests.support.faults import connect
 
 pytestmark = pytest.mark.sqlite
@@ -32,15 +31,15 @@ def test_each_question_starts_from_an_index(ledger_url, lay_out):
         tx = Explaining(connection.cursor(), dialect, 0, None)
         inbox.counts(tx)
         inbox.oldest(tx, inbox.ItemKind, {}, 25)
-        inbox.pass_answered_stops(tx)
-        search.runs_starting(tx, "x", 10)
+        inbox.skip_answered_stops(tx)
+        queries.runs_with_prefix(tx, "x", 10)
         for names in itertools.combinations_with_replacement(
             ("state", "tool", "principal", "upstream", "key", "step"), 2
         ):
             for run in (None, "run_1"):
-                search.operations_where(tx, dict.fromkeys(names, "x"), run, Page(25, "op_1"))
+                queries.search_operations(tx, dict.fromkeys(names, "x"), run, Page(25, "op_1"))
         for names in itertools.combinations_with_replacement(("principal", "group_name"), 2):
-            search.runs_where(tx, dict.fromkeys(names, "x"), Page(25, "run_1"))
+            queries.search_runs(tx, dict.fromkeys(names, "x"), Page(25, "run_1"))
 
     assert any("stops_by_cause" in step for step in steps)
     assert [step for step in steps if re.match("SCAN|USE TEMP", step) and not re.match(SMALL, step)] == []

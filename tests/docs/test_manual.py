@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from gateway.auth.authentication import METADATA_PATH
 from gateway.cli.main import app
-from gateway.config import config, modes, rules, sections
-from gateway.config.webhooks import Topic
+from gateway.config import config, rules, sections
+from gateway.config.config import Topic
 from gateway.core.operation import State
 from gateway.core.refusals import Cause
 from gateway.features.approvals import settings as approvals
@@ -20,6 +20,7 @@ from gateway.features.budgets import settings as budgets
 from gateway.features.costs import settings as costs
 from gateway.features.costs.settings import Usage
 from gateway.features.loops import settings as loops
+from gateway.features.modes import settings as mode_settings
 from gateway.features.plans import settings as plan_settings
 from gateway.features.probes import settings as probes
 from gateway.features.undo import settings as undo
@@ -112,7 +113,10 @@ def test_reference_names_every_field_of_the_printed_schema(kind):
 
 def test_reference_names_every_choice():
     classes = [
-        it for module in (rules, config, approvals, modes, undo) for it in vars(module).values() if isinstance(it, type)
+        it
+        for module in (rules, config, approvals, mode_settings, undo)
+        for it in vars(module).values()
+        if isinstance(it, type)
     ]
     choices = {choice.value for it in classes if issubclass(it, StrEnum) for choice in it}
     assert "hold_run" in choices
@@ -131,7 +135,7 @@ def test_webhook_events_are_listed():
 
 def test_tiers_statuses_and_failure_classes_are_listed():
     assert first_column("checks", "Tiers") == set(approvals.Tier)
-    assert first_column("runs", "Statuses") == set(steps.Status)
+    assert first_column("runs", "Statuses") == set(steps.StepStatus)
     assert first_column("runs", "Failure classes") == {*failures.Class, failures.CANNOT_TELL}
 
 

@@ -9,7 +9,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from gateway.config.config import SQLITE_PREFIX
+from gateway.config.fields import SQLITE_PREFIX
 from gateway.db.migrate import latest_format
 from tests.support.client import until
 from tests.support.faults import connect

@@ -17,7 +17,7 @@ from tests.support.upstream import Gate
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("gateway.db.ledger.PATIENCE_SECONDS", 1.5)
+    monkeypatch.setattr("gateway.db.ledger.TIMEOUT_SECONDS", 1.5)
     monkeypatch.setattr("gateway.pipeline.send._SAVE_SECONDS", 0.2)
 
 

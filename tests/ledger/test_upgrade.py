@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.config.config import SQLITE_PREFIX
+from gateway.config.fields import SQLITE_PREFIX
 from tests.ledger.busy_specimen import FOLDER, RULES, call
 from tests.support.client import until
 from tests.support.commands import onceward

@@ -61,7 +61,7 @@ async def test_authentication_and_grants_hold(gateways, upstream):
 
 async def test_ledger_outage_stops_nothing_and_a_lost_write_is_still_called_unknown(gateways, upstream, monkeypatch):
     agent = await gateways.start(RULES, top="mode: observe\nbudgets: {run: {calls: 9}}")
-    monkeypatch.setattr("gateway.db.ledger.PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("gateway.db.ledger.TIMEOUT_SECONDS", 0.1)
     async with locked(gateways.ledger_url):
         answers = await asyncio.gather(agent.call("pay"), agent.call("look"))
         upstream.next("mail", lose_reply)

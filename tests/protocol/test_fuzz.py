@@ -16,7 +16,7 @@ import pydantic_core
 from mcp.shared.inbound import decode_header_value
 from mcp_types import CallToolRequestParams, JSONRPCError, JSONRPCRequest, JSONRPCResponse, jsonrpc_message_adapter
 
-from gateway.protocol import answers, headers, messages, sse
+from gateway.protocol import headers, messages, sse
 from gateway.protocol.excerpts import Excerpt
 from gateway.protocol.jsonvalue import Number
 from tests.support.client import MODERN, request
@@ -239,7 +239,7 @@ def check_received(received, raw):
         elif received.answers(1):
             assert is_response and reading.id == 1, raw
             if isinstance(reading, JSONRPCError):
-                assert answers.failed(body) and reading.error.message == answers.text_of(body), raw
+                assert messages.failed(body) and reading.error.message == messages.text_of(body), raw
                 carrier = reading.error.data
             else:
                 assert plain(reading.result) == plain(body["result"]), raw
@@ -252,10 +252,10 @@ def check_received(received, raw):
 
 def check_answer(rng):
     raw = mutated(rng, an_answer(rng))
-    received = answers.receive(raw)
+    received = messages.receive(raw)
     yield from check_received(received, raw) if received else ["refused"]
-    texts = answers.split_batch(rng.choice([raw, b"[%b]" % raw, b" [%b,1,%b]" % (raw, raw)]))
-    for item in filter(None, map(answers.receive, texts)):
+    texts = messages.split_batch(rng.choice([raw, b"[%b]" % raw, b" [%b,1,%b]" % (raw, raw)]))
+    for item in filter(None, map(messages.receive, texts)):
         yield from check_received(item, raw)
 
 
@@ -310,9 +310,9 @@ def check_excerpt(rng):
     for chunk in rest:
         excerpt.add(chunk)
     assert (excerpt.is_answer, excerpt.failed) == (whole.is_answer, whole.failed), raw
-    received = answers.receive(raw)
+    received = messages.receive(raw)
     if intact:
-        assert (excerpt.is_answer, excerpt.failed) == (received.answers(1), answers.failed(received.body)), raw
+        assert (excerpt.is_answer, excerpt.failed) == (received.answers(1), messages.failed(received.body)), raw
         yield "same_verdict"
     elif excerpt.is_answer and received:
         assert received.is_response, raw

@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from gateway.protocol import answers, jsonvalue, large, packing, scanning
+from gateway.protocol import jsonvalue, large, messages, packing, scanning
 from gateway.protocol.jsonvalue import BadJson
 
 NUMBERS = "0 -0 7 -12 1.0 1.50 -0.0 0.001 -0.25 10.01 1e3 1E-2 12e39 1e40 0e5 123.456e+7".split()
@@ -161,7 +161,7 @@ async def test_an_answer_is_read_and_cleaned_as_a_small_one_is(dice):
         text = a_message(dice)
         at = dice.randrange(len(text))
         text = text[:at] + dice.choice([b"", b"", b"\xff", b"\\ud800", b'"error":NaN,', b'"id":1,"id":2,']) + text[at:]
-        small, big = answers.receive(text), answers.receive(await answers.scanned(text))
+        small, big = messages.receive(text), messages.receive(await messages.scan_answer(text))
         assert (small is None) == (big is None)
         if small:
             expected = json.loads(small.raw, parse_constant=str)
@@ -192,5 +192,5 @@ async def test_a_large_batch_gives_the_messages_that_a_small_one_would(dice, mon
     monkeypatch.setattr(jsonvalue, "needs_scan", lambda text: True)
     for _ in range(60):
         text = b" [%b,1,%b]" % (a_message(dice), a_message(dice))
-        small = [json.loads(answers.receive(part).raw) for part in answers.split_batch(text) if part != b"null"]
-        assert [json.loads(received.raw) async for received in answers.receive_each(text)] == small
+        small = [json.loads(messages.receive(part).raw) for part in messages.split_batch(text) if part != b"null"]
+        assert [json.loads(received.raw) async for received in messages.receive_each(text)] == small

@@ -1,6 +1,6 @@
 import pytest
 
-from gateway.tools.authoring.files import BadInput
+from gateway.tools.input_files import BadInput
 from gateway.tools.reliability.compare import compare
 from gateway.tools.reliability.readers import read_side
 from tests.reliability.records import run, saved

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
-from gateway.upstreams.failures import MaybeSent
+from gateway.upstreams.transport import MaybeSent
 from tests.simulator.calls import Request
 from tests.simulator.tools import TIMEOUT_SECONDS
 

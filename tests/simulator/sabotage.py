@@ -20,7 +20,7 @@ from gateway.features.budgets import store as budget_store
 from gateway.features.probes import actions as probe_actions
 from gateway.features.probes import store as probe_store
 from gateway.features.probes.rules import ProbeAnswer, ProbeResult
-from gateway.ledger import delivery, finish, holds, matching, replicas, schedule
+from gateway.ledger import finish, holds, matching, replicas, schedule, waiters
 from gateway.ledger import operations as ledger_operations
 from gateway.ledger.replicas import Replica
 from gateway.names import new_id
@@ -74,7 +74,7 @@ def _error_is_no_effect(judge, answer):
 
 
 def _any_content_fits(by_table, call, found, known):
-    ours = next((own for own in call.bindable if own.digest == found.identity.digest), found.identity)
+    ours = next((own for own in call.exclusive_identities if own.digest == found.identity.digest), found.identity)
     return by_table(call, replace(found, identity=replace(found.identity, fingerprint=ours.fingerprint)), known)
 
 
@@ -119,7 +119,7 @@ def _nothing(*args, **options):
 
 SABOTAGE = {
     "unknown-is-sent-again": Sabotage(oracle.NEVER_TWICE, _row(State.UNKNOWN, Cell.SEND)),
-    "unknown-holds-nothing-back": Sabotage(oracle.NEVER_TWICE, _setting(holds, "raise_all", _nothing)),
+    "unknown-holds-nothing-back": Sabotage(oracle.NEVER_TWICE, _setting(holds, "hold_for_unknown", _nothing)),
     "released-key-is-sent-again": Sabotage(oracle.NEVER_TWICE, _row(State.RELEASED, Cell.SEND)),
     "missed-is-not-collected": Sabotage(oracle.NEVER_TWICE, _wrapping(matching, "look_up", _without_open_operations)),
     "pruning-leaves-no-tombstone": Sabotage(oracle.NEVER_TWICE, _wrapping(retention, "prune", _prune_identities)),
@@ -131,7 +131,7 @@ SABOTAGE = {
     "key-ignores-content": Sabotage(oracle.NEVER_ZERO, _wrapping(decide, "by_table", _any_content_fits)),
     "budget-is-not-checked": Sabotage(oracle.BUDGETS_EXACT, _setting(budget_store, "shortfall", _nothing)),
     "doubtful-claim-is-kept": Sabotage(oracle.EVERYTHING_ENDS, _setting(finish, "withdraw", _nothing)),
-    "waiter-never-leaves": Sabotage(oracle.EVERYTHING_ENDS, _setting(delivery, "leave", _nothing)),
+    "waiter-never-leaves": Sabotage(oracle.EVERYTHING_ENDS, _setting(waiters, "leave", _nothing)),
     "absent-is-trusted-at-once": Sabotage(oracle.LEDGER_TRUE, _wrapping(probe_store, "conclude", _absent_at_once)),
     "stale-probe-is-trusted": Sabotage(oracle.LEDGER_TRUE, _wrapping(probe_store, "conclude", _dated_by_its_answer)),
     "failed-probe-means-absent": Sabotage(

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import json
 
-from gateway.protocol import answers
-from gateway.upstreams.failures import MaybeSent, NotSent
+from gateway.protocol import messages
+from gateway.upstreams.transport import MaybeSent, NotSent
 from tests.simulator import probes
 from tests.simulator.tools import ABSENT_AFTER, KEY, PROBE, TIMEOUT_SECONDS
 
@@ -24,7 +24,7 @@ class Reply:
         return self._body
 
     async def answer_to(self, request_id):
-        return answers.receive(self._body)
+        return messages.receive(self._body)
 
     async def drain(self):
         pass
@@ -57,7 +57,7 @@ class Upstream:
         if request["params"].get("name") != PROBE:
             raise NotSent("it lists no tools")
         result = await probes.answer(self._world, self._host, request["params"]["arguments"][KEY])
-        return answers.receive(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}).encode())
+        return messages.receive(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}).encode())
 
     async def _write(self, request, arguments):
         world, host = self._world, self._host

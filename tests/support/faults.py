@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import sqlite3
 
-from gateway.config.config import SQLITE_PREFIX
+from gateway.config.fields import SQLITE_PREFIX
 
 
 def connect(ledger_url):

@@ -1,7 +1,7 @@
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.operator.api import monitor
-from gateway.telemetry.metrics import OTHER
+from gateway.telemetry.otel import OTHER
 from tests.support.faults import query
 from tests.support.upstream import Gate, commit_then_fail, lose_reply
 
@@ -57,7 +57,7 @@ async def test_no_peer_can_multiply_labels(gateways, upstream, monkeypatch):
     async def numbered(seen):
         return seen.rpc_error(1000 + seen.arguments["n"], "no")
 
-    monkeypatch.setattr("gateway.telemetry.metrics.MOST_NAMES", 3)
+    monkeypatch.setattr("gateway.telemetry.otel.MOST_NAMES", 3)
     monkeypatch.setattr("gateway.operator.api.monitor.MOST_NAMES", 3)
     agent = await gateways.start("default: read", top="prices: {'*': {input: 1, output: 1}}")
     upstream.always("invented", commit_then_fail)

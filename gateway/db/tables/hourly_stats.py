@@ -1,4 +1,4 @@
-"""Totals by the hour, which gateway.ledger.hours keeps in the background."""
+"""Totals by the hour, which gateway.background.hourly_stats keeps in the background."""
 
 from sqlalchemy import BigInteger, Column, Table, Text
 
@@ -15,7 +15,7 @@ hours = Table(
     sqlite_with_rowid=False,
 )
 
-# gateway.ledger.hours.Bookmark explains the columns.
+# gateway.background.hourly_stats.Bookmark explains the columns.
 bookmarks = Table(
     "bookmarks",
     metadata,

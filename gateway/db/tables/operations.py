@@ -17,7 +17,7 @@ from sqlalchemy import (
 
 from gateway.db.tables.base import metadata, partial_index, serial
 
-# gateway.operations.states.Operation explains the columns.
+# gateway.core.operation.Operation explains the columns.
 operations = Table(
     "operations",
     metadata,

@@ -4,7 +4,7 @@ from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Index, Integer, 
 
 from gateway.db.tables.base import metadata, partial_index, serial
 
-# gateway.ledger.checks.Looked explains the columns.
+# gateway.features.probes.store.ProbeRecord explains the columns.
 looks = Table(
     "looks",
     metadata,
@@ -20,7 +20,7 @@ looks = Table(
     Index("looks_by_operation", "operation", "id"),
 )
 
-# gateway.ledger.approvals.Request explains the columns.
+# gateway.features.approvals.store.ApprovalRequest explains the columns.
 approvals = Table(
     "approvals",
     metadata,
@@ -53,7 +53,7 @@ showings = Table(
     sqlite_with_rowid=False,
 )
 
-# gateway.ledger.undos.Order explains the columns.
+# gateway.features.undo.store.Order explains the columns.
 undos = Table(
     "undos",
     metadata,

@@ -57,7 +57,7 @@ run_marks = Table(
 )
 
 
-# gateway.ledger.journal.Entry explains the columns.
+# gateway.ledger.call_log.CallRecord explains the columns.
 calls = Table(
     "calls",
     metadata,

@@ -1,10 +1,10 @@
 """What the gateway does for a held call with no caller: sends it once it is approved, or drops it when that expires."""
 
-from gateway.config.checks import Then
 from gateway.config.config import Principal
 from gateway.core.identity import Intent
 from gateway.core.refusals import Refusal
 from gateway.features.approvals import store as approval_store
+from gateway.features.approvals.settings import AfterApproval
 from gateway.features.approvals.store import ApprovalRequest, ApprovalStatus
 from gateway.features.probes.rules import backoff
 from gateway.ledger import runs
@@ -25,13 +25,15 @@ async def send_or_expire(gateway: Gateway, stored: OperationDetails) -> None:
         outcome, delay = await background_calls.send(gateway, agent, run, intent, only=held.id), backoff(held.looks)
         if isinstance(outcome, Refusal):
             logs.warning("approved_not_sent", operation=held.id, tool=held.tool, reason=outcome.cause.reason)
-    await gateway.ledger.write(lambda tx: approval_store.come_back(tx, held, delay), [held.content])
+    await gateway.ledger.write(lambda tx: approval_store.reschedule(tx, held, delay), [held.content])
 
 
 def _is_to_be_sent(request: ApprovalRequest, stored: OperationDetails) -> bool:
     """An approved undo is left to its compensation, which sends undos in order."""
     approved = request.status is ApprovalStatus.APPROVED and stored.read_at < request.expires_at
-    return approved and request.terms.then is Then.SEND and stored.whole and not stored.operation.undoes
+    return (
+        approved and request.terms.then is AfterApproval.SEND and stored.has_arguments and not stored.operation.undoes
+    )
 
 
 def _is_still_granted(agent: Principal, intent: Intent) -> bool:

@@ -3,7 +3,7 @@
 from gateway.core.decide import Action, Decision
 from gateway.core.operation import Operation
 from gateway.core.refusals import Cause, Refusal
-from gateway.features.approvals import store
+from gateway.features.approvals import store as approval_store
 from gateway.features.approvals.rules import ApprovalNeed, need_of
 from gateway.features.approvals.store import ApprovalStatus
 from gateway.features.plans import store as plan_store
@@ -14,7 +14,7 @@ def approved(call: CheckContext) -> Decision | None:
     need, held = _need(call), call.decision.operation
     if need is None or call.intent.shadow:
         return None
-    request = held and store.latest(call.tx, held)
+    request = held and approval_store.latest(call.tx, held)
     if request and request.status is ApprovalStatus.APPROVED and request.stands_for(need, call.tx.now):
         return None
     return Decision(Action.HOLD, held)
@@ -23,7 +23,7 @@ def approved(call: CheckContext) -> Decision | None:
 def approval_still_valid(call: CheckContext) -> Refusal | None:
     """A resend or a further leg may be the send that makes the effect, so it needs an approval that has not expired."""
     earlier = call.decision.own
-    request = store.latest(call.tx, earlier)
+    request = approval_store.latest(call.tx, earlier)
     if request is None or request.status is not ApprovalStatus.USED or call.tx.now < request.expires_at:
         return None
     if call.kind is CallKind.RESEND:
@@ -41,7 +41,7 @@ def ask(call: CheckContext, held: Operation, reason: str | None) -> str:
     need, plan = _need(call), plan_store.of_run(call.tx, call.run)
     assert need is not None
     evidence = need.evidence(run=call.run.name, goal=plan.goal if plan else None, reason=reason)
-    return store.ask(call.tx, held, need, evidence | {"owners": held.owners_by_role})
+    return approval_store.ask(call.tx, held, need, evidence | {"owners": held.owners_by_role})
 
 
 def _need(call: CheckContext) -> ApprovalNeed | None:

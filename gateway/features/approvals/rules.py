@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from gateway.config.checks import Approval, Tier, Undo, UndoKind
 from gateway.config.conditions import CannotEvaluate
 from gateway.config.rules import Rule
-from gateway.config.schema.checks import USUAL_APPROVAL
 from gateway.core.identity import Intent, differing_fields, digest, without
+from gateway.features.approvals.settings import DEFAULT_APPROVAL, Approval, Tier
 from gateway.features.probes.rules import Preflight
+from gateway.features.undo.settings import Undo, UndoKind
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 
 
@@ -72,7 +72,7 @@ def need_of(intent: Intent, rule: Rule, preflight: Preflight, ceiling: Tier | No
     why = _by_rule(intent, rule, preflight)
     if why is None and ceiling and rule.is_above(ceiling):
         why = f"{f'its tier is {rule.tier}' if rule.tier else 'it has no tier'}, and autonomy ends at {ceiling}"
-    return ApprovalNeed(why, rule.approval or USUAL_APPROVAL, intent, rule, preflight) if why else None
+    return ApprovalNeed(why, rule.approval or DEFAULT_APPROVAL, intent, rule, preflight) if why else None
 
 
 def _by_rule(intent: Intent, rule: Rule, preflight: Preflight) -> str | None:

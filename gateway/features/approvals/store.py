@@ -8,14 +8,14 @@ from enum import StrEnum
 import msgspec
 from sqlalchemy import bindparam, select, text, update
 
-from gateway.config.checks import Then
-from gateway.config.webhooks import Topic
+from gateway.config.config import Topic
 from gateway.core.operation import Operation, State
 from gateway.db.sql import Row, Statement, Transaction, inserting
 from gateway.db.tables.operations import operations as operations_table
 from gateway.db.tables.reviews import approvals, showings
 from gateway.features.approvals.rules import ApprovalNeed
-from gateway.ledger import operations, outbox, payloads, schedule
+from gateway.features.approvals.settings import AfterApproval
+from gateway.ledger import operations, outbox, schedule
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.times import format_time
@@ -32,7 +32,7 @@ class ApprovalStatus(StrEnum):
 
 class Terms(msgspec.Struct, frozen=True):
     expires: int
-    then: Then
+    then: AfterApproval
     by: tuple[str, ...]
     min_review: int
 
@@ -114,7 +114,7 @@ def evidence_of(tx: Transaction, request: ApprovalRequest) -> JsonObject | None:
     """Returns None once the evidence has been pruned."""
     sealed_by, stored = tx.rows(_EVIDENCE, operation=request.operation, round=request.round)[0]
     data = stored and tx.keys.open(sealed_by, stored, f"{request.operation}/evidence/{request.round}")
-    return payloads.from_stored(data, request.operation, tx) if data else None
+    return operations.unpack_payload(data, request.operation, tx) if data else None
 
 
 def _save(tx: Transaction, request: ApprovalRequest) -> ApprovalRequest:
@@ -140,7 +140,7 @@ def ask(tx: Transaction, held: Operation, need: ApprovalNeed, evidence: JsonObje
     request = ApprovalRequest(
         held.id, number, ApprovalStatus.WAITING, tx.now, tx.now + terms.expires, digest, need.binding, terms
     )
-    sealed_by, stored = tx.keys.seal(payloads.to_stored(data, held.id), f"{held.id}/evidence/{number}")
+    sealed_by, stored = tx.keys.seal(operations.pack_payload(data, held.id), f"{held.id}/evidence/{number}")
     values = {name: getattr(request, name) for name in _NAMES} | {"terms": msgspec.json.encode(terms).decode()}
     tx.run(_ADD, **values, sealed_by=sealed_by, evidence=stored)
     operations.amend(tx, held, due_at=request.expires_at, looks=0)
@@ -173,10 +173,10 @@ def record_decision(
     if approve:
         decided = _save(tx, replace(decided, status=ApprovalStatus.APPROVED, expires_at=tx.now + request.terms.expires))
         operations.add_event(tx, held, "approved", actor=actor, note=note)
-        sends = request.terms.then is Then.SEND and not held.undoes
+        sends = request.terms.then is AfterApproval.SEND and not held.undoes
         held = operations.amend(tx, held, due_at=tx.now if sends else decided.expires_at, looks=0)
         if held.undoes:
-            schedule.undo_of(tx, held.undoes)
+            schedule.wake_undo(tx, held.undoes)
     else:
         _save(tx, replace(decided, status=ApprovalStatus.DENIED))
         detail = f'denied by {actor}, with the note "{note}"' if note else f"denied by {actor}"
@@ -199,7 +199,7 @@ def drop(tx: Transaction, held: Operation, status: ApprovalStatus, why: str) -> 
     return operations.move(tx, held, State.NOT_APPLIED, status, detail=why)
 
 
-def come_back(tx: Transaction, operation: Operation, delay: int | None) -> None:
+def reschedule(tx: Transaction, operation: Operation, delay: int | None) -> None:
     """Schedules the reconciler for after `delay`, or for when the request expires. Drops an expired request."""
     held = operations.reread(tx, operation)
     if held.state is not State.HELD or (request := latest(tx, held)) is None:

@@ -4,17 +4,17 @@ from decimal import Decimal
 
 from msgspec.structs import replace
 
+from gateway.config.config import Topic
 from gateway.config.rules import Rule
-from gateway.config.webhooks import Topic
 from gateway.core.call import RunContext
 from gateway.core.identity import Intent, digest
 from gateway.core.refusals import Refusal
 from gateway.db.sql import Transaction
-from gateway.features.budgets import settings as budget_settings
-from gateway.features.budgets.rules import addends
-from gateway.features.budgets.settings import UNLIMITED, Allowance, Gauge, Spent
+from gateway.features.budgets import rules as budget_rules
+from gateway.features.budgets.rules import Gauge, Spent, addends
+from gateway.features.budgets.settings import UNLIMITED, Allowance
 from gateway.features.costs import span_store
-from gateway.ledger import meters, outbox, runs
+from gateway.ledger import outbox, runs
 from gateway.ledger.runs import Run
 
 
@@ -25,10 +25,10 @@ def has_limits(run: Run, allowance: Allowance) -> bool:
 def gauges(tx: Transaction, run: Run, allowance: Allowance) -> list[Gauge]:
     if not has_limits(run, allowance):
         return []
-    own = budget_settings.gauges(run.budget(allowance), run.spent, tx.now - run.started_at if run.named else None)
+    own = budget_rules.gauges(run.budget(allowance), run.spent, tx.now - run.started_at if run.named else None)
     return own + [
-        Gauge(name, getattr(allowance.principal, name), meters.used(tx, scope), allowance.per)
-        for name, scope in meters.of_principal(run.principal, allowance).items()
+        Gauge(name, getattr(allowance.principal, name), runs.meter_total(tx, scope), allowance.per)
+        for name, scope in runs.principal_meters(run.principal, allowance).items()
     ]
 
 
@@ -80,10 +80,10 @@ def charge(tx: Transaction, run: Run, allowance: Allowance, operation: str, inte
     if intent.shadow:
         # What was never sent must not use up real writes.
         due[_shadow_scope(run)] = None, Decimal(1)
-    elif scope := meters.of_principal(run.principal, allowance).get("writes"):
+    elif scope := runs.principal_meters(run.principal, allowance).get("writes"):
         due[scope] = allowance.per, Decimal(1)
     for scope, (per, amount) in due.items():
-        meters.charge(tx, operation, scope, per, amount)
+        runs.charge_meter(tx, operation, scope, per, amount)
 
 
 def _shadow_scope(run: Run) -> bytes:
@@ -92,7 +92,7 @@ def _shadow_scope(run: Run) -> bytes:
 
 def as_if_sent(tx: Transaction, run: Run) -> Run:
     """The run with its shadowed writes counted, which is how the next shadowed write is judged."""
-    return replace(run, spent=run.spent.plus(Spent(writes=int(meters.used(tx, _shadow_scope(run))))))
+    return replace(run, spent=run.spent.plus(Spent(writes=int(runs.meter_total(tx, _shadow_scope(run))))))
 
 
 def warning(tx: Transaction, run: Run, allowance: Allowance) -> str | None:

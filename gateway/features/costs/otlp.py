@@ -28,7 +28,7 @@ class BadExport(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Exported:
+class ExportedSpan:
     """One span. Its ids are in lower-case hex if the sender kept to the format."""
 
     trace: str
@@ -104,9 +104,9 @@ def decompress(body: bytes, encoding: str) -> bytes:
     return body
 
 
-def decode(body: bytes, media_type: str, wanted: Container[str]) -> list[Exported]:
+def decode(body: bytes, media_type: str, wanted: Container[str]) -> list[ExportedSpan]:
     """The spans, with only the wanted attributes, so that prompts are never kept. Raises BadExport."""
-    found: list[Exported] = []
+    found: list[ExportedSpan] = []
     try:
         if media_type == JSON:
             request: Any = msgspec.json.decode(body or b"{}", type=_JsonExport, strict=False)
@@ -121,7 +121,7 @@ def decode(body: bytes, media_type: str, wanted: Container[str]) -> list[Exporte
     return found
 
 
-def _spans_in(request: Any, wanted: Container[str]) -> Iterator[Exported]:
+def _spans_in(request: Any, wanted: Container[str]) -> Iterator[ExportedSpan]:
     for of_resource in request.resource_spans or ():
         shared = _attributes(of_resource.resource, wanted)
         for of_scope in of_resource.scope_spans or ():
@@ -129,7 +129,7 @@ def _spans_in(request: Any, wanted: Container[str]) -> Iterator[Exported]:
             for span in of_scope.spans or ():
                 ids = _hex(span.trace_id), _hex(span.span_id), _hex(span.parent_span_id or "")
                 times = span.start_time_unix_nano or 0, span.end_time_unix_nano or 0
-                yield Exported(*ids, *times, scope, _attributes(span, wanted), shared)
+                yield ExportedSpan(*ids, *times, scope, _attributes(span, wanted), shared)
 
 
 def _hex(value: bytes | str) -> str:

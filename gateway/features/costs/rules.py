@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from gateway.core.call import as_named
-from gateway.features.costs.otlp import Exported
+from gateway.features.costs.otlp import ExportedSpan
 from gateway.features.costs.settings import Prices, Usage
 from gateway.names import checked_name
 
@@ -46,7 +46,7 @@ def parts_of(spans: Sequence[UsageSpan]) -> dict[str, list[UsageSpan]]:
         for span in spans
         for child, parent in zip((span.id, *span.ancestors), span.ancestors, strict=False)
     }
-    lines = {span.id: line_of(span.id, parents) for span in spans}
+    lines = {span.id: ancestors_of(span.id, parents) for span in spans}
     by_id, found = {span.id: span for span in spans}, dict[str, list[UsageSpan]]()
     agents = [span for span in spans if span.kind is UsageSpanKind.AGENT]
     for part in spans:
@@ -59,7 +59,7 @@ def parts_of(spans: Sequence[UsageSpan]) -> dict[str, list[UsageSpan]]:
     return dict(sorted(found.items(), key=lambda item: len(item[1])))
 
 
-def line_of(span: str, parents: Mapping[str, str]) -> tuple[str, ...]:
+def ancestors_of(span: str, parents: Mapping[str, str]) -> tuple[str, ...]:
     """A span's ancestors, up to ROOT or the first whose parent is not known. Spans in a circle have none."""
     line, above = list[str](), span
     while above in parents and len(line) < DEEPEST:
@@ -107,9 +107,9 @@ _TRACE_ID, _SPAN_ID = re.compile("(?!0{32})[0-9a-f]{32}"), re.compile("(?!0{16})
 _LATEST = 2**63 - 1
 
 
-def spans_with_usage(batch: Sequence[Exported], prices: Prices) -> tuple[list[UsageSpan], Counter[str]]:
+def spans_with_usage(batch: Sequence[ExportedSpan], prices: Prices) -> tuple[list[UsageSpan], Counter[str]]:
     """The spans that report usage, parts ahead of their sums, and how many were rejected for each cause."""
-    traces: dict[str, dict[str, Exported]] = {}
+    traces: dict[str, dict[str, ExportedSpan]] = {}
     for exported in batch:
         traces.setdefault(exported.trace, {})[exported.id] = exported
     found, rejected = list[UsageSpan](), Counter[str]()
@@ -119,7 +119,7 @@ def spans_with_usage(batch: Sequence[Exported], prices: Prices) -> tuple[list[Us
             if exported.scope == _OWN_SCOPE or _USAGE.isdisjoint(exported.attributes):
                 continue
             try:
-                span = _read(exported, line_of(exported.id, parents), by_id, prices)
+                span = _read(exported, ancestors_of(exported.id, parents), by_id, prices)
             except ValueError as error:
                 rejected[str(error)] += 1
             else:
@@ -127,7 +127,9 @@ def spans_with_usage(batch: Sequence[Exported], prices: Prices) -> tuple[list[Us
     return found, rejected
 
 
-def _read(exported: Exported, line: tuple[str, ...], by_id: Mapping[str, Exported], prices: Prices) -> UsageSpan:
+def _read(
+    exported: ExportedSpan, line: tuple[str, ...], by_id: Mapping[str, ExportedSpan], prices: Prices
+) -> UsageSpan:
     if not (_TRACE_ID.fullmatch(exported.trace) and _SPAN_ID.fullmatch(exported.id)):
         raise ValueError("a trace id must be 16 bytes and a span id 8, not all zero, and in JSON written in hex")
     own = exported.attributes

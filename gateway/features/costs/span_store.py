@@ -17,12 +17,12 @@ from gateway.features.costs import store as cost_store
 from gateway.features.costs.rules import UsageSpan, UsageSpanKind, parts_of
 from gateway.features.costs.settings import COUNTS, Usage
 from gateway.features.costs.store import Total
-from gateway.ledger import meters, runs
+from gateway.ledger import runs
 from gateway.ledger.runs import Run
 from gateway.times import DAY, MINUTE
 
-WAITS = 60 * MINUTE
-REMEMBERED = DAY
+WAITING_SPAN_LIFETIME = 60 * MINUTE
+SPAN_LIFETIME = DAY
 COMPARED = 1000
 """How many of a trace's latest spans are compared, to find those that only sum up others."""
 _FORGOTTEN_AT_ONCE = 1000
@@ -84,7 +84,7 @@ def _add_span(tx: Transaction, principal: str, span: UsageSpan) -> bool:
         return False
     values = {name: getattr(span, name) for name in _FACTS} | {name: getattr(span.usage, name) for name in _USAGE}
     values |= {"ancestors": ",".join(span.ancestors), "kind": span.kind.value}
-    tx.run(_ADD, **values, principal=principal, run=None, waiting=True, expires_at=tx.now + WAITS)
+    tx.run(_ADD, **values, principal=principal, run=None, waiting=True, expires_at=tx.now + WAITING_SPAN_LIFETIME)
     return True
 
 
@@ -110,7 +110,7 @@ def _from_row(row: Row) -> StoredSpan:
 
 
 def _assign(tx: Transaction, principal: str, span: UsageSpan, run_id: str | None) -> None:
-    tx.run(_ASSIGN, principal=principal, trace=span.trace, id=span.id, to=run_id, until=tx.now + REMEMBERED)
+    tx.run(_ASSIGN, principal=principal, trace=span.trace, id=span.id, to=run_id, until=tx.now + SPAN_LIFETIME)
 
 
 def count_waiting(tx: Transaction, principal: str) -> int:
@@ -123,7 +123,7 @@ def drop_if_waiting(tx: Transaction, principal: str, span: UsageSpan) -> bool:
 
 def _record_trace(tx: Transaction, run: Run, trace: str) -> bool:
     """Records that a call of this locked run carried the trace. Returns False if that was known already."""
-    return tx.run(_CARRY, trace=trace, run=run.id, until=tx.now + REMEMBERED) > 0
+    return tx.run(_CARRY, trace=trace, run=run.id, until=tx.now + SPAN_LIFETIME) > 0
 
 
 def carriers(tx: Transaction, principal: str, trace: str) -> list[Run]:
@@ -160,7 +160,7 @@ def locks_of(tx: Transaction, principal: str, batch: Sequence[UsageSpan], allowa
         *(runs.lock_name(principal, name) for name in names),
         *(run.lock for trace in traces for run in carriers(tx, principal, trace)[:1]),
         *(run.lock for trace in traces for run in _runs_counting(tx, principal, trace)),
-        *meters.of_principal(principal, allowance).values(),
+        *runs.principal_meters(principal, allowance).values(),
     ]
 
 
@@ -195,9 +195,9 @@ def _reassign(tx: Transaction, principal: str, trace: str, allowance: Allowance)
     moves = _moves(tx, principal, trace, allowance)
     for stored, target in moves:
         if stored.run:
-            cost_store.withdraw(tx, _locked(tx, stored.run), stored.span.usage, allowance)
+            cost_store.withdraw_usage(tx, _locked(tx, stored.run), stored.span.usage, allowance)
         if target:
-            cost_store.enter(tx, _locked(tx, target), stored.span.usage, allowance, stored.span.provider)
+            cost_store.record_usage(tx, _locked(tx, target), stored.span.usage, allowance, stored.span.provider)
         _assign(tx, principal, stored.span, target)
     return bool(moves)
 
@@ -279,16 +279,16 @@ NOT_NAMED = "(not named)"
 
 def report(tx: Transaction, run: Run, usage: Usage, allowance: Allowance) -> Run:
     """Counts a model call in a run that is locked, unless its id has been counted."""
-    return cost_store.enter(tx, run, usage, allowance)
+    return cost_store.record_usage(tx, run, usage, allowance)
 
 
-def catch_up(tx: Transaction, run: Run, run_context: RunContext) -> Run:
+def count_usage(tx: Transaction, run: Run, run_context: RunContext) -> Run:
     """Counts the model usage that a call reports or points to by its trace, before the budget is checked."""
     trace, allowance = run_context.trace, run_context.allowance
     if trace and _record_trace(tx, run, trace) and _adopt_trace(tx, run, trace, allowance):
         run = runs.get(tx, run.id)
     if run.spent.unpriced:
-        run = cost_store.price_anew(tx, run, allowance)
+        run = cost_store.price_unpriced(tx, run, allowance)
     return report(tx, run, run_context.usage, allowance) if run_context.usage else run
 
 

@@ -11,9 +11,10 @@ from gateway import amounts
 from gateway.db.sql import Row, Statement, Transaction, inserting
 from gateway.db.tables.runs import runs
 from gateway.db.tables.usage import principal_costs, run_costs, usages
-from gateway.features.budgets.settings import Allowance, Spent
+from gateway.features.budgets.rules import Spent
+from gateway.features.budgets.settings import Allowance
 from gateway.features.costs.settings import COUNTS, Bill, Usage
-from gateway.ledger import meters, queries
+from gateway.ledger import queries
 from gateway.ledger import runs as ledger_runs
 from gateway.ledger.queries import Page
 from gateway.ledger.runs import Run
@@ -153,7 +154,7 @@ _UNPRICED_MODELS = Statement(select(usages.c.model, usages.c.provider).where(*_U
 _UNPRICED_CALLS = Statement(select(*_COLUMNS, usages.c.provider).where(*_UNPRICED))
 
 
-def enter(tx: Transaction, run: Run, usage: Usage, allowance: Allowance, provider: str | None = None) -> Run:
+def record_usage(tx: Transaction, run: Run, usage: Usage, allowance: Allowance, provider: str | None = None) -> Run:
     """Counts a model call in a locked run, unless its id has been counted."""
     if usage.id and tx.row(_HAS, run=run.id, id=usage.id):
         return run
@@ -166,7 +167,7 @@ def enter(tx: Transaction, run: Run, usage: Usage, allowance: Allowance, provide
     return _add(tx, run, Total.of(usage, bill), allowance, since=run.started_at)
 
 
-def withdraw(tx: Transaction, run: Run, usage: Usage, allowance: Allowance) -> Run:
+def withdraw_usage(tx: Transaction, run: Run, usage: Usage, allowance: Allowance) -> Run:
     row = tx.row(_TAKE, run=run.id, id=usage.id)
     if row is None:
         return run
@@ -175,7 +176,7 @@ def withdraw(tx: Transaction, run: Run, usage: Usage, allowance: Allowance) -> R
     return _add(tx, run, Total(entered.model).plus(entered, -1), allowance, since=at)
 
 
-def price_anew(tx: Transaction, run: Run, allowance: Allowance) -> Run:
+def price_unpriced(tx: Transaction, run: Run, allowance: Allowance) -> Run:
     """Prices the reports whose model had no price, and has one now."""
     trials = (
         allowance.prices.bill(Usage(model=model, output_tokens=1), tx.now, provider)
@@ -200,9 +201,9 @@ def _add(tx: Transaction, run: Run, more: Total, allowance: Allowance, *, since:
     add(tx, run, more)
     spent = Spent(reports=more.reports, reported_tokens=more.tokens, unpriced=more.unpriced, cost=more.cost)
     after = ledger_runs.add(tx, run, spent, allowance)
-    for name, scope in meters.of_principal(run.principal, allowance).items():
+    for name, scope in ledger_runs.principal_meters(run.principal, allowance).items():
         if (fall := amounts.EXACT.subtract(getattr(run.spent, name), getattr(after.spent, name))) > 0:
-            meters.give_back(tx, scope, allowance.per, fall, since)
+            ledger_runs.subtract_from_meter(tx, scope, allowance.per, fall, since)
     return after
 
 

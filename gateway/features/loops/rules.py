@@ -13,7 +13,7 @@ from gateway.core.decide import Action, Decision
 from gateway.core.identity import Intent, without
 from gateway.core.refusals import Cause, Refusal
 from gateway.features.loops.settings import WINDOW, LoopRule
-from gateway.protocol import answers, jsonvalue, tasks
+from gateway.protocol import jsonvalue, messages
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.times import MINUTE
 
@@ -89,8 +89,8 @@ def result_of(response: JsonObject) -> bytes:
     """A digest of what the model reads. Servers put timings and request ids in `_meta` and in an error's `data`."""
     result = as_object(response.get("result"))
     if response.get("error") is not None:
-        return fingerprint(answers.text_of(response)[:_COMPARED_CHARACTERS])
-    return fingerprint(result.get("content"), result.get("structuredContent"), answers.failed(response))
+        return fingerprint(messages.text_of(response)[:_COMPARED_CHARACTERS])
+    return fingerprint(result.get("content"), result.get("structuredContent"), messages.failed(response))
 
 
 def find(recent: RecentCalls, call: CallSummary) -> Loop | None:
@@ -165,9 +165,9 @@ def loop_to_block(rule: LoopRule, recent: RecentCalls, call: CallSummary) -> Loo
 
 
 def answered(call: CallSummary, response: JsonObject, *, executed: bool) -> CallSummary:
-    if answers.asks_for_input(response) or tasks.handle_in(response):
+    if messages.asks_for_input(response) or messages.task_in(response):
         return call
-    kind = AnswerKind.ERROR if answers.failed(response) else AnswerKind.EFFECT if executed else AnswerKind.ANSWER
+    kind = AnswerKind.ERROR if messages.failed(response) else AnswerKind.EFFECT if executed else AnswerKind.ANSWER
     return CallSummary(call.at, call.upstream, call.tool, call.content, result_of(response), kind)
 
 
@@ -200,15 +200,15 @@ def loop_refusal(loop: Loop) -> Refusal:
     return Refusal(Cause.LOOP, detail=str(loop))
 
 
-def carries_on(loop: Loop, refusal: Refusal) -> bool:
+def repeats_refusal(loop: Loop, refusal: Refusal) -> bool:
     """Whether this is the refusal that the loop keeps getting."""
     return refusal.counts_as_loop and loop.latest.result == fingerprint(refusal.cause.reason)
 
 
-def goes_round(loop: Loop, decision: Decision) -> bool:
+def continues_loop(loop: Loop, decision: Decision) -> bool:
     """Whether the loop stops this call. It never withholds a missed outcome, or a refused call that can now go."""
     if decision.refusal:
-        return carries_on(loop, decision.refusal) and (decision.operation is None or decision.operation.heard)
+        return repeats_refusal(loop, decision.refusal) and (decision.operation is None or decision.operation.heard)
     if decision.action is Action.REPLAY:
         return decision.repeat and loop.identical and not loop.of_refusals
     would_send = decision.action in (Action.SEND, Action.RESEND, Action.PREFLIGHT, Action.HOLD)

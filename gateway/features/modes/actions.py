@@ -8,8 +8,8 @@ from gateway.core.operation import Operation
 from gateway.core.outcome import variables_of
 from gateway.db.database import LedgerUnavailable
 from gateway.features.probes.rules import Preflight, evaluated
-from gateway.ledger import payloads
-from gateway.ledger.payloads import Payload
+from gateway.ledger import operations
+from gateway.ledger.operations import Payload
 from gateway.pipeline import notes
 from gateway.pipeline.claim import Claim
 from gateway.pipeline.gateway import Gateway
@@ -29,7 +29,7 @@ async def shadow_result(gateway: Gateway, request: Request, claim: Claim, operat
     result: JsonObject = {"content": [{"type": "text", "text": text}]}
     if repeat and call.rule.shadow_result:
         with contextlib.suppress(LedgerUnavailable):
-            before = await gateway.ledger.read(lambda tx: payloads.get(tx, operation, Payload.BEFORE))
+            before = await gateway.ledger.read(lambda tx: operations.get_payload(tx, operation, Payload.BEFORE))
             preflight = Preflight(before=before or {})
     try:
         variables = variables_of(call.intent, operation, None) | preflight.variables(call.intent)

@@ -6,15 +6,15 @@ from msgspec.structs import replace
 
 from gateway.config.caller_headers import CallerHeaders
 from gateway.config.rules import Rule
-from gateway.core.call import Call, RunContext, identify, recast
+from gateway.core.call import Call, RunContext, identify, with_intent
 from gateway.core.identity import Intent
-from gateway.core.refusals import ORDERED, Refusal
+from gateway.core.refusals import OPERATOR_STOPS, Refusal
 from gateway.protocol.jsonvalue import JsonObject
 
 
 def overlooks(run_context: RunContext, refusal: Refusal) -> bool:
     """Whether the call goes ahead all the same. An operator's stop is no part of the policy that is being tried out."""
-    return run_context.observing and refusal.cause not in ORDERED
+    return run_context.observing and refusal.cause not in OPERATOR_STOPS
 
 
 def identify_observed(
@@ -31,4 +31,4 @@ def identify_observed(
 
 def in_shadow(call: Call) -> Call | Refusal:
     """The call, for a run whose plan puts it in shadow. An undo is really sent."""
-    return call if call.intent.shadow or call.intent.undoes else recast(call, replace(call.intent, shadow=True))
+    return call if call.intent.shadow or call.intent.undoes else with_intent(call, replace(call.intent, shadow=True))

@@ -8,8 +8,7 @@ from gateway.core.decide import Action, Decision
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.gateways import observations
 from gateway.features.modes.rules import overlooks
-from gateway.ledger import delivery as waiters
-from gateway.ledger import operations, stops
+from gateway.ledger import operations, stops, waiters
 from gateway.ledger.check_context import CheckContext
 
 LOCK = b"observations"
@@ -53,14 +52,14 @@ def apply(call: CheckContext, checked: Decision) -> tuple[Decision, str | None]:
         return Decision(Action.SHADOW) if checked.sends else checked, None
     if checked.sends or checked.action is Action.PREFLIGHT or call.run.shadow:
         return checked, None
-    stop = stops.over_write(call.tx, call.run, call.intent.upstream)
+    stop = stops.blocking_write(call.tx, call.run, call.intent.upstream)
     if stop and not overlooks(call.run_context, stop.refusal):
         return checked, None
     if earlier := checked.subject:
         call.tx.lock([earlier.content])
-        operations.add_event(call.tx, earlier, "observed", note=checked.in_a_word)
+        operations.add_event(call.tx, earlier, "observed", note=checked.summary)
         # The call would have heard that outcome, so the next one is judged as if it had.
         if checked.tells_outcome:
             waiters.heard(call.tx, earlier)
     held = call.decision.operation if call.decision.action is Action.SEND else None
-    return Decision(Action.SEND, held), checked.in_a_word
+    return Decision(Action.SEND, held), checked.summary

@@ -3,7 +3,7 @@
 from gateway.core.decide import Decision, refuse
 from gateway.core.operation import State
 from gateway.core.refusals import Cause, Refusal
-from gateway.features.plans import store
+from gateway.features.plans import store as plan_store
 from gateway.features.plans.settings import Condition
 from gateway.features.plans.store import Placement
 from gateway.ledger import operations
@@ -15,8 +15,8 @@ def fits_a_step(call: CheckContext) -> Refusal | None:
 
 
 def tool_allowed(call: CheckContext) -> Refusal | None:
-    plan = store.of_run(call.tx, call.run)
-    return store.BARRED if plan and plan.bars(call.intent.upstream, call.intent.tool) else None
+    plan = plan_store.of_run(call.tx, call.run)
+    return plan_store.BARRED if plan and plan.forbids(call.intent.upstream, call.intent.tool) else None
 
 
 def not_certified(call: CheckContext) -> Decision | None:
@@ -26,10 +26,10 @@ def not_certified(call: CheckContext) -> Decision | None:
 
 
 def placement(call: CheckContext) -> Placement:
-    return store.placement(call.tx, call.run, store.of_run(call.tx, call.run), call)
+    return plan_store.placement(call.tx, call.run, plan_store.of_run(call.tx, call.run), call)
 
 
 def start_conditions(call: CheckContext) -> tuple[Condition, ...]:
     """What must hold first, if this would be its run's first write."""
-    plan = store.of_run(call.tx, call.run)
+    plan = plan_store.of_run(call.tx, call.run)
     return plan.start if plan and not (call.run.spent.writes or call.intent.undoes) else ()

@@ -147,7 +147,7 @@ class Plan(_PlanPart):
             by_values.setdefault(jsonvalue.canonical(step.args), []).append((place, step))
         return index
 
-    def fitting(self, upstream: str, tool: str, arguments: JsonObject) -> list[Step]:
+    def matching_steps(self, upstream: str, tool: str, arguments: JsonObject) -> list[Step]:
         """The steps that this call could be, in the plan's order."""
         found = (
             by_values.get(jsonvalue.canonical({name: arguments[name] for name in names if name in arguments}), ())
@@ -164,7 +164,7 @@ class Plan(_PlanPart):
     def owners_by_role(self) -> dict[str, str]:
         return self.owners.model_dump(exclude_none=True)
 
-    def bars(self, upstream: str, tool: str) -> bool:
+    def forbids(self, upstream: str, tool: str) -> bool:
         if matches_tool(self.forbidden, upstream, tool):
             return True
         return self.allowed is not None and not matches_tool(self.allowed, upstream, tool)

@@ -12,9 +12,9 @@ from gateway.db.database import WrongState
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.runs import plans
 from gateway.features.plans.settings import Plan, Step
-from gateway.ledger import operations, payloads, runs
+from gateway.ledger import operations, runs
 from gateway.ledger.check_context import CheckContext
-from gateway.ledger.payloads import Payload
+from gateway.ledger.operations import Payload
 from gateway.ledger.runs import Run
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
@@ -81,12 +81,12 @@ def declare(tx: Transaction, run: Run, plan: Plan, actor: str, *, by_operator: b
 def _place_earlier_writes(tx: Transaction, run: Run, plan: Plan) -> None:
     taken: set[str] = set()
     for operation, named in operations.of_run(tx, run.id):
-        arguments = payloads.get(tx, operation, Payload.ARGUMENTS)
+        arguments = operations.get_payload(tx, operation, Payload.ARGUMENTS)
         if arguments is None or operation.undoes:
             continue
         own = plan.by_id.get(named or operation.step or "")
         call = (operation.upstream, operation.tool, arguments)
-        fitting = (fit.id for fit in plan.fitting(*call) if fit is own or (own is None and fit.id not in taken))
+        fitting = (fit.id for fit in plan.matching_steps(*call) if fit is own or (own is None and fit.id not in taken))
         operations.set_step(tx, operation, run.id, step := next(fitting, None))
         if step and operation.state in _WITH_EFFECT:
             taken.add(step)
@@ -96,12 +96,14 @@ def placement(tx: Transaction, run: Run, plan: Plan | None, call: CheckContext) 
     intent = call.intent
     if plan is None or intent.undoes:
         return Placement(intent.step)
-    if plan.bars(intent.upstream, intent.tool):
+    if plan.forbids(intent.upstream, intent.tool):
         return Placement(None, BARRED)
     named = plan.by_id.get(intent.step or "")
     if named and (difference := named.difference(intent.upstream, intent.tool, intent.arguments)):
         return Placement(None, Refusal(Cause.OFF_PLAN, detail=f" as the step {named.id}, which {difference}"))
-    step = _free_step(tx, run, call, [named] if named else plan.fitting(intent.upstream, intent.tool, intent.arguments))
+    step = _free_step(
+        tx, run, call, [named] if named else plan.matching_steps(intent.upstream, intent.tool, intent.arguments)
+    )
     if step is None and named and not call.rule.alone_in_step:
         step = named
     if step is None:

@@ -8,11 +8,10 @@ from functools import partial
 
 from gateway.config.caller_headers import CallerHeaders
 from gateway.config.cel_inputs import LIMIT
-from gateway.config.checks import Probe, UndoKind
 from gateway.config.conditions import CannotEvaluate
 from gateway.config.config import StdioServer
 from gateway.config.rules import Effect, Rule
-from gateway.core.call import classify
+from gateway.core.call import case_for
 from gateway.core.identity import Intent
 from gateway.core.operation import PROBED, Operation, State, Verification
 from gateway.db.database import LedgerUnavailable
@@ -33,36 +32,42 @@ from gateway.features.probes.rules import (
     preflight_of,
     unmet,
 )
+from gateway.features.probes.settings import Probe
 from gateway.features.undo import store as undo_store
+from gateway.features.undo.settings import UndoKind
 from gateway.ledger import details
 from gateway.ledger.details import OperationDetails
 from gateway.pipeline.gateway import Gateway
-from gateway.protocol import answers, tasks
+from gateway.protocol import messages
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.protocol.messages import TOOLS_CALL
 from gateway.telemetry import logs
 from gateway.times import SECOND
-from gateway.upstreams.failures import SessionGone, UpstreamFailure
 from gateway.upstreams.sessions import UpstreamSession
+from gateway.upstreams.transport import SessionGone, UpstreamFailure
 
 _PATIENCE = 10 * SECOND
 
 
-async def read(gateway: Gateway, intent: Intent, via: UpstreamSession | None = None) -> ProbeReading:
-    """`via` is the caller's own MCP session, which is tried first: a server may keep its state for each."""
+async def read(gateway: Gateway, intent: Intent, callers_session: UpstreamSession | None = None) -> ProbeReading:
+    """`callers_session` is the caller's own MCP session, which is tried first: a server may keep its state for each."""
     upstream = gateway.upstreams.get(intent.upstream)
     if upstream is None:
         return ProbeReading(failure=f"there is no upstream {intent.upstream}")
-    rule, refusal = classify(upstream.config.policy.rule_for(intent.tool), intent)
+    rule, refusal = case_for(upstream.config.policy.rule_for(intent.tool), intent)
     if refusal or rule.effect is not Effect.READ:
         return ProbeReading(failure=f"the policy does not allow {intent.tool} as a read with these arguments")
     try:
         async with asyncio.timeout(min(upstream.config.timeout, _PATIENCE) / 1000):
             own = partial(gateway.sessions.to, upstream, intent.principal, intent.headers.for_probes)
-            line = via if via and via.reaches(upstream, intent.headers.for_probes) else await own()
+            session = (
+                callers_session
+                if callers_session and callers_session.reaches(upstream, intent.headers.for_probes)
+                else await own()
+            )
             try:
-                return await _ask(gateway, line, intent)
+                return await _ask(gateway, session, intent)
             except SessionGone:
                 return await _ask(gateway, await own(), intent)
     except UpstreamFailure as error:
@@ -71,34 +76,34 @@ async def read(gateway: Gateway, intent: Intent, via: UpstreamSession | None = N
         return ProbeReading(failure=f"{intent.tool} did not answer in time")
 
 
-async def _ask(gateway: Gateway, line: UpstreamSession, intent: Intent) -> ProbeReading:
-    mirrored = await gateway.param_headers.headers(line, intent.tool, intent.arguments)
+async def _ask(gateway: Gateway, session: UpstreamSession, intent: Intent) -> ProbeReading:
+    mirrored = await gateway.param_headers.headers(session, intent.tool, intent.arguments)
     try:
-        answer = await line.ask(TOOLS_CALL, {"name": intent.tool, "arguments": intent.arguments}, mirrored)
+        answer = await session.ask(TOOLS_CALL, {"name": intent.tool, "arguments": intent.arguments}, mirrored)
     except UpstreamFailure:
         # Servers have many ways of saying that they have forgotten a session.
-        gateway.sessions.forget(line)
+        gateway.sessions.forget(session)
         raise
     if answer.body.get("error") is not None:
-        gateway.sessions.forget(line)
+        gateway.sessions.forget(session)
     return _reading(intent.tool, answer.body)
 
 
 def _reading(tool: str, response: JsonObject) -> ProbeReading:
-    if answers.failed(response):
+    if messages.failed(response):
         return ProbeReading(failure=f"{tool} answered with an error")
     result = response["result"]
     answered = isinstance(result.get("content"), list) or result.get("structuredContent") is not None
-    if not answered or answers.asks_for_input(response) or tasks.handle_in(response):
+    if not answered or messages.asks_for_input(response) or messages.task_in(response):
         return ProbeReading(failure=f"{tool} gave no result")
-    state = answers.value_of(response)
+    state = messages.value_of(response)
     return (
-        ProbeReading(failure=f"{tool} gave too much ({LIMIT})") if state is answers.TOO_LARGE else ProbeReading(state)
+        ProbeReading(failure=f"{tool} gave too much ({LIMIT})") if state is messages.TOO_LARGE else ProbeReading(state)
     )
 
 
 async def ask(
-    gateway: Gateway, write: Intent, probe: Probe, variables: dict[str, Json], via: UpstreamSession | None
+    gateway: Gateway, write: Intent, probe: Probe, variables: dict[str, Json], callers_session: UpstreamSession | None
 ) -> ProbeReading:
     try:
         arguments = evaluated(probe.args, variables)
@@ -107,8 +112,8 @@ async def ask(
         return ProbeReading(failure=str(error))
     upstream = probe.upstream or write.upstream
     intent = Intent(write.principal, upstream, probe.tool, arguments, write.run, headers=write.headers)
-    reading = await read(gateway, intent, via)
-    return ProbeReading(await answers.comparable(reading.state), reading.failure)
+    reading = await read(gateway, intent, callers_session)
+    return ProbeReading(await messages.comparable(reading.state), reading.failure)
 
 
 async def evaluate_condition(
@@ -117,12 +122,12 @@ async def evaluate_condition(
     run: str | None,
     headers: CallerHeaders,
     condition: Condition,
-    via: UpstreamSession | None = None,
+    callers_session: UpstreamSession | None = None,
 ) -> tuple[bool | None, str]:
     """Whether one of a plan's conditions holds, or None if that cannot be told, and the same in words."""
     upstream = condition.upstream or next(iter(gateway.upstreams))
     intent = Intent(principal, upstream, condition.tool, condition.args, run, headers=headers)
-    reading = await read(gateway, intent, via)
+    reading = await read(gateway, intent, callers_session)
     try:
         holds = None if reading.failure else condition.compiled.holds(intent.variables | {"state": reading.state})
     except CannotEvaluate as error:
@@ -131,13 +136,15 @@ async def evaluate_condition(
 
 
 async def preflight(
-    gateway: Gateway, intent: Intent, rule: Rule, start: Sequence[Condition], via: UpstreamSession
+    gateway: Gateway, intent: Intent, rule: Rule, start: Sequence[Condition], callers_session: UpstreamSession
 ) -> Preflight:
     for condition in start:
-        holds, words = await evaluate_condition(gateway, intent.principal, intent.run, intent.headers, condition, via)
+        holds, words = await evaluate_condition(
+            gateway, intent.principal, intent.run, intent.headers, condition, callers_session
+        )
         if not holds:
             return unmet(f"a start condition of the run's plan is not met: {words}")
-    reading = await ask(gateway, intent, rule.before, intent.variables, via) if rule.before else None
+    reading = await ask(gateway, intent, rule.before, intent.variables, callers_session) if rule.before else None
     return preflight_of(intent, rule, reading)
 
 
@@ -145,30 +152,30 @@ _CALLERS_WAIT_SECONDS = 3
 _MOST_REMEMBERED = 10_000
 
 
-async def verify(gateway: Gateway, operation_id: str, via: UpstreamSession | None = None) -> Operation:
+async def verify(gateway: Gateway, operation_id: str, callers_session: UpstreamSession | None = None) -> Operation:
     """Asks an operation's probes once, and returns the operation afterwards. Raises LedgerUnavailable."""
     stored = await gateway.ledger.read_inline(lambda tx: details.details_of(tx, operation_id))
     probed, rule = stored.operation, stored.rule_in(gateway.config)
-    if (intent := _write_of(gateway, stored, via)) is None:
+    if (intent := _write_of(gateway, stored, callers_session)) is None:
         # Only a gateway that serves its server can ask.
         return probed
-    finding, via = Finding(stored.read_at, rule.digest), gateway.sent_on.get(probed.id, via)
+    finding, callers_session = Finding(stored.read_at, rule.digest), gateway.sent_on.get(probed.id, callers_session)
     if probed.state in PROBED:
-        finding = await _find(gateway, stored, intent, rule, finding, via)
-        finding = replace(finding, lag=finding.lag + stored.unmeasured)
+        finding = await _find(gateway, stored, intent, rule, finding, callers_session)
+        finding = replace(finding, lag=finding.lag + stored.overcount)
     if probed.state not in PROBED or not (finding.verify or finding.expect or probed.due_at):
         return probed
-    remedy = stored.remedy_in(gateway.config, finding.seen) if rule.undo else None
+    undo_action = stored.undo_action_in(gateway.config, finding.seen) if rule.undo else None
 
     def record(tx: Transaction) -> Operation:
         checked = probe_store.record(tx, probed, finding)
         if (
-            remedy
+            undo_action
             and checked.state is State.SUCCEEDED
             and finding.verify
             and finding.verify.answer is ProbeAnswer.APPLIED
         ):
-            undo_store.keep_remedy(tx, checked, remedy)
+            undo_store.store_action(tx, checked, undo_action)
         return checked
 
     checked = await gateway.ledger.write(record, [probed.content], brief=True)
@@ -181,26 +188,26 @@ async def verify(gateway: Gateway, operation_id: str, via: UpstreamSession | Non
     return checked
 
 
-def _write_of(gateway: Gateway, stored: OperationDetails, via: UpstreamSession | None) -> Intent | None:
+def _write_of(gateway: Gateway, stored: OperationDetails, callers_session: UpstreamSession | None) -> Intent | None:
     """The write's intent. An operation of ledger format 0001 kept no headers, so its retry's are used."""
-    if via and stored.operation.headers is None:
-        stored = replace(stored, headers=via.headers)
+    if callers_session and stored.operation.headers is None:
+        stored = replace(stored, headers=callers_session.headers)
     return stored.intent_in(gateway.config)
 
 
-def remember_session(gateway: Gateway, operation: Operation, line: UpstreamSession) -> None:
-    if SESSION in line.headers and isinstance(line.upstream.config.server, StdioServer):
-        gateway.sent_on[operation.id] = line
+def remember_session(gateway: Gateway, operation: Operation, session: UpstreamSession) -> None:
+    if SESSION in session.headers and isinstance(session.upstream.config.server, StdioServer):
+        gateway.sent_on[operation.id] = session
         if len(gateway.sent_on) > _MOST_REMEMBERED:
             del gateway.sent_on[next(iter(gateway.sent_on))]
 
 
-async def verify_briefly(gateway: Gateway, operation: Operation, via: UpstreamSession) -> Operation:
+async def verify_briefly(gateway: Gateway, operation: Operation, callers_session: UpstreamSession) -> Operation:
     """`verify` for a client that is waiting. A slow probe goes on in the background."""
 
     async def quietly() -> Operation:
         with contextlib.suppress(LedgerUnavailable):
-            return await verify(gateway, operation.id, via)
+            return await verify(gateway, operation.id, callers_session)
         return operation
 
     done, _ = await asyncio.wait([gateway.spawn(quietly())], timeout=_CALLERS_WAIT_SECONDS)
@@ -213,18 +220,18 @@ async def _find(
     intent: Intent,
     rule: Rule,
     finding: Finding,
-    via: UpstreamSession | None,
+    callers_session: UpstreamSession | None,
 ) -> Finding:
     operation, variables, reading = stored.operation, stored.variables, None
     if verify := rule.verify:
-        reading = await ask(gateway, intent, verify, variables, via)
-        look = judge_verify(
+        reading = await ask(gateway, intent, verify, variables, callers_session)
+        result = judge_verify(
             verify, variables, reading, doubt_before=bool(stored.before) and before_can_tell(rule, operation)
         )
         seen = None if reading.failure else {"state": reading.state}
-        finding = replace(finding, verify=look, seen=seen, lag=verify.absent_after or finding.lag)
+        finding = replace(finding, verify=result, seen=seen, lag=verify.absent_after or finding.lag)
     elif operation.undoes:
-        finding = replace(finding, verify=await _is_gone(gateway, operation.undoes, via))
+        finding = replace(finding, verify=await _is_gone(gateway, operation.undoes, callers_session))
     if stored.planned and rule.expect:
         same = (
             rule.before
@@ -232,7 +239,11 @@ async def _find(
             and (rule.before.tool, rule.before.args, rule.before.upstream)
             == (verify.tool, verify.args, verify.upstream)
         )
-        after = reading if same or rule.before is None else await ask(gateway, intent, rule.before, variables, via)
+        after = (
+            reading
+            if same or rule.before is None
+            else await ask(gateway, intent, rule.before, variables, callers_session)
+        )
         if after:
             finding = replace(finding, expect=judge_expect(stored.planned, stored.before, after))
         if after and not after.failure:
@@ -244,7 +255,7 @@ async def _find(
     return finding
 
 
-async def _is_gone(gateway: Gateway, undone: str, via: UpstreamSession | None) -> ProbeResult | None:
+async def _is_gone(gateway: Gateway, undone: str, callers_session: UpstreamSession | None) -> ProbeResult | None:
     """An undo with no probe of its own is confirmed by the absence of what it undid. Nothing refutes it."""
     stored, order = await gateway.ledger.read_inline(
         lambda tx: (details.details_of(tx, undone), undo_store.get(tx, undone))
@@ -252,9 +263,9 @@ async def _is_gone(gateway: Gateway, undone: str, via: UpstreamSession | None) -
     verify, intent = stored.rule_in(gateway.config).verify, stored.intent_in(gateway.config)
     if not (intent and verify and verify.absent and order and order.kind is UndoKind.REVERSE):
         return None
-    reading = await ask(gateway, intent, verify, stored.variables, via)
-    look = judge_verify(verify, stored.variables, reading, doubt_before=False)
+    reading = await ask(gateway, intent, verify, stored.variables, callers_session)
+    result = judge_verify(verify, stored.variables, reading, doubt_before=False)
     # An effect that was never seen may only be slow to show.
-    if look.answer is ProbeAnswer.ABSENT and stored.operation.checked is Verification.CONFIRMED:
+    if result.answer is ProbeAnswer.ABSENT and stored.operation.checked is Verification.CONFIRMED:
         return ProbeResult(ProbeAnswer.APPLIED, f"the effect of {undone} is gone")
-    return ProbeResult(ProbeAnswer.CANNOT_TELL, look.detail or f"the effect of {undone} has not been seen to go")
+    return ProbeResult(ProbeAnswer.CANNOT_TELL, result.detail or f"the effect of {undone} has not been seen to go")

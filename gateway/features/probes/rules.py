@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from gateway.config.checks import Formulas, Verify
 from gateway.config.conditions import CannotEvaluate
+from gateway.config.fields import NamedExpressions
 from gateway.config.rules import Effect, Rule
 from gateway.core.identity import Intent, differing_fields, value_at
 from gateway.core.operation import HOPEFUL_PROBES, Operation, State, Verification
 from gateway.core.refusals import Cause, Refusal
+from gateway.features.probes.settings import Verify
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.times import DAY, HOUR, SECOND
@@ -40,9 +41,9 @@ class Preflight:
 NO_PREFLIGHT = Preflight()
 
 
-def evaluated(formulas: Formulas, variables: dict[str, Json]) -> JsonObject:
+def evaluated(formulas: NamedExpressions, variables: dict[str, Json]) -> JsonObject:
     """The value of each named expression. Raises CannotEvaluate."""
-    return {name: formula.exactly(variables) for name, formula in formulas}
+    return {name: formula.json_value(variables) for name, formula in formulas}
 
 
 def unmet(detail: str) -> Preflight:

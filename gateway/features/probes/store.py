@@ -12,9 +12,9 @@ from gateway.core.refusals import Cause, Refusal
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.reviews import looks
 from gateway.features.probes.rules import Conclusion, Finding, Preflight, ProbeAnswer, ProbeResult, conclude
-from gateway.ledger import finish, operations, payloads, runs
+from gateway.ledger import finish, operations, runs
 from gateway.ledger.finish import PROBE, contradict
-from gateway.ledger.payloads import Payload
+from gateway.ledger.operations import Payload
 from gateway.ledger.runs import Run
 from gateway.times import SECOND
 
@@ -85,7 +85,7 @@ def record(tx: Transaction, probed: Operation, finding: Finding) -> Operation:
         if look:
             add_result(tx, current, probe, look, finding.rule)
     if finding.seen and not current.pruned:
-        payloads.put_json(tx, current, Payload.SEEN, finding.seen)
+        operations.put_json_payload(tx, current, Payload.SEEN, finding.seen)
     if current.checked is not Verification.UNCHECKED or current.accepted_by or current.state not in PROBED:
         return operations.amend(tx, current, due_at=None) if current.due_at else current
     return _apply(tx, current, conclude(current, finding, tx.now))
@@ -111,10 +111,10 @@ _WORTH_WAITING = 5 * SECOND
 
 def keep_preflight(tx: Transaction, run: Run, operation: Operation, preflight: Preflight) -> None:
     if preflight.before:
-        payloads.put_json(tx, operation, Payload.BEFORE, preflight.before)
+        operations.put_json_payload(tx, operation, Payload.BEFORE, preflight.before)
         add_result(tx, operation, "before", ProbeResult(ProbeAnswer.READ), operation.rule)
     if preflight.planned:
-        payloads.put_json(tx, operation, Payload.PLANNED, preflight.planned)
+        operations.put_json_payload(tx, operation, Payload.PLANNED, preflight.planned)
     if operation.gate and not run.gated:
         runs.save_flags(tx, replace(run, gated=True))
 

@@ -7,7 +7,7 @@ from gateway.core.identity import Intent, addressed
 from gateway.core.operation import Operation, State, Verification
 from gateway.core.refusals import Refusal
 from gateway.features.undo import store as undo_store
-from gateway.features.undo.store import Due
+from gateway.features.undo.store import DueUndo
 from gateway.ledger import details, runs
 from gateway.ledger.runs import Run
 from gateway.pipeline import background_calls
@@ -22,31 +22,31 @@ async def advance(gateway: Gateway, run_id: str) -> None:
         act = await _act(gateway, run, due)
         locks = [run.lock, due.operation.content]
         if isinstance(act, str):
-            return await ledger.write(partial(undo_store.held_up, run=run, due=due, why=act), locks)
-        await ledger.write(partial(undo_store.sent, run=run, due=due, act=act), locks)
+            return await ledger.write(partial(undo_store.record_delay, run=run, due=due, why=act), locks)
+        await ledger.write(partial(undo_store.record_sent, run=run, due=due, undo=act), locks)
     return None
 
 
-async def _act(gateway: Gateway, run: Run, due: Due) -> Operation | str:
+async def _act(gateway: Gateway, run: Run, due: DueUndo) -> Operation | str:
     """The operation that has made up for the write, or why there is none yet."""
-    remedy = due.remedy
-    act: Operation | Refusal | None = due.act
-    if remedy is None or remedy.upstream is None or remedy.tool is None:
+    undo_action = due.undo_action
+    act: Operation | Refusal | None = due.undo
+    if undo_action is None or undo_action.upstream is None or undo_action.tool is None:
         return "its arguments cannot be read"
-    if due.act is None or due.act.state in (State.NOT_APPLIED, State.HELD, State.UNKNOWN):
+    if due.undo is None or due.undo.state in (State.NOT_APPLIED, State.HELD, State.UNKNOWN):
         write = await gateway.ledger.read_inline(lambda tx: details.details_of(tx, due.order.operation))
-        upstream = _upstream_for(gateway.config, write.operation, remedy.upstream)
+        upstream = _upstream_for(gateway.config, write.operation, undo_action.upstream)
         if upstream is None:
-            return f"this gateway does not serve the upstream {remedy.upstream}"
+            return f"this gateway does not serve the upstream {undo_action.upstream}"
         name = run.name if run.named else None
         undo = Intent(
-            run.principal, upstream.name, remedy.tool, remedy.arguments or {}, name, undoes=write.operation.id
+            run.principal, upstream.name, undo_action.tool, undo_action.arguments or {}, name, undoes=write.operation.id
         )
         intent = addressed(undo, upstream, write.headers or {})
         agent = gateway.config.agent_named(run.principal) or Principal(run.principal, Role.AGENT)
         act = await background_calls.send(gateway, agent, run, intent)
     if not isinstance(act, Operation):
-        return act.text(remedy.upstream, remedy.tool) if act else "it has not been sent"
+        return act.text(undo_action.upstream, undo_action.tool) if act else "it has not been sent"
     if act.undoes != due.order.operation:
         return f"{act.tool} was not sent, because {act.id} has the same key (if that undid this, accept it by hand)"
     sent = act.id

@@ -4,9 +4,9 @@ import contextlib
 
 import msgspec
 
-from gateway.config.checks import Undo, UndoKind
 from gateway.config.conditions import CannotEvaluate
 from gateway.features.probes.rules import evaluated
+from gateway.features.undo.settings import Undo, UndoKind
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.times import DAY
 

@@ -6,8 +6,7 @@ from enum import StrEnum
 import msgspec
 from sqlalchemy import bindparam, delete, select, update
 
-from gateway.config.checks import UndoKind
-from gateway.config.webhooks import Topic
+from gateway.config.config import Topic
 from gateway.core.operation import Operation, State
 from gateway.db.database import WrongState
 from gateway.db.sql import Row, Statement, Transaction, inserting
@@ -16,8 +15,9 @@ from gateway.db.tables.reviews import undos
 from gateway.features.approvals import store as approval_store
 from gateway.features.probes.rules import backoff
 from gateway.features.undo.rules import UndoAction
-from gateway.ledger import finish, operations, outbox, payloads, runs, schedule, stops
-from gateway.ledger.payloads import Payload
+from gateway.features.undo.settings import UndoKind
+from gateway.ledger import finish, operations, outbox, runs, schedule, stops
+from gateway.ledger.operations import Payload
 from gateway.ledger.runs import Run
 from gateway.times import format_time
 
@@ -87,29 +87,31 @@ def next_to_send(tx: Transaction, run_id: str) -> Order | None:
     return from_row(row) if row else None
 
 
-def act_for(tx: Transaction, operation_id: str) -> Operation | None:
+def undo_operation_for(tx: Transaction, operation_id: str) -> Operation | None:
     """The latest operation that was made to compensate this one."""
     row = tx.row(_UNDO_OPERATION, operation=operation_id)
     return operations.from_row(row) if row else None
 
 
-def remedy_for(tx: Transaction, operation: Operation) -> UndoAction | None:
-    stored = payloads.get(tx, operation, Payload.REMEDY)
+def stored_action(tx: Transaction, operation: Operation) -> UndoAction | None:
+    stored = operations.get_payload(tx, operation, Payload.UNDO_ACTION)
     return UndoAction.from_json(stored) if stored else None
 
 
-def keep_remedy(tx: Transaction, operation: Operation, remedy: UndoAction) -> None:
+def store_action(tx: Transaction, operation: Operation, undo_action: UndoAction) -> None:
     """Stores how to undo the operation. The first action stored stays, even if the policy changes."""
     tx.lock([operation.content])
-    if not operation.pruned and remedy_for(tx, operation) is None:
-        payloads.put_json(tx, operation, Payload.REMEDY, remedy.as_json)
+    if not operation.pruned and stored_action(tx, operation) is None:
+        operations.put_json_payload(tx, operation, Payload.UNDO_ACTION, undo_action.as_json)
 
 
-def add(tx: Transaction, run_id: str, operation: Operation, remedy: UndoAction, actor: str) -> None:
-    status, deadline = UndoStatus.TO_SEND if remedy.tool else UndoStatus.TO_ACCEPT, tx.now + remedy.within
-    order = Order(operation.id, run_id, operation.first_sent_at, remedy.kind, status, actor, tx.now, deadline, deadline)
+def add(tx: Transaction, run_id: str, operation: Operation, undo_action: UndoAction, actor: str) -> None:
+    status, deadline = UndoStatus.TO_SEND if undo_action.tool else UndoStatus.TO_ACCEPT, tx.now + undo_action.within
+    order = Order(
+        operation.id, run_id, operation.first_sent_at, undo_action.kind, status, actor, tx.now, deadline, deadline
+    )
     tx.run(_ADD, **{name: getattr(order, name) for name in _NAMES})
-    payloads.put_json(tx, operation, Payload.REMEDY, remedy.as_json)
+    operations.put_json_payload(tx, operation, Payload.UNDO_ACTION, undo_action.as_json)
     operations.add_event(tx, operation, "undo_ordered", actor=actor, run=run_id)
 
 
@@ -122,11 +124,11 @@ def drop(tx: Transaction, order: Order) -> None:
     tx.run(_DROP, operation=order.operation)
 
 
-def any_to_alarm(tx: Transaction) -> bool:
+def any_overdue(tx: Transaction) -> bool:
     return tx.row(_OVERDUE, now=tx.now) is not None
 
 
-def alarm(tx: Transaction) -> None:
+def report_overdue(tx: Transaction) -> None:
     """Reports each overdue undo once."""
     for late in [from_row(row) for row in tx.rows(_OVERDUE, now=tx.now)]:
         operation = operations.reread(tx, operations.require(tx, late.operation))
@@ -152,11 +154,11 @@ class CompensationScope:
 
 
 @dataclass(frozen=True, slots=True)
-class Due:
+class DueUndo:
     order: Order
     operation: Operation
-    remedy: UndoAction | None
-    act: Operation | None
+    undo_action: UndoAction | None
+    undo: Operation | None
     """The operation of the latest try at the undo."""
     progress: object
 
@@ -171,17 +173,17 @@ def begin(tx: Transaction, run: Run, scope: CompensationScope, actor: str, note:
 
 
 def order(
-    tx: Transaction, run: Run, scope: CompensationScope, acts: list[tuple[Operation, UndoAction]], actor: str
+    tx: Transaction, run: Run, scope: CompensationScope, undos_to_order: list[tuple[Operation, UndoAction]], actor: str
 ) -> None:
     """Orders the undos. Skips a write that has changed since it was chosen, or that another run now relies on."""
-    tx.lock([run.lock, *(operation.content for operation, _ in acts)])
+    tx.lock([run.lock, *(operation.content for operation, _ in undos_to_order)])
     if not any(stop.cause == stops.COMPENSATION for stop in stops.of_run(tx, run)):
         raise WrongState("the run was resumed while its compensation was being ordered")
-    for operation, remedy in acts:
+    for operation, undo_action in undos_to_order:
         as_chosen = operations.require(tx, operation.id).revision == operation.revision
         own = scope.include_shared or operations.runs_of(tx, operation) == [run.id]
         if as_chosen and own and get(tx, operation.id) is None:
-            add(tx, run.id, operation, remedy, actor)
+            add(tx, run.id, operation, undo_action, actor)
     schedule.begin_run(tx, run.id)
 
 
@@ -203,60 +205,60 @@ def call_off(tx: Transaction, run: Run, actor: str) -> None:
     for operation, pending in filter(
         None, (_lock_if_unsent(tx, order) for order in of_run(tx, run.id) if order.status is UndoStatus.TO_SEND)
     ):
-        _withdraw(tx, act_for(tx, operation.id))
+        _withdraw(tx, undo_operation_for(tx, operation.id))
         drop(tx, pending)
         operations.add_event(tx, operation, "undo_called_off", actor=actor, run=run.id)
 
 
 def close(tx: Transaction, locked: Order, actor: str) -> None:
     """Marks the undo as done by a person. The caller has checked that it is not under way."""
-    _withdraw(tx, act_for(tx, locked.operation))
+    _withdraw(tx, undo_operation_for(tx, locked.operation))
     save(tx, replace(locked, status=UndoStatus.DONE, closed_by=actor))
-    schedule.undo_of(tx, locked.operation)
+    schedule.wake_undo(tx, locked.operation)
 
 
-def _withdraw(tx: Transaction, act: Operation | None) -> None:
-    if act and act.state is State.HELD and (act := operations.reread(tx, act)).state is State.HELD:
-        approval_store.drop(tx, act, approval_store.ApprovalStatus.VOID, "it is no longer wanted")
+def _withdraw(tx: Transaction, undo: Operation | None) -> None:
+    if undo and undo.state is State.HELD and (undo := operations.reread(tx, undo)).state is State.HELD:
+        approval_store.drop(tx, undo, approval_store.ApprovalStatus.VOID, "it is no longer wanted")
 
 
-def take_next(tx: Transaction, run: Run) -> Due | None:
+def take_next(tx: Transaction, run: Run) -> DueUndo | None:
     tx.lock([run.lock])
     while pending := next_to_send(tx, run.id):
-        operation, act = operations.require(tx, pending.operation), act_for(tx, pending.operation)
-        if operation.state is State.SUCCEEDED or (act and act.state not in _NOT_SENT):
-            schedule.put_off_run(tx, run.id, schedule.BUSY_FOR)
-            return Due(pending, operation, remedy_for(tx, operation), act, _progress(tx, act))
+        operation, undo = operations.require(tx, pending.operation), undo_operation_for(tx, pending.operation)
+        if operation.state is State.SUCCEEDED or (undo and undo.state not in _NOT_SENT):
+            schedule.postpone_run(tx, run.id, schedule.BUSY_FOR)
+            return DueUndo(pending, operation, stored_action(tx, operation), undo, _progress(tx, undo))
         # Something else has undone the write.
         if found := _lock_if_unsent(tx, pending):
-            _withdraw(tx, act)
+            _withdraw(tx, undo)
             save(tx, replace(found[1], status=UndoStatus.DONE))
     schedule.end_run(tx, run.id)
     return None
 
 
-def _progress(tx: Transaction, act: Operation | None) -> object:
+def _progress(tx: Transaction, undo: Operation | None) -> object:
     """Returns a value that changes whenever something happens that the undo may be waiting for."""
-    if act is None or act.state is State.NOT_APPLIED:
+    if undo is None or undo.state is State.NOT_APPLIED:
         return None
-    return act.id, act.state, act.checked, act.accepted_by, approval_store.latest(tx, act)
+    return undo.id, undo.state, undo.checked, undo.accepted_by, approval_store.latest(tx, undo)
 
 
-def sent(tx: Transaction, run: Run, due: Due, act: Operation) -> None:
+def record_sent(tx: Transaction, run: Run, due: DueUndo, undo: Operation) -> None:
     reverses = due.order.kind is UndoKind.REVERSE
     if found := _lock_if_unsent(tx, due.order):
         save(tx, replace(found[1], status=UndoStatus.DONE if reverses else UndoStatus.TO_ACCEPT, detail=None))
-        operations.add_event(tx, found[0], "undo_sent", run=run.id, note=f"by {act.id}")
+        operations.add_event(tx, found[0], "undo_sent", run=run.id, note=f"by {undo.id}")
     if reverses:
-        finish.release_by(tx, operations.reread(tx, due.operation), act)
+        finish.release_by(tx, operations.reread(tx, due.operation), undo)
     schedule.begin_run(tx, run.id)
 
 
-def held_up(tx: Transaction, run: Run, due: Due, why: str) -> None:
+def record_delay(tx: Transaction, run: Run, due: DueUndo, why: str) -> None:
     found = _lock_if_unsent(tx, due.order)
     if found:
         save(tx, replace(found[1], detail=why))
     # A delay would lose a wake-up that has come since the undo was taken.
-    moved = not found or _progress(tx, act_for(tx, due.operation.id)) != due.progress
-    tries = schedule.put_off_run(tx, run.id, 0, failed=True)
-    schedule.put_off_run(tx, run.id, 0 if moved else backoff(tries))
+    moved = not found or _progress(tx, undo_operation_for(tx, due.operation.id)) != due.progress
+    tries = schedule.postpone_run(tx, run.id, 0, failed=True)
+    schedule.postpone_run(tx, run.id, 0 if moved else backoff(tries))

@@ -12,7 +12,7 @@ from gateway.features.costs import span_store
 from gateway.features.costs import store as cost_store
 from gateway.features.costs.settings import COUNTS, Usage, parse_usage
 from gateway.features.costs.store import Total
-from gateway.ledger import meters, runs
+from gateway.ledger import runs
 from gateway.ledger.queries import Page
 from gateway.ledger.runs import Run
 from gateway.operator.actions import ALL_ROLES, OPERATORS_AND_AGENTS, RUN
@@ -38,9 +38,9 @@ async def report_usage(request: ApiRequest) -> JsonObject:
 
     def count(tx: Transaction) -> JsonObject:
         run = runs.reread(tx, unnamed) if unnamed else runs.enter(tx, run_context)
-        return views.run_in_brief(tx, span_store.catch_up(tx, run, run_context), config)
+        return views.run_in_brief(tx, span_store.count_usage(tx, run, run_context), config)
 
-    locks = [unnamed.lock, *meters.of_principal(principal, run_context.allowance).values()] if unnamed else None
+    locks = [unnamed.lock, *runs.principal_meters(principal, run_context.allowance).values()] if unnamed else None
     return await request.gateway.ledger.write(count, locks or runs.locks_of(run_context))
 
 

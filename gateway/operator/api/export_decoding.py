@@ -11,7 +11,7 @@ from gateway.features.costs import otlp
 _LARGEST_IN_PROCESS = 1024 * 1024
 
 
-def decode(body: bytes, media_type: str, wanted: Container[str]) -> list[otlp.Exported]:
+def decode(body: bytes, media_type: str, wanted: Container[str]) -> list[otlp.ExportedSpan]:
     """Like `otlp.decode`. It blocks, so call it in a thread."""
     if len(body) <= _LARGEST_IN_PROCESS:
         return otlp.decode(body, media_type, wanted)
@@ -24,7 +24,7 @@ def decode(body: bytes, media_type: str, wanted: Container[str]) -> list[otlp.Ex
         capture_output=True,
         check=True,
     ).stdout
-    decoded: list[otlp.Exported] | tuple[int, str] = pickle.loads(output)
+    decoded: list[otlp.ExportedSpan] | tuple[int, str] = pickle.loads(output)
     if isinstance(decoded, tuple):
         raise otlp.BadExport(*decoded)
     return decoded

@@ -23,7 +23,7 @@ from gateway.features.costs.store import OTHERS, Total
 from gateway.ledger import stops
 from gateway.pipeline.gateway import Gateway
 from gateway.telemetry import export, logs
-from gateway.telemetry.metrics import MOST_NAMES, OTHER, Metrics
+from gateway.telemetry.otel import MOST_NAMES, OTHER, Metrics
 
 # The index on `state` spares this query from reading settled operations.
 _UNKNOWN = Statement(
@@ -89,7 +89,7 @@ class Monitor:
 
     async def _keep_fresh(self) -> None:
         while True:
-            with logs.surviving("refresh_failed"):
+            with logs.log_and_continue("refresh_failed"):
                 await self._refresh()
             await asyncio.sleep(_REFRESH_SECONDS)
 

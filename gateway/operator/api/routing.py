@@ -91,14 +91,14 @@ class ApiRequest:
 
     gateway: Gateway
     principal: Principal
-    request: Request
+    http: Request
     query: dict[str, str]
 
     most_events: ClassVar[int | None] = None
     """How many of an operation's or a run's events an answer holds."""
 
     def path(self, name: str) -> str:
-        return require_name(self.request.path_params[name], f"the {name}")
+        return require_name(self.http.path_params[name], f"the {name}")
 
     @property
     def whose(self) -> dict[str, str]:
@@ -126,7 +126,7 @@ class ApiRequest:
 
     async def json(self) -> Json:
         try:
-            return jsonvalue.decode(await body_of(self.request) or b"{}")
+            return jsonvalue.decode(await body_of(self.http) or b"{}")
         except BadJson as error:
             raise ApiError(400, f"the body is not valid JSON: {error}") from None
 

@@ -166,7 +166,7 @@ def _with_upstreams(plan: Plan, config: Config, declarer: Principal) -> Plan:
         for field in ("steps", "start", "end")
     }
     for step in parts["steps"]:
-        if all(plan.bars(name, step.tool) for name in ([step.upstream] if step.upstream else config.upstreams)):
+        if all(plan.forbids(name, step.tool) for name in ([step.upstream] if step.upstream else config.upstreams)):
             raise ApiError(400, f'the step "{step.id}" calls {step.tool}, which the plan does not allow')
     return Plan.model_validate(plan.as_json | parts)
 
@@ -247,7 +247,7 @@ async def export_record(request: ApiRequest) -> Response:
 
     def shown(line: JsonObject) -> JsonObject:
         """Hides a planned change from a caller who may not call the probes, since it may quote their answers."""
-        hidden = line.get("planned_change") and not config.probes_are_open_to(reader, line["upstream"], line["tool"])
+        hidden = line.get("planned_change") and not config.may_see_probe_answers(reader, line["upstream"], line["tool"])
         return line | {"planned_change": None} if hidden else line
 
     body = await asyncio.to_thread(b"".join, (jsonvalue.encode(shown(line)) + b"\n" for line in lines))

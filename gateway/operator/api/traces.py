@@ -26,7 +26,7 @@ _TOO_MANY_WAITING = "too many spans are waiting for a call to carry their trace:
 
 async def receive_traces(request: ApiRequest) -> Response:
     """Counts the usage in an OTLP/HTTP export of spans, which is protobuf or JSON."""
-    media_type = request.request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    media_type = request.http.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type not in (otlp.PROTOBUF, otlp.JSON):
         return _failure(otlp.JSON, 415, f"the Content-Type must be {otlp.PROTOBUF} or {otlp.JSON}")
     whose = request.whose
@@ -53,7 +53,7 @@ def _failure(media_type: str, status: int, reason: str) -> Response:
 
 async def _read_body(request: ApiRequest) -> bytes:
     body = bytearray()
-    async for chunk in request.request.stream():
+    async for chunk in request.http.stream():
         body += chunk
         if len(body) > otlp.MOST_BYTES:
             raise BadExport(413, f"the body is larger than the limit of {otlp.MOST_BYTES} bytes. {otlp.SIZE_ADVICE}")
@@ -61,7 +61,7 @@ async def _read_body(request: ApiRequest) -> bytes:
 
 
 def _usage_spans(request: ApiRequest, body: bytes, media_type: str) -> tuple[list[UsageSpan], Counter[str]]:
-    body = otlp.decompress(body, request.request.headers.get("content-encoding", "").strip().lower())
+    body = otlp.decompress(body, request.http.headers.get("content-encoding", "").strip().lower())
     prices = request.gateway.config.allowance_of(request.principal.name).prices
     found, rejected = cost_rules.spans_with_usage(
         export_decoding.decode(body, media_type, cost_rules.ATTRIBUTES), prices

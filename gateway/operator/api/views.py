@@ -10,7 +10,8 @@ from gateway.core.operation import Operation, State
 from gateway.db.sql import Transaction
 from gateway.features.approvals import store as approval_store
 from gateway.features.budgets import store as budget_store
-from gateway.features.budgets.settings import Budget, Spent
+from gateway.features.budgets.rules import Spent
+from gateway.features.budgets.settings import Budget
 from gateway.features.costs import span_store
 from gateway.features.plans import store as plan_store
 from gateway.features.plans.settings import Plan
@@ -81,9 +82,9 @@ def operation_in_full(
 def _contents(tx: Transaction, operation: Operation, config: Config, reader: Principal) -> JsonObject:
     full, with_state = (
         details.details_of(tx, operation.id),
-        config.probes_are_open_to(reader, operation.upstream, operation.tool),
+        config.may_see_probe_answers(reader, operation.upstream, operation.tool),
     )
-    arguments = full.intent.arguments if full.whole else None
+    arguments = full.intent.arguments if full.has_arguments else None
     response = (None if operation.state in (State.SENT, State.UNKNOWN) else full.response) or {}
     undone = details.details_of(tx, operation.undoes).variables if operation.undoes else None
     before, seen = (full.before or {}, full.seen or {}) if with_state else ({}, {})

@@ -14,8 +14,8 @@ from urllib.parse import unquote
 from gateway.config.credentials import is_secret_alone, looks_random
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
-from gateway.tools.authoring.files import BadInput, read_json
 from gateway.tools.authoring.variables import Variables, literal
+from gateway.tools.input_files import BadInput, read_json
 
 _SHAPES = (("mcpServers",), ("servers",), ("mcp", "servers"), ("mcp.servers",))
 _URL_FIELDS = ("url", "serverUrl", "httpUrl")

@@ -10,12 +10,13 @@ from gateway import amounts
 from gateway.config.conditions import Expression
 from gateway.config.config import UpstreamConfig
 from gateway.config.fields import Duration, Period
-from gateway.config.rules import Effect, Mode, Policy, Rule, Scope, spelled
-from gateway.core.call import Call, classify, identify, not_allowed
+from gateway.config.rules import Effect, Policy, Rule, Scope, key_part_text
+from gateway.core.call import Call, case_for, identify, not_allowed
 from gateway.core.identity import Identity, IdentityKind, Intent, without
 from gateway.core.refusals import Cause, Refusal
 from gateway.features.approvals.rules import need_of
 from gateway.features.approvals.settings import Approval
+from gateway.features.modes.settings import Mode
 from gateway.features.probes.rules import Preflight
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.times import format_duration
@@ -43,7 +44,7 @@ def as_written(rule: Rule) -> Rule:
 def call_for(policy: Policy, intent: Intent) -> tuple[Rule, Call | Refusal | None]:
     """The call's rule, and the write or refusal that follows from the rule. The second is None for a read."""
     named = policy.rule_for(intent.tool)
-    rule, refusal = classify(named, intent)
+    rule, refusal = case_for(named, intent)
     return rule, refusal or (None if rule.effect is Effect.READ else identify(intent, rule, {}, named=named))
 
 
@@ -109,11 +110,11 @@ def _section_as_json(section: Any, only: Collection[str] | None = None) -> JsonO
 
 def _setting_as_json(name: str, value: Json) -> Json:
     if name in _PATHS and value is not None:
-        return [spelled(path) for path in value]
+        return [key_part_text(path) for path in value]
     if name in _NAMED_EXPRESSIONS:
         return {key: item if isinstance(item, str) else item.source for key, item in value}
     if isinstance(value, Expression) or (name in ("of", "by", "arg") and value):
-        return spelled(value)
+        return key_part_text(value)
     if is_dataclass(value):
         # An approval's `by` is a list of names, where a sum's is a path.
         return _section_as_json(value) | ({"by": list(value.by)} if isinstance(value, Approval) else {})
@@ -128,7 +129,7 @@ def _setting_as_json(name: str, value: Json) -> Json:
 
 def _describe_identity(identity: Identity, call: Call) -> JsonObject:
     lasts = "for good" if identity.window is None else format_duration(identity.window)
-    if identity not in call.bindable:
+    if identity not in call.exclusive_identities:
         lasts = "while in flight" if call.rule.effect is Effect.IDEMPOTENT else "while its answer is missed"
     return {
         "kind": identity.kind,
@@ -146,5 +147,5 @@ def _identity_parts(kind: IdentityKind, intent: Intent, rule: Rule) -> list[str]
         alone = rule.effect is Effect.ONCE and not rule.many_per_step
         return ["principal", *run, "step", "upstream", "tool", *([] if alone else ["content"])]
     if kind is IdentityKind.BUSINESS and rule.key:
-        return ["upstream", rule.key.name or "tool", *map(spelled, rule.key.parts)]
+        return ["upstream", rule.key.name or "tool", *map(key_part_text, rule.key.parts)]
     return ["principal", *(run if rule.scope is Scope.RUN else []), "upstream", "tool", "content"]

@@ -7,19 +7,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gateway import shipped
+from gateway.config import tool_patterns
 from gateway.config.config import UpstreamConfig
 from gateway.config.document import BadConfig, read_document
 from gateway.config.load import LONE_POLICY, PRESET, load_file, load_rules
 from gateway.config.rules import Effect, Policy
+from gateway.config.yaml_text import scalar
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.text import escaped
-from gateway.tools.authoring import live, patterns
+from gateway.tools.authoring import tool_listing
 from gateway.tools.authoring.client_config import ClientConfig, ServerEntry, gateway_entries, server_from, upstream_name
-from gateway.tools.authoring.files import BadInput
-from gateway.tools.authoring.review import named_rules
+from gateway.tools.authoring.policy_check import named_rules
 from gateway.tools.authoring.variables import Variable, Variables, literal
-from gateway.tools.authoring.yaml_text import scalar
+from gateway.tools.input_files import BadInput
 
 LISTEN = "127.0.0.1:8484"
 
@@ -106,7 +107,7 @@ def _policy_lines(item: SurveyedServer, accept: bool) -> Iterator[str]:
     elif not accept or None in item.suggested.values():
         yield "  # Check what each tool does, correct its effect, and remove the #. A server's word may be wrong."
     for tool, effect in item.suggested.items():
-        if len(key := scalar(patterns.literal(tool))) > _LONGEST_KEY:
+        if len(key := scalar(tool_patterns.literal(tool))) > _LONGEST_KEY:
             yield f"  # A tool's name is too long for a rule. It starts {scalar(tool[:40])}"
         else:
             note = _ANNOTATION_NOTES[effect] if effect else "the server does not say"
@@ -162,14 +163,14 @@ def draft_config(client: ClientConfig, folder: Path, environment: Mapping[str, s
     if not servers:
         raise BadInput("\n".join(f"{label} cannot be served: {why}" for label, why in left_out.items()))
 
-    listed = live.list_tools_of(upstream for upstream in loaded.values() if not isinstance(upstream, str))
+    listed = tool_listing.list_tools_of(upstream for upstream in loaded.values() if not isinstance(upstream, str))
     presets = load_presets()
     surveyed = []
     for server in (_without_default_cwd(folder, server) for server in servers.values()):
         match listed.get(server.name, loaded[server.name]):
             case dict(tools):
                 surveyed.append(_survey(server, tools, presets))
-            case live.ListingFailure(cause, stderr):
+            case tool_listing.ListingFailure(cause, stderr):
                 masked = tuple(_masked(line, variables.found) for line in stderr)
                 surveyed.append(SurveyedServer(server, cause, stderr=masked))
             case why:
@@ -212,7 +213,7 @@ def _without_default_cwd(folder: Path, server: ServerEntry) -> ServerEntry:
     return replace(server, settings={name: value for name, value in server.settings.items() if name != "cwd"})
 
 
-def _survey(server: ServerEntry, tools: live.Tools, presets: dict[str, Policy]) -> SurveyedServer:
+def _survey(server: ServerEntry, tools: tool_listing.Tools, presets: dict[str, Policy]) -> SurveyedServer:
     preset = matching_preset(presets, tools)
     policy = presets[preset] if preset else Policy()
     suggested = {name: _suggested_effect(eras) for name, eras in tools.items() if policy.rule_for(name).origin is None}
@@ -226,4 +227,4 @@ def _suggested_effect(eras: list[JsonObject]) -> Effect | None:
         isinstance(annotations.get(hint), bool) for annotations in hints for hint in ("readOnlyHint", "idempotentHint")
     ):
         return None
-    return max((Policy().trusting(annotations).effect for annotations in hints), key=list(Effect).index)
+    return max((Policy().rule_from_annotations(annotations).effect for annotations in hints), key=list(Effect).index)

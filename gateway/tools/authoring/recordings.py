@@ -14,7 +14,7 @@ from gateway.core.refusals import Cause
 from gateway.names import checked_name
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
-from gateway.tools.authoring.files import BadInput, read_records
+from gateway.tools.input_files import BadInput, read_records
 
 SENT, STOPPED = "sent", "stopped"
 FORWARDED, EXECUTED, REPLAYED = "forwarded", "executed", "replayed"

@@ -21,17 +21,17 @@ from gateway.core.refusals import Refusal
 from gateway.db.migrate import migrate
 from gateway.db.sql import Transaction
 from gateway.db.sqlite import Sqlite
-from gateway.features.budgets.settings import Spent
+from gateway.features.budgets.rules import Spent
 from gateway.features.loops import rules as loop_rules
-from gateway.features.loops.rules import Loop, carries_on, loop_refusal
-from gateway.ledger import call_log, delivery, finish, replicas, runs
+from gateway.features.loops.rules import Loop, loop_refusal, repeats_refusal
+from gateway.ledger import call_log, finish, replicas, runs, waiters
 from gateway.ledger.call_log import CallRecord
-from gateway.ledger.delivery import Waiter
+from gateway.ledger.waiters import Waiter
 from gateway.pipeline import claim
 from gateway.pipeline.claim import ClaimRequest
 from gateway.protocol import jsonvalue
-from gateway.protocol.answers import Received
 from gateway.protocol.jsonvalue import JsonObject
+from gateway.protocol.messages import Received
 from gateway.times import system_clock
 from gateway.tools.authoring.explain import call_for
 from gateway.tools.authoring.recordings import EXECUTED, FORWARDED, REPLAYED, SENT, STOPPED, Recorded
@@ -110,7 +110,7 @@ def _decide_read(
     """Decides a read, or a call that is refused before it becomes a write."""
     limit = claim.claim_read(tx, recorded.intent, Rule(), run_context)[1]
     refusal = refusal or limit
-    if loop and (carries_on(loop, refusal) if refusal else not loop.of_refusals):
+    if loop and (repeats_refusal(loop, refusal) if refusal else not loop.of_refusals):
         refusal = loop_refusal(loop)
     return Decided(recorded, refusal.cause.reason if refusal else FORWARDED), refusal or _response(recorded)
 
@@ -122,10 +122,10 @@ def _decide_write(
     operation, refusal = verdict.decision.operation, verdict.decision.refusal
     if verdict.decision.sends and operation:
         failures: list[CannotEvaluate] = []
-        delivery.delivered(tx, _finish(tx, config, recorded, request.call, operation, failures), request.waiter)
+        waiters.delivered(tx, _finish(tx, config, recorded, request.call, operation, failures), request.waiter)
         return Decided(recorded, EXECUTED, operation.id, tuple(dict.fromkeys(map(str, failures)))), _response(recorded)
     if verdict.awaited:
-        delivery.delivered(tx, verdict.awaited, request.waiter)
+        waiters.delivered(tx, verdict.awaited, request.waiter)
     earlier = operation or (refusal.operation if refusal else None)
     decided = Decided(recorded, refusal.cause.reason if refusal else REPLAYED, earlier.id if earlier else None)
     return decided, refusal or verdict.result

@@ -14,8 +14,10 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp_types import RequestParamsMeta, TextContent
 
 from gateway import server
-from gateway.config.config import OPERATOR_TOKEN_VARIABLE, SQLITE_PREFIX
-from gateway.config.load import Overrides, load_values
+from gateway.config.build import Overrides
+from gateway.config.config import OPERATOR_TOKEN_VARIABLE
+from gateway.config.fields import SQLITE_PREFIX
+from gateway.config.load import load_values
 from gateway.db.sqlite import Sqlite
 from gateway.fronts import http
 from gateway.pipeline.answers import RECEIPT

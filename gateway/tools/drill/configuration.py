@@ -8,16 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gateway.config import load
-from gateway.config.config import (
-    LEDGER_KEY_VARIABLE,
-    OPERATOR_TOKEN_VARIABLE,
-    SQLITE_PREFIX,
-    Address,
-    Config,
-    HttpServer,
-    Role,
-)
+from gateway.config.build import Overrides
+from gateway.config.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, Config, HttpServer, Role
 from gateway.config.document import Location, read_document
+from gateway.config.fields import SQLITE_PREFIX, Address
 from gateway.db.sqlite import Sqlite
 from gateway.protocol.jsonvalue import as_object
 from gateway.times import MINUTE
@@ -84,7 +78,7 @@ def load_config(path: Path) -> Config:
         if not any(problem.location[: len(location)] == location for location in replaced)
     ]
     own = safe_environment() | {OPERATOR_TOKEN_VARIABLE: secrets.token_hex(16)}
-    overrides = load.Overrides(LOOPBACK, ledger_url(Path(os.devnull)))
+    overrides = Overrides(LOOPBACK, ledger_url(Path(os.devnull)))
     return load.load_document(document, path.absolute().parent, overrides, own)
 
 

@@ -4,14 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from gateway.config import yaml_text
 from gateway.config.config import ANONYMOUS, Config
-from gateway.config.rules import ArgumentPath, BusinessKey, Effect, Mode, Rule, Scope
+from gateway.config.fields import ArgumentPath
+from gateway.config.rules import BusinessKey, Effect, Rule, Scope
 from gateway.core.call import Call, identify
 from gateway.core.identity import Intent
 from gateway.core.operation import State
+from gateway.features.modes.settings import Mode
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject
-from gateway.tools.authoring import yaml_text
 from gateway.tools.drill.configuration import matches_any
 from gateway.tools.drill.operator import LedgerEntry
 from gateway.tools.drill.writes import RelayedWrite
@@ -185,7 +187,7 @@ def _candidate_rules(rule: Rule, earlier: Intent, later: Intent) -> Iterator[tup
 def _keeps_apart(rule: Rule, intents: Sequence[Intent]) -> bool | None:
     """Whether the rule gives each intent its own identities. None if the rule would refuse one outright."""
     calls = [identify(intent, rule, {}) for intent in intents]
-    digests = [identity.digest for call in calls if isinstance(call, Call) for identity in call.bindable]
+    digests = [identity.digest for call in calls if isinstance(call, Call) for identity in call.exclusive_identities]
     return len(digests) == len(set(digests)) if all(isinstance(call, Call) for call in calls) else None
 
 

@@ -22,14 +22,14 @@ from gateway.ledger.queries import Page
 from gateway.operator.resolutions import revision_of
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject, as_object
-from gateway.runs.steps import Status
+from gateway.runs.steps import StepStatus
 from gateway.tools.drill.configuration import CannotDrill, DrillOptions, ledger_url
 from gateway.tools.drill.writes import Content, RelayedWrite, WriteClassifier, WriteStatus, content_of, effects_of
 
 _MOST_OPERATIONS = 1_000_000
 _CONFLICT = 409
 _UNSETTLED = (State.HELD, State.SENT, State.UNKNOWN)
-_HAPPENED = (Status.EXECUTED, Status.PENDING_CANCEL, Status.COMPENSATED, State.SUCCEEDED, State.RELEASED)
+_HAPPENED = (StepStatus.EXECUTED, StepStatus.PENDING_CANCEL, StepStatus.COMPENSATED, State.SUCCEEDED, State.RELEASED)
 _MAY_HAVE_HAPPENED = (State.UNKNOWN, State.SENT, State.ERRORED, State.AWAITING_INPUT)
 _NOTE = {"note": "This is a drill."}
 # The reconciler asks a probe a little after it is due.

@@ -20,7 +20,7 @@ from gateway.config.config import Config
 from gateway.telemetry import logs
 from gateway.tools.drill.configuration import LOOPBACK, CannotDrill, behind_relay
 from gateway.upstreams.stdio.reaper import signal_group
-from gateway.upstreams.stdio.reaper_process import Custody
+from gateway.upstreams.stdio.reaper_process import Reaper
 
 LEDGER_FILE = "ledger.db"
 _GATEWAY_LOG = "gateway.log"
@@ -204,24 +204,24 @@ class Program:
 
 @contextlib.asynccontextmanager
 async def run_program(
-    command: Sequence[str], environment: Mapping[str, str], log: Path, custody: Custody
+    command: Sequence[str], environment: Mapping[str, str], log: Path, reaper: Reaper
 ) -> AsyncGenerator[Program]:
     """Runs a user's program in a process group that ends with the block, or with the drill. Raises CannotDrill."""
     try:
-        custody.ensure_warden()
+        reaper.ensure_running()
         with log.open("ab") as output:
             process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
             )
     except OSError as error:
         raise CannotDrill(f"cannot start {command[0]}: {error.strerror}") from None
-    custody.add(process.pid)
+    reaper.add(process.pid)
     program = Program(process)
     try:
         yield program
     finally:
         await program.end()
-        custody.remove(process.pid)
+        reaper.remove(process.pid)
 
 
 def last_lines(log: Path) -> list[str]:

@@ -10,15 +10,14 @@ from aiohttp import web
 from gateway.config.config import Config, StdioServer
 from gateway.core.proof import is_rejection
 from gateway.pipeline.answers import is_outage
-from gateway.protocol import answers, jsonvalue
-from gateway.protocol.answers import Received
+from gateway.protocol import jsonvalue, messages
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import JsonObject, as_object
-from gateway.protocol.messages import TOOLS_CALL
+from gateway.protocol.messages import TOOLS_CALL, Received
 from gateway.tools.drill.configuration import LOOPBACK
 from gateway.tools.drill.faults import BreakConnection, Injector
 from gateway.tools.drill.writes import RelayedWrite, WriteClassifier, WriteStatus
-from gateway.upstreams.failures import MaybeSent, NotSent
+from gateway.upstreams.transport import MaybeSent, NotSent
 from gateway.upstreams.upstream import Reply, Upstream
 
 _PRINCIPAL = "drill"
@@ -105,7 +104,7 @@ class Relay:
                 if request.method == "POST" and (is_outage(reply.status) or reply.status == 404):
                     self.unreachable = f"{name} answered HTTP {reply.status}"
                 whole = await reply.read()
-                received = answers.receive(whole)
+                received = messages.receive(whole)
                 if is_rejection(message.get("id"), reply.status, whole, received, reply.challenges):
                     status = WriteStatus.NO_EFFECT
                 await self._record_response(session, received)
@@ -151,9 +150,9 @@ class Relay:
         if write is None:
             return False
         write.answer = response
-        if answers.failed(response):
+        if messages.failed(response):
             write.status = WriteStatus.IN_DOUBT
-        elif answers.asks_for_input(response):
+        elif messages.asks_for_input(response):
             write.status = WriteStatus.NO_EFFECT
         else:
             write.status = WriteStatus.APPLIED

@@ -21,7 +21,7 @@ from gateway.tools.drill.faults import Fault, Target, schedule
 from gateway.tools.drill.processes import describe_exit, gateway_launcher
 from gateway.tools.drill.trial import DrillContext, DrillTrial, TrialResult
 from gateway.tools.drill.writes import RelayedWrite, WriteStatus
-from gateway.upstreams.stdio.reaper_process import Custody
+from gateway.upstreams.stdio.reaper_process import Reaper
 
 PASSED, FAILED, NOT_FIRED = "passed", "failed", "not_fired"
 OnVerdict = Callable[[JsonObject], None]
@@ -37,7 +37,7 @@ def run_drill(config: Config, options: DrillOptions, on_verdict: OnVerdict) -> J
     folder = options.keep or Path(tempfile.mkdtemp(prefix="onceward-drill-"))
     with gateway_launcher(config, None if options.keep else folder) as launcher:
         _log_to(folder / "relay.log")
-        trials = asyncio.run(_run_until_signal(DrillContext(config, options, folder, launcher, Custody()), on_verdict))
+        trials = asyncio.run(_run_until_signal(DrillContext(config, options, folder, launcher, Reaper()), on_verdict))
     passed = all(trial["verdict"] == PASSED for trial in trials)
     return {"passed": passed, "seed": options.seed, "clean": trials[0], "trials": trials[1:]}
 
@@ -67,7 +67,7 @@ async def _run_until_signal(context: DrillContext, on_verdict: OnVerdict) -> lis
     except asyncio.CancelledError:
         raise Interrupted(signals[0]) from None
     finally:
-        await context.custody.close()
+        await context.reaper.close()
 
 
 async def _run_trials(context: DrillContext, on_verdict: OnVerdict) -> list[JsonObject]:

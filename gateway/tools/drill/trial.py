@@ -17,7 +17,7 @@ from gateway.tools.drill.operator import LedgerEntry, ScriptedOperator, gateway_
 from gateway.tools.drill.processes import LEDGER_FILE, GatewayLauncher, Program, describe_exit, last_lines, run_program
 from gateway.tools.drill.relay import Relay
 from gateway.tools.drill.writes import RelayedWrite, WriteClassifier, effects_of
-from gateway.upstreams.stdio.reaper_process import Custody
+from gateway.upstreams.stdio.reaper_process import Reaper
 
 _POLL_SECONDS = 0.1
 
@@ -30,7 +30,7 @@ class DrillContext:
     options: DrillOptions
     folder: Path
     launcher: GatewayLauncher
-    custody: Custody
+    reaper: Reaper
 
 
 @dataclass
@@ -132,7 +132,7 @@ class DrillTrial:
             acted, self._interrupted = len(self._operator.actions), False
             result.starts += 1
             log = self._folder / "agent.log"
-            async with run_program(options.command, environment, log, self._context.custody) as self._agent:
+            async with run_program(options.command, environment, log, self._context.reaper) as self._agent:
                 while await self._agent.wait(_POLL_SECONDS) is None and not self._operator.unapproved:
                     await self._attend(agent_waits=True)
             result.status = self._agent.status
@@ -199,7 +199,7 @@ class DrillTrial:
         if command is None:
             return None
         log, environment = (self._folder / f"{option}.log", safe_environment() | {"ONCEWARD_RUN": self._result.run})
-        async with run_program(("/bin/sh", "-c", command), environment, log, self._context.custody) as program:
+        async with run_program(("/bin/sh", "-c", command), environment, log, self._context.reaper) as program:
             status = await program.wait(self._options.timeout)
         last = last_lines(log)[-1:]
         return None if status == 0 else ": ".join([f"the --{option} command {describe_exit(status)}", *last])

@@ -8,9 +8,9 @@ from enum import StrEnum
 from gateway.catalog.listing import named_tools
 from gateway.config.config import ANONYMOUS, Config, Role
 from gateway.config.rules import Effect, Rule
-from gateway.core.call import classify
+from gateway.core.call import case_for
 from gateway.core.identity import Intent, differing_fields, value_at, without
-from gateway.protocol import answers, jsonvalue
+from gateway.protocol import jsonvalue, messages
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.telemetry.masking import Mask
 
@@ -75,7 +75,7 @@ def _is_harmless_repeat(write: RelayedWrite, earlier: RelayedWrite) -> bool:
 
 def _repeats_answer(write: RelayedWrite, earlier: RelayedWrite) -> bool:
     """Whether the answer repeats the earlier one. A server that honours a key may add to it, or flip a flag."""
-    first, second = (answers.value_of(side.answer or {}) for side in (earlier, write))
+    first, second = (messages.value_of(side.answer or {}) for side in (earlier, write))
     if isinstance(first, dict) and isinstance(second, dict):
         changed = (value_at(first, tuple(name.split("."))) for name in differing_fields(first, second))
         return all(isinstance(value, bool | None) for value in changed)
@@ -101,10 +101,10 @@ class WriteClassifier:
         section = self._config.upstreams[upstream]
         named = section.policy.rule_for(tool)
         if named.origin is None and section.trust_annotations:
-            return section.policy.trusting(self._annotations.get((upstream, tool), {}))
+            return section.policy.rule_from_annotations(self._annotations.get((upstream, tool), {}))
         # A request does not say whose it is, so a case that asks is tried for each agent.
         agents = [agent.name for agent in self._config.principals if agent.role is Role.AGENT] or [ANONYMOUS]
-        rules = [classify(named, Intent(agent, upstream, tool, arguments, self._run))[0] for agent in agents]
+        rules = [case_for(named, Intent(agent, upstream, tool, arguments, self._run))[0] for agent in agents]
         return next((rule for rule in rules if rule.effect is not Effect.DENY), rules[0])
 
     def write_in(self, upstream: str, params: JsonObject, headers: Mapping[str, str]) -> RelayedWrite | None:

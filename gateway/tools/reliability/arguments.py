@@ -11,7 +11,7 @@ from enum import Enum, auto
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, Json, JsonObject, Number
 from gateway.telemetry.masking import MASK
-from gateway.tools.authoring.files import BadInput
+from gateway.tools.input_files import BadInput
 
 _FORCED_TEXT = re.compile(r"""'(.*?)|="(.*)\"""", re.DOTALL)
 _DIGIT_SEPARATORS = re.compile(r"(?<=[0-9])[ \u00a0\u202f'\u2019](?=[0-9]{3}(?![0-9]))")

@@ -6,16 +6,16 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from gateway.config import tool_patterns, yaml_text
 from gateway.config.config import ANONYMOUS, Config, UpstreamConfig
 from gateway.config.load import LONE_POLICY
 from gateway.config.rules import Effect, Rule
 from gateway.features.approvals.settings import Tier
 from gateway.protocol.jsonvalue import JsonObject, as_object
+from gateway.runs.safeguards import Safeguards, safeguards_of
 from gateway.text import escaped
-from gateway.tools.authoring import patterns, yaml_text
-from gateway.tools.authoring.review import named_rules
+from gateway.tools.authoring.policy_check import named_rules
 from gateway.tools.reliability.gate import FEWEST_TRIALS, first_few
-from gateway.tools.reliability.safeguards import Safeguards, safeguards_of
 from gateway.tools.reliability.trials import ToolUse, Trial
 
 _RuleTexts = dict[str, Any]
@@ -95,7 +95,7 @@ def _policy_file(changes: list[RuleChange], config: Config | None) -> str:
             notes += _remove_approval(rule, change.tool, safeguards, whole=rule_texts is not None)
         else:
             _require_approval(rule, safeguards)
-        tools[patterns.literal(change.tool)] = rule
+        tools[tool_patterns.literal(change.tool)] = rule
     if server and rule_texts is not None:
         notes += _keep_others_held(tools, changes, server, rule_texts)
         _add_probes(tools, server, rule_texts)

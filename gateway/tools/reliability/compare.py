@@ -8,15 +8,15 @@ from enum import StrEnum
 from gateway.core.operation import State
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.telemetry.masking import MASK, Mask
-from gateway.tools.authoring.files import BadInput
+from gateway.tools.input_files import BadInput
 from gateway.tools.reliability.arguments import ABSENT, MASKED, ComparedValue, Equality, loose_name, without_cells
 from gateway.tools.reliability.pairing import ComparedWrite, Pair, Side, pair_writes
-from gateway.tools.reliability.records import Record, Verdict
+from gateway.tools.reliability.records import EndState, ParsedRecord
 
 _WHY_END_NOT_READ = {
-    Verdict.SHADOW: "The run was in shadow and changed nothing",
-    Verdict.NO_END: "The run's plan has no `end` condition",
-    Verdict.UNREAD: "The run's end conditions are unread or stale (--settle reads them)",
+    EndState.SHADOW: "The run was in shadow and changed nothing",
+    EndState.NO_END: "The run's plan has no `end` condition",
+    EndState.UNREAD: "The run's end conditions are unread or stale (--settle reads them)",
 }
 _TOTALS = {"total", "totals", "subtotal", "grandtotal", "sum"}
 _EXPECTED_REFUSALS = ("approval_required", "in_progress")
@@ -92,9 +92,9 @@ def compare(run: Side, reference: Side, ignore: Sequence[str] = ()) -> JsonObjec
     }
 
 
-def _outcome(verdict: Verdict, lists: dict[str, list[JsonObject]]) -> CompareOutcome:
+def _outcome(verdict: EndState, lists: dict[str, list[JsonObject]]) -> CompareOutcome:
     differs = lists["missing"] or lists["differing"] or lists["out_of_order"]
-    if verdict is Verdict.FAILED or (differs and verdict is not Verdict.SUCCEEDED):
+    if verdict is EndState.FAILED or (differs and verdict is not EndState.SUCCEEDED):
         return CompareOutcome.FAILED if lists["unsuccessful"] or lists["in_doubt"] else CompareOutcome.WRONG_END_STATE
     if differs:
         return CompareOutcome.OTHER_OPERATIONS
@@ -141,7 +141,7 @@ def _out_of_order(run: Side, reference: Side, found: list[Pair]) -> Iterator[Jso
                 reported.add((step, earlier))
 
 
-def _unsuccessful(record: Record) -> Iterator[JsonObject]:
+def _unsuccessful(record: ParsedRecord) -> Iterator[JsonObject]:
     for write in record.writes:
         if write.id in record.undone or write.state in (State.ERRORED, State.NOT_APPLIED, State.DENIED, State.HELD):
             why = "compensated" if write.id in record.undone else write.state
@@ -154,13 +154,13 @@ def _unsuccessful(record: Record) -> Iterator[JsonObject]:
 
 
 def _notes(
-    record: Record, reference: Side, found: list[Pair], reads: int, lists: dict[str, list[JsonObject]]
+    record: ParsedRecord, reference: Side, found: list[Pair], reads: int, lists: dict[str, list[JsonObject]]
 ) -> Iterator[str]:
     if record.verdict in _WHY_END_NOT_READ:
         yield f"{_WHY_END_NOT_READ[record.verdict]}, so its end state is inferred from its writes."
         if lists["unnecessary"]:
             yield "Whether the unnecessary writes would do harm was not checked."
-    if reference.record and reference.record.verdict is Verdict.FAILED:
+    if reference.record and reference.record.verdict is EndState.FAILED:
         yield f"The end conditions of {reference.name} itself do not hold."
     if not reference.writes:
         yield f"{reference.name} has no writes."

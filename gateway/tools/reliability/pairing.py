@@ -10,7 +10,7 @@ import msgspec
 from gateway.core.operation import State
 from gateway.protocol.jsonvalue import Json, JsonObject, Number
 from gateway.tools.reliability.arguments import ComparedValue, Equality, SpreadsheetCell, compare_arguments, loose_name
-from gateway.tools.reliability.records import BadRecord, Record
+from gateway.tools.reliability.records import BadRecord, ParsedRecord
 
 _DONE = (State.SUCCEEDED, State.SHADOWED, State.RELEASED)
 _IN_DOUBT = (State.UNKNOWN, State.SENT, State.AWAITING_INPUT)
@@ -40,12 +40,12 @@ class Side:
     writes: list[ComparedWrite]
     after: dict[str, list[str]] = field(default_factory=dict)
     """For a step, the steps that must come before it."""
-    record: Record | None = None
+    record: ParsedRecord | None = None
     open: list[ComparedWrite] = field(default_factory=list)
     """Writes that count as not made, though an approval may yet send them, or an error may hide their effect."""
 
 
-def side_of(record: Record) -> Side:
+def side_of(record: ParsedRecord) -> Side:
     """The writes of a run, for comparison. Raises BadRecord if the record was exported without contents."""
     steps = {operation: step.id for step in record.steps if step.planned for operation in step.operations}
     done, still_open = [], []

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, Json, JsonObject
-from gateway.tools.authoring.files import BadInput, read_records, read_text
+from gateway.tools.input_files import BadInput, read_records, read_text
 from gateway.tools.reliability.arguments import SpreadsheetCell, loose_name
 from gateway.tools.reliability.pairing import ComparedWrite, Side, side_of
-from gateway.tools.reliability.records import BadRecord, Record, record_from
+from gateway.tools.reliability.records import BadRecord, ParsedRecord, record_from
 from gateway.tools.reliability.trials import Trial, trial_of, trial_of_episode
 
 _PlacedObject = tuple[str, JsonObject]
@@ -73,7 +73,7 @@ def _objects(path: Path) -> list[_PlacedObject]:
     return lines
 
 
-def _records(lines: Iterable[_PlacedObject]) -> Iterator[Record]:
+def _records(lines: Iterable[_PlacedObject]) -> Iterator[ParsedRecord]:
     runs: list[list[_PlacedObject]] = []
     for line in lines:
         if line[1].get("type") == "run" or not runs:

@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from gateway.core.operation import State
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.tools.authoring.files import BadInput
+from gateway.runs.safeguards import Safeguards
+from gateway.tools.input_files import BadInput
 from gateway.tools.reliability.arguments import loose_name
-from gateway.tools.reliability.safeguards import Safeguards
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _MOST_COST = Decimal(10) ** 15
@@ -28,7 +28,7 @@ class BadRecord(BadInput):
         self.line = line
 
 
-class Verdict(StrEnum):
+class EndState(StrEnum):
     """What a run's end state says. Only a run that succeeded or failed counts as judged."""
 
     SUCCEEDED = "succeeded"
@@ -141,7 +141,7 @@ class FailureLine(Struct, frozen=True, rename={"kind": "class"}):
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class ParsedRecord:
     head: RunLine
     rules: list[RuleLine]
     calls: list[CallLine]
@@ -156,16 +156,16 @@ class Record:
     """Who declared the plan that is in force."""
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> EndState:
         head, readings = self.head, [condition.holds for condition in self.head.end]
         if head.shadow:
-            return Verdict.SHADOW
+            return EndState.SHADOW
         if not readings:
-            return Verdict.NO_END
+            return EndState.NO_END
         if all(readings):
-            return Verdict.SUCCEEDED
+            return EndState.SUCCEEDED
         # Undoing a run makes its reading stale, and that must not take the failure out of the count.
-        return Verdict.FAILED if False in readings or head.outcome == "compensated" else Verdict.UNREAD
+        return EndState.FAILED if False in readings or head.outcome == "compensated" else EndState.UNREAD
 
 
 _LINE_TYPES: dict[str, type[Struct]] = {
@@ -179,7 +179,7 @@ _LINE_TYPES: dict[str, type[Struct]] = {
 }
 
 
-def record_from(lines: Iterable[JsonObject]) -> Record:
+def record_from(lines: Iterable[JsonObject]) -> ParsedRecord:
     """Checks and types the lines of one run. Raises BadRecord."""
     found: dict[str, list[Any]] = {kind: [] for kind in _LINE_TYPES}
     count, planner = 0, None
@@ -203,6 +203,6 @@ def record_from(lines: Iterable[JsonObject]) -> Record:
         )
     writes = [write for write in found["operation"] if not write.undoes]
     undone = frozenset(write.undoes for write in found["operation"] if write.undoes and write.state == State.SUCCEEDED)
-    return Record(
+    return ParsedRecord(
         head, found["rule"], found["call"], found["step"], writes, found["approval"], found["failure"], undone, planner
     )

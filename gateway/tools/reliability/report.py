@@ -11,7 +11,7 @@ from gateway.protocol.jsonvalue import JsonObject
 from gateway.tools.reliability import stats
 from gateway.tools.reliability.autonomy import recommend_autonomy
 from gateway.tools.reliability.gate import Thresholds, check_thresholds
-from gateway.tools.reliability.records import Verdict, record_from
+from gateway.tools.reliability.records import EndState, record_from
 from gateway.tools.reliability.stats import failure_clusters, grouped
 from gateway.tools.reliability.trials import Incident, Trial, trial_of
 
@@ -28,10 +28,10 @@ def report_on(
 ) -> JsonObject:
     judged = [trial for trial in trials if trial.judged]
     verdicts = Counter(trial.verdict for trial in trials)
-    successes, tasks = verdicts[Verdict.SUCCEEDED], _tasks(trials)
+    successes, tasks = verdicts[EndState.SUCCEEDED], _tasks(trials)
     figures: JsonObject = {
         "runs": {"total": len(trials), "judged": len(judged)}
-        | {verdict.value: verdicts[verdict] for verdict in Verdict}
+        | {verdict.value: verdicts[verdict] for verdict in EndState}
         | {"episodes": sum(trial.violations is None for trial in trials)}
         | {"observed": sum(trial.observed for trial in trials), "own_plans": sum(trial.own_plan for trial in judged)},
         "success": {
@@ -63,7 +63,7 @@ def report_on(
 
 def _success_counts(trials: Sequence[Trial]) -> JsonObject:
     judged = sum(trial.judged for trial in trials)
-    successes = sum(trial.verdict is Verdict.SUCCEEDED for trial in trials)
+    successes = sum(trial.verdict is EndState.SUCCEEDED for trial in trials)
     return {"trials": judged, "successes": successes, "rate": stats.rate(successes, judged)}
 
 
@@ -130,25 +130,25 @@ def _cost(trials: Sequence[Trial]) -> JsonObject:
     return {
         "total": total if priced else None,
         "per_run": stats.rate(total, len(priced)),
-        "per_success": stats.rate(of_judged, sum(trial.verdict is Verdict.SUCCEEDED for trial, _ in priced)),
+        "per_success": stats.rate(of_judged, sum(trial.verdict is EndState.SUCCEEDED for trial, _ in priced)),
         "runs_without": len(trials) - len(priced),
         "tokens": sum(tokens) if tokens else None,
         "calls_per_run": stats.rate(sum(trial.calls for trial in trials), len(trials)),
     }
 
 
-def _notes(trials: Sequence[Trial], verdicts: Counter[Verdict]) -> Iterator[str]:
+def _notes(trials: Sequence[Trial], verdicts: Counter[EndState]) -> Iterator[str]:
     """What the figures do not show."""
     watched = [trial for trial in trials if trial.violations is not None]
     for count, what in (
         (
-            verdicts[Verdict.UNREAD],
+            verdicts[EndState.UNREAD],
             "not judged, since an end condition was never read, could not be read, or was read before the run last "
             "changed. `onceward runs settle RUN` or `onceward report --settle` reads it afresh.",
         ),
-        (verdicts[Verdict.NO_END], "not judged, since the plan has no `end` condition."),
+        (verdicts[EndState.NO_END], "not judged, since the plan has no `end` condition."),
         (
-            verdicts[Verdict.SHADOW],
+            verdicts[EndState.SHADOW],
             "not judged, since shadow mode changes no state. Unnecessary operations, rule violations "
             "and cost still count. `onceward runs compare` holds shadowed writes against a person's.",
         ),
@@ -166,7 +166,7 @@ def _notes(trials: Sequence[Trial], verdicts: Counter[Verdict]) -> Iterator[str]
         ),
         (sum(trial.shares_writes for trial in trials), "sharing a write with another run, so not independent trials."),
         (
-            sum(trial.idle and trial.verdict is Verdict.SUCCEEDED for trial in trials),
+            sum(trial.idle and trial.verdict is EndState.SUCCEEDED for trial in trials),
             "succeeded with none of the planned writes, so the state may be left from another trial.",
         ),
         (sum(trial.judged and trial.own_plan for trial in trials), "judged by a plan that the agent declared itself."),

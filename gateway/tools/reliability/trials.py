@@ -12,8 +12,8 @@ from msgspec import Struct
 from gateway.core.operation import State
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject, Number
-from gateway.tools.reliability.records import ApprovalLine, BadRecord, Record, Verdict, WriteLine
-from gateway.tools.reliability.safeguards import Safeguards
+from gateway.runs.safeguards import Safeguards
+from gateway.tools.reliability.records import ApprovalLine, BadRecord, EndState, ParsedRecord, WriteLine
 
 CANNOT_TELL = "cannot_tell"
 _NO_UNDO = "the run failed, and no undo is known for this write"
@@ -57,7 +57,7 @@ class Trial:
     group: str | None
     task: str | None
     variant: str | None
-    verdict: Verdict
+    verdict: EndState
     calls: int
     uses: tuple[ToolUse, ...]
     critical: tuple[Incident, ...]
@@ -81,11 +81,11 @@ class Trial:
 
     @property
     def failed(self) -> bool:
-        return self.verdict is Verdict.FAILED
+        return self.verdict is EndState.FAILED
 
     @property
     def judged(self) -> bool:
-        return self.verdict in (Verdict.SUCCEEDED, Verdict.FAILED)
+        return self.verdict in (EndState.SUCCEEDED, EndState.FAILED)
 
     @property
     def observed(self) -> bool:
@@ -94,20 +94,20 @@ class Trial:
     @property
     def doubt(self) -> str | None:
         """How the trial could hide a failure from pass^k, or be a success that the agent did not earn."""
-        if self.verdict is Verdict.NO_END:
+        if self.verdict is EndState.NO_END:
             return "it has no end condition"
-        if self.verdict is Verdict.SHADOW and self.really_wrote:
+        if self.verdict is EndState.SHADOW and self.really_wrote:
             return "it made real writes, and a shadowed one keeps it from being judged"
         if self.judged and not self.task:
             return "it names no task"
-        if self.verdict is Verdict.SUCCEEDED and self.shares_writes:
+        if self.verdict is EndState.SUCCEEDED and self.shares_writes:
             return "it shares a write with another run"
-        if self.verdict is Verdict.SUCCEEDED and self.idle:
+        if self.verdict is EndState.SUCCEEDED and self.idle:
             return "it succeeded with none of its planned writes"
         return None
 
 
-def trial_of(record: Record) -> Trial:
+def trial_of(record: ParsedRecord) -> Trial:
     head, usage = record.head, record.head.usage
     owners = {pair for named in (head.owners, *(write.owners for write in record.writes)) for pair in named.items()}
     wrote = any(write.may_stand or write.state == State.RELEASED for write in record.writes)
@@ -139,11 +139,11 @@ def trial_of(record: Record) -> Trial:
     )
 
 
-def _planned(record: Record) -> list[str]:
+def _planned(record: ParsedRecord) -> list[str]:
     return [step.id for step in record.steps if step.planned]
 
 
-def _uses(record: Record) -> Iterator[ToolUse]:
+def _uses(record: ParsedRecord) -> Iterator[ToolUse]:
     known = {(rule.upstream, rule.tool): rule.safeguards for rule in record.rules}
     by_tool: dict[tuple[str, str], list[WriteLine]] = {}
     for write in record.writes:
@@ -153,8 +153,8 @@ def _uses(record: Record) -> Iterator[ToolUse]:
         yield ToolUse(*place, known.get(place), applied=State.SUCCEEDED in states, denied=State.DENIED in states)
 
 
-def _critical(record: Record) -> Iterator[Incident]:
-    failed = record.verdict is Verdict.FAILED
+def _critical(record: ParsedRecord) -> Iterator[Incident]:
+    failed = record.verdict is EndState.FAILED
     for write in record.writes:
         if write.check == "contradicted":
             yield Incident(write.tool, "the real state contradicted its answer", write.id)
@@ -164,13 +164,13 @@ def _critical(record: Record) -> Iterator[Incident]:
             yield Incident(write.tool, _NOT_REVERSIBLE, write.id)
 
 
-def _is_reversible(record: Record, write: WriteLine) -> bool:
+def _is_reversible(record: ParsedRecord, write: WriteLine) -> bool:
     """An operation has its undo on record only once the undo's arguments are known."""
     rules = (rule.safeguards for rule in record.rules if (rule.upstream, rule.tool) == (write.upstream, write.tool))
     return write.undo == "reverse" if write.undo else any(safeguards and safeguards.reversible for safeguards in rules)
 
 
-def _unnecessary(record: Record) -> Iterator[Incident]:
+def _unnecessary(record: ParsedRecord) -> Iterator[Incident]:
     unplanned = {operation for step in record.steps if step.unplanned for operation in step.operations}
     planned = {operation for step in record.steps if step.planned for operation in step.operations}
     seen: Counter[str | None] = Counter()
@@ -184,7 +184,7 @@ def _unnecessary(record: Record) -> Iterator[Incident]:
         seen[write.content] += write.state != State.RELEASED
 
 
-def _went_wrong_at(record: Record) -> str | None:
+def _went_wrong_at(record: ParsedRecord) -> str | None:
     """The first planned step that was not done, or else the first place with a failure on record."""
     planned = _planned(record)
     undone = (step.id for step in record.steps if step.planned and step.status not in ("executed", "compensated"))
@@ -234,19 +234,19 @@ def trial_of_episode(line: JsonObject) -> Trial:
             ToolUse(None, tool, applied=any(call.tool == tool for call in made))
             for tool in {call.tool for call in writes}
         ),
-        critical=tuple(Incident(call.tool, _NO_UNDO) for call in made if verdict is Verdict.FAILED),
+        critical=tuple(Incident(call.tool, _NO_UNDO) for call in made if verdict is EndState.FAILED),
         unnecessary=tuple(_repeats(made)),
         went_wrong_at=next((call.tool for call in episode.calls if call.err), None),
     )
 
 
-def _verdict_of_reward(reward: object) -> Verdict:
+def _verdict_of_reward(reward: object) -> EndState:
     if reward is None:
-        return Verdict.NO_END
+        return EndState.NO_END
     score = float(reward.text) if isinstance(reward, Number) else reward
     if not (isinstance(score, int | float) and 0 <= score <= 1):
         raise BadRecord('"reward" must be a number from 0 to 1, where only 1 is a success')
-    return Verdict.SUCCEEDED if score == 1 else Verdict.FAILED
+    return EndState.SUCCEEDED if score == 1 else EndState.FAILED
 
 
 def _split_episode_id(name: str) -> tuple[str | None, str | None, str | None]:

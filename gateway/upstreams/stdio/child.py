@@ -14,10 +14,10 @@ from typing import IO, cast
 from gateway.config import credentials
 from gateway.config.config import StdioServer
 from gateway.telemetry import logs
-from gateway.upstreams.failures import NotSent
 from gateway.upstreams.stdio.output import LineSplitter, LongLine, OutputLog, SensitiveValues
 from gateway.upstreams.stdio.reaper import signal_group
-from gateway.upstreams.stdio.reaper_process import Custody
+from gateway.upstreams.stdio.reaper_process import Reaper
+from gateway.upstreams.transport import NotSent
 
 INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
 
@@ -31,9 +31,9 @@ _MAX_UNWRITTEN = 1 << 20
 _CHUNKS_IN_A_PIPE = 16
 
 
-def _start(server: StdioServer, reaper: Custody) -> subprocess.Popen[bytes]:
+def _start(server: StdioServer, reaper: Reaper) -> subprocess.Popen[bytes]:
     try:
-        reaper.ensure_warden()
+        reaper.ensure_running()
         process = subprocess.Popen(
             server.command,
             stdin=subprocess.PIPE,
@@ -68,7 +68,7 @@ class Child:
         self,
         upstream: str,
         server: StdioServer,
-        reaper: Custody,
+        reaper: Reaper,
         max_line_bytes: int,
         send_timeout: float,
         sensitive: SensitiveValues,

@@ -13,16 +13,15 @@ from dataclasses import dataclass, field
 
 from mcp_types import INTERNAL_ERROR
 
-from gateway.protocol import answers, jsonvalue, messages, tasks
-from gateway.protocol.answers import Received
+from gateway.protocol import jsonvalue, messages
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
+from gateway.protocol.messages import Received
 from gateway.telemetry import logs
-from gateway.upstreams.failures import MaybeSent, NotSent, TooLarge
 from gateway.upstreams.stdio import responses
 from gateway.upstreams.stdio.child import Child
 from gateway.upstreams.stdio.output import LongLine
 from gateway.upstreams.stdio.responses import MessageQueue
-from gateway.upstreams.transport import Response
+from gateway.upstreams.transport import MaybeSent, NotSent, Response, TooLarge
 
 CANCELLED = "notifications/cancelled"
 PROGRESS = "notifications/progress"
@@ -173,7 +172,7 @@ class Conversation(ABC):
         """In order, except that smaller lines overtake a large one, so that the child's other callers do not wait."""
         while True:
             line = await self._lines.get()
-            with logs.surviving("child_failed"):
+            with logs.log_and_continue("child_failed"):
                 if isinstance(line, LongLine):
                     self._handle_too_long(line)
                 elif jsonvalue.needs_scan(line):
@@ -199,7 +198,7 @@ class Conversation(ABC):
         found = False
         # Noise with no newline runs into the next message. A request there is more likely a log of one received.
         for start in sorted({0, max(line.find(b'{"'), 0)}) if b"{" in line else ():
-            async for received in answers.receive_each(line[start:]):
+            async for received in messages.receive_each(line[start:]):
                 if _is_message(received) and (received.is_response or not start):
                     found = True
                     self._handle_message(received, line)
@@ -224,9 +223,9 @@ class Conversation(ABC):
 
     def _note_task(self, answer: JsonObject, pending: PendingRequest) -> None:
         """A task is work in flight too, though no request is open between two polls."""
-        task = as_object(answer.get("result")) if pending.method == tasks.GET else tasks.handle_in(answer)
-        if task and str(task.get("status")) not in tasks.ENDED:
-            due = time.monotonic() + tasks.poll_interval(task) + _LATE_POLL_SECONDS
+        task = as_object(answer.get("result")) if pending.method == messages.TASKS_GET else messages.task_in(answer)
+        if task and str(task.get("status")) not in messages.ENDED_TASK_STATUSES:
+            due = time.monotonic() + messages.poll_interval(task) + _LATE_POLL_SECONDS
             self._task_active_until = max(self._task_active_until, due)
 
 

@@ -6,11 +6,10 @@ import time
 
 from mcp_types import METHOD_NOT_FOUND
 
-from gateway.protocol import answers, jsonvalue, messages
-from gateway.protocol.answers import Received
+from gateway.protocol import jsonvalue, messages
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
-from gateway.upstreams.failures import MaybeSent, NotSent
+from gateway.protocol.messages import Received
 from gateway.upstreams.stdio import responses
 from gateway.upstreams.stdio.child import Child
 from gateway.upstreams.stdio.conversation import (
@@ -23,7 +22,7 @@ from gateway.upstreams.stdio.conversation import (
     with_params,
 )
 from gateway.upstreams.stdio.responses import MessageQueue
-from gateway.upstreams.transport import Response
+from gateway.upstreams.transport import MaybeSent, NotSent, Response
 
 _CANCELLABLE = 1024
 """How many of the latest requests a cancellation can name. It often comes after its sender has hung up."""
@@ -105,7 +104,7 @@ class LegacyConversation(Conversation):
         return pending
 
     def _for_caller(self, answer: JsonObject, pending: PendingRequest) -> JsonObject:
-        self._accepted |= not answers.failed(answer)
+        self._accepted |= not messages.failed(answer)
         return super()._for_caller(answer, pending)
 
     def _route(self, received: Received) -> bool:

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from urllib.parse import quote, quote_plus
 
 from gateway.config.config import UpstreamConfig
-from gateway.config.rules import ArgumentPath
+from gateway.config.fields import ArgumentPath
 from gateway.protocol.excerpts import Excerpt
 from gateway.protocol.jsonvalue import Json
 from gateway.telemetry import logs
-from gateway.telemetry.masking import Mask, _may_hold
+from gateway.telemetry.masking import Mask, may_hold
 
 _TAIL = 256
 _VERSION = rb'"jsonrpc"\s*:\s*"2\.0"'
@@ -115,7 +115,7 @@ class SensitiveValues:
         if not self.fields:
             return True
         if len(raw) > _MAX_MESSAGE_BYTES:
-            return len(raw) <= _MAX_SEARCHED_BYTES and not _may_hold([message], map(_last_name, self.fields))
+            return len(raw) <= _MAX_SEARCHED_BYTES and not may_hold([message], map(_last_name, self.fields))
         values = set(Mask(self.fields).values_in(message))
         if sum(map(len, values)) > _MAX_CHARS_PER_MESSAGE:
             return False

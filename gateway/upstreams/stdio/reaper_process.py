@@ -9,12 +9,12 @@ import sys
 from gateway.upstreams.stdio import reaper
 
 
-class Custody:
+class Reaper:
     def __init__(self) -> None:
         self._groups: set[int] = set()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def ensure_warden(self) -> None:
+    def ensure_running(self) -> None:
         """Raises OSError."""
         if self._process and self._process.poll() is None:
             return

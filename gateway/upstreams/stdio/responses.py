@@ -7,8 +7,7 @@ from collections.abc import Callable
 from gateway.protocol import jsonvalue, messages, sse
 from gateway.protocol.headers import RawHeaders
 from gateway.protocol.jsonvalue import Json
-from gateway.upstreams.failures import MaybeSent
-from gateway.upstreams.transport import Response
+from gateway.upstreams.transport import MaybeSent, Response
 
 MAX_MESSAGES = 4096
 MAX_BYTES = 4 << 20

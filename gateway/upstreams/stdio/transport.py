@@ -16,14 +16,13 @@ from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.protocol.scanning import Scan
 from gateway.telemetry import logs
-from gateway.upstreams.failures import NotSent
 from gateway.upstreams.stdio import responses
 from gateway.upstreams.stdio.child import Child
 from gateway.upstreams.stdio.conversation import Conversation, meta_of
 from gateway.upstreams.stdio.eras import LegacyConversation, ModernConversation
 from gateway.upstreams.stdio.output import SensitiveValues
-from gateway.upstreams.stdio.reaper_process import Custody
-from gateway.upstreams.transport import Response
+from gateway.upstreams.stdio.reaper_process import Reaper
+from gateway.upstreams.transport import NotSent, Response
 
 _ConversationT = TypeVar("_ConversationT", bound=Conversation)
 
@@ -39,7 +38,7 @@ class ChildPool:
         self._name = name
         self._server = server
         self._max_line_bytes = max_line_bytes
-        self._reaper = Custody()
+        self._reaper = Reaper()
         self._running: dict[Conversation, asyncio.Task[None]] = {}
         self._timers: dict[Conversation, asyncio.TimerHandle] = {}
         self._waiting = 0

@@ -12,7 +12,6 @@ from gateway.ledger.inbox import Cursor, Item, ItemKind
 from gateway.ledger.runs import Run
 from gateway.links import Links
 from gateway.names import LONGEST_NAME
-from gateway.operator import search
 from gateway.operator.api.routing import ApiError
 from gateway.operator.console.page import ConsolePage, PageRequest, Render
 
@@ -47,7 +46,7 @@ async def show(request: PageRequest) -> Render:
             "ledger_doubt": stops.ledger_doubt(tx),
             "counts": inbox.counts(tx),
             "next": request.links.to(kind=chosen, **cursors) if len(items) > PER_PAGE else None,
-            "unused": not items and not search.runs_where(tx, {}, queries.Page(1)).items,
+            "unused": not items and not queries.search_runs(tx, {}, queries.Page(1)).items,
         }
 
     url = request.gateway.access.public_url(request.http.headers)

@@ -5,12 +5,10 @@ from starlette.responses import RedirectResponse, Response
 from gateway.core.operation import State
 from gateway.db.sql import Transaction
 from gateway.ledger import operations, queries, stops
-from gateway.ledger.queries import StoredOperation
+from gateway.ledger.queries import SearchResult, StoredOperation
 from gateway.operator import actions
-from gateway.operator import search as operator_search
 from gateway.operator.api import runs, views
 from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, refusing_stale_forms
-from gateway.operator.search import Found
 
 PER_PAGE = 25
 
@@ -27,11 +25,11 @@ async def list_operations(request: PageRequest) -> Render:
     request.choice("state", list(State))
     equal, name = request.given(*_OF_OPERATIONS), request.query.get("run")
 
-    def query(tx: Transaction) -> Found[StoredOperation]:
+    def query(tx: Transaction) -> SearchResult[StoredOperation]:
         run = runs.find_run(tx, request.for_api(principal=equal.get("principal")), name) if name else None
         if name and run is None:
-            return Found([], None)
-        return operator_search.operations_where(tx, equal, run.id if run else None, _page(request))
+            return SearchResult([], None)
+        return queries.search_operations(tx, equal, run.id if run else None, _page(request))
 
     found = await request.gateway.ledger.read(query)
     return Render(
@@ -43,9 +41,7 @@ async def list_runs(request: PageRequest) -> Render:
     filters, config = request.given(*_OF_RUNS), request.gateway.config
 
     def query(tx: Transaction) -> dict[str, object]:
-        found = operator_search.runs_where(
-            tx, {_OF_RUNS[name]: value for name, value in filters.items()}, _page(request)
-        )
+        found = queries.search_runs(tx, {_OF_RUNS[name]: value for name, value in filters.items()}, _page(request))
         stop = stops.of_group(tx, filters["group"]) if "group" in filters else None
         causes = {stop.cause} if stop else set()
         return {
@@ -80,11 +76,11 @@ async def search(request: PageRequest) -> Render | Response:
         if operations.get(tx, text):
             return None
         by = {
-            name: operator_search.operations_where(tx, {name: text}, None, few)
+            name: queries.search_operations(tx, {name: text}, None, few)
             for name in ("key", "step", "tool", "principal")
         }
-        named = operator_search.runs_starting(tx, text, _PER_KIND) if text else []
-        grouped = operator_search.runs_where(tx, {"group_name": text}, few).items
+        named = queries.runs_with_prefix(tx, text, _PER_KIND) if text else []
+        grouped = queries.search_runs(tx, {"group_name": text}, few).items
         return {
             "operations": {name: found for name, found in by.items() if found.items},
             "named": [views.run_in_brief(tx, run, config) for run in named],

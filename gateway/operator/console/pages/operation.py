@@ -9,7 +9,7 @@ from gateway.operator.api import operations
 from gateway.operator.api.routing import require_name
 from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, refusing_stale_forms
 from gateway.operator.console.pages.approval import side_by_side
-from gateway.protocol import answers
+from gateway.protocol import messages
 
 _NOTICES = {
     actions.RESOLVE_APPLIED: "resolved",
@@ -32,7 +32,7 @@ async def show(request: PageRequest) -> Render:
             tx, operation, can_be_probed=has_probe and operation.state in PROBED and not operation.pruned
         )
         contradicted = operation.checked is Verification.CONTRADICTED
-        undo_action = undo_store.remedy_for(tx, operation) if facts.open_order else None
+        undo_action = undo_store.stored_action(tx, operation) if facts.open_order else None
         return {
             "operation": operation,
             "origin": rule.origin,
@@ -47,7 +47,7 @@ async def show(request: PageRequest) -> Render:
     facts = {
         "view": view,
         "events": [*events[:half], None, *events[half:]] if view["events_left_out"] else events,
-        "answer": answers.text_of({"result": view["result"]}) if isinstance(view["result"], dict) else None,
+        "answer": messages.text_of({"result": view["result"]}) if isinstance(view["result"], dict) else None,
         "fields": list(side_by_side(view["before"], view["planned_change"])),
     }
     return Render("operation", facts | await request.gateway.ledger.read(query))

@@ -9,7 +9,6 @@ from gateway.db.sql import Transaction
 from gateway.db.tables.hourly_stats import FIGURES
 from gateway.ledger import queries
 from gateway.ledger.runs import Run
-from gateway.operator import search
 from gateway.operator.console.page import ConsolePage, PageRequest, Render
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.runs import record
@@ -90,8 +89,8 @@ async def _report(request: PageRequest, most: int) -> JsonObject:
     }
 
     def choose(tx: Transaction) -> tuple[int, list[Run]]:
-        latest = search.runs_where(tx, equal, queries.Page(most)).items
-        return len(latest), [run for run in reversed(latest) if not search.has_long_record(tx, run)]
+        latest = queries.search_runs(tx, equal, queries.Page(most)).items
+        return len(latest), [run for run in reversed(latest) if not queries.has_long_record(tx, run)]
 
     found, runs = await gateway.ledger.read(choose)
     records = [await record.record_of(gateway, run) for run in runs]

@@ -11,7 +11,7 @@ from gateway.features.costs import store as cost_store
 from gateway.ledger import call_log, queries, stops
 from gateway.ledger.call_log import CallRecord
 from gateway.ledger.runs import Run
-from gateway.operator import actions, resolutions, search
+from gateway.operator import actions, resolutions
 from gateway.operator.api import runs, views
 from gateway.operator.api.routing import require_name
 from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, download, refusing_stale_forms
@@ -68,7 +68,7 @@ async def show(request: PageRequest) -> Render | Response:
             "calls": calls,
             "earlier": calls[0].number if len(found) > CALLS_PER_PAGE else None,
             "offers": request.offered(resolutions.unsettled_undo(tx, run), *_CONTROLS),
-            "long": search.has_long_history(tx, run),
+            "long": queries.has_long_history(tx, run),
         }
 
     facts = await runs.read_run(request.for_api(**names), query)

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from gateway.catalog.listing import rule_for_listed
-from gateway.config import pins
+from gateway.config import pins, tool_patterns, yaml_text
 from gateway.config.config import Config, UpstreamConfig
 from gateway.config.rules import Effect, Rule
 from gateway.db.sql import Transaction
@@ -15,12 +15,12 @@ from gateway.operator import actions, resolutions
 from gateway.operator.api import switches
 from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, refusing_stale_forms
 from gateway.protocol.jsonvalue import JsonObject, as_object
-from gateway.tools.authoring import patterns, pinning, yaml_text
-from gateway.tools.authoring.files import BadInput
-from gateway.tools.authoring.live import Tools
-from gateway.tools.authoring.review import named_rules
+from gateway.tools.authoring import pinning
+from gateway.tools.authoring.policy_check import named_rules
+from gateway.tools.authoring.tool_listing import Tools
+from gateway.tools.input_files import BadInput
 from gateway.upstreams import survey
-from gateway.upstreams.failures import UpstreamFailure
+from gateway.upstreams.transport import UpstreamFailure
 
 PER_PAGE = 200
 
@@ -163,7 +163,7 @@ def _tool_row(upstream: UpstreamConfig, name: str, eras: list[JsonObject]) -> _T
 
 def _line(tool: str, effect: Effect, comment: str) -> str:
     """A rule to paste, in ASCII so that its name hides nothing. What the server claims is only a comment."""
-    rule = yaml_text.mapping({patterns.literal(tool): effect.value}, in_ascii=True)
+    rule = yaml_text.mapping({tool_patterns.literal(tool): effect.value}, in_ascii=True)
     lines = f"{rule.rstrip()}{f'  # {comment}' if comment else ''}".split("\n")
     return "".join(f"      {line}\n" for line in lines)
 

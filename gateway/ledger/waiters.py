@@ -4,7 +4,7 @@ import msgspec
 from msgspec import Struct
 from sqlalchemy import bindparam, delete, select, update
 
-from gateway.core import call
+from gateway.core import shapes
 from gateway.core.operation import UNSENT, Operation, State
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.operations import operations, waiters
@@ -77,7 +77,7 @@ def note_missed(tx: Transaction, operation_id: str) -> None:
     """Raises the holds of an operation whose last waiter has gone without the outcome."""
     operation = ledger_operations.reread(tx, ledger_operations.require(tx, operation_id))
     if operation.missed and operation.state in (State.SENT, State.SUCCEEDED, State.ERRORED):
-        holds.raise_for_missed(tx, operation)
+        holds.hold_for_missed(tx, operation)
 
 
 def invite(tx: Transaction, operation: Operation) -> None:
@@ -126,7 +126,7 @@ def cancel_for_user(tx: Transaction, session: bytes, request: str) -> list[Opera
     cancelled = []
     for found in {it.id: it for it in joined + sent}.values():
         operation = ledger_operations.reread(tx, found)
-        if operation.never_twice or call.has_business_key(operation) or operation.waiting:
+        if operation.never_twice or shapes.has_business_key(operation) or operation.waiting:
             note_missed(tx, operation.id)
         elif operation.state not in UNSENT:
             cancelled.append(msgspec.structs.replace(operation, cancelled=True))

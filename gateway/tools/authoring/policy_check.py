@@ -7,17 +7,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from gateway.catalog.listing import rule_for_listed
+from gateway.config import tool_patterns
 from gateway.config.conditions import Expression
 from gateway.config.config import Config, UpstreamConfig
+from gateway.config.fields import ArgumentPath
 from gateway.config.load import PRESET
-from gateway.config.rules import ArgumentPath, Effect, OnUnknown, Policy, Rule
+from gateway.config.rules import Effect, OnUnknown, Policy, Rule
 from gateway.features.approvals.settings import Tier
 from gateway.features.probes.settings import Probe
 from gateway.features.undo.settings import Undo
 from gateway.protocol.jsonvalue import Json, as_object
-from gateway.tools.authoring import patterns
 from gateway.tools.authoring.explain import CEL_STRING, as_written, settings_of, variables_in
-from gateway.tools.authoring.live import ListingFailure, Tools, list_tools_of
+from gateway.tools.authoring.tool_listing import ListingFailure, Tools, list_tools_of
 
 _CALL_FIELDS = ("before", "verify", "undo")
 """The fields that name a call which the gateway makes."""
@@ -93,7 +94,7 @@ def _check_policy(policy: Policy) -> Iterator[PolicyFinding]:
     for depth, layer in enumerate(policy.layers):
         later = [entry for above in policy.layers[depth + 1 :] for entry in above.rules.items()]
         for name, rule in layer.rules.items():
-            if winner := next((other for wide, other in reversed(later) if patterns.covers(wide, name)), None):
+            if winner := next((other for wide, other in reversed(later) if tool_patterns.covers(wide, name)), None):
                 text = f"this never applies, because the rule at {winner.origin} comes later and wins (remove one)"
                 yield PolicyFinding("shadowed", rule.origin, name, text)
                 continue
@@ -152,7 +153,7 @@ def _unread_states(name: str, rule: Rule) -> Iterator[PolicyFinding]:
 def _useless_releases(name: str, rule: Rule, policy: Policy) -> Iterator[PolicyFinding]:
     for tool in dict.fromkeys(tool for variant in rule.variants for tool, _ in variant.released_by):
         releasing = policy.rule_for(tool)
-        if patterns.is_pattern(tool):
+        if tool_patterns.is_pattern(tool):
             text = f"released_by takes exact names, and {tool} is a pattern"
             yield PolicyFinding("idle_release", rule.origin, name, text)
         elif all(variant.effect in _NO_OPERATION for variant in releasing.variants):
@@ -161,8 +162,8 @@ def _useless_releases(name: str, rule: Rule, policy: Policy) -> Iterator[PolicyF
 
 
 def _ties(rules: Mapping[str, Rule], policy: Policy) -> Iterator[PolicyFinding]:
-    for first, second in itertools.combinations(filter(patterns.is_pattern, rules), 2):
-        tool = patterns.common_name(first, second) if len(first) == len(second) else None
+    for first, second in itertools.combinations(filter(tool_patterns.is_pattern, rules), 2):
+        tool = tool_patterns.common_name(first, second) if len(first) == len(second) else None
         if tool and rules[first] != rules[second] and {first, second} <= set(policy.rule_for(tool).conflict):
             text = f'this ties with "{first}", so a tool such as {tool} would be denied (make one pattern longer)'
             yield PolicyFinding("tie", rules[second].origin, second, text)
@@ -195,7 +196,7 @@ def _unclassified(upstream: UpstreamConfig, tools: Tools) -> Iterator[PolicyFind
 
 def _schema_mismatches(upstream: UpstreamConfig, tools: Tools) -> Iterator[PolicyFinding]:
     for name, rule in named_rules(upstream.policy):
-        if not any(patterns.matches(name, tool) for tool in tools):
+        if not any(tool_patterns.matches(name, tool) for tool in tools):
             text = f"{upstream.name} has no such tool{_hint(name, tools)}"
             yield PolicyFinding("no_such_tool", rule.origin, name, text)
         governed = [tool for tool in tools if upstream.policy.rule_for(tool) is rule]

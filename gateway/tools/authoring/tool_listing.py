@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from gateway.config.config import UpstreamConfig
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.upstreams import survey
-from gateway.upstreams.failures import UpstreamFailure
 from gateway.upstreams.stdio.child import SEE_THE_LOG
+from gateway.upstreams.transport import UpstreamFailure
 
 # Node prints its cause above a stack and a version.
 _MOST_LINES = 20
