@@ -70,7 +70,7 @@ async def test_stop_holds_while_another_run_is_being_stopped(gateways, upstream,
     agent, real = await gateways.start("look: read"), stops.blocking_read
     await agent.call("look", run="r")
     await agent.act("/v1/runs/r/stop")
-    monkeypatch.setattr(stops, "over_read", lambda tx, run: agent.gateway.run_cache.invalidate() or real(tx, run))
+    monkeypatch.setattr(stops, "blocking_read", lambda tx, run: agent.gateway.run_cache.invalidate() or real(tx, run))
 
     assert ((await agent.call("look", run="r")).verdict, upstream.count("look")) == ("run_stopped", 1)
 
@@ -90,7 +90,7 @@ async def test_known_stop_holds_during_an_outage(gateways, upstream, monkeypatch
     await agent.call("look", run="r")
     await agent.act("/v1/runs/r/stop")
     await agent.call("look", run="r")
-    monkeypatch.setattr(stops, "over_read", unavailable)
+    monkeypatch.setattr(stops, "blocking_read", unavailable)
     agent.gateway.run_cache.invalidate()
 
     answers = await asyncio.gather(*(agent.call("look", run="r") for _ in range(2)))

@@ -68,7 +68,7 @@ run_traces = Table(
     sqlite_with_rowid=False,
 )
 
-# Recent spans with usage. gateway.features.costs.rules.UsageSpan and gateway.features.costs.span_store.Kept explain the columns.
+# Recent spans with usage. The costs feature explains the columns, at UsageSpan and Kept.
 spans = Table(
     "spans",
     metadata,
