@@ -73,4 +73,4 @@ async def _serve(
             loop.remove_reader(stop_fd)
         else:
             loop.add_signal_handler(signal.SIGINT, gateway.hurry)
-        logs.info("stopping", writes_in_flight=len(gateway.flights))
+        logs.info("stopping", writes_in_flight=len(gateway.writes_in_flight))

@@ -4,14 +4,12 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
 import uvicorn
-from starlette.responses import PlainTextResponse
-from starlette.types import Receive, Scope, Send
 
 from gateway.auth.authentication import Authenticator
 from gateway.auth.operator_token import with_an_operator
@@ -167,19 +165,10 @@ async def _serving(gateway: Gateway, monitor: Monitor, listener: socket.socket) 
     gateway.listening_at = Address(gateway.config.listen.host, listener.getsockname()[1]).url(gateway.config.scheme)
     routes, tls = api_app.build(gateway, monitor), gateway.config.tls
 
-    def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        if {b"content-length", b"transfer-encoding"} <= dict(scope["headers"]).keys():
-            # A proxy in front might end the body elsewhere than h11 does.
-            refusal = PlainTextResponse("the request is not valid HTTP/1.1", 400, {"connection": "close"})
-            return refusal(scope, receive, send)
-        if scope["path"] == http.PATH or scope["path"].startswith(f"{http.PATH}/"):
-            return http.serve(gateway, scope, receive, send)
-        return routes(scope, receive, send)
-
     open_connections: set[http.Connection] = set()
     logging.getLogger("uvicorn.error").addFilter(_is_not_about_upgrades)
     options = uvicorn.Config(
-        app,
+        partial(http.route, gateway, routes),
         http=cast(type[asyncio.Protocol], partial(http.Connection, open_connections)),
         h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
         interface="asgi3",

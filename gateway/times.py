@@ -1,7 +1,8 @@
-"""Times and durations. Inside the gateway both are whole milliseconds."""
+"""Times and durations, which are whole milliseconds inside the gateway, and ids that sort by time."""
 
 import contextlib
 import functools
+import os
 import re
 import sys
 import time
@@ -9,6 +10,22 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
+
+_CROCKFORD = b"0123456789ABCDEFGHJKMNPQRSTVWXYZ" * 8
+"""A digit for each byte."""
+
+
+def new_id(prefix: str, now: int | None = None) -> str:
+    """A prefixed ULID, so that ids sort by age. Where that order decides something, give the ledger's time."""
+    high, low = divmod(system_clock() if now is None else now, 1024)
+    digits = _digits_of(high) + bytes(divmod(low, 32)) + os.urandom(16)
+    return f"{prefix}_{digits.translate(_CROCKFORD).decode()}"
+
+
+@functools.lru_cache(1)
+def _digits_of(number: int) -> bytes:
+    return bytes(number >> shift & 31 for shift in range(35, -1, -5))
+
 
 Clock = Callable[[], int]
 

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 
 from gateway.auth.jwts import BadToken, IssuerUnavailable, Verifier
 from gateway.config.config import ANONYMOUS, JWT_PREFIX, Config, Principal, Role, is_loopback
-from gateway.names import checked_name
+from gateway.protocol.messages import checked_name
 
 
 @dataclass(frozen=True, slots=True)

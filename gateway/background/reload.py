@@ -84,7 +84,7 @@ async def _apply(gateway: Gateway, new: Config) -> None:
     gateway.config, gateway.access, gateway.upstreams, gateway.catalogs = new, access, upstreams, {}
     if (old.principals, old.jwt, old.allow_anonymous) != (new.principals, new.jwt, new.allow_anonymous):
         # Streams never end by themselves, so close them. Callers who are still allowed open them again.
-        for caller in gateway.callers - gateway.calling:
+        for caller in gateway.clients - gateway.clients_in_tool_call:
             caller.dismiss()
     if retired:
         gateway.spawn(_retire(gateway, retired))
@@ -103,11 +103,11 @@ def _connection_for(gateway: Gateway, new: Config, wanted: UpstreamConfig) -> Up
 async def _retire(gateway: Gateway, upstreams: list[Upstream]) -> None:
     """Closes replaced upstreams, once the calls that began on them and those calls' writes have ended."""
     try:
-        calling = set(gateway.calling)
-        while calling := calling & gateway.calling:
+        calling = set(gateway.clients_in_tool_call)
+        while calling := calling & gateway.clients_in_tool_call:
             await asyncio.sleep(POLL_SECONDS)
-        flights = set(gateway.flights)
-        while flights := flights & gateway.flights.keys():
+        flights = set(gateway.writes_in_flight)
+        while flights := flights & gateway.writes_in_flight.keys():
             await asyncio.sleep(POLL_SECONDS)
         await gateway.sessions.close(upstreams)
     finally:

@@ -21,7 +21,7 @@ from gateway.links import Links
 from gateway.pipeline.gateway import Gateway
 from gateway.telemetry import logs
 from gateway.times import HOUR, MINUTE, SECOND, format_time
-from gateway.upstreams.http import system_trust
+from gateway.upstreams.upstream import system_trust
 
 POLL_SECONDS = 0.5
 _TIMEOUT_SECONDS = 10

@@ -41,7 +41,7 @@ def _is_time(value: str) -> bool:
 
 
 def _explains(error: ValidationError, wording: str, text: str) -> bool:
-    """`wording` is the name of an `sdk_errors.Wording`."""
+    """`wording` is the name of a `core.outcome.Wording`."""
     if wording == "BINDING_OR_HANDLER":
         return error.validator in ("required", "type") and len(error.path) < 2 and _no_server_takes(error)
     # The Python SDK's low-level server quotes jsonschema.

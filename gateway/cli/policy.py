@@ -104,8 +104,8 @@ def explain(
     """Show the rule that a call falls under, and what makes another call the same operation."""
     from gateway.config.load import load_rules
     from gateway.core.identity import Intent
-    from gateway.names import checked_name
     from gateway.protocol import jsonvalue
+    from gateway.protocol.messages import checked_name
     from gateway.tools.authoring import explain as authoring_explain
 
     try:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from gateway.config import fields, locations
-from gateway.config.caller_headers import HeaderRules
 from gateway.config.config import (
     ANONYMOUS,
     COMMAND_LINE,
@@ -36,6 +35,7 @@ from gateway.config.sections import ConfigFile, GrantFields, PolicyFile, RuleSec
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import Allowance, Sum
 from gateway.features.costs.settings import Price, Prices
+from gateway.protocol.headers import HeaderRules
 from gateway.times import MINUTE, SECOND
 
 PolicyFiles = dict[str, tuple[Document, PolicyFile]]

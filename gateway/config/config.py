@@ -11,13 +11,13 @@ from typing import Annotated, NamedTuple
 from pydantic import AfterValidator
 
 from gateway.config import fields
-from gateway.config.caller_headers import HeaderRules
 from gateway.config.fields import Address, ArgumentPath, Choice, Section
 from gateway.config.rules import DIGEST_FORMATS, Policy, Rule, settings_digest
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import Allowance, Budget
 from gateway.features.loops.settings import LoopRule
 from gateway.features.modes.settings import Mode
+from gateway.protocol.headers import HeaderRules
 from gateway.protocol.messages import DEEPEST
 
 

@@ -2,7 +2,9 @@
 
 import dataclasses
 import fnmatch
+import functools
 import hashlib
+import json
 import re
 import string
 from collections.abc import Collection, Mapping, Sequence
@@ -310,3 +312,13 @@ def _digest_text(value: object, formats: Mapping[type, str]) -> str:
         if setting.compare and setting.name not in named and getattr(value, setting.name) != default:
             added[setting.name] = getattr(value, setting.name)
     return template.format_map(named) + (text(sorted(added.items())) if added else "")
+
+
+def shape_of(rule: Rule) -> str:
+    return _spelled(rule.effect, rule.ignore, rule.key)
+
+
+@functools.lru_cache(4096)
+def _spelled(effect: Effect, ignore: tuple[tuple[str, ...], ...], key: BusinessKey | None) -> str:
+    parts = [part.source if isinstance(part, Expression) else part for part in key.parts] if key else []
+    return json.dumps([effect, ignore, [key.name, parts] if key else None], separators=(",", ":"))

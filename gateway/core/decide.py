@@ -10,11 +10,11 @@ Invariants. After each come the rules that tests/simulator/sabotage.py breaks on
    (key-ignores-content)
 3. Written before sent. The claim commits before the write leaves, under a lease that still holds, and the outcome
    commits before a client hears it. pipeline/claim.py and send.py. (lease-is-not-checked, answer-before-commit)
-4. Only proof frees a write. An error, a crash or a silent probe is a doubt. core/outcome.py, core/proof.py and
+4. Only proof frees a write. An error, a crash or a silent probe is a doubt. core/outcome.py, pipeline/proofs.py and
    features/probes/rules.py. (error-means-not-applied, recovery-says-not-applied, absent-is-trusted-at-once,
    stale-probe-is-trusted, failed-probe-means-absent)
 5. An outcome stands. Each move is guarded by the operation's revision, so a late answer overwrites no decision.
-   ledger/operations.py and finish.py. (stale-owner-overwrites)
+   ledger/operations.py and outcomes.py. (stale-owner-overwrites)
 6. A write that the table sends must still pass the checks. pipeline/checks.py. (budget-is-not-checked,
    approval-is-not-awaited)
 7. Everything ends. No claim, waiter or open question stays for good. (doubtful-claim-is-kept, waiter-never-leaves,
@@ -27,12 +27,11 @@ from enum import Enum, StrEnum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.config.caller_headers import Use
 from gateway.config.rules import Effect, OnRepeat, OnUnknown
-from gateway.core.call import Call, Leg
-from gateway.core.identity import Identity, IdentityKind
+from gateway.core.identity import Call, Identity, IdentityKind, Leg
 from gateway.core.operation import Operation, State, Verification
 from gateway.core.refusals import Cause, Refusal
+from gateway.protocol.headers import Use
 from gateway.times import DAY, MINUTE
 
 MISSED_ANSWER_WAITS = DAY

@@ -103,6 +103,7 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
     """The replica that made the latest attempt. None once an operator or a probe has decided in its place."""
     attempt: str
     sent_at: int
+    """Like `first_sent_at`, set from the start, even for an operation that is held or shadowed."""
     fallback: State
     """The state to go back to if the latest attempt turns out to have had no effect."""
     session: bytes
@@ -138,6 +139,16 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
     @property
     def never_twice(self) -> bool:
         return self.effect is Effect.ONCE or any(name is not None for name in (self.key, self.step, self.undoes))
+
+    @property
+    def has_business_key(self) -> bool:
+        _effect, _ignore, key = msgspec.json.decode(self.shape)
+        return key is not None
+
+    @property
+    def outlives_its_rule(self) -> bool:
+        """Whether, while open, it must still stop retries after its rule is edited. Others are harmless to repeat."""
+        return self.state not in UNSENT and (self.never_twice or self.has_business_key)
 
     @property
     def may_settle(self) -> bool:

@@ -282,6 +282,7 @@ class Refusal:
     operation: Operation | None = None
     detail: str = ""
     retry_after: int | None = None
+    """In seconds."""
     limit: str | None = None
     """The budget or cap that the call would pass, of which operators are told."""
 

@@ -4,22 +4,12 @@ import dataclasses
 import functools
 import json
 
-from gateway.config.conditions import ON_CALL, CannotEvaluate, Expression, compile_expression
-from gateway.config.rules import BusinessKey, Effect, Rule
+from gateway.config.conditions import ON_CALL, CannotEvaluate, compile_expression
+from gateway.config.rules import BusinessKey, Effect, Rule, shape_of
 from gateway.core import identity
 from gateway.core.identity import Alias, Intent, MissingKeyPart
-from gateway.core.operation import UNSENT, Operation
+from gateway.core.operation import Operation
 from gateway.protocol.jsonvalue import JsonObject
-
-
-def shape_of(rule: Rule) -> str:
-    return _spelled(rule.effect, rule.ignore, rule.key)
-
-
-@functools.lru_cache(4096)
-def _spelled(effect: Effect, ignore: tuple[tuple[str, ...], ...], key: BusinessKey | None) -> str:
-    parts = [part.source if isinstance(part, Expression) else part for part in key.parts] if key else []
-    return json.dumps([effect, ignore, [key.name, parts] if key else None], separators=(",", ":"))
 
 
 @functools.lru_cache(4096)
@@ -35,15 +25,6 @@ def _rule_of(shape: str) -> Rule:
     return dataclasses.replace(rule, key=BusinessKey(tuple(compiled), name))
 
 
-def has_business_key(operation: Operation) -> bool:
-    return _rule_of(operation.shape).key is not None
-
-
-def outlives_its_rule(operation: Operation) -> bool:
-    """Whether an open operation must still stop its retries after its rule is edited. Others are harmless to repeat."""
-    return operation.state not in UNSENT and (operation.never_twice or has_business_key(operation))
-
-
 def rule_changed(named: Rule, earlier: Operation, arguments: JsonObject, run: str | None) -> bool:
     """Whether today's rule would identify the earlier call differently than its own rule did."""
     try:
@@ -53,7 +34,7 @@ def rule_changed(named: Rule, earlier: Operation, arguments: JsonObject, run: st
 
 
 def may_meet(intent: Intent, rule: Rule, earlier: Operation) -> bool:
-    return earlier.principal == intent.owner or rule.key is not None or has_business_key(earlier)
+    return earlier.principal == intent.owner or rule.key is not None or earlier.has_business_key
 
 
 def same_content(intent: Intent, rule: Rule, earlier: Operation, arguments: JsonObject) -> bool:

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, cast
 
 import h11
 from mcp_types import INVALID_REQUEST
-from starlette.types import Receive, Scope, Send
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gateway.auth.authentication import Denied
@@ -48,10 +49,20 @@ CONNECTION_KEY = "onceward.connection"
 _READER, _SENDER, _NEXT_REQUEST = "did not read its answer", "did not finish its request", "sent no request"
 
 
+def route(gateway: Gateway, other_routes: ASGIApp, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+    if {b"content-length", b"transfer-encoding"} <= dict(scope["headers"]).keys():
+        # A proxy in front might end the body elsewhere than h11 does.
+        refusal = PlainTextResponse("the request is not valid HTTP/1.1", 400, {"connection": "close"})
+        return refusal(scope, receive, send)
+    if scope["path"] == PATH or scope["path"].startswith(f"{PATH}/"):
+        return serve(gateway, scope, receive, send)
+    return other_routes(scope, receive, send)
+
+
 async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
     connection: Connection = scope["state"][CONNECTION_KEY]
     client = HttpClient(receive, send, connection)
-    gateway.callers.add(client)
+    gateway.clients.add(client)
     connection.on_hangup.add(client.hang_up)
     try:
         await handle(gateway, await _accept(gateway, scope, client), client)
@@ -62,7 +73,7 @@ async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) ->
             logs.info("rejected", status=rejection.status, cause=str(rejection))
         await client.send_message(jsonvalue.encode(rejection.response), rejection.status, rejection.headers)
     finally:
-        gateway.callers.discard(client)
+        gateway.clients.discard(client)
         connection.on_hangup.discard(client.hang_up)
         if client.streaming:
             await client.end_stream()

@@ -5,15 +5,13 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from gateway.config.rules import Rule
-from gateway.core.call import RunContext
 from gateway.core.decide import Decision
-from gateway.core.identity import Intent
+from gateway.core.identity import Intent, RunContext
 from gateway.db.sql import Transaction
 from gateway.features.approvals.settings import Tier
-from gateway.features.budgets.rules import Spent
 from gateway.features.loops.rules import Loop
 from gateway.features.probes.rules import NO_PREFLIGHT, Preflight
-from gateway.ledger.runs import Run
+from gateway.ledger.runs import Run, Spent
 
 
 class CallKind(Enum):

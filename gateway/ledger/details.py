@@ -70,7 +70,7 @@ def details_of(tx: Transaction, operation_id: str) -> OperationDetails:
         operation.upstream,
         operation.tool,
         arguments or {},
-        run.name if run.named else None,
+        run.given_name,
         operation.key,
         operation.step,
         operation.undoes,

@@ -6,21 +6,19 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 from sqlalchemy import and_, bindparam, exists, not_, or_, select, text, union_all, update
 
-from gateway.config.caller_headers import Use
 from gateway.config.rules import Effect
-from gateway.core import call, shapes
-from gateway.core import call as core_call
-from gateway.core.call import Call
+from gateway.core import shapes
 from gateway.core.decide import MISSED_ANSWER_WAITS, Action, Decision, History, Match, by_table, guard, match
-from gateway.core.identity import Identity, IdentityKind, step
+from gateway.core.identity import Call, Identity, IdentityKind, may_be_callers, step
 from gateway.core.operation import Operation, State
 from gateway.db.sql import Raced, Statement, Transaction, inserting
 from gateway.db.tables.operations import SERVER, identities, memberships
 from gateway.db.tables.operations import holds as holds_table
 from gateway.db.tables.operations import operations as operations_table
 from gateway.db.tables.runs import runs
-from gateway.ledger import holds, operations
+from gateway.ledger import operations
 from gateway.ledger.operations import Payload
+from gateway.protocol.headers import Use
 
 _WITH_RUN = select(*operations.COLUMNS, runs.c.name, runs.c.named).select_from(operations_table.join(runs))
 # The two stretches of the index on either side of this call's own shape. Usually both are empty.
@@ -132,7 +130,9 @@ _ASKING = Statement(
     )
 )
 _HELD_BY = select(*operations.COLUMNS).select_from(holds_table.join(operations_table))
-_HOLDING = Statement(union_all(*(_HELD_BY.where(holds_table.c.scope == bindparam(name)) for name in holds.SCOPES)))
+_HOLDING = Statement(
+    union_all(*(_HELD_BY.where(holds_table.c.scope == bindparam(name)) for name in operations.HOLD_SCOPES))
+)
 _GATING = Statement(
     select(*operations.COLUMNS)
     .where(text("gate"), operations_table.c.run == bindparam("run"))
@@ -158,26 +158,22 @@ def find(tx: Transaction, call: Call, run: str, arrived: int | None) -> tuple[Ca
     """What the table says of the call, or else of the first of its aliases that meets an earlier operation."""
     history = look_up(tx, call, run, arrived)
     matched = match(call, history)
-    for alias in () if _meets(matched) else call.aliases:
+    for alias in () if matched.subject else call.aliases:
         found = _claimable(alias, look_up(tx, alias, run, arrived))
         decision = match(alias, found)
         # An operation in doubt holds its content under any key.
         in_doubt = (it for it in holding(tx, alias, run) if it.content == alias.content)
-        held = guard(alias, (it for it in in_doubt if core_call.may_be_callers(alias.intent, it)))
-        if _meets(decision) or (matched.sends and (held or not decision.sends)):
+        held = guard(alias, (it for it in in_doubt if may_be_callers(alias.intent, it)))
+        if decision.subject or (matched.sends and (held or not decision.sends)):
             return alias, found, decision
     return call, history, matched
 
 
-def _meets(decision: Decision) -> bool:
-    return decision.operation is not None or (decision.refusal is not None and decision.refusal.operation is not None)
-
-
 def _claimable(alias: Call, history: History) -> History:
     def ours(matches: Sequence[Match]) -> list[Match]:
-        return [found for found in matches if call.may_be_callers(alias.intent, found.operation)]
+        return [found for found in matches if may_be_callers(alias.intent, found.operation)]
 
-    asking = [operation for operation in history.asking if call.may_be_callers(alias.intent, operation)]
+    asking = [operation for operation in history.asking if may_be_callers(alias.intent, operation)]
     bound = ours(history.bound)
     foreign = frozenset(found.identity.digest for found in history.bound if found not in bound)
     return replace(
@@ -232,7 +228,10 @@ def gating(tx: Transaction, run: str) -> Operation | None:
 
 def holding(tx: Transaction, call: Call, run: str) -> list[Operation]:
     """The operations whose holds cover this call, the oldest first."""
-    return [operations.from_row(row) for row in sorted(tx.rows(_HOLDING, **holds.scopes_covering(call, run)), key=_ID)]
+    return [
+        operations.from_row(row)
+        for row in sorted(tx.rows(_HOLDING, **operations.hold_scopes_covering(call, run)), key=_ID)
+    ]
 
 
 def bind(tx: Transaction, call: Call, history: History, operation: Operation, wanted: list[Identity]) -> None:

@@ -1,4 +1,7 @@
-"""Reads and changes an operation, its place in runs, and its payloads. Every change of state goes through `move`."""
+"""Reads and changes an operation, with its place in runs, its payloads, and its holds on other calls.
+
+Every change of state goes through `move`. A `once` operation holds calls back while it is unknown or missed.
+"""
 
 import contextlib
 import functools
@@ -13,15 +16,14 @@ import msgspec
 from sqlalchemy import bindparam, delete, exists, select, union_all, update
 
 from gateway.config.config import Topic
-from gateway.core import shapes
-from gateway.core.identity import digest
+from gateway.config.rules import Effect, OnUnknown
+from gateway.core.identity import Call, digest
 from gateway.core.operation import MOVES, PROBED, Operation, State
 from gateway.db.database import LedgerUnavailable
 from gateway.db.sql import Keyring, Raced, Row, Statement, Transaction, inserting
-from gateway.db.tables.operations import SERVER, events, memberships, operations, payloads, waiters
-from gateway.db.tables.runs import runs
-from gateway.ledger import holds, identity_transfer, outbox, schedule
-from gateway.ledger import runs as ledger_runs
+from gateway.db.tables.operations import SERVER, events, holds, memberships, operations, payloads, waiters
+from gateway.db.tables.runs import runs as runs_table
+from gateway.ledger import identity_transfer, outbox, runs, schedule
 from gateway.protocol import jsonvalue, packing
 from gateway.protocol.jsonvalue import JsonDocument, JsonObject
 from gateway.protocol.large import LargeObject
@@ -43,7 +45,9 @@ _AMEND = Statement(
 )
 _EVENT = inserting(events, without="id")
 _RECOUNT = Statement(
-    update(runs).where(runs.c.id == bindparam("run")).values(writes=runs.c.writes + bindparam("change"))
+    update(runs_table)
+    .where(runs_table.c.id == bindparam("run"))
+    .values(writes=runs_table.c.writes + bindparam("change"))
 )
 
 
@@ -71,7 +75,7 @@ def open_columns(operation: Operation) -> dict[str, bytes | None]:
     """Returns the columns that are set only while the operation is open, which keeps their indexes small."""
     if not operation.open:
         return {"open_content": None, "open_shape": None}
-    outlives = shapes.outlives_its_rule(operation)
+    outlives = operation.outlives_its_rule
     return {
         "open_content": operation.content,
         "open_shape": shape_key(operation.server, operation.tool, operation.shape) if outlives else None,
@@ -118,12 +122,12 @@ def move(
         raise Raced
     add_event(tx, new, event, actor=actor, note=note or new.detail)
     if state is State.UNKNOWN:
-        holds.hold_for_unknown(tx, new)
+        hold_for_unknown(tx, new)
     elif state in _NO_EFFECT_LEFT:
-        holds.lift(tx, new)
+        lift_holds(tx, new)
     if state is State.NOT_APPLIED and old.state is not State.HELD:
         tx.run(_RECOUNT, run=new.run, change=-1)
-        ledger_runs.refund_meters(tx, new.id)
+        runs.refund_meters(tx, new.id)
         identity_transfer.transfer(tx, new)
     elif old.state is State.NOT_APPLIED:
         tx.run(_RECOUNT, run=new.run, change=1)
@@ -204,7 +208,7 @@ def add_to_run(tx: Transaction, operation: Operation, run: str, step: str | None
         return False
     tx.run(_ADD_MEMBER, run=run, operation=operation.id, step=step, fence=None)
     if operation.state is State.UNKNOWN:
-        holds.hold_for_unknown(tx, operation)
+        hold_for_unknown(tx, operation)
     return True
 
 
@@ -407,3 +411,55 @@ def decode_payload(
         cause = "it was changed" if sealed_by in keys.names else "its key is not here"
         logs.warning("payload_unreadable", operation=operation.id, payload=kind, cause=cause)
     return None if data is None else unpack_payload(data, operation.id, tx)
+
+
+HOLD_SCOPES = ("content", "whole_run", "tool_in_run")
+
+_RUN_IDS_OF = Statement(select(memberships.c.run).where(memberships.c.operation == bindparam("operation")))
+_HOLDS_OF = Statement(select(holds.c.scope).where(holds.c.operation == bindparam("operation")))
+_ADD_HOLD = inserting(holds)
+_LIFT_HOLDS = Statement(delete(holds).where(holds.c.operation == bindparam("operation")))
+
+
+def _run_scope(run: str) -> bytes:
+    return run.encode()
+
+
+def _tool_scope(run: str, server: str, tool: str) -> bytes:
+    return f"{run}/{server}/{tool}".encode()
+
+
+def hold_scopes_covering(call: Call, run: str) -> dict[str, bytes | None]:
+    """The scopes in which a hold stops this call. A key of any kind shows that it is not a reworded retry."""
+    if call.intent.undoes:
+        # A doubt about one write must not keep the others from being undone.
+        return {"content": call.content, "whole_run": None, "tool_in_run": None}
+    keyless = call.inferred and call.business is None
+    tool = _tool_scope(run, call.intent.server_id, call.intent.tool) if keyless else None
+    return {"content": call.content, "whole_run": _run_scope(run), "tool_in_run": tool}
+
+
+def hold_for_unknown(tx: Transaction, operation: Operation) -> None:
+    if operation.effect is not Effect.ONCE:
+        return
+    lift_holds(tx, operation)
+    tx.run(_ADD_HOLD, scope=operation.content, operation=operation.id)
+    for (run,) in tx.rows(_RUN_IDS_OF, operation=operation.id):
+        if operation.on_unknown is OnUnknown.HOLD_RUN:
+            tx.run(_ADD_HOLD, scope=_run_scope(run), operation=operation.id)
+        elif operation.on_unknown is OnUnknown.HOLD_TOOL:
+            tx.run(_ADD_HOLD, scope=_tool_scope(run, operation.server, operation.tool), operation=operation.id)
+
+
+def hold_for_missed(tx: Transaction, operation: Operation) -> None:
+    """Holds the tool in the operation's runs, since a caller that gave up may send the call again in other words."""
+    if operation.effect is not Effect.ONCE or operation.undoes or operation.on_unknown is OnUnknown.CONTINUE:
+        return
+    raised = {bytes(scope) for (scope,) in tx.rows(_HOLDS_OF, operation=operation.id)}
+    for (run,) in tx.rows(_RUN_IDS_OF, operation=operation.id):
+        if (scope := _tool_scope(run, operation.server, operation.tool)) not in raised:
+            tx.run(_ADD_HOLD, scope=scope, operation=operation.id)
+
+
+def lift_holds(tx: Transaction, operation: Operation) -> None:
+    tx.run(_LIFT_HOLDS, operation=operation.id)

@@ -12,8 +12,8 @@ from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.gateways import notices
 from gateway.ledger import runs
 from gateway.ledger.runs import Run
-from gateway.names import new_id
 from gateway.protocol.jsonvalue import Json
+from gateway.times import new_id
 
 LOCK = b"notices"
 AT_ONCE = 16

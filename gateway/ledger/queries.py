@@ -8,7 +8,6 @@ from sqlalchemy import ColumnElement, Select, Table, bindparam, select
 
 from gateway.core.operation import Operation, State, Verification
 from gateway.db.sql import Row, Statement, Transaction
-from gateway.db.tables import operations as tables_operations
 from gateway.db.tables.operations import events, memberships
 from gateway.db.tables.operations import operations as operations_table
 from gateway.db.tables.runs import calls
@@ -161,7 +160,7 @@ def search_operations(
     tx: Transaction, equal: dict[str, str], run: str | None, page: Page
 ) -> SearchResult[StoredOperation]:
     """Newest first. `equal` maps columns to values, and `run` is a run's id."""
-    indexed, others = _split_filters(tables_operations.operations, equal, () if run else _OPERATION_INDEXES)
+    indexed, others = _split_filters(operations_table, equal, () if run else _OPERATION_INDEXES)
     return _search(tx, operations_in(run), indexed, others, page, lambda stored: stored.operation.id)
 
 

@@ -9,13 +9,49 @@ from msgspec.structs import asdict, replace
 from sqlalchemy import bindparam, delete, select, update
 
 from gateway import amounts
-from gateway.core.call import UNNAMED, UNNAMED_RUN_IDLE, RunContext
-from gateway.core.identity import digest
+from gateway.core.identity import UNNAMED, UNNAMED_RUN_IDLE, RunContext, digest
 from gateway.db.sql import Locks, Row, Statement, Transaction, inserting
 from gateway.db.tables.runs import charges, meters, run_events, run_marks, runs
-from gateway.features.budgets.rules import Spent
 from gateway.features.budgets.settings import UNLIMITED, Allowance, Budget
-from gateway.names import new_id
+from gateway.times import new_id
+
+BYTES_PER_TOKEN = 4
+
+
+class Spent(Struct, frozen=True, gc=False):
+    """What a run has used, or what one call adds to that."""
+
+    turns: int = 0
+    calls: int = 0
+    writes: int = 0
+    traffic: int = 0
+    """Bytes of tool calls and answers."""
+    reports: int = 0
+    reported_tokens: int = 0
+    unpriced: int = 0
+    """Reports whose model has no price, and which `cost` therefore leaves out."""
+    cost: Decimal = amounts.ZERO
+
+    @property
+    def estimated(self) -> bool:
+        return self.reports == 0
+
+    @property
+    def tokens(self) -> int:
+        return -(-self.traffic // BYTES_PER_TOKEN) if self.estimated else self.reported_tokens
+
+    def plus(self, more: "Spent") -> "Spent":
+        return Spent(
+            self.turns + more.turns,
+            self.calls + more.calls,
+            self.writes + more.writes,
+            self.traffic + more.traffic,
+            self.reports + more.reports,
+            min(self.reported_tokens + more.reported_tokens, 2**62),
+            self.unpriced + more.unpriced,
+            amounts.EXACT.add(self.cost, more.cost) if more.cost else self.cost,
+        )
+
 
 _COUNTERS = [name for name in Spent.__struct_fields__ if name != "cost"]
 _FACTS = ("id", "principal", "name", "named", "group_name", "started_at", "seen_at", "raised", "cost")
@@ -67,12 +103,20 @@ class Run(Struct, frozen=True, gc=False):
     def budget(self, allowance: Allowance) -> Budget:
         return allowance.run if self.raised is UNLIMITED else allowance.run.overlaid(self.raised)
 
+    def has_limits(self, allowance: Allowance) -> bool:
+        return bool(allowance.run.given or allowance.principal.given or self.raised.given)
+
+    @property
+    def given_name(self) -> str | None:
+        """The name that the caller gave the run, if any."""
+        return self.name if self.named else None
+
     def has_ended(self, now: int) -> bool:
         return not self.named and now - self.seen_at >= UNNAMED_RUN_IDLE
 
     @property
     def lock(self) -> bytes:
-        return lock_name(self.principal, self.name if self.named else None)
+        return lock_name(self.principal, self.given_name)
 
 
 def from_row(row: Row) -> Run:
@@ -142,6 +186,21 @@ def _create(tx: Transaction, run_context: RunContext) -> Run:
     return run
 
 
+def cost_of(tx: Transaction, run: Run, run_context: RunContext, *, free: bool = False, writes: int = 0) -> Spent:
+    if run_context.counted:
+        return Spent(writes=writes)
+    if free:
+        return Spent(writes=writes, traffic=run_context.traffic)
+    new_turn = run_context.turn is None or not has_mark(tx, run, turn_mark(run_context.turn))
+    return Spent(turns=int(new_turn), calls=1, writes=writes, traffic=run_context.traffic)
+
+
+def spend(tx: Transaction, run: Run, run_context: RunContext, cost: Spent) -> Run:
+    if cost.turns and run_context.turn is not None:
+        mark(tx, run, turn_mark(run_context.turn))
+    return add(tx, run, cost, run_context.allowance)
+
+
 def add(tx: Transaction, run: Run, more: Spent, allowance: Allowance) -> Run:
     """Adds to what a locked run and its principal have spent. Writes are charged to the meters separately."""
     before, after = run.spent, run.spent.plus(more)
@@ -165,6 +224,10 @@ def save_flags(tx: Transaction, run: Run) -> Run:
 
 def raise_limits(tx: Transaction, run: Run, limits: Budget) -> None:
     tx.run(_RAISE, run=run.id, raised=json.dumps(run.raised.overlaid(limits).given, default=str))
+
+
+def turn_mark(turn: str) -> str:
+    return f"turn/{turn}"
 
 
 def has_mark(tx: Transaction, run: Run, mark: str) -> bool:
@@ -218,8 +281,6 @@ _TAKE_CHARGES = Statement(
 
 def principal_meters(principal: str, allowance: Allowance) -> dict[str, bytes]:
     """Returns the scope of each limit that the principal has. A scope names both a meter and its lock."""
-    if allowance.principal is UNLIMITED:
-        return {}
     return {name: _meter_scope(principal, name) for name in allowance.principal.given}
 
 

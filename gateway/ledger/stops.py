@@ -19,14 +19,14 @@ CONTRADICTION = "contradiction/"
 LEDGER_IN_DOUBT = "ledger_in_doubt"
 FAILOVER = "failover"
 
-ALL_WRITES = _SWITCH = "writes/"
+ALL_WRITES = "writes/"
 """The scope of a stop on all writes. Followed by an upstream's name, the scope of a stop on writes to that upstream."""
 _GATEWAY = "onceward"
 _GROUP = "group/"
 _SCOPES = ("run", "group", "upstream", "all")
 # For IN, SQLite would build a table at each call.
 _IN_SCOPES = Statement(union_all(*(select(stops).where(stops.c.scope == bindparam(name)) for name in _SCOPES)))
-_SWITCHES = Statement(select(stops).where(stops.c.scope.like(f"{_SWITCH}%")).order_by(stops.c.scope))
+_SWITCHES = Statement(select(stops).where(stops.c.scope.like(f"{ALL_WRITES}%")).order_by(stops.c.scope))
 _ADD = inserting(stops)
 _LIFT = Statement(delete(stops).where(stops.c.scope == bindparam("scope"), stops.c.cause == bindparam("cause")))
 
@@ -42,7 +42,7 @@ class Stop:
 
     @property
     def upstream(self) -> str | None:
-        return self.scope.removeprefix(_SWITCH) or None if self.scope.startswith(_SWITCH) else None
+        return self.scope.removeprefix(ALL_WRITES) or None if self.scope.startswith(ALL_WRITES) else None
 
     @property
     def refusal(self) -> Refusal:
@@ -55,7 +55,7 @@ class Stop:
             return Refusal(Cause.LEDGER_UNAVAILABLE)
         if self.cause != BY_OPERATOR:
             return Refusal(Cause.CONTRADICTED, detail=self.note or "")
-        what = {_SWITCH: "all writes"}.get(
+        what = {ALL_WRITES: "all writes"}.get(
             self.scope, "this run's group" if self.scope.startswith(_GROUP) else "this run"
         )
         what = f"all writes to {self.upstream}" if self.upstream else what
@@ -71,8 +71,8 @@ def _applying_to(tx: Transaction, run: Run | None, upstream: str | None) -> list
     scopes = (
         run and run.id,
         run and run.group and _GROUP + run.group,
-        upstream and _SWITCH + upstream,
-        upstream and _SWITCH,
+        upstream and ALL_WRITES + upstream,
+        upstream and ALL_WRITES,
     )
     return sorted(starmap(Stop, tx.rows(_IN_SCOPES, **dict(zip(_SCOPES, scopes, strict=True)))), key=_precedence)
 
@@ -135,8 +135,8 @@ def halt(tx: Transaction, run_id: str, cause: str, actor: str | None, note: str 
     _put(tx, run_id, cause, actor, note)
 
 
-def lift(tx: Transaction, run_id: str, cause: str) -> None:
-    tx.run(_LIFT, scope=run_id, cause=cause)
+def lift(tx: Transaction, scope: str, cause: str) -> None:
+    tx.run(_LIFT, scope=scope, cause=cause)
 
 
 def switch_group(tx: Transaction, group: str, actor: str, note: str | None, *, stopped: bool) -> None:
@@ -152,7 +152,7 @@ def switch_group(tx: Transaction, group: str, actor: str, note: str | None, *, s
 
 def switch(tx: Transaction, upstream: str | None, actor: str, note: str | None, *, stopped: bool) -> None:
     """Stops or resumes writes to one upstream, or to all if `upstream` is None."""
-    scope = _SWITCH + (upstream or "")
+    scope = ALL_WRITES + (upstream or "")
     tx.lock([scope.encode()])
     kind = "writes_stopped" if stopped else "writes_resumed"
     runs.add_event(tx, None, kind, actor=actor, subject=upstream, note=note)

@@ -14,7 +14,7 @@ from gateway.features.approvals import store as approval_store
 from gateway.features.undo import store as undo_store
 from gateway.features.undo.settings import UndoKind
 from gateway.features.undo.store import UndoStatus
-from gateway.ledger import finish, holds, operations, stops
+from gateway.ledger import operations, outcomes, stops
 from gateway.ledger.runs import Run
 from gateway.operator import actions
 from gateway.operator.actions import ApprovalFacts, OperationFacts, OperatorAction
@@ -65,9 +65,9 @@ def resolve(tx: Transaction, operation: Operation, *, applied: bool, actor: str,
     if action.is_needless(facts):
         return current
     require_allowed(action, facts)
-    finish.lift_halts(tx, current)
+    outcomes.lift_halts(tx, current)
     if current.landed_late and not applied:
-        holds.lift(tx, current)
+        operations.lift_holds(tx, current)
         operations.add_event(tx, current, "resolved", actor=actor, note=note)
         return operations.amend(tx, current, accepted_by=actor)
     state = State.SUCCEEDED if applied else State.NOT_APPLIED
@@ -83,7 +83,7 @@ def release(tx: Transaction, operation: Operation, *, actor: str, note: str | No
     if actions.RELEASE.is_needless(facts := facts_of(tx, current)):
         return current
     require_allowed(actions.RELEASE, facts)
-    finish.lift_halts(tx, current)
+    outcomes.lift_halts(tx, current)
     if facts.open_order:
         undo_store.close(tx, facts.open_order, actor)
     return operations.move(tx, current, State.RELEASED, "released", actor=actor, note=note, accepted_by=actor)
@@ -99,7 +99,7 @@ def accept(tx: Transaction, operation: Operation, *, actor: str, note: str | Non
         undo_store.close(tx, order, actor)
         if order.kind is UndoKind.REVERSE and current.state is State.SUCCEEDED:
             current = operations.move(tx, current, State.RELEASED, "released", actor=actor, detail="undone by hand")
-    finish.lift_halts(tx, current)
+    outcomes.lift_halts(tx, current)
     operations.add_event(tx, current, "accepted", actor=actor, note=note)
     return operations.amend(tx, current, accepted_by=actor, gate=False, due_at=None)
 

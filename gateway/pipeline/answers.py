@@ -8,9 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.config.rules import Effect
-from gateway.core.call import Call
 from gateway.core.decide import Action
-from gateway.core.identity import differing_fields, without
+from gateway.core.identity import Call, differing_fields, without
 from gateway.core.operation import Operation, State, Verification
 from gateway.core.refusals import CONFLICTS, Cause, Refusal, how_to_release
 from gateway.features.modes.actions import shadow_result
@@ -35,7 +34,7 @@ _MOST_FIELDS = 10
 
 
 class Answer(Struct, frozen=True):
-    """What a client is to be told: a JSON-RPC response, a refusal that `rendered` makes one of, or plain text."""
+    """What a client is to be told: a JSON-RPC response, a refusal that `rendered` turns into one, or plain text."""
 
     response: JsonObject | None = None
     receipt: JsonObject = {}
@@ -49,11 +48,6 @@ class Answer(Struct, frozen=True):
     """The response that is being replayed, before any note."""
     known_retry: bool = False
     """The client is owed the first answer's structure, unchanged."""
-
-
-def is_outage(status: int) -> bool:
-    """Statuses that are about the gateway's own standing with the upstream. Clients would misread them, or die."""
-    return status in (401, 403, 407, 429) or status >= 500 or 300 <= status < 400
 
 
 async def send_answer(gateway: Gateway, request: Request, client: Client, answer: Answer) -> None:

@@ -3,8 +3,7 @@
 from gateway.catalog import cache
 from gateway.config.config import Principal
 from gateway.config.rules import Effect
-from gateway.core.call import RunContext, case_for, identify
-from gateway.core.identity import Intent
+from gateway.core.identity import Intent, RunContext, case_for, identify
 from gateway.core.operation import Operation
 from gateway.core.refusals import Cause, Refusal
 from gateway.features.modes.settings import Mode

@@ -6,8 +6,8 @@ A check reads the ledger and never writes to it. It is a function of a CheckCont
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gateway.core.call import not_allowed
 from gateway.core.decide import Action, Decision
+from gateway.core.identity import not_allowed
 from gateway.core.refusals import Refusal
 from gateway.features.approvals import checks as approvals
 from gateway.features.budgets import checks as budgets

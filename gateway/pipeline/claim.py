@@ -9,11 +9,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.config.caller_headers import Use
 from gateway.config.rules import Effect, Rule
-from gateway.core.call import Call, RunContext, with_intent
 from gateway.core.decide import Action, Decision, History, guard, refuse, resend_objection
-from gateway.core.identity import Intent, content_of
+from gateway.core.identity import Call, Intent, RunContext, content_of, with_intent
 from gateway.core.operation import Operation, State, Verification
 from gateway.core.refusals import CONFLICTS, Cause, Refusal
 from gateway.db import clock
@@ -24,7 +22,6 @@ from gateway.features.approvals import store as approval_store
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets import rules as budget_rules
 from gateway.features.budgets import store as budget_store
-from gateway.features.budgets.rules import Spent
 from gateway.features.loops.rules import Loop
 from gateway.features.modes import rules as mode_rules
 from gateway.features.modes import store as mode_store
@@ -34,18 +31,18 @@ from gateway.features.plans.settings import Condition
 from gateway.features.probes import actions as probe_actions
 from gateway.features.probes import store as probe_store
 from gateway.features.probes.rules import NO_PREFLIGHT, Preflight
-from gateway.ledger import finish, identity_transfer, matching, operations, runs, waiters
+from gateway.ledger import identity_transfer, matching, operations, outcomes, runs
 from gateway.ledger.check_context import CallKind, CheckContext
 from gateway.ledger.operations import Payload
-from gateway.ledger.runs import Run
-from gateway.ledger.waiters import Waiter
-from gateway.names import new_id
+from gateway.ledger.outcomes import Waiter
+from gateway.ledger.runs import Run, Spent
 from gateway.pipeline.checks import run_checks
-from gateway.pipeline.gateway import Gateway
+from gateway.pipeline.gateway import Gateway, record_usage
 from gateway.pipeline.request import Client, Request, deadline_in
-from gateway.pipeline.run_cache import with_usage
 from gateway.protocol import jsonvalue
+from gateway.protocol.headers import Use
 from gateway.protocol.jsonvalue import JsonObject
+from gateway.times import new_id
 
 _PAUSES = (0.002, 0.005, 0.01, 0.02, 0.05, *[0.1] * 10, *[0.25] * 48)
 """Longer in all than a lease, after which a dead replica's clients count as gone."""
@@ -62,16 +59,16 @@ class ClaimRequest(Struct, frozen=True, gc=False):
     run_context: RunContext
     waiter: Waiter
     term: int = 0
-    """Of the lease under which it is made."""
+    """The term of the replica's lease when the claim is made."""
     trace_id: str | None = None
     span_id: str | None = None
     hindrance: Refusal | None = None
-    """Why it cannot be sent now. It can still be joined or replayed."""
+    """Why the call cannot be sent now. It can still be joined or replayed."""
     loop: Loop | None = None
     ceiling: Tier | None = None
     reason: str | None = None
     only: str | None = None
-    """The held operation that it must turn out to be. Otherwise nothing is done."""
+    """The id of the held operation to send. If the call matches any other, it is refused."""
     arrived: int | None = None
     """When the call was first decided, if this is not the first time."""
     preflight: Preflight = NO_PREFLIGHT
@@ -90,7 +87,7 @@ class Claim(Struct, frozen=True, gc=False):
     decision: Decision
     request: ClaimRequest
     call: Call
-    """As it was decided: in shadow if its run is, and with the arguments of the operation that it is."""
+    """The call as decided: shadowed if its run is, and with the first send's arguments for a resend or a held call."""
     run: str
     at: int
     awaited: Operation | None = None
@@ -154,9 +151,9 @@ def claim_read(
 
     A further leg is free only if `budget_store.expect_leg` announced it.
     """
-    run = with_usage(tx, runs.enter(tx, run_context), run_context)
+    run = record_usage(tx, runs.enter(tx, run_context), run_context)
     free = leg is not None and budget_store.take_leg(tx, run, leg)
-    cost = budget_store.cost_of(tx, run, run_context, free=free)
+    cost = runs.cost_of(tx, run, run_context, free=free)
     context = CheckContext(tx, CallKind.READ, intent, rule, run, run_context, cost, not free, Decision(Action.SEND))
     decision = run_checks(context)
     return run.name, decision.refusal, _count(replace(context, has_limits=True), decision)[1]
@@ -181,7 +178,7 @@ def _find_and_decide(tx: Transaction, request: ClaimRequest, run: Run) -> tuple[
     tx.lock(() if call is request.call else _locks_of(call))
     found, history, decision = matching.find(tx, call, run.id, request.arrived)
     if request.probed_at is not None:
-        if probed := probe_store.after_probe(tx, found, decision, request.probed_at):
+        if probed := probe_store.apply_probe_answer(tx, found, decision, request.probed_at):
             decision = probed
         else:
             found, history, decision = matching.find(tx, call, run.id, request.arrived)
@@ -236,10 +233,11 @@ def _needed_first(tx: Transaction, request: ClaimRequest, run: Run, decision: De
 def _check_context(
     tx: Transaction, request: ClaimRequest, call: Call, run: Run, decision: Decision, held_back: Decision | None
 ) -> CheckContext:
+    """Counts the call's reported usage, uses up an invited retry, and returns what the checks are given."""
     run_context, action = request.run_context, decision.action
-    run = with_usage(tx, run, run_context)
+    run = record_usage(tx, run, run_context)
     retries = decision.operation if action is not Action.RESEND and not run_context.counted else None
-    free = action is Action.CONTINUE or (retries is not None and waiters.accept_invitation(tx, retries))
+    free = action is Action.CONTINUE or (retries is not None and outcomes.accept_invitation(tx, retries))
     return CheckContext(
         tx,
         (_UNDO_KINDS if call.intent.undoes else _KINDS).get(action, CallKind.DUPLICATE),
@@ -247,8 +245,8 @@ def _check_context(
         call.rule,
         run,
         run_context,
-        budget_store.cost_of(tx, run, run_context, free=free, writes=int(action is Action.SEND)),
-        budget_store.has_limits(run, run_context.allowance),
+        runs.cost_of(tx, run, run_context, free=free, writes=int(action is Action.SEND)),
+        run.has_limits(run_context.allowance),
         decision,
         call.content,
         held_back,
@@ -259,18 +257,18 @@ def _check_context(
     )
 
 
-def _count(call: CheckContext, decision: Decision) -> tuple[Run, str | None]:
+def _count(context: CheckContext, decision: Decision) -> tuple[Run, str | None]:
     """Adds the call to its run's account, unless a stop or a budget refused it. Gives the run, and any warning."""
-    tx, run_context, refusal = call.tx, call.run_context, decision.refusal
+    tx, run_context, refusal = context.tx, context.run_context, decision.refusal
     if refusal and refusal.cause.reason in _UNCOUNTED:
         if refusal.limit and not run_context.observing:
-            budget_store.record_exhausted(tx, call.run, refusal.limit)
-        return budget_store.spend(tx, call.run, run_context, Spent()), None
-    if refusal and call.kind is CallKind.READ:
-        return budget_store.spend(tx, call.run, run_context, Spent()), None
-    writes = int(decision.action is Action.SEND and call.kind is not CallKind.READ)
-    run = budget_store.spend(tx, call.run, run_context, replace(call.cost, writes=writes))
-    return run, budget_store.warning(tx, run, run_context.allowance) if call.has_limits else None
+            budget_store.record_exhausted(tx, context.run, refusal.limit)
+        return runs.spend(tx, context.run, run_context, Spent()), None
+    if refusal and context.kind is CallKind.READ:
+        return runs.spend(tx, context.run, run_context, Spent()), None
+    writes = int(decision.action is Action.SEND and context.kind is not CallKind.READ)
+    run = runs.spend(tx, context.run, run_context, replace(context.cost, writes=writes))
+    return run, budget_store.take_warning(tx, run, run_context.allowance) if context.has_limits else None
 
 
 def _record(request: ClaimRequest, context: CheckContext, call: Call, history: History, decision: Decision) -> Claim:
@@ -311,7 +309,7 @@ def _record_sent(request: ClaimRequest, context: CheckContext, call: Call, decis
         operation = operations.move(tx, earlier, State.SENT, event, actor=earlier.principal, task=None, **changes)
     if decision.action is Action.SEND:
         _charge(context, operation)
-    waiters.add(tx, operation, request.waiter)
+    outcomes.add_waiter(tx, operation, request.waiter)
     return operation
 
 
@@ -319,10 +317,18 @@ def _record_held(
     request: ClaimRequest, context: CheckContext, call: Call, earlier: Operation | None
 ) -> tuple[Operation, Decision]:
     held = earlier or _create(request, context, call, State.HELD, approval_checks.why_needed(context, "needs"))
-    news = approval_checks.ask(context, held, request.reason)
+    news = _request_approval(context, held, request.reason)
     if request.only is None:
-        waiters.invite(context.tx, held)
+        outcomes.invite(context.tx, held)
     return held, refuse(Cause.APPROVAL_REQUIRED, held, news)
+
+
+def _request_approval(context: CheckContext, held: Operation, reason: str | None) -> str:
+    """Asks a person to approve a held write. Says why an earlier request no longer counts, if so."""
+    need, plan = approval_checks.need_for(context), plan_store.of_run(context.tx, context.run)
+    assert need is not None
+    evidence = need.evidence(run=context.run.name, goal=plan.goal if plan else None, reason=reason)
+    return approval_store.ask(context.tx, held, need, evidence | {"owners": held.owners_by_role})
 
 
 def _record_duplicate(
@@ -336,7 +342,7 @@ def _record_duplicate(
         matching.bind(tx, call, history, own, call.exclusive_identities)
         joins = operations.add_to_run(tx, own, run.id, step)
         if joins and own.checked is Verification.CONTRADICTED and own.state is State.SUCCEEDED and not own.accepted_by:
-            finish.halt_for(tx, own, run.id, "a probe has contradicted the server's answer")
+            outcomes.halt_for(tx, own, run.id, "a probe has contradicted the server's answer")
     cause = decision.refusal.cause if decision.refusal else None
     another = cause in _FOR_ANOTHER_CALL and subject.content != call.content
     note = (f"{cause.reason}, for another call" if another else cause.reason) if cause else None
@@ -345,7 +351,7 @@ def _record_duplicate(
 
     awaited = subject if decision.tells_outcome and (subject.state is State.SENT or not subject.heard) else None
     if awaited:
-        waiters.add(tx, awaited, request.waiter)
+        outcomes.add_waiter(tx, awaited, request.waiter)
     # A call that differs in an unfamiliar header may be for another account, and is shown nothing of this one's.
     missed = cause is Cause.TURNED_OUT_APPLIED and not call.intent.headers.differing(subject.headers, Use.UNKNOWN)
     quotes_result = decision.action is Action.REPLAY or cause is Cause.ALREADY_APPLIED or missed
@@ -355,12 +361,14 @@ def _record_duplicate(
     return Claim(decision, request, call, run.name, tx.now, awaited, result, arguments, seen)
 
 
-def _charge(call: CheckContext, operation: Operation) -> None:
+def _charge(context: CheckContext, operation: Operation) -> None:
     """Takes a new write's share of the budgets and caps, and keeps what its preflight saw."""
-    if call.has_limits or call.rule.sums or call.intent.shadow:
-        budget_store.charge(call.tx, call.run, call.run_context.allowance, operation.id, call.intent, call.rule)
-    if call.preflight is not NO_PREFLIGHT:
-        probe_store.keep_preflight(call.tx, call.run, operation, call.preflight)
+    if context.has_limits or context.rule.sums or context.intent.shadow:
+        budget_store.charge(
+            context.tx, context.run, context.run_context.allowance, operation.id, context.intent, context.rule
+        )
+    if context.preflight is not NO_PREFLIGHT:
+        probe_store.keep_preflight(context.tx, context.run, operation, context.preflight)
 
 
 def _attempt(tx: Transaction, waiter: Waiter, fallback: State) -> dict[str, Any]:
@@ -368,19 +376,19 @@ def _attempt(tx: Transaction, waiter: Waiter, fallback: State) -> dict[str, Any]
     return sender | {"sent_at": tx.now, "fallback": fallback}
 
 
-def _terms(call: CheckContext, state: State) -> dict[str, Any]:
+def _terms(context: CheckContext, state: State) -> dict[str, Any]:
     """What an operation keeps of the rule and the run under which it is first sent."""
-    rule, plan = call.rule, plan_store.of_run(call.tx, call.run) if call.run.plan else None
+    rule, plan = context.rule, plan_store.of_run(context.tx, context.run) if context.run.plan else None
     owners = (plan.owners_by_role if plan else {}) | dict(rule.owners)
     return {
-        "run": call.run.id,
+        "run": context.run.id,
         "rule": rule.digest,
         "owners": msgspec.json.encode(owners).decode() if owners else None,
         "on_unknown": rule.on_unknown,
-        "forwarded": rule.forward_key.slot if rule.forward_key and not call.run_context.observing else None,
-        "first_sent_at": call.tx.now,
-        "probed": bool(rule.verify or rule.expect or call.intent.undoes),
-        "gate": bool(call.preflight.planned) and state is State.SENT,
+        "forwarded": rule.forward_key.slot if rule.forward_key and not context.run_context.observing else None,
+        "first_sent_at": context.tx.now,
+        "probed": bool(rule.verify or rule.expect or context.intent.undoes),
+        "gate": bool(context.preflight.planned) and state is State.SENT,
     }
 
 
@@ -462,7 +470,7 @@ class Claimant:
             claimed = await ledger.write(lambda tx: claim(tx, request), request, brief=True)
         except LedgerUnavailable as error:
             if error.in_doubt:
-                ledger.write_later(lambda tx: finish.withdraw(tx, request.waiter, request), request, retry=True)
+                ledger.write_later(lambda tx: outcomes.withdraw(tx, request.waiter, request), request, retry=True)
             raise
         if first := self._counted:
             # A call is counted, and warned, the first time that it is checked.

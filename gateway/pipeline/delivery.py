@@ -1,30 +1,34 @@
-"""Gives a tools/call its answer, and records what became of it: in the ledger, the log, the metrics and its span."""
+"""A client's side of a tools/call: waits for the outcome, gives the answer, and records what became of it."""
 
 import asyncio
+import contextlib
+from collections.abc import Callable
 from typing import Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.config.rules import Effect, Rule
-from gateway.core.call import Call, RunContext
-from gateway.core.decide import Action
-from gateway.core.identity import Intent
-from gateway.core.operation import Operation
+from gateway.core.decide import Action, Decision, lost_reply, outcome_for
+from gateway.core.identity import Call, Intent, RunContext
+from gateway.core.operation import Operation, State
+from gateway.core.outcome import Ending
 from gateway.core.refusals import Cause, Refusal
+from gateway.db.database import LedgerUnavailable
 from gateway.features.loops.rules import Loop, LoopWatch, loop_refusal, repeats_refusal
 from gateway.features.modes import rules as mode_rules
 from gateway.features.modes import store as mode_store
-from gateway.ledger import waiters
+from gateway.ledger import outcomes, queries
 from gateway.ledger.call_log import CallRecord
-from gateway.ledger.waiters import Waiter
+from gateway.ledger.outcomes import Waiter
+from gateway.ledger.queries import StoredOperation
 from gateway.pipeline import answers, notes
 from gateway.pipeline.answers import Answer
 from gateway.pipeline.claim import Claim
-from gateway.pipeline.gateway import Gateway
+from gateway.pipeline.gateway import CachedRun, Gateway
 from gateway.pipeline.request import Client, Request
-from gateway.pipeline.run_cache import CachedRun
-from gateway.protocol import jsonvalue
+from gateway.pipeline.send import LEASE_LOST, AttemptResult, Feed, RecordedResult
+from gateway.protocol import headers, jsonvalue, messages
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.protocol.messages import failed
 from gateway.telemetry import capture, logs
@@ -75,14 +79,16 @@ class WaiterRegistration:
     def delivered(self, told: Operation) -> None:
         if self._take():
             waiter = self._waiter
-            self._gateway.ledger.write_later(lambda tx: waiters.delivered(tx, told, waiter), [told.content], retry=True)
+            self._gateway.ledger.write_later(
+                lambda tx: outcomes.delivered(tx, told, waiter), [told.content], retry=True
+            )
 
     def leave(self, *, invited: bool = False) -> asyncio.Future[bool] | None:
-        """Without the outcome. The future is false if the client had cancelled already."""
+        """Records that the client left without the outcome. The future is false if it had already cancelled."""
         if (operation := self._take()) is None:
             return None
         return self._gateway.ledger.write_with_retry(
-            lambda tx: waiters.leave(tx, operation, self._waiter, invited=invited), [operation.content]
+            lambda tx: outcomes.remove_waiter(tx, operation, self._waiter, invited=invited), [operation.content]
         )
 
     def leave_soon(self) -> None:
@@ -119,13 +125,13 @@ class Delivery:
         self._record: CallRecord | None = None
 
     def __enter__(self) -> Self:
-        self._gateway.calling.add(self.client)
+        self._gateway.clients_in_tool_call.add(self.client)
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._claim:
             self.registration.leave()
-        self._gateway.calling.discard(self.client)
+        self._gateway.clients_in_tool_call.discard(self.client)
         if self._call and self._record is None:
             self._log_call(self._call, None, 0)
         self._report()
@@ -277,3 +283,154 @@ class Delivery:
         trace.span.attributes.update({f"onceward.{name}": facts[name] for name in _IN_SPAN if facts.get(name)})
         for name, value in (self._record.captured or {}).items() if self._record else ():
             trace.span.attributes[f"gen_ai.tool.call.{name}"] = jsonvalue.encode(value).decode()
+
+
+_FIRST_PAUSE_SECONDS = 0.01
+_LONGEST_PAUSE_SECONDS = 0.25
+
+
+async def wait_for_attempt(
+    gateway: Gateway, delivery: Delivery, claim: Claim, feed: Feed, deadline: float | None
+) -> Answer | None:
+    """What the sender of a write is told. None if the upstream paused its stream, for the client to resume."""
+    sent, in_progress = feed.operation, Answer(refusal=Refusal(Cause.IN_PROGRESS, feed.operation))
+    feed.on_recorded = delivery.registration.leave_soon
+    try:
+        async with delivery.client.waiting(deadline):
+            recorded = await follow_feed(delivery.client, feed, may_pause=True)
+    except TimeoutError:
+        return in_progress
+    if recorded is None:
+        delivery.registration.leave_after(feed.paused_for or 0)
+        return None
+    operation, attempt = recorded.operation, recorded.attempt
+    if attempt is None:
+        return in_progress
+    if attempt.outcome.session_gone and operation.state is State.UNKNOWN and sent.never_twice:
+        # Without a 404 the client would stay in its dead session. When it sends the call again, it meets the doubt.
+        return Answer(status=404, text=b"Session not found")
+    if operation.owner is None and _left_in_doubt(attempt, sent):
+        return await _settled_since(gateway, delivery.request, claim, operation)
+    answer = _how_it_ended(gateway, delivery, claim, operation, attempt)
+    # The ledger may have moved on since this attempt ended, to an outcome that the client has not been told.
+    return replace(answer, tells=operation) if attempt.outcome.state_of(sent) is operation.state else answer
+
+
+def _left_in_doubt(attempt: AttemptResult, sent: Operation) -> bool:
+    """A second send that is turned away says nothing about the first. A 404 is relayed, to have a session renewed."""
+    unknown = attempt.outcome.state_of(sent) is State.UNKNOWN
+    return unknown and (attempt.outcome.ending is Ending.LOST or (sent.forwarded is not None and attempt.status != 404))
+
+
+def _how_it_ended(
+    gateway: Gateway, delivery: Delivery, claim: Claim, operation: Operation, attempt: AttemptResult
+) -> Answer:
+    outcome, status, message = attempt.outcome, attempt.status, delivery.request.message
+    answered = outcome.answer is not None and outcome.answer.answers(message.id)
+    if _left_in_doubt(attempt, operation):
+        return Answer(refusal=Refusal(lost_reply(claim.call, operation, gateway.clock()), operation))
+    if outcome.answer is None and outcome.ending is not Ending.NO_EFFECT:
+        return Answer(refusal=Refusal(Cause.RESULT_TOO_LARGE, operation))
+    if outcome is LEASE_LOST:
+        return Answer(refusal=Refusal(Cause.LEDGER_UNAVAILABLE, operation))
+    if status is None or (headers.is_outage(status) and not answered):
+        return Answer(refusal=Refusal(Cause.UPSTREAM_UNAVAILABLE, operation, outcome.detail or "", attempt.retry_after))
+
+    receipt = answers.receipt("executed", operation, claim.run, operation.protected_until)
+    if claim.request.run_context.observing:
+        receipt |= {"mode": "observe"} | ({"would": delivery.would} if delivery.would else {})
+    if outcome.answer is None:
+        return Answer(None, receipt, status, attempt.headers, text=attempt.body)
+    response = answers.executed(outcome.answer.body, receipt)
+    if answered:
+        response = answers.with_contradiction(claim, response, operation)
+    if status == 200:
+        response = response | {"jsonrpc": "2.0", "id": message.id}
+    return Answer(response, receipt, 200 if headers.is_outage(status) else status, attempt.headers)
+
+
+async def _settled_since(gateway: Gateway, request: Request, claim: Claim, settled: Operation) -> Answer:
+    """The reply was lost, and a probe or an operator has since said what happened."""
+    if settled.state is State.NOT_APPLIED:
+        return Answer(refusal=Refusal(Cause.NOT_APPLIED, settled))
+    stored = None
+    with contextlib.suppress(LedgerUnavailable):
+        stored = await gateway.ledger.read_inline(lambda tx: queries.by_id(tx, settled.id))
+    if stored and stored.result:
+        # The answer has come after all.
+        receipt = answers.receipt("executed", settled, claim.run, settled.protected_until)
+        response = answers.replayed(request.message, stored.result, receipt)
+        return Answer(answers.with_contradiction(claim, response, settled), receipt, tells=settled)
+    decision = outcome_for(claim.call, replace(settled, has_result=False), gateway.clock(), repeat=False)
+    ended = replace(claim, decision=decision, awaited=settled, seen=stored.seen if stored else None)
+    return await answers.answer_for(gateway, request, ended)
+
+
+async def wait_for_joined(gateway: Gateway, delivery: Delivery, claim: Claim, deadline: float | None) -> Answer | None:
+    """The answer of the operation in flight that the call joined. None if that had no effect."""
+    request, client, joined = delivery.request, delivery.client, claim.decision.own
+
+    def has_handle(stored: StoredOperation) -> bool:
+        return stored.handle is not None and messages.accepts_task(request.message, stored.handle)
+
+    try:
+        async with client.waiting(deadline):
+            stored = await wait_until_ended(gateway, request, client, joined, has_handle)
+            ended = stored.operation
+            if ended.state is State.NOT_APPLIED:
+                left = delivery.registration.leave()
+                still_wanted = left is not None and await asyncio.shield(left)
+                # If it was cancelled while it waited, nobody would hear the outcome of sending it now.
+                return None if still_wanted else Answer(refusal=Refusal(Cause.NOT_APPLIED, ended))
+    except TimeoutError:
+        return Answer(refusal=Refusal(Cause.IN_PROGRESS, joined))
+    if ended.state is State.SENT:
+        decision, result = Decision(Action.REPLAY, ended), stored.handle
+    else:
+        decision, result = outcome_for(claim.call, ended, gateway.clock(), repeat=claim.decision.repeat), stored.result
+    finished = replace(claim, decision=decision, awaited=ended, result=result, seen=stored.seen)
+    return await answers.answer_for(gateway, request, finished)
+
+
+async def follow_feed(
+    client: Client, feed: Feed, position: int = 0, *, may_pause: bool = False
+) -> RecordedResult | None:
+    """Passes a write's stream on to the client until its outcome is recorded. None if the upstream paused it first."""
+    while True:
+        if feed.headers is not None and not client.streaming:
+            await client.open_stream(feed.headers)
+        position, events = feed.after(position)
+        if events:
+            await client.emit(events)
+        elif feed.recorded or (may_pause and feed.paused_for):
+            return feed.recorded
+        else:
+            await feed.changed()
+
+
+async def wait_until_ended(
+    gateway: Gateway,
+    request: Request,
+    client: Client,
+    operation: Operation,
+    enough: Callable[[StoredOperation], bool] | None = None,
+) -> StoredOperation:
+    """Watches the ledger until the operation is no longer in flight, or `enough` holds. It waits out an outage."""
+    pause = _FIRST_PAUSE_SECONDS
+    while True:
+        feed = gateway.writes_in_flight.get(operation.id)
+        if feed is None or feed.recorded:
+            await asyncio.sleep(pause)
+        else:
+            if feed.has_question and feed.operation.session == request.session and not request.message.modern:
+                # The call that began it has gone, and only this MCP session can give the upstream its answer.
+                await client.open_stream()
+                await client.emit(feed.after(feed.passed_on)[1])
+            await feed.changed(_LONGEST_PAUSE_SECONDS)
+            if feed.recorded is None:
+                continue
+        with contextlib.suppress(LedgerUnavailable):
+            stored = await gateway.ledger.read_inline(lambda tx: queries.by_id(tx, operation.id))
+            if stored and (stored.operation.state is not State.SENT or (enough and enough(stored))):
+                return stored
+        pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)

@@ -8,21 +8,20 @@ from msgspec.structs import replace
 
 from gateway.catalog import cache
 from gateway.config.rules import Effect, Rule
-from gateway.core.call import Call, case_for, identify
 from gateway.core.decide import Action
-from gateway.core.identity import Intent
+from gateway.core.identity import Call, Intent, case_for, identify
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import LedgerUnavailable
 from gateway.features.modes import rules as mode_rules
 from gateway.features.modes.settings import Mode
-from gateway.pipeline import mcp_sessions, send, wait
+from gateway.pipeline import mcp_sessions, send
 from gateway.pipeline.answers import Answer, answer_for, send_answer
 from gateway.pipeline.claim import Claimant
-from gateway.pipeline.delivery import Delivery, ToolCall
+from gateway.pipeline.delivery import Delivery, ToolCall, wait_for_attempt, wait_for_joined
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.read import forward_read, forward_unrecorded
 from gateway.pipeline.relay import relay, relay_listing
-from gateway.pipeline.request import Client, HungUp, Request, read_call, with_key_and_step
+from gateway.pipeline.request import Client, HungUp, Request, parse_call, with_key_and_step
 from gateway.pipeline.task_requests import about_task
 from gateway.protocol import messages
 from gateway.protocol.messages import Rejected
@@ -51,17 +50,17 @@ async def handle_call(gateway: Gateway, request: Request, client: Client) -> Non
             delivery.follow(claim)
             if claim.sends:  # The attempt belongs to the operation, and outlives the client.
                 feed = send.launch(gateway, request, claim)
-                return await delivery.give(await wait.for_attempt(gateway, delivery, claim, feed, claimant.deadline))
+                return await delivery.give(await wait_for_attempt(gateway, delivery, claim, feed, claimant.deadline))
             if claim.decision.action is not Action.JOIN:  # Replay, refuse, hold or shadow.
                 return await delivery.give(await answer_for(gateway, request, claim))
-            if joined := await wait.for_joined(gateway, delivery, claim, claimant.deadline):
+            if joined := await wait_for_joined(gateway, delivery, claim, claimant.deadline):
                 return await delivery.give(joined)
             claimant.start_again()  # The operation that it joined had no effect.
 
 
 async def classify(gateway: Gateway, request: Request) -> ToolCall:
     """Finds the call's rule and mode, and a write's identities. Raises Rejected or SessionGone."""
-    (run_context, intent), upstream = read_call(gateway.config, request), request.upstream.config
+    (run_context, intent), upstream = parse_call(gateway.config, request), request.upstream.config
     # What a principal may use is not policy, and holds in every mode.
     if not request.agent.grant.has_tool(intent.upstream, intent.tool):
         denied = Rule(Effect.DENY)

@@ -12,8 +12,8 @@ from gateway.core.decide import without_result
 from gateway.core.operation import Operation, State
 from gateway.db.database import LedgerUnavailable
 from gateway.db.sql import Transaction
-from gateway.ledger import queries, waiters
-from gateway.pipeline import answers, notes, wait
+from gateway.ledger import outcomes, queries
+from gateway.pipeline import answers, delivery, notes
 from gateway.pipeline.answers import Answer
 from gateway.pipeline.delivery import WaiterRegistration
 from gateway.pipeline.gateway import Gateway
@@ -40,8 +40,8 @@ async def cancel(gateway: Gateway, request: Request, client: Client) -> Answer |
     cancelled: list[Operation] = []
 
     def note(tx: Transaction) -> bool:
-        cancelled[:] = waiters.cancel_for_user(tx, request.session, request_id) if by_user else ()
-        return waiters.cancel(tx, request.session, request_id) or bool(cancelled)
+        cancelled[:] = outcomes.cancel_for_user(tx, request.session, request_id) if by_user else ()
+        return outcomes.cancel(tx, request.session, request_id) or bool(cancelled)
 
     if not await _noted(gateway, note):
         return await relay(gateway, request, client)
@@ -58,7 +58,7 @@ async def _stop(gateway: Gateway, request: Request, operation: Operation) -> Non
         params = request.message.params | {"requestId": jsonvalue.decode(operation.request.encode())}
         body = jsonvalue.encode(request.message.body | {"params": params})
         await _tell_upstream(request, "POST", body)
-    if (feed := gateway.flights.get(operation.id)) and feed.cancel:
+    if (feed := gateway.writes_in_flight.get(operation.id)) and feed.cancel:
         feed.cancel()
 
 
@@ -73,7 +73,9 @@ async def _tell_upstream(request: Request, method: str, body: bytes = b"") -> No
 
 async def end(gateway: Gateway, request: Request, client: Client) -> Answer | None:
     """DELETE. A server aborts the handlers of a session that ends, so it is told only once the writes have."""
-    if SESSION not in request.headers or not await _noted(gateway, lambda tx: waiters.end_session(tx, request.session)):
+    if SESSION not in request.headers or not await _noted(
+        gateway, lambda tx: outcomes.end_session(tx, request.session)
+    ):
         return await relay(gateway, request, client)
     gateway.spawn(_end_after_writes(gateway, request))
     return Answer()
@@ -90,7 +92,7 @@ async def _end_after_writes(gateway: Gateway, request: Request) -> None:
     while True:
         await asyncio.sleep(_END_POLL_SECONDS)
         with contextlib.suppress(LedgerUnavailable):
-            if not await gateway.ledger.read(lambda tx: waiters.requests_in_flight(tx, request.session)):
+            if not await gateway.ledger.read(lambda tx: outcomes.requests_in_flight(tx, request.session)):
                 break
     await _tell_upstream(request, "DELETE")
 
@@ -114,13 +116,15 @@ async def _resume(gateway: Gateway, request: Request, client: Client, operation_
     request = replace(request, message=replace(request.message, method=messages.TOOLS_CALL, **call))
     waiter = gateway.new_waiter(request)
     with WaiterRegistration(gateway, operation, waiter) as registration:
-        await gateway.ledger.write(lambda tx: waiters.add(tx, operation, waiter), [operation.content])
+        await gateway.ledger.write(lambda tx: outcomes.add_waiter(tx, operation, waiter), [operation.content])
         await client.open_stream()
         try:
             async with client.waiting(None):
-                if feed := gateway.flights.get(operation.id):
-                    await wait.follow(client, feed, position)
-                stored = await wait.until_ended(gateway, request, client, operation, lambda now: now.handle is not None)
+                if feed := gateway.writes_in_flight.get(operation.id):
+                    await delivery.follow_feed(client, feed, position)
+                stored = await delivery.wait_until_ended(
+                    gateway, request, client, operation, lambda now: now.handle is not None
+                )
         except TimeoutError:
             return
         ended, answer = stored.operation, Answer(refusal=without_result(stored.operation))

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gateway.core import proof
-from gateway.core.outcome import REFUSED_BY_SDK, Ending, Outcome
-from gateway.core.proof import Wording
+from gateway.core import outcome
+from gateway.core.outcome import REFUSED_BY_SDK, Ending, Outcome, Wording
 from gateway.pipeline.request import Request
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.headers import SESSION
@@ -58,7 +57,7 @@ async def _confirm_wording(request: Request, wording: Wording, text: str, sent: 
     """Why the call had no effect, if the server's list of tools agrees with the wording."""
     async with asyncio.timeout(_ASK_SECONDS):
         if wording is Wording.NOT_INITIALIZED:
-            refused_too = proof.says_not_initialized((await request.upstream_session.ask("tools/list", {})).body)
+            refused_too = outcome.says_not_initialized((await request.upstream_session.ask("tools/list", {})).body)
             return "the server has not initialized this MCP session" if refused_too else None
         # Asked afresh and in the caller's session, since a server can change its tools, and show each caller others.
         tools = await all_pages(partial(request.upstream_session.ask, "tools/list"))

@@ -1,12 +1,11 @@
-"""A read: counted against its run, and always forwarded."""
+"""Forwards a read unless a stop, plan, budget or loop refuses it, and handles a write while the ledger is down."""
 
 import contextlib
 
 from msgspec.structs import replace
 
 from gateway.config.rules import Effect, Rule
-from gateway.core.call import Call, identify
-from gateway.core.identity import Intent, digest, request_state_digest
+from gateway.core.identity import Call, Intent, digest, identify, request_state_digest
 from gateway.core.operation import State
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import LedgerUnavailable
@@ -71,7 +70,7 @@ async def _check_and_count(gateway: Gateway, call: ToolCall, delivery: Delivery,
     recorder, run_context, cached = gateway.call_recorder, call.run_context, delivery.cached_run
     stop = cached.stop.refusal if cached and cached.stop else None
     try:
-        if held := delivery.enforced(await _open_as_a_write(gateway, call)):
+        if held := delivery.enforced(await _refusal_for_open_write(gateway, call)):
             recorder.add(run_context, count_usage=True)
             return held
         if budgeted:
@@ -103,7 +102,7 @@ async def _claim(gateway: Gateway, call: ToolCall, delivery: Delivery) -> Refusa
     return refusal
 
 
-async def _open_as_a_write(gateway: Gateway, call: ToolCall) -> Refusal | None:
+async def _refusal_for_open_write(gateway: Gateway, call: ToolCall) -> Refusal | None:
     """Making a tool a read does not free a call to it whose outcome is still open."""
     intent = call.intent
     if not gateway.unresolved_tools or (intent.server_id, intent.tool) not in gateway.unresolved_tools:

@@ -9,10 +9,11 @@ from gateway.catalog import cache, listing
 from gateway.core.identity import task_digest
 from gateway.core.refusals import Cause, Refusal
 from gateway.ledger import task_owners
-from gateway.pipeline.answers import Answer, is_outage
+from gateway.pipeline.answers import Answer
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Client, Request, deadline_in
 from gateway.protocol import jsonvalue, messages
+from gateway.protocol.headers import is_outage
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.protocol.messages import Received, lookalike
 from gateway.telemetry import otel

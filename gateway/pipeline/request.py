@@ -9,17 +9,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.auth.authentication import Seal
-from gateway.config.caller_headers import CallerHeaders
 from gateway.config.config import Config, Principal
-from gateway.core.call import RunContext, as_named
-from gateway.core.identity import Intent, digest
+from gateway.core.identity import Intent, RunContext, as_named, digest
 from gateway.features.costs.settings import parse_usage
-from gateway.names import checked_name
 from gateway.protocol import headers as http
 from gateway.protocol import jsonvalue, messages
-from gateway.protocol.headers import RawHeaders
+from gateway.protocol.headers import CallerHeaders, RawHeaders
 from gateway.protocol.jsonvalue import Json, JsonObject
-from gateway.protocol.messages import Message
+from gateway.protocol.messages import Message, checked_name
 from gateway.telemetry import otel
 from gateway.telemetry.otel import Span, Trace
 from gateway.upstreams.sessions import UpstreamSession
@@ -40,7 +37,7 @@ class HungUp(Exception):
 
 
 class Client:
-    """Whoever waits for a request's answer. A front supplies the sending, and this base class is nobody."""
+    """Whoever waits for a request's answer. Fronts subclass this, and the base class is for calls with no client."""
 
     def __init__(self) -> None:
         self.gone = False
@@ -193,7 +190,7 @@ class Request(Struct, frozen=True):
             otel.note_response(self.trace.span, response)
 
 
-def read_call(config: Config, request: Request) -> tuple[RunContext, Intent]:
+def parse_call(config: Config, request: Request) -> tuple[RunContext, Intent]:
     """What a tools/call asks for, and what it says of its run. Raises Rejected."""
     message, upstream, trace = request.message, request.upstream.config, request.trace
     usage = message.meta.get("onceward/usage")
@@ -204,8 +201,8 @@ def read_call(config: Config, request: Request) -> tuple[RunContext, Intent]:
         context = RunContext(
             principal=request.principal,
             run=run,
-            group=_named(request, "group"),
-            turn=_named(request, "turn"),
+            group=_meta_or_header(request, "group"),
+            turn=_meta_or_header(request, "turn"),
             usage=None if usage is None else parse_usage(usage),
             traffic=len(message.raw),
             lane=request.session.hex() if own_lane else "",
@@ -238,21 +235,21 @@ def with_key_and_step(request: Request, intent: Intent) -> Intent:
     if header and len(header) > 2 and header[0] == header[-1] == '"':
         header = header[1:-1]
     try:
-        key = _first(
+        key = _first_given_name(
             ("onceward/key", request.message.meta.get("onceward/key")),
             ("the Idempotency-Key header", header),
             ("params.idempotencyKey", request.message.params.get("idempotencyKey")),
         )
-        return replace(intent, key=key, step=_named(request, "step"))
+        return replace(intent, key=key, step=_meta_or_header(request, "step"))
     except ValueError as error:
         raise request.message.invalid(str(error)) from None
 
 
-def _first(*sources: tuple[str, Json]) -> str | None:
+def _first_given_name(*sources: tuple[str, Json]) -> str | None:
     return next((checked_name(value, where) for where, value in sources if value is not None), None)
 
 
-def _named(request: Request, what: str) -> str | None:
+def _meta_or_header(request: Request, what: str) -> str | None:
     if (value := request.message.meta.get(f"onceward/{what}")) is not None:
         return checked_name(value, f"onceward/{what}")
     # Templated configs leave a header empty where its variable is not set.
@@ -261,11 +258,13 @@ def _named(request: Request, what: str) -> str | None:
 
 
 def _named_run(request: Request) -> str | None:
-    if run := request.agent.run or _named(request, "run"):
+    if run := request.agent.run or _meta_or_header(request, "run"):
         return run
     query = parse_qs(request.query.decode("latin-1")) if request.query else {}
     baggage = _run_in_baggage(request.message.meta.get("baggage")) or _run_in_baggage(request.headers.get("baggage"))
-    return _first(("?run=", query["run"][0] if "run" in query else None), ("onceward.run in baggage", baggage))
+    return _first_given_name(
+        ("?run=", query["run"][0] if "run" in query else None), ("onceward.run in baggage", baggage)
+    )
 
 
 def _run_in_baggage(baggage: Json) -> str | None:
@@ -282,4 +281,4 @@ def _chat(request: Request) -> str | None:
     """The client's conversation. A Codex subagent has a `threadId` of its own, and its parent's `sessionId`."""
     meta = request.message.meta
     keys = ("sessionId", *_CHAT_KEYS) if "threadId" in meta else _CHAT_KEYS
-    return _first(*((key, meta[key]) for key in keys if isinstance(meta.get(key), str) and meta[key]))
+    return _first_given_name(*((key, meta[key]) for key in keys if isinstance(meta.get(key), str) and meta[key]))

@@ -5,17 +5,16 @@ from functools import partial
 
 from gateway.config.conditions import CannotEvaluate
 from gateway.config.rules import Effect
-from gateway.core.call import as_named
 from gateway.core.decide import without_result
-from gateway.core.identity import Intent, task_digest
+from gateway.core.identity import Intent, as_named, task_digest
 from gateway.core.operation import State
 from gateway.core.outcome import judge_final
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import LedgerUnavailable
 from gateway.db.ledger import TIMEOUT_SECONDS
-from gateway.ledger import queries, waiters
+from gateway.ledger import outcomes, queries
 from gateway.ledger.queries import StoredOperation
-from gateway.pipeline import answers, notes, send, wait
+from gateway.pipeline import answers, delivery, notes, send
 from gateway.pipeline.answers import Answer
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.relay import relay
@@ -26,7 +25,7 @@ from gateway.protocol.messages import Received
 
 
 async def about_task(gateway: Gateway, request: Request, client: Client) -> Answer | None:
-    """Raises LedgerUnavailable."""
+    """Answers a tasks/* request from the ledger, or relays it. Raises LedgerUnavailable."""
     message = request.message
     if not isinstance(message.params["taskId"], str):
         raise message.invalid("taskId must be a string")
@@ -43,7 +42,7 @@ async def about_task(gateway: Gateway, request: Request, client: Client) -> Answ
     if operation.state is State.SENT and message.method == messages.TASKS_RESULT:
         try:
             async with client.waiting(None):
-                stored = await wait.until_ended(gateway, request, client, operation)
+                stored = await delivery.wait_until_ended(gateway, request, client, operation)
         except TimeoutError:
             return Answer(refusal=Refusal(Cause.IN_PROGRESS, operation))
     if stored.result is None and stored.operation.state is not State.SENT:
@@ -62,7 +61,7 @@ def _from_ledger(gateway: Gateway, request: Request, client: Client, stored: Sto
             named = operation.key is not None or operation.step is not None
             answer = notes.added(answer, answers.not_done_again(operation), text_only=named)
         if not client.gone:
-            gateway.ledger.write_later(lambda tx: waiters.heard(tx, operation), [operation.content], retry=True)
+            gateway.ledger.write_later(lambda tx: outcomes.heard(tx, operation), [operation.content], retry=True)
     if answer and message.method == messages.TASKS_RESULT:
         return {"jsonrpc": "2.0"} | answer | {"id": message.id}
     return messages.result_response(message.id, messages.task_state(task, answer, modern=message.modern))

@@ -1,6 +1,13 @@
-"""Which HTTP headers cross the gateway, and whether a request's headers agree with its body."""
+"""Which HTTP headers cross the gateway, and what each means for routing and for a call's identity."""
 
+import fnmatch
+import functools
+import hashlib
+import json
+import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
 
 from mcp.shared.inbound import (
     NAME_BEARING_METHODS,
@@ -9,8 +16,15 @@ from mcp.shared.inbound import (
     decode_header_value,
 )
 from mcp_types import HEADER_MISMATCH, INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
+from msgspec import Struct
 
 from gateway.protocol.messages import Message, Rejected
+
+
+def is_outage(status: int) -> bool:
+    """Statuses that are about the gateway's own standing with the upstream. Clients would misread them, or die."""
+    return status in (401, 403, 407, 429) or status >= 500 or 300 <= status < 400
+
 
 RawHeaders = list[tuple[bytes, bytes]]
 
@@ -105,3 +119,135 @@ def check_routing(message: Message, headers: Mapping[str, str]) -> None:
 def _has_routing_headers(message: Message, headers: Mapping[str, str]) -> bool:
     version = message.meta[PROTOCOL_VERSION_META_KEY]
     return "mcp-method" in headers and "mcp-name" in headers and VERSION in headers and headers[VERSION] == version
+
+
+Pairs = tuple[tuple[str, str], ...]
+
+
+class Use(Enum):
+    WITHHELD = auto()
+    """A credential, or a header that the configuration sets itself."""
+    AMBIGUOUS = auto()
+    """Looks like a credential, so it cannot be sent, and like an account, so a write cannot go without it."""
+    TRANSPORT = auto()
+    """Known to describe the request, its route or its client, and not the write."""
+    IGNORED = auto()
+    """The same, because the policy says so."""
+    ACCOUNT = auto()
+    """Picks the account. Calls that differ in it are different operations."""
+    UNKNOWN = auto()
+    """Could be either. A call that differs from an earlier one only in it is neither sent nor replayed."""
+
+
+def _any_word(words: str) -> re.Pattern[str]:
+    return re.compile(rf"(^|[-_.])({'|'.join(words.split())})($|[-_.])")
+
+
+_PROTOCOL = re.compile(
+    r"mcp-(session-id|protocol-version|method|name|param-.*)|last-event-id|content-type|accept|x-idempotency-key"
+)
+_CREDENTIAL = _any_word(
+    r"\w*tokens? \w*secrets? \w*keys? \w*password passwd pass pwd passphrase pat authn? authori[sz]ation "
+    r"bearer jwt jws assertion cookies? credentials? signature sig hmac session sessionid sid \w*cert certificate "
+    "authentication oidc oauth2? saml dpop otp csrf xsrf ticket macaroon principal userinfo"
+)
+# An authenticating proxy names the person in headers such as X-Auth-Request-Email. A name proves nothing.
+_PERSON = re.compile(r".*-(user|username|email|groups|principal-name|principal-id)")
+_CREDENTIAL_VALUE = re.compile(r"(?i:bearer|basic|digest|negotiate) \S+|eyJ[\w-]+\.[\w-]+\.[\w.-]*")
+_TRANSPORT = re.compile(
+    r"accept-.*|user-agent|referer|date|via|forwarded|pragma|cache-control|priority|dnt|cdn-loop|max-forwards|baggage"
+    r"|sec-.*|b3|x-b3-.*|x-datadog-.*|x-envoy-.*|x-stainless-.*|x-vercel-.*|fly-.*|cloudfront-.*|x-azure-.*|x-ot-.*"
+    r"|cf-(ray|ip.*|visitor|worker)|x-amz-cf-id|newrelic|sw8|x-scheme|x-requested-with|amz-sdk-.*|x-varnish|x-timer"
+    r"|x-(original-)?forwarded-(for|port|proto|protocol|scheme|server|ssl|prefix)|.*[-_]ip"
+)
+_EACH_TRY = _any_word(
+    r"trace\w* tracing span\w* correlation\w* (request|req|call|invocation|activity|message)[-_]?(id|uuid|start|time) "
+    "request-context retry retries attempts? nonce timestamp timeout deadline"
+)
+_ACCOUNT_WORDS = "account tenant org organi[sz]ation workspace project merchant"
+_MENTIONS_ACCOUNT = _any_word(_ACCOUNT_WORDS)
+_ACCOUNT = re.compile(rf"stripe-context|(.*[-_])?({'|'.join(_ACCOUNT_WORDS.split())})([-_]?(id|slug|name))?")
+
+
+@dataclass(frozen=True)
+class HeaderRules:
+    """One upstream's. The first three hold the policy's patterns, in lower case."""
+
+    account: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    credentials: tuple[str, ...] = ()
+    configured: frozenset[str] = frozenset()
+    """The headers that the gateway sets, whatever the caller sent."""
+    delivered: bool = True
+    """False for a stdio server, which sees no header."""
+
+    def sort(self, headers: Mapping[str, str]) -> tuple[dict[str, str], "CallerHeaders"]:
+        """The headers that go upstream, and those that may bear on what a write does."""
+        forwarded, significant = {}, []
+        for name, value in headers.items():
+            use = _use(self, name)
+            if use is Use.WITHHELD or (_CREDENTIAL_VALUE.fullmatch(value) and not self._names(name)):
+                continue
+            if use is not Use.AMBIGUOUS:
+                forwarded[name] = value
+            if use is not Use.TRANSPORT and value:
+                significant.append((name, value))
+        return forwarded, CallerHeaders(self, tuple(sorted(significant)))
+
+    def of(self, headers: Mapping[str, str]) -> "CallerHeaders":
+        return self.sort(headers)[1]
+
+    def _names(self, name: str) -> bool:
+        return bool(_PROTOCOL.fullmatch(name)) or _named(name, self.credentials + self.account)
+
+
+def _named(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+@functools.lru_cache(4096)
+def _use(rules: HeaderRules, name: str) -> Use:
+    if _PROTOCOL.fullmatch(name):
+        return Use.TRANSPORT
+    if name in rules.configured or not rules.delivered:
+        return Use.WITHHELD
+    ignored = _named(name, rules.ignored)
+    if _named(name, rules.account) or (_ACCOUNT.fullmatch(name) and not ignored):
+        return Use.ACCOUNT
+    if _CREDENTIAL.search(name) and not _PERSON.fullmatch(name) and not _named(name, rules.credentials):
+        return Use.AMBIGUOUS if _MENTIONS_ACCOUNT.search(name) and not ignored else Use.WITHHELD
+    if ignored:
+        return Use.IGNORED
+    return Use.TRANSPORT if _TRANSPORT.fullmatch(name) or _EACH_TRY.search(name) else Use.UNKNOWN
+
+
+class CallerHeaders(Struct, frozen=True, gc=False):
+    """The headers of one call that may bear on what it does, sorted by name."""
+
+    rules: HeaderRules = HeaderRules()
+    values: Pairs = ()
+
+    def used_as(self, *uses: Use) -> Pairs:
+        return tuple(pair for pair in self.values if _use(self.rules, pair[0]) in uses)
+
+    @property
+    def for_probes(self) -> dict[str, str]:
+        """What the gateway's own calls about this write carry. One that is ignored may be good for a single request."""
+        passed = ((name, value) for name, value in self.values if _named(name, self.rules.credentials))
+        return dict((*self.used_as(Use.ACCOUNT, Use.UNKNOWN), *passed))
+
+    @property
+    def digests(self) -> str:
+        """What an operation keeps of them for good, after its payloads are pruned."""
+        return json.dumps(self._digests()) if self.values else "{}"
+
+    def differing(self, digests: str | None, *uses: Use) -> list[str]:
+        """The headers of these uses in which an operation differs. One of ledger format 0001 has no digests."""
+        if digests is None or digests == self.digests:
+            return []
+        ours, theirs = self._digests(), json.loads(digests)
+        names = (name for name in sorted(ours | theirs) if ours.get(name) != theirs.get(name))
+        return [name for name in names if _use(self.rules, name) in uses]
+
+    def _digests(self) -> dict[str, str]:
+        return {name: hashlib.sha256(value.encode(errors="replace")).hexdigest()[:24] for name, value in self.values}

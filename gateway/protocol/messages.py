@@ -34,6 +34,23 @@ from gateway.protocol.large import LargeArray, LargeObject, LargeScalar
 from gateway.protocol.scanning import KeyPath, Scan
 from gateway.slices import Sliced
 
+LONGEST_NAME = 255
+_NOT_TEXT = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
+
+
+def checked_name(value: object, what: str) -> str:
+    """A run, step, key or the like, fit for an index and a log line. Raises ValueError."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        value = str(value)
+    if not isinstance(value, str) or not value:
+        raise ValueError(f"{what} must be a string that is not empty")
+    if len(value) > LONGEST_NAME:
+        raise ValueError(f"{what} is {len(value)} characters long, and the limit is {LONGEST_NAME}")
+    if _NOT_TEXT.search(value):
+        raise ValueError(f"{what} must not contain control characters")
+    return value
+
+
 TOOLS_CALL = "tools/call"
 PREFIX = "onceward/"
 DEEPEST = 200

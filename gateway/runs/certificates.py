@@ -14,14 +14,13 @@ from gateway.db.tables.gateways import signing_keys
 from gateway.ledger import operations as ledger_operations
 from gateway.ledger import runs
 from gateway.ledger.runs import Run
-from gateway.names import new_id
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.runs import envelopes, settlement, steps
 from gateway.runs.history import OperationHistory, RunHistory, events_of
 from gateway.runs.steps import RunStep, StepStatus
-from gateway.times import DAY, format_time
+from gateway.times import DAY, format_time, new_id
 
 VALID_FOR = DAY
 """How long a certificate is valid if anything is outstanding. Any other never expires."""

@@ -9,9 +9,8 @@ from gateway.config.config import ANONYMOUS, Principal
 from gateway.config.fields import ArgumentPath
 from gateway.core.operation import Operation
 from gateway.db.sql import Keyring, Statement, Transaction
-from gateway.db.tables import operations as tables_operations
 from gateway.db.tables import reviews
-from gateway.db.tables.operations import events, memberships
+from gateway.db.tables.operations import events, memberships, payloads
 from gateway.db.tables.runs import runs
 from gateway.features.approvals import store as approval_store
 from gateway.features.approvals.store import ApprovalRequest
@@ -22,7 +21,6 @@ from gateway.features.probes.rules import ProbeAnswer
 from gateway.features.probes.store import ProbeRecord
 from gateway.features.undo import store as undo_store
 from gateway.ledger import operations, stops, timelines
-from gateway.ledger import operations as ledger_operations
 from gateway.ledger.operations import Payload
 from gateway.ledger.runs import Run
 from gateway.ledger.stops import Stop
@@ -108,7 +106,7 @@ def _select_for_run(table: FromClause, *columns: Any) -> Select[*tuple[Any, ...]
     return select(memberships.c.operation, *columns).select_from(joined).where(memberships.c.run == bindparam("run"))
 
 
-_STORED, _OTHERS = tables_operations.payloads, memberships.alias("others")
+_STORED, _OTHERS = payloads, memberships.alias("others")
 _PAYLOADS = Statement(
     _select_for_run(_STORED, _STORED.c.kind, _STORED.c.sealed_by, _STORED.c.data).where(
         func.length(_STORED.c.data) <= LARGEST_PAYLOAD
@@ -129,8 +127,7 @@ _SHARED = Statement(
 
 def read_history(tx: Transaction, run: Run) -> RunHistory:
     found = {
-        operation.id: OperationHistory(operation, step, tx.keys)
-        for operation, step in ledger_operations.of_run(tx, run.id)
+        operation.id: OperationHistory(operation, step, tx.keys) for operation, step in operations.of_run(tx, run.id)
     }
     for operation, kind, sealed_by, data in tx.rows(_PAYLOADS, run=run.id):
         found[operation].stored[kind] = sealed_by, data

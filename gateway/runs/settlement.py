@@ -5,7 +5,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from gateway.config.caller_headers import CallerHeaders
 from gateway.config.config import Config, Principal
 from gateway.config.rules import Effect
 from gateway.core.identity import Intent
@@ -21,6 +20,7 @@ from gateway.ledger.queries import Page
 from gateway.ledger.runs import Run
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol import jsonvalue, messages
+from gateway.protocol.headers import CallerHeaders
 from gateway.protocol.jsonvalue import Json, JsonObject, Number
 from gateway.runs import steps
 from gateway.runs.history import WITHHELD, OperationHistory, RunHistory, read_history, sees_contents
@@ -72,7 +72,7 @@ async def _probe_end_conditions(gateway: Gateway, run: Run) -> None:
     for condition in plan.end if plan else ():
         headers = await _latest_headers(gateway, run, condition.upstream or next(iter(gateway.upstreams)))
         holds, words = await probe_actions.evaluate_condition(
-            gateway, run.principal, run.name if run.named else None, headers, condition
+            gateway, run.principal, run.given_name, headers, condition
         )
         reading = {"holds": holds, "detail": words, "checked_at": format_time(now), "read_at": now}
         found.append({"tool": condition.tool, "require": condition.require} | reading)

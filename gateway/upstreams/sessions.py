@@ -10,12 +10,11 @@ from mcp_types import CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY, PROTOC
 from mcp_types.version import LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
 
 from gateway import __version__
-from gateway.config.caller_headers import Pairs
-from gateway.names import new_id
 from gateway.protocol import jsonvalue, messages
-from gateway.protocol.headers import SESSION, VERSION
+from gateway.protocol.headers import SESSION, VERSION, Pairs
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.protocol.messages import Received
+from gateway.times import new_id
 from gateway.upstreams.transport import MaybeSent, UpstreamFailure
 from gateway.upstreams.upstream import Upstream
 

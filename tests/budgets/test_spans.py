@@ -15,7 +15,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from gateway.core.call import RunContext
+from gateway.core.identity import RunContext
 from gateway.features.costs import otlp, span_store
 from gateway.ledger import runs
 from tests.auth.test_jwts import issuer  # noqa: F401

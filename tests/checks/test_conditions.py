@@ -66,7 +66,7 @@ async def test_next_write_waits_for_the_check_and_a_mismatch_stops_it(gateways, 
     refund = asyncio.create_task(agent.call("refund", {"id": 7}, run="r"))
     await slow.reached.wait()
     ship = asyncio.create_task(agent.call("ship", run="r"))
-    await until(lambda: len(agent.gateway.calling) == 2)
+    await until(lambda: len(agent.gateway.clients_in_tool_call) == 2)
 
     orders[7] = {"total": 0}
     slow.open()

@@ -128,6 +128,6 @@ async def test_result_that_comes_after_a_probe_has_settled_the_write_is_kept_for
     await until_it(agent, settled.operation, check="confirmed")
 
     late.open()
-    await until(lambda: not agent.gateway.flights)
+    await until(lambda: not agent.gateway.writes_in_flight)
 
     assert ((await agent.call("refund", ORDER)).texts[0], upstream.count("refund")) == ("receipt 17", 1)

@@ -1,8 +1,7 @@
 import hashlib
 
 from gateway.config.rules import BusinessKey, Rule
-from gateway.core.call import identify
-from gateway.core.identity import Intent, differing_fields, without
+from gateway.core.identity import Intent, differing_fields, identify, without
 
 
 def sha(text):

@@ -3,9 +3,8 @@
 import pytest
 
 from gateway.config.rules import Effect, OnUnknown, Rule
-from gateway.core.call import identify
 from gateway.core.decide import History, Match, match
-from gateway.core.identity import Intent
+from gateway.core.identity import Intent, identify
 from gateway.core.operation import Operation, State
 
 COLUMNS = [(Effect.ONCE, "k"), (Effect.ONCE, None), (Effect.REPEATABLE, None), (Effect.IDEMPOTENT, None)]

@@ -46,7 +46,7 @@ async def _miss(agent, upstream, name):
     impatient = asyncio.create_task(call(agent, name))
     await slow.reached.wait()
     impatient.cancel()
-    await until(lambda: not agent.gateway.calling)
+    await until(lambda: not agent.gateway.clients_in_tool_call)
     slow.open()
     return (await agent.until_state("succeeded", tool=CALLS[name][0]))["id"]
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from gateway.core.call import RunContext
-from gateway.ledger import finish, matching
+from gateway.core.identity import RunContext
+from gateway.ledger import matching, outcomes
 from gateway.pipeline import claim
 from tests.support.client import until
 from tests.support.faults import locked, lose_acknowledgement, query
@@ -119,8 +119,8 @@ async def test_claim_whose_acknowledgement_was_lost_is_not_sent_and_does_not_blo
 
 async def test_outcome_whose_acknowledgement_was_lost_is_recorded_once(gateways, upstream, monkeypatch):
     agent = await gateways.start()
-    watched, lost = lose_acknowledgement(agent.gateway, finish.finish)
-    monkeypatch.setattr(finish, "finish", watched)
+    watched, lost = lose_acknowledgement(agent.gateway, outcomes.finish)
+    monkeypatch.setattr(outcomes, "finish", watched)
 
     answer = await agent.call("pay")
 

@@ -8,15 +8,15 @@ import pytest
 from msgspec.structs import replace
 from sqlalchemy import select
 
-from gateway.core.call import RunContext
+from gateway.core.identity import RunContext
 from gateway.db import shared_values
 from gateway.db.database import LedgerUnavailable
 from gateway.db.ledger import Ledger, database_at
 from gateway.db.migrate import migrate
 from gateway.db.sql import Statement, inserting
 from gateway.db.tables import gateways
-from gateway.features.budgets.rules import Spent
 from gateway.ledger import runs, stops
+from gateway.ledger.runs import Spent
 from tests.support.faults import query
 
 

@@ -20,12 +20,12 @@ async def test_hang_up_is_noticed_whatever_the_size_of_the_request(gateways, ups
     _, writer = await asyncio.open_connection("127.0.0.1", agent.http.base_url.port)
     writer.write(b"POST /mcp HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n")
     writer.write(b"content-length: %d\r\n\r\n%b" % (len(body), body[:-80_000]))
-    await until(lambda: agent.gateway.callers)
+    await until(lambda: agent.gateway.clients)
     writer.write(body[-80_000:])
     await slow.reached.wait()
 
     writer.close()
-    await until(lambda: not agent.gateway.callers)
+    await until(lambda: not agent.gateway.clients)
     slow.open()
     await agent.until_state("succeeded")
 
@@ -86,7 +86,7 @@ async def test_hang_up_is_noticed_with_pipelined_requests_waiting(gateways, upst
     writer.write(later)
 
     writer.close()
-    await until(lambda: not agent.gateway.callers)
+    await until(lambda: not agent.gateway.clients)
     slow.open()
     await agent.until_state("succeeded")
 

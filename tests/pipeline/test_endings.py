@@ -233,7 +233,7 @@ async def test_late_answer_does_not_overrule_an_operator_and_goes_on_record(gate
     await agent.resolve(overdue.operation, "not_applied")
 
     slow.open()
-    await until(lambda: not agent.gateway.flights)
+    await until(lambda: not agent.gateway.writes_in_flight)
 
     operation = await agent.operation(overdue.operation)
     assert (operation["state"], operation["check"]) == ("not_applied", "contradicted")

@@ -43,7 +43,7 @@ async def test_reworded_retry_after_a_hang_up_waits_for_the_write_in_flight(gate
     call = asyncio.create_task(agent.call("mail", {"text": "Hi"}))
     await slow.reached.wait()
     call.cancel()
-    await until(lambda: not agent.gateway.calling)
+    await until(lambda: not agent.gateway.clients_in_tool_call)
     await agent.call("ping_the_ledger")
 
     assert (await impatient.call("mail", {"text": "Hi."})).verdict == "in_progress"

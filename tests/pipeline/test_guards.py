@@ -14,9 +14,9 @@ async def missed(agent, upstream, tool, then=None, **naming):
     call = asyncio.create_task(agent.call(tool, **naming))
     await slow.reached.wait()
     call.cancel()
-    await until(lambda: not agent.gateway.calling)
+    await until(lambda: not agent.gateway.clients_in_tool_call)
     slow.open()
-    await until(lambda: not agent.gateway.flights)
+    await until(lambda: not agent.gateway.writes_in_flight)
 
 
 async def test_operation_in_flight_is_joined_from_a_new_run_and_then_belongs_to_it(gateways, upstream):

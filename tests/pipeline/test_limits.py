@@ -86,11 +86,11 @@ async def test_stuck_upstream_fills_only_one_callers_share_of_itself(gateways, u
     if not callers_wait:
         for call in calls:
             call.cancel()
-        await until(lambda: not agent.gateway.callers)
+        await until(lambda: not agent.gateway.clients)
 
     others = [await agent.call("pay", **ann | change) for change in ({}, {"token": "bob-token"}, {"path": "/mcp/bank"})]
     stuck.open()
-    await until(lambda: not agent.gateway.flights and not agent.gateway.callers)
+    await until(lambda: not agent.gateway.writes_in_flight and not agent.gateway.clients)
 
     assert [answer.verdict for answer in others] == ["overloaded", "executed", "executed"]
     assert "limits.calls_in_flight" in others[0].text

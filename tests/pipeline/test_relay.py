@@ -216,7 +216,7 @@ async def test_clients_that_vanish_leave_nothing_behind(gateways, upstream):
     for batch in range(0, 1000, 50):
         await asyncio.gather(*(open_a_stream_and_vanish(batch + number) for number in range(50)))
 
-    await until(lambda: not agent.gateway.callers and len(asyncio.all_tasks()) <= tasks)
+    await until(lambda: not agent.gateway.clients and len(asyncio.all_tasks()) <= tasks)
     assert [seen.request.transport for seen in upstream.seen] == [None] * 1000
 
 

@@ -155,7 +155,7 @@ async def test_token_that_is_withdrawn_while_its_request_arrives_sends_nothing(g
 
     async def slowly():
         yield b'{"jsonrpc":"2.0","id":1,"method":"tools/call",'
-        await until(lambda: agent.gateway.callers)
+        await until(lambda: agent.gateway.clients)
         await edit(gateways, agent, top="principals: {ann: {token: ann-token}}")
         yield b'"params":{"name":"pay"}}'
 

@@ -42,7 +42,7 @@ async def test_impatient_client_gets_the_real_result_in_a_new_session(gateways, 
     impatient = asyncio.create_task(agent.call("send", {"to": "a"}, session="one"))
     await slow.reached.wait()
     impatient.cancel()
-    await until(lambda: not agent.gateway.calling)
+    await until(lambda: not agent.gateway.clients_in_tool_call)
 
     retry = asyncio.create_task(agent.call("send", {"to": "a"}, session="two", request_id="retry"))
     await agent.until_joined()

@@ -170,7 +170,7 @@ async def test_retry_in_the_same_session_gets_the_question_that_the_first_call_l
     call = {"json": request("tools/call", {"name": "pay"})[0], "headers": HEADERS | SESSION}
     async with agent.http.stream("POST", "/mcp", **call):
         pass
-    await until(lambda: not agent.gateway.calling)
+    await until(lambda: not agent.gateway.clients_in_tool_call)
     may_ask.set()
 
     async with agent.http.stream("POST", "/mcp", **call) as retry:

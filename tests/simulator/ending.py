@@ -23,7 +23,7 @@ def unfinished(world):
     if world.scheduler.now <= max(world.storage.down_until, world.storage.stalled_until):
         left.append("the ledger's last fault")
     for host in world.hosts:
-        if host.gateway is None or host.gateway.callers or host.gateway.flights or host.process.paused:
+        if host.gateway is None or host.gateway.clients or host.gateway.writes_in_flight or host.process.paused:
             left.append(f"work on {host.name}")
     return left
 

@@ -1,6 +1,6 @@
 """Checks every send, commit, effect and answer against the promises, knowing what really happened upstream."""
 
-from gateway.ledger.finish import PROBE
+from gateway.ledger.outcomes import PROBE
 from gateway.times import DAY
 from tests.simulator import on_call, promises
 from tests.simulator.history import CLAIMS

@@ -20,12 +20,12 @@ from gateway.features.budgets import store as budget_store
 from gateway.features.probes import actions as probe_actions
 from gateway.features.probes import store as probe_store
 from gateway.features.probes.rules import ProbeAnswer, ProbeResult
-from gateway.ledger import finish, holds, matching, replicas, schedule, waiters
+from gateway.ledger import matching, outcomes, replicas, schedule
 from gateway.ledger import operations as ledger_operations
 from gateway.ledger.replicas import Replica
-from gateway.names import new_id
 from gateway.pipeline import send
 from gateway.pipeline.send import RecordedResult
+from gateway.times import new_id
 from tests.simulator import oracle
 from tests.simulator.tools import KEY
 
@@ -119,19 +119,21 @@ def _nothing(*args, **options):
 
 SABOTAGE = {
     "unknown-is-sent-again": Sabotage(oracle.NEVER_TWICE, _row(State.UNKNOWN, Cell.SEND)),
-    "unknown-holds-nothing-back": Sabotage(oracle.NEVER_TWICE, _setting(holds, "hold_for_unknown", _nothing)),
+    "unknown-holds-nothing-back": Sabotage(
+        oracle.NEVER_TWICE, _setting(ledger_operations, "hold_for_unknown", _nothing)
+    ),
     "released-key-is-sent-again": Sabotage(oracle.NEVER_TWICE, _row(State.RELEASED, Cell.SEND)),
     "missed-is-not-collected": Sabotage(oracle.NEVER_TWICE, _wrapping(matching, "look_up", _without_open_operations)),
     "pruning-leaves-no-tombstone": Sabotage(oracle.NEVER_TWICE, _wrapping(retention, "prune", _prune_identities)),
     "recovery-says-not-applied": Sabotage(oracle.LEDGER_TRUE, _setting(replicas, "_LOST", Outcome(Ending.NO_EFFECT))),
     "error-means-not-applied": Sabotage(oracle.LEDGER_TRUE, _wrapping(outcome, "judge_final", _error_is_no_effect)),
-    "stale-owner-overwrites": Sabotage(oracle.OUTCOMES_STAND, _wrapping(finish, "finish", _finish_unfenced)),
+    "stale-owner-overwrites": Sabotage(oracle.OUTCOMES_STAND, _wrapping(outcomes, "finish", _finish_unfenced)),
     "lease-is-not-checked": Sabotage(oracle.WRITTEN_FIRST, _setting(Replica, "holds", lambda self, term: True)),
     "answer-before-commit": Sabotage(oracle.WRITTEN_FIRST, _wrapping(send._Sender, "_record_outcome", _answer_first)),
     "key-ignores-content": Sabotage(oracle.NEVER_ZERO, _wrapping(decide, "by_table", _any_content_fits)),
     "budget-is-not-checked": Sabotage(oracle.BUDGETS_EXACT, _setting(budget_store, "shortfall", _nothing)),
-    "doubtful-claim-is-kept": Sabotage(oracle.EVERYTHING_ENDS, _setting(finish, "withdraw", _nothing)),
-    "waiter-never-leaves": Sabotage(oracle.EVERYTHING_ENDS, _setting(waiters, "leave", _nothing)),
+    "doubtful-claim-is-kept": Sabotage(oracle.EVERYTHING_ENDS, _setting(outcomes, "withdraw", _nothing)),
+    "waiter-never-leaves": Sabotage(oracle.EVERYTHING_ENDS, _setting(outcomes, "remove_waiter", _nothing)),
     "absent-is-trusted-at-once": Sabotage(oracle.LEDGER_TRUE, _wrapping(probe_store, "conclude", _absent_at_once)),
     "stale-probe-is-trusted": Sabotage(oracle.LEDGER_TRUE, _wrapping(probe_store, "conclude", _dated_by_its_answer)),
     "failed-probe-means-absent": Sabotage(

@@ -13,8 +13,8 @@ import pytest
 import uvloop
 
 from gateway.config.config import HttpServer
-from gateway.upstreams.http import HttpTransport
 from gateway.upstreams.transport import MaybeSent, NotSent
+from gateway.upstreams.upstream import HttpTransport
 from tests.support.certificates import issue
 from tests.support.client import until
 

@@ -12,9 +12,9 @@ import pytest
 from aiohttp import web
 
 from gateway.config.config import ClientCredentials, HttpServer
-from gateway.upstreams.http import HttpTransport, system_trust
 from gateway.upstreams.oauth import Tokens
 from gateway.upstreams.transport import NotSent
+from gateway.upstreams.upstream import HttpTransport, system_trust
 from tests.support.certificates import issue
 from tests.support.upstream import Gate
 

@@ -1,17 +1,15 @@
-"""Holds a write until a person has approved it, and asks for that approval."""
+"""Holds a write until a person has approved it."""
 
 from gateway.core.decide import Action, Decision
-from gateway.core.operation import Operation
 from gateway.core.refusals import Cause, Refusal
 from gateway.features.approvals import store as approval_store
 from gateway.features.approvals.rules import ApprovalNeed, need_of
 from gateway.features.approvals.store import ApprovalStatus
-from gateway.features.plans import store as plan_store
 from gateway.ledger.check_context import CallKind, CheckContext
 
 
 def approved(call: CheckContext) -> Decision | None:
-    need, held = _need(call), call.decision.operation
+    need, held = need_for(call), call.decision.operation
     if need is None or call.intent.shadow:
         return None
     request = held and approval_store.latest(call.tx, held)
@@ -32,17 +30,9 @@ def approval_still_valid(call: CheckContext) -> Refusal | None:
 
 
 def why_needed(call: CheckContext, verb: str) -> str | None:
-    need = _need(call)
+    need = need_for(call)
     return f"it {verb} approval, because {need.why}" if need else None
 
 
-def ask(call: CheckContext, held: Operation, reason: str | None) -> str:
-    """Records the request for a write that `approved` holds. Says why an earlier request no longer counts, if so."""
-    need, plan = _need(call), plan_store.of_run(call.tx, call.run)
-    assert need is not None
-    evidence = need.evidence(run=call.run.name, goal=plan.goal if plan else None, reason=reason)
-    return approval_store.ask(call.tx, held, need, evidence | {"owners": held.owners_by_role})
-
-
-def _need(call: CheckContext) -> ApprovalNeed | None:
+def need_for(call: CheckContext) -> ApprovalNeed | None:
     return need_of(call.intent, call.rule, call.preflight, call.ceiling)

@@ -2,43 +2,89 @@
 
 from decimal import Decimal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from gateway import amounts
 from gateway.config.config import Topic
 from gateway.config.rules import Rule
-from gateway.core.call import RunContext
-from gateway.core.identity import Intent, digest
+from gateway.core.identity import Intent, RunContext, digest
 from gateway.core.refusals import Refusal
 from gateway.db.sql import Transaction
-from gateway.features.budgets import rules as budget_rules
-from gateway.features.budgets.rules import Gauge, Spent, addends
-from gateway.features.budgets.settings import UNLIMITED, Allowance
+from gateway.features.budgets.rules import addends
+from gateway.features.budgets.settings import Allowance, Budget
 from gateway.features.costs import span_store
 from gateway.ledger import outbox, runs
-from gateway.ledger.runs import Run
+from gateway.ledger.runs import Run, Spent
+from gateway.times import format_duration
+
+_NEAR_PERCENT = 80
 
 
-def has_limits(run: Run, allowance: Allowance) -> bool:
-    return not (allowance.run is allowance.principal is run.raised is UNLIMITED)
+class Gauge(Struct, frozen=True, gc=False):
+    """One limit, and how much of it is used."""
+
+    name: str
+    limit: int | Decimal
+    used: int | Decimal
+    per: int | None = None
+    """The period of a principal's limit. None for a run's."""
+    estimated: bool = False
+
+    def stops(self, cost: Spent) -> bool:
+        """A limit of 10 calls lets 10 through. A limit that is known only afterwards, such as cost, stops the next."""
+        if self.name in ("turns", "calls"):
+            return bool(self.used + getattr(cost, self.name) > self.limit)
+        return self.used >= self.limit and (self.name != "writes" or cost.writes > 0)
+
+    @property
+    def near(self) -> bool:
+        return self.limit > 0 and self.used * 100 >= self.limit * _NEAR_PERCENT
+
+    @property
+    def reached(self) -> str:
+        """The message for a call that this limit refuses."""
+        return f"{self._subject} has reached its limit of {self._limit_text}"
+
+    @property
+    def share(self) -> str:
+        """The warning for a limit that is nearly used up."""
+        return f"{self._subject} has used {self.used * 100 // self.limit}% of its limit of {self._limit_text}"
+
+    @property
+    def _subject(self) -> str:
+        return "This run" if self.per is None else "This caller"
+
+    @property
+    def _limit_text(self) -> str:
+        if self.name == "duration":
+            return f"{format_duration(int(self.limit))} in duration"
+        amount = amounts.as_text(self.limit)
+        text = f"${amount} in cost" if self.name == "cost" else f"{amount} {self.name}"
+        return (
+            text
+            + (" (estimated)" if self.estimated else "")
+            + (f" per {format_duration(self.per)}" if self.per else "")
+        )
+
+
+def _run_gauges(budget: Budget, spent: Spent, age: int | None) -> list[Gauge]:
+    """One gauge for each of a run's limits. `age` is None for an unnamed run, which has no duration."""
+    return [
+        Gauge(name, limit, used, estimated=name == "tokens" and spent.estimated)
+        for name, limit in budget.given.items()
+        if (used := age if name == "duration" else getattr(spent, name)) is not None
+    ]
 
 
 def gauges(tx: Transaction, run: Run, allowance: Allowance) -> list[Gauge]:
-    if not has_limits(run, allowance):
+    if not run.has_limits(allowance):
         return []
-    own = budget_rules.gauges(run.budget(allowance), run.spent, tx.now - run.started_at if run.named else None)
+    own = _run_gauges(run.budget(allowance), run.spent, tx.now - run.started_at if run.named else None)
     return own + [
         Gauge(name, getattr(allowance.principal, name), runs.meter_total(tx, scope), allowance.per)
         for name, scope in runs.principal_meters(run.principal, allowance).items()
     ]
-
-
-def cost_of(tx: Transaction, run: Run, run_context: RunContext, *, free: bool = False, writes: int = 0) -> Spent:
-    if run_context.counted:
-        return Spent(writes=writes)
-    if free:
-        return Spent(writes=writes, traffic=run_context.traffic)
-    new_turn = run_context.turn is None or not runs.has_mark(tx, run, f"turn/{run_context.turn}")
-    return Spent(turns=int(new_turn), calls=1, writes=writes, traffic=run_context.traffic)
 
 
 def shortfall(tx: Transaction, run: Run, allowance: Allowance, cost: Spent) -> tuple[str, str] | None:
@@ -67,12 +113,6 @@ def record_exhausted(tx: Transaction, run: Run, limit: str) -> None:
         outbox.about_run(tx, Topic.RUN_STOPPED, run, cause="budget", limit=limit)
 
 
-def spend(tx: Transaction, run: Run, run_context: RunContext, cost: Spent) -> Run:
-    if cost.turns and run_context.turn is not None:
-        runs.mark(tx, run, f"turn/{run_context.turn}")
-    return runs.add(tx, run, cost, run_context.allowance)
-
-
 def charge(tx: Transaction, run: Run, allowance: Allowance, operation: str, intent: Intent, rule: Rule) -> None:
     """Takes a write's share of each meter. All of it is given back if the write has no effect."""
     found = addends(intent, rule)
@@ -95,7 +135,7 @@ def as_if_sent(tx: Transaction, run: Run) -> Run:
     return replace(run, spent=run.spent.plus(Spent(writes=int(runs.meter_total(tx, _shadow_scope(run))))))
 
 
-def warning(tx: Transaction, run: Run, allowance: Allowance) -> str | None:
+def take_warning(tx: Transaction, run: Run, allowance: Allowance) -> str | None:
     """The warning for each limit that the run has come near and has not been told of."""
     if not (found := gauges(tx, run, allowance)):
         return None

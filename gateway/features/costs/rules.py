@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from gateway.core.call import as_named
+from gateway.core.identity import as_named
 from gateway.features.costs.otlp import ExportedSpan
 from gateway.features.costs.settings import Prices, Usage
-from gateway.names import checked_name
+from gateway.protocol.messages import checked_name
 
 DEEPEST = 32
 ROOT = ""

@@ -14,8 +14,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from gateway import amounts
 from gateway.config import fields
 from gateway.config.fields import Section
-from gateway.names import checked_name
 from gateway.protocol.jsonvalue import Json, Number
+from gateway.protocol.messages import checked_name
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 from sqlalchemy import BigInteger, Text, bindparam, delete, exists, func, insert, select, text, update
 
-from gateway.core.call import RunContext
+from gateway.core.identity import RunContext
 from gateway.db.sql import Row, Statement, Transaction, dropping, inserting
 from gateway.db.tables.runs import runs as runs_table
 from gateway.db.tables.usage import run_traces, spans
@@ -277,11 +277,6 @@ class _RunChooser:
 NOT_NAMED = "(not named)"
 
 
-def report(tx: Transaction, run: Run, usage: Usage, allowance: Allowance) -> Run:
-    """Counts a model call in a run that is locked, unless its id has been counted."""
-    return cost_store.record_usage(tx, run, usage, allowance)
-
-
 def count_usage(tx: Transaction, run: Run, run_context: RunContext) -> Run:
     """Counts the model usage that a call reports or points to by its trace, before the budget is checked."""
     trace, allowance = run_context.trace, run_context.allowance
@@ -289,7 +284,7 @@ def count_usage(tx: Transaction, run: Run, run_context: RunContext) -> Run:
         run = runs.get(tx, run.id)
     if run.spent.unpriced:
         run = cost_store.price_unpriced(tx, run, allowance)
-    return report(tx, run, run_context.usage, allowance) if run_context.usage else run
+    return cost_store.record_usage(tx, run, run_context.usage, allowance) if run_context.usage else run
 
 
 def unpriced_models(tx: Transaction, run: Run) -> list[str]:

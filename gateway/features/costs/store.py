@@ -9,16 +9,14 @@ from sqlalchemy import Select, Table, bindparam, delete, select, update
 
 from gateway import amounts
 from gateway.db.sql import Row, Statement, Transaction, inserting
-from gateway.db.tables.runs import runs
+from gateway.db.tables.runs import runs as runs_table
 from gateway.db.tables.usage import principal_costs, run_costs, usages
-from gateway.features.budgets.rules import Spent
 from gateway.features.budgets.settings import Allowance
 from gateway.features.costs.settings import COUNTS, Bill, Usage
-from gateway.ledger import queries
-from gateway.ledger import runs as ledger_runs
+from gateway.ledger import queries, runs
 from gateway.ledger.queries import Page
-from gateway.ledger.runs import Run
-from gateway.names import new_id
+from gateway.ledger.runs import Run, Spent
+from gateway.times import new_id
 
 MOST_MODELS = 200
 OTHERS = "(other)"
@@ -137,7 +135,7 @@ def of_principals(tx: Transaction, only: str | None = None) -> dict[str, list[To
 
 
 def runs_with_usage(tx: Transaction, equal: dict[str, str], page: Page) -> list[Run]:
-    return queries.RUNS.page(tx, [runs.c.reports > 0, *queries.matching(runs, equal)], page)
+    return queries.RUNS.page(tx, [runs_table.c.reports > 0, *queries.matching(runs_table, equal)], page)
 
 
 _USAGE = ("id", "model", *COUNTS)
@@ -200,10 +198,10 @@ def _add(tx: Transaction, run: Run, more: Total, allowance: Allowance, *, since:
     """Lowers the principal's meters too, when a report is withdrawn or replaces a larger estimate."""
     add(tx, run, more)
     spent = Spent(reports=more.reports, reported_tokens=more.tokens, unpriced=more.unpriced, cost=more.cost)
-    after = ledger_runs.add(tx, run, spent, allowance)
-    for name, scope in ledger_runs.principal_meters(run.principal, allowance).items():
+    after = runs.add(tx, run, spent, allowance)
+    for name, scope in runs.principal_meters(run.principal, allowance).items():
         if (fall := amounts.EXACT.subtract(getattr(run.spent, name), getattr(after.spent, name))) > 0:
-            ledger_runs.subtract_from_meter(tx, scope, allowance.per, fall, since)
+            runs.subtract_from_meter(tx, scope, allowance.per, fall, since)
     return after
 
 

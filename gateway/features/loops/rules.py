@@ -94,7 +94,7 @@ def result_of(response: JsonObject) -> bytes:
 
 
 def find(recent: RecentCalls, call: CallSummary) -> Loop | None:
-    """The longest loop among `recent` that this call would carry on, or does if it is the last of them."""
+    """The longest loop in `recent` that this call continues. `recent` may end with the call itself."""
     failing = False
     for latest in reversed(recent.calls):
         if latest.tool == call.tool and latest.kind and latest.upstream == call.upstream:

@@ -4,11 +4,10 @@ import dataclasses
 
 from msgspec.structs import replace
 
-from gateway.config.caller_headers import CallerHeaders
 from gateway.config.rules import Rule
-from gateway.core.call import Call, RunContext, identify, with_intent
-from gateway.core.identity import Intent
+from gateway.core.identity import Call, Intent, RunContext, identify, with_intent
 from gateway.core.refusals import OPERATOR_STOPS, Refusal
+from gateway.protocol.headers import CallerHeaders
 from gateway.protocol.jsonvalue import JsonObject
 
 

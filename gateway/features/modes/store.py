@@ -8,7 +8,7 @@ from gateway.core.decide import Action, Decision
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.gateways import observations
 from gateway.features.modes.rules import overlooks
-from gateway.ledger import operations, stops, waiters
+from gateway.ledger import operations, outcomes, stops
 from gateway.ledger.check_context import CheckContext
 
 LOCK = b"observations"
@@ -60,6 +60,6 @@ def apply(call: CheckContext, checked: Decision) -> tuple[Decision, str | None]:
         operations.add_event(call.tx, earlier, "observed", note=checked.summary)
         # The call would have heard that outcome, so the next one is judged as if it had.
         if checked.tells_outcome:
-            waiters.heard(call.tx, earlier)
+            outcomes.heard(call.tx, earlier)
     held = call.decision.operation if call.decision.action is Action.SEND else None
     return Decision(Action.SEND, held), checked.summary

@@ -12,9 +12,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from gateway.config import conditions
 from gateway.config.conditions import Expression
 from gateway.config.fields import as_list, matches_tool, suggestion
-from gateway.names import checked_name
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
+from gateway.protocol.messages import checked_name
 
 _MOST_CONDITIONS = 50
 _MOST_HINTS = 20

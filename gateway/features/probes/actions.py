@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from gateway.config.caller_headers import CallerHeaders
 from gateway.config.cel_inputs import LIMIT
 from gateway.config.conditions import CannotEvaluate
 from gateway.config.config import StdioServer
 from gateway.config.rules import Effect, Rule
-from gateway.core.call import case_for
-from gateway.core.identity import Intent
+from gateway.core.identity import Intent, case_for
 from gateway.core.operation import PROBED, Operation, State, Verification
 from gateway.db.database import LedgerUnavailable
 from gateway.db.sql import Transaction
@@ -39,7 +37,7 @@ from gateway.ledger import details
 from gateway.ledger.details import OperationDetails
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol import messages
-from gateway.protocol.headers import SESSION
+from gateway.protocol.headers import SESSION, CallerHeaders
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.protocol.messages import TOOLS_CALL
 from gateway.telemetry import logs
@@ -159,7 +157,10 @@ async def verify(gateway: Gateway, operation_id: str, callers_session: UpstreamS
     if (intent := _write_of(gateway, stored, callers_session)) is None:
         # Only a gateway that serves its server can ask.
         return probed
-    finding, callers_session = Finding(stored.read_at, rule.digest), gateway.sent_on.get(probed.id, callers_session)
+    finding, callers_session = (
+        Finding(stored.read_at, rule.digest),
+        gateway.probe_sessions.get(probed.id, callers_session),
+    )
     if probed.state in PROBED:
         finding = await _find(gateway, stored, intent, rule, finding, callers_session)
         finding = replace(finding, lag=finding.lag + stored.overcount)
@@ -180,7 +181,7 @@ async def verify(gateway: Gateway, operation_id: str, callers_session: UpstreamS
 
     checked = await gateway.ledger.write(record, [probed.content], brief=True)
     if checked.due_at is None:
-        gateway.sent_on.pop(checked.id, None)
+        gateway.probe_sessions.pop(checked.id, None)
     if checked.checked is Verification.CONTRADICTED and probed.checked is Verification.UNCHECKED:
         logs.warning("contradicted", operation=checked.id, tool=checked.tool)
     elif checked.state is not probed.state and checked.owner is None:
@@ -197,9 +198,9 @@ def _write_of(gateway: Gateway, stored: OperationDetails, callers_session: Upstr
 
 def remember_session(gateway: Gateway, operation: Operation, session: UpstreamSession) -> None:
     if SESSION in session.headers and isinstance(session.upstream.config.server, StdioServer):
-        gateway.sent_on[operation.id] = session
-        if len(gateway.sent_on) > _MOST_REMEMBERED:
-            del gateway.sent_on[next(iter(gateway.sent_on))]
+        gateway.probe_sessions[operation.id] = session
+        if len(gateway.probe_sessions) > _MOST_REMEMBERED:
+            del gateway.probe_sessions[next(iter(gateway.probe_sessions))]
 
 
 async def verify_briefly(gateway: Gateway, operation: Operation, callers_session: UpstreamSession) -> Operation:

@@ -5,16 +5,16 @@ from dataclasses import dataclass, fields
 from msgspec.structs import replace
 from sqlalchemy import bindparam, select, update
 
-from gateway.core.call import Call
 from gateway.core.decide import Action, Decision
+from gateway.core.identity import Call
 from gateway.core.operation import PROBED, Operation, State, Verification
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.reviews import looks
 from gateway.features.probes.rules import Conclusion, Finding, Preflight, ProbeAnswer, ProbeResult, conclude
-from gateway.ledger import finish, operations, runs
-from gateway.ledger.finish import PROBE, contradict
+from gateway.ledger import operations, outcomes, runs
 from gateway.ledger.operations import Payload
+from gateway.ledger.outcomes import PROBE, contradict
 from gateway.ledger.runs import Run
 from gateway.times import SECOND
 
@@ -146,7 +146,7 @@ def _repeated(call: Call, decision: Decision) -> Operation | None:
     return earlier if missed else None
 
 
-def after_probe(tx: Transaction, call: Call, decision: Decision, since: int) -> Decision | None:
+def apply_probe_answer(tx: Transaction, call: Call, decision: Decision, since: int) -> Decision | None:
     """What the call gets, given the probe's answer from `since` or later. None: it is a new write."""
     earlier, verify = _repeated(call, decision), call.rule.verify
     look = latest_verify(tx, earlier) if earlier else None
@@ -159,7 +159,7 @@ def after_probe(tx: Transaction, call: Call, decision: Decision, since: int) -> 
         # Until `absent_after` has passed, the probe may only have reached a copy that lags.
         remaining = earlier.changed_at + (verify.absent_after or 0) - since
         if remaining <= 0:
-            operations.move(tx, earlier, State.RELEASED, "released", actor=finish.PROBE, detail="its effect has gone")
+            operations.move(tx, earlier, State.RELEASED, "released", actor=outcomes.PROBE, detail="its effect has gone")
             return None
         if remaining <= _WORTH_WAITING:
             return Decision(Action.PROBE_LATER, earlier, Refusal(Cause.EFFECT_NOT_SEEN, earlier))

@@ -19,18 +19,18 @@ async def advance(gateway: Gateway, run_id: str) -> None:
     ledger = gateway.ledger
     run = await ledger.read_inline(lambda tx: runs.get(tx, run_id))
     while due := await ledger.write(lambda tx: undo_store.take_next(tx, run), [run.lock]):
-        act = await _act(gateway, run, due)
+        undo = await _send_undo(gateway, run, due)
         locks = [run.lock, due.operation.content]
-        if isinstance(act, str):
-            return await ledger.write(partial(undo_store.record_delay, run=run, due=due, why=act), locks)
-        await ledger.write(partial(undo_store.record_sent, run=run, due=due, undo=act), locks)
+        if isinstance(undo, str):
+            return await ledger.write(partial(undo_store.record_delay, run=run, due=due, why=undo), locks)
+        await ledger.write(partial(undo_store.record_sent, run=run, due=due, undo=undo), locks)
     return None
 
 
-async def _act(gateway: Gateway, run: Run, due: DueUndo) -> Operation | str:
+async def _send_undo(gateway: Gateway, run: Run, due: DueUndo) -> Operation | str:
     """The operation that has made up for the write, or why there is none yet."""
     undo_action = due.undo_action
-    act: Operation | Refusal | None = due.undo
+    undo: Operation | Refusal | None = due.undo
     if undo_action is None or undo_action.upstream is None or undo_action.tool is None:
         return "its arguments cannot be read"
     if due.undo is None or due.undo.state in (State.NOT_APPLIED, State.HELD, State.UNKNOWN):
@@ -38,20 +38,20 @@ async def _act(gateway: Gateway, run: Run, due: DueUndo) -> Operation | str:
         upstream = _upstream_for(gateway.config, write.operation, undo_action.upstream)
         if upstream is None:
             return f"this gateway does not serve the upstream {undo_action.upstream}"
-        name = run.name if run.named else None
-        undo = Intent(
+        name = run.given_name
+        asked = Intent(
             run.principal, upstream.name, undo_action.tool, undo_action.arguments or {}, name, undoes=write.operation.id
         )
-        intent = addressed(undo, upstream, write.headers or {})
+        intent = addressed(asked, upstream, write.headers or {})
         agent = gateway.config.agent_named(run.principal) or Principal(run.principal, Role.AGENT)
-        act = await background_calls.send(gateway, agent, run, intent)
-    if not isinstance(act, Operation):
-        return act.text(undo_action.upstream, undo_action.tool) if act else "it has not been sent"
-    if act.undoes != due.order.operation:
-        return f"{act.tool} was not sent, because {act.id} has the same key (if that undid this, accept it by hand)"
-    sent = act.id
+        undo = await background_calls.send(gateway, agent, run, intent)
+    if not isinstance(undo, Operation):
+        return undo.text(undo_action.upstream, undo_action.tool) if undo else "it has not been sent"
+    if undo.undoes != due.order.operation:
+        return f"{undo.tool} was not sent, because {undo.id} has the same key (if that undid this, accept it by hand)"
+    sent = undo.id
     stored = await gateway.ledger.read_inline(lambda tx: details.details_of(tx, sent))
-    return _hold_up(stored.operation, probed=stored.rule_in(gateway.config).verify is not None) or stored.operation
+    return _why_not_done(stored.operation, probed=stored.rule_in(gateway.config).verify is not None) or stored.operation
 
 
 def _upstream_for(config: Config, write: Operation, named: str) -> UpstreamConfig | None:
@@ -60,11 +60,11 @@ def _upstream_for(config: Config, write: Operation, named: str) -> UpstreamConfi
     return own if own is None or named == write.upstream else config.upstreams.get(named)
 
 
-def _hold_up(act: Operation, *, probed: bool) -> str | None:
-    if act.state is not State.SUCCEEDED:
-        return f"{act.tool} ({act.id}) is {act.state}{f': {act.detail}' if act.detail else ''}"
-    if act.accepted_by or act.checked is Verification.CONFIRMED:
+def _why_not_done(undo: Operation, *, probed: bool) -> str | None:
+    if undo.state is not State.SUCCEEDED:
+        return f"{undo.tool} ({undo.id}) is {undo.state}{f': {undo.detail}' if undo.detail else ''}"
+    if undo.accepted_by or undo.checked is Verification.CONFIRMED:
         return None
-    if act.checked is Verification.CONTRADICTED:
-        return f"a probe has contradicted {act.tool} ({act.id})"
-    return f"{act.tool} ({act.id}) has not been confirmed yet" if probed and act.due_at else None
+    if undo.checked is Verification.CONTRADICTED:
+        return f"a probe has contradicted {undo.tool} ({undo.id})"
+    return f"{undo.tool} ({undo.id}) has not been confirmed yet" if probed and undo.due_at else None

@@ -16,7 +16,7 @@ from gateway.features.approvals import store as approval_store
 from gateway.features.probes.rules import backoff
 from gateway.features.undo.rules import UndoAction
 from gateway.features.undo.settings import UndoKind
-from gateway.ledger import finish, operations, outbox, runs, schedule, stops
+from gateway.ledger import operations, outbox, outcomes, runs, schedule, stops
 from gateway.ledger.operations import Payload
 from gateway.ledger.runs import Run
 from gateway.times import format_time
@@ -169,7 +169,8 @@ def begin(tx: Transaction, run: Run, scope: CompensationScope, actor: str, note:
     stops.halt(tx, run.id, stops.COMPENSATION, actor, note)
     runs.add_event(tx, run.id, ORDERED, actor=actor, subject=scope.back_to, note=note)
     for operation, _ in operations.of_run(tx, run.id):
-        _withdraw(tx, None if operation.undoes else operation)
+        if not operation.undoes:
+            _withdraw_if_held(tx, operation)
 
 
 def order(
@@ -205,21 +206,25 @@ def call_off(tx: Transaction, run: Run, actor: str) -> None:
     for operation, pending in filter(
         None, (_lock_if_unsent(tx, order) for order in of_run(tx, run.id) if order.status is UndoStatus.TO_SEND)
     ):
-        _withdraw(tx, undo_operation_for(tx, operation.id))
+        _withdraw_if_held(tx, undo_operation_for(tx, operation.id))
         drop(tx, pending)
         operations.add_event(tx, operation, "undo_called_off", actor=actor, run=run.id)
 
 
 def close(tx: Transaction, locked: Order, actor: str) -> None:
     """Marks the undo as done by a person. The caller has checked that it is not under way."""
-    _withdraw(tx, undo_operation_for(tx, locked.operation))
+    _withdraw_if_held(tx, undo_operation_for(tx, locked.operation))
     save(tx, replace(locked, status=UndoStatus.DONE, closed_by=actor))
     schedule.wake_undo(tx, locked.operation)
 
 
-def _withdraw(tx: Transaction, undo: Operation | None) -> None:
-    if undo and undo.state is State.HELD and (undo := operations.reread(tx, undo)).state is State.HELD:
-        approval_store.drop(tx, undo, approval_store.ApprovalStatus.VOID, "it is no longer wanted")
+def _withdraw_if_held(tx: Transaction, operation: Operation | None) -> None:
+    if (
+        operation
+        and operation.state is State.HELD
+        and (operation := operations.reread(tx, operation)).state is State.HELD
+    ):
+        approval_store.drop(tx, operation, approval_store.ApprovalStatus.VOID, "it is no longer wanted")
 
 
 def take_next(tx: Transaction, run: Run) -> DueUndo | None:
@@ -231,7 +236,7 @@ def take_next(tx: Transaction, run: Run) -> DueUndo | None:
             return DueUndo(pending, operation, stored_action(tx, operation), undo, _progress(tx, undo))
         # Something else has undone the write.
         if found := _lock_if_unsent(tx, pending):
-            _withdraw(tx, undo)
+            _withdraw_if_held(tx, undo)
             save(tx, replace(found[1], status=UndoStatus.DONE))
     schedule.end_run(tx, run.id)
     return None
@@ -250,7 +255,7 @@ def record_sent(tx: Transaction, run: Run, due: DueUndo, undo: Operation) -> Non
         save(tx, replace(found[1], status=UndoStatus.DONE if reverses else UndoStatus.TO_ACCEPT, detail=None))
         operations.add_event(tx, found[0], "undo_sent", run=run.id, note=f"by {undo.id}")
     if reverses:
-        finish.release_by(tx, operations.reread(tx, due.operation), undo)
+        outcomes.release_by(tx, operations.reread(tx, due.operation), undo)
     schedule.begin_run(tx, run.id)
 
 

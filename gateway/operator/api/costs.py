@@ -5,7 +5,7 @@ import functools
 import itertools
 
 from gateway import amounts
-from gateway.core.call import RunContext, as_named
+from gateway.core.identity import RunContext, as_named
 from gateway.db.sql import Transaction
 from gateway.features.costs import settings as cost_settings
 from gateway.features.costs import span_store

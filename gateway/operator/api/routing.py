@@ -13,12 +13,12 @@ from gateway.auth.authentication import Denied
 from gateway.config.config import Principal, Role
 from gateway.db.database import LedgerUnavailable, WrongState
 from gateway.ledger.queries import Page
-from gateway.names import checked_name
 from gateway.operator.actions import OPERATORS_AND_APPROVERS, OperatorAction
 from gateway.operator.resolutions import Forbidden
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, Json, JsonObject
+from gateway.protocol.messages import checked_name
 from gateway.telemetry import logs
 
 _Body = TypeVar("_Body", bound=BaseModel)

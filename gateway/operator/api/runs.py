@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from gateway.config.config import ANONYMOUS, Config, Principal, Role
 from gateway.config.rules import Effect
-from gateway.core.call import RunContext, as_named
+from gateway.core.identity import RunContext, as_named
 from gateway.db.sql import Transaction
 from gateway.features.budgets.settings import UNLIMITED, RunBudgetSection
 from gateway.features.plans import store as plan_store

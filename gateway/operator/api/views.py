@@ -10,7 +10,6 @@ from gateway.core.operation import Operation, State
 from gateway.db.sql import Transaction
 from gateway.features.approvals import store as approval_store
 from gateway.features.budgets import store as budget_store
-from gateway.features.budgets.rules import Spent
 from gateway.features.budgets.settings import Budget
 from gateway.features.costs import span_store
 from gateway.features.plans import store as plan_store
@@ -19,7 +18,7 @@ from gateway.features.probes import store as probe_store
 from gateway.ledger import details, runs, stops, timelines
 from gateway.ledger.call_log import CallRecord
 from gateway.ledger.queries import StoredOperation
-from gateway.ledger.runs import Run
+from gateway.ledger.runs import Run, Spent
 from gateway.ledger.timelines import OperationEvent, RunEvent
 from gateway.operator import resolutions
 from gateway.protocol.jsonvalue import Json, JsonObject

@@ -11,8 +11,7 @@ from gateway.config.conditions import Expression
 from gateway.config.config import UpstreamConfig
 from gateway.config.fields import Duration, Period
 from gateway.config.rules import Effect, Policy, Rule, Scope, key_part_text
-from gateway.core.call import Call, case_for, identify, not_allowed
-from gateway.core.identity import Identity, IdentityKind, Intent, without
+from gateway.core.identity import Call, Identity, IdentityKind, Intent, case_for, identify, not_allowed, without
 from gateway.core.refusals import Cause, Refusal
 from gateway.features.approvals.rules import need_of
 from gateway.features.approvals.settings import Approval

@@ -11,9 +11,9 @@ from gateway.config.fields import suggestion
 from gateway.config.load import LONE_POLICY
 from gateway.core.identity import Intent
 from gateway.core.refusals import Cause
-from gateway.names import checked_name
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
+from gateway.protocol.messages import checked_name
 from gateway.tools.input_files import BadInput, read_records
 
 SENT, STOPPED = "sent", "stopped"

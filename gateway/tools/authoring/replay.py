@@ -13,20 +13,19 @@ import msgspec
 from gateway.config.conditions import CannotEvaluate
 from gateway.config.config import Config
 from gateway.config.rules import Rule
-from gateway.core.call import Call, RunContext
+from gateway.core.identity import Call, RunContext
 from gateway.core.operation import Operation
-from gateway.core.outcome import REFUSED_BY_SDK, Ending, Outcome, judge_answer, releaser, with_no_effect
-from gateway.core.proof import Wording
+from gateway.core.outcome import REFUSED_BY_SDK, Ending, Outcome, Wording, judge_answer, releaser, with_no_effect
 from gateway.core.refusals import Refusal
 from gateway.db.migrate import migrate
 from gateway.db.sql import Transaction
 from gateway.db.sqlite import Sqlite
-from gateway.features.budgets.rules import Spent
 from gateway.features.loops import rules as loop_rules
 from gateway.features.loops.rules import Loop, loop_refusal, repeats_refusal
-from gateway.ledger import call_log, finish, replicas, runs, waiters
+from gateway.ledger import call_log, outcomes, replicas, runs
 from gateway.ledger.call_log import CallRecord
-from gateway.ledger.waiters import Waiter
+from gateway.ledger.outcomes import Waiter
+from gateway.ledger.runs import Spent
 from gateway.pipeline import claim
 from gateway.pipeline.claim import ClaimRequest
 from gateway.protocol import jsonvalue
@@ -122,10 +121,10 @@ def _decide_write(
     operation, refusal = verdict.decision.operation, verdict.decision.refusal
     if verdict.decision.sends and operation:
         failures: list[CannotEvaluate] = []
-        waiters.delivered(tx, _finish(tx, config, recorded, request.call, operation, failures), request.waiter)
+        outcomes.delivered(tx, _finish(tx, config, recorded, request.call, operation, failures), request.waiter)
         return Decided(recorded, EXECUTED, operation.id, tuple(dict.fromkeys(map(str, failures)))), _response(recorded)
     if verdict.awaited:
-        waiters.delivered(tx, verdict.awaited, request.waiter)
+        outcomes.delivered(tx, verdict.awaited, request.waiter)
     earlier = operation or (refusal.operation if refusal else None)
     decided = Decided(recorded, refusal.cause.reason if refusal else REPLAYED, earlier.id if earlier else None)
     return decided, refusal or verdict.result
@@ -144,7 +143,7 @@ def _finish(
         outcome = Outcome(Ending.LOST, "the recording does not say how it ended")
     outcome = with_no_effect(intent, call.rule, sent, outcome, failures.append)
     undoing = releaser(intent, sent, outcome, config.upstreams[intent.upstream].policy, failures.append)
-    return finish.finish(tx, sent, outcome, undoing)
+    return outcomes.finish(tx, sent, outcome, undoing)
 
 
 def report(decided: Sequence[Decided], *, strict: bool) -> JsonObject:

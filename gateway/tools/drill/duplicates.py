@@ -8,8 +8,7 @@ from gateway.config import yaml_text
 from gateway.config.config import ANONYMOUS, Config
 from gateway.config.fields import ArgumentPath
 from gateway.config.rules import BusinessKey, Effect, Rule, Scope
-from gateway.core.call import Call, identify
-from gateway.core.identity import Intent
+from gateway.core.identity import Call, Intent, identify
 from gateway.core.operation import State
 from gateway.features.modes.settings import Mode
 from gateway.protocol import jsonvalue

@@ -8,10 +8,9 @@ from collections.abc import AsyncGenerator
 from aiohttp import web
 
 from gateway.config.config import Config, StdioServer
-from gateway.core.proof import is_rejection
-from gateway.pipeline.answers import is_outage
+from gateway.core.outcome import is_rejection
 from gateway.protocol import jsonvalue, messages
-from gateway.protocol.headers import SESSION
+from gateway.protocol.headers import SESSION, is_outage
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.protocol.messages import TOOLS_CALL, Received
 from gateway.tools.drill.configuration import LOOPBACK

@@ -8,8 +8,7 @@ from enum import StrEnum
 from gateway.catalog.listing import named_tools
 from gateway.config.config import ANONYMOUS, Config, Role
 from gateway.config.rules import Effect, Rule
-from gateway.core.call import case_for
-from gateway.core.identity import Intent, differing_fields, value_at, without
+from gateway.core.identity import Intent, case_for, differing_fields, value_at, without
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.telemetry.masking import Mask

@@ -11,9 +11,9 @@ from gateway.ledger import inbox, operations, queries, runs, stops, timelines
 from gateway.ledger.inbox import Cursor, Item, ItemKind
 from gateway.ledger.runs import Run
 from gateway.links import Links
-from gateway.names import LONGEST_NAME
 from gateway.operator.api.routing import ApiError
 from gateway.operator.console.page import ConsolePage, PageRequest, Render
+from gateway.protocol.messages import LONGEST_NAME
 
 PER_PAGE = 25
 
