@@ -405,6 +405,9 @@ def guard(call: Call, holding: Iterable[Operation]) -> Decision | None:
             unheard = unheard or operation
     if unheard is None:
         return None
+    # A caller that may be another account must neither be told the missed answer, nor use it up.
+    if conflict := _header_conflict(call, unheard):
+        return conflict
     if unheard.state is State.SENT:
         return Decision(Action.WAIT, refusal=Refusal(Cause.STILL_RUNNING, unheard))
     return Decision(Action.WAIT, unheard) if unheard.being_delivered else refuse(Cause.TURNED_OUT_APPLIED, unheard)

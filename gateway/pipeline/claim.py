@@ -40,7 +40,6 @@ from gateway.pipeline.checks import run_checks
 from gateway.pipeline.gateway import Gateway, record_usage
 from gateway.pipeline.request import Client, Request, deadline_in
 from gateway.protocol import jsonvalue
-from gateway.protocol.headers import Use
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.times import new_id
 
@@ -352,8 +351,7 @@ def _record_duplicate(
     awaited = subject if decision.tells_outcome and (subject.state is State.SENT or not subject.heard) else None
     if awaited:
         outcomes.add_waiter(tx, awaited, request.waiter)
-    # A call that differs in an unfamiliar header may be for another account, and is shown nothing of this one's.
-    missed = cause is Cause.TURNED_OUT_APPLIED and not call.intent.headers.differing(subject.headers, Use.UNKNOWN)
+    missed = cause is Cause.TURNED_OUT_APPLIED
     quotes_result = decision.action is Action.REPLAY or cause is Cause.ALREADY_APPLIED or missed
     result = operations.get_payload(tx, subject, Payload.RESULT) if quotes_result and subject.has_result else None
     arguments = operations.get_payload(tx, subject, Payload.ARGUMENTS) if cause in CONFLICTS or missed else None

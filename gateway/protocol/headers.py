@@ -128,7 +128,7 @@ class Use(Enum):
     WITHHELD = auto()
     """A credential, or a header that the configuration sets itself."""
     AMBIGUOUS = auto()
-    """Looks like a credential, so it cannot be sent, and like an account, so a write cannot go without it."""
+    """May be a credential, so it cannot be sent, or pick an account or a route, so a write cannot go without it."""
     TRANSPORT = auto()
     """Known to describe the request, its route or its client, and not the write."""
     IGNORED = auto()
@@ -165,7 +165,8 @@ _EACH_TRY = _any_word(
     "request-context retry retries attempts? nonce timestamp timeout deadline"
 )
 _ACCOUNT_WORDS = "account tenant org organi[sz]ation workspace project merchant"
-_MENTIONS_ACCOUNT = _any_word(_ACCOUNT_WORDS)
+_ROUTING_WORDS = "shard partition routing region shop store site customer team env environment namespace"
+_MAY_ROUTE = _any_word(" ".join(f"{word}(keys?|tokens?)?" for word in f"{_ACCOUNT_WORDS} {_ROUTING_WORDS}".split()))
 _ACCOUNT = re.compile(rf"stripe-context|(.*[-_])?({'|'.join(_ACCOUNT_WORDS.split())})([-_]?(id|slug|name))?")
 
 
@@ -215,7 +216,7 @@ def _use(rules: HeaderRules, name: str) -> Use:
     if _named(name, rules.account) or (_ACCOUNT.fullmatch(name) and not ignored):
         return Use.ACCOUNT
     if _CREDENTIAL.search(name) and not _PERSON.fullmatch(name) and not _named(name, rules.credentials):
-        return Use.AMBIGUOUS if _MENTIONS_ACCOUNT.search(name) and not ignored else Use.WITHHELD
+        return Use.AMBIGUOUS if _MAY_ROUTE.search(name) and not ignored else Use.WITHHELD
     if ignored:
         return Use.IGNORED
     return Use.TRANSPORT if _TRANSPORT.fullmatch(name) or _EACH_TRY.search(name) else Use.UNKNOWN

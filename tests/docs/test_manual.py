@@ -170,7 +170,7 @@ def test_log_events_are_listed():
 
 def test_meta_keys_headers_and_notes_are_named():
     source = (CHECKOUT / "gateway" / "pipeline" / "request.py").read_text()
-    both_ways = set(re.findall(r'_named\(request, "(\w+)"', source))
+    both_ways = set(re.findall(r'_meta_or_header\(request, "(\w+)"', source))
     names = {
         *(f"onceward/{name}" for name in both_ways),
         *(f"onceward-{name}" for name in both_ways),

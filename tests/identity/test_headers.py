@@ -133,3 +133,23 @@ async def test_header_that_may_be_a_credential_or_an_account_needs_the_policy(
     agent = await gateways.start(upstream=setting)
     found = [(await agent.call("charge", CHARGE, headers={"X-Project-Key": it})).verdict for it in "ab"]
     assert (found, [seen.headers.get("X-Project-Key") for seen in upstream.seen]) == (verdicts, sent)
+
+
+@pytest.mark.parametrize("header", ["X-ProjectKey", "X-ShardKey", "X-Partition-Key", "X-Routing-Keys", "X-Shop-Token"])
+async def test_withheld_header_that_may_route_the_write_is_never_ignored_silently(gateways, upstream, header):
+    agent = await gateways.start()
+
+    answers = [await agent.call("charge", CHARGE, headers={header: it}) for it in "ab"]
+    assert ([it.verdict for it in answers], upstream.count("charge")) == (["denied"] * 2, 0)
+    assert header.lower() in answers[0].text
+
+
+@pytest.mark.parametrize(("retried_with", "effects"), [(ACCOUNT, 1), ({}, 2)])
+async def test_observed_write_that_would_be_refused_keeps_its_account(gateways, upstream, retried_with, effects):
+    observing = await gateways.start("charge: {effect: once, require_key: true}", upstream="mode: observe")
+    await observing.call("charge", CHARGE, run="r", headers=ACCOUNT | {"X-Project-Key": "k"})
+    await observing.stop()
+
+    enforcing = await gateways.start("charge: once")
+    await enforcing.call("charge", CHARGE, run="r", headers=retried_with)
+    assert upstream.count("charge") == effects

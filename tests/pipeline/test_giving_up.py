@@ -112,15 +112,21 @@ async def test_users_cancellation_never_cuts_short_what_must_not_happen_twice(ga
     assert upstream.requests("notifications/cancelled") == []
 
 
-async def test_call_with_another_unfamiliar_header_is_held_once_and_shown_nothing(gateways, upstream):
+@pytest.mark.parametrize(("retried", "verdict"), [("Hi", "replayed"), ("Hi!", "already_applied")])
+async def test_call_with_another_unfamiliar_header_does_not_use_up_a_missed_answer(
+    gateways, upstream, retried, verdict
+):
     agent = await gateways.start()
     slow, call = await give_up_on(agent, upstream, "mail", {"text": "Hi"}, headers={"X-Shop": "a"})
     slow.open()
     await call
 
-    held, sent = [await agent.call("mail", {"text": "Bye"}, headers={"X-Shop": "b"}) for _ in range(2)]
-    assert (held.verdict, "Hi" in held.text, "done" in held.text) == ("already_applied", False, False)
-    assert sent.verdict == "executed"
+    other = await agent.call("mail", {"text": "Bye"}, headers={"X-Shop": "b"})
+    gateways.clock.skip("20m")
+    retry = await agent.call("mail", {"text": retried}, headers={"X-Shop": "a"})
+
+    assert (retry.verdict, upstream.count("mail")) == (verdict, 1)
+    assert (other.verdict, "Hi" in other.text, "x-shop" in other.text) == ("key_conflict", False, True)
 
 
 async def test_result_that_was_announced_long_ago_comes_with_a_note(gateways, upstream):

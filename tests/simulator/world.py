@@ -9,7 +9,7 @@ from random import Random
 from types import SimpleNamespace
 from unittest import mock
 
-from gateway import names
+from gateway import times
 from gateway.telemetry import logs
 from gateway.times import DAY, MINUTE, SECOND
 from gateway.upstreams import param_headers
@@ -43,7 +43,7 @@ def simulate(seed):
     # Apart from the run's own choices, so that a gateway which makes one id more does not change what a seed does.
     ids = Random(f"ids {seed}")
     with (
-        mock.patch.multiple(names, system_clock=world.clock, os=SimpleNamespace(urandom=ids.randbytes)),
+        mock.patch.multiple(times, system_clock=world.clock, os=SimpleNamespace(urandom=ids.randbytes)),
         mock.patch.object(param_headers, "time", SimpleNamespace(monotonic=world.outside.time)),
         mock.patch.object(logs, "_write", world.log),
     ):

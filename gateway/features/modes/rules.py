@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from gateway.config.rules import Rule
 from gateway.core.identity import Call, Intent, RunContext, identify, with_intent
 from gateway.core.refusals import OPERATOR_STOPS, Refusal
-from gateway.protocol.headers import CallerHeaders
+from gateway.protocol.headers import Use
 from gateway.protocol.jsonvalue import JsonObject
 
 
@@ -24,7 +24,8 @@ def identify_observed(
     if isinstance(call := identify(intent, rule, params, named=named), Call):
         return call, None
     lenient = dataclasses.replace(rule, key=None, require_key=False, forward_key=None)
-    anyway = identify(replace(intent, headers=CallerHeaders()), lenient, params, named=named)
+    unambiguous = replace(intent.headers, values=intent.headers.used_as(Use.ACCOUNT, Use.UNKNOWN, Use.IGNORED))
+    anyway = identify(replace(intent, headers=unambiguous), lenient, params, named=named)
     return anyway if isinstance(anyway, Call) else None, call
 
 
