@@ -73,7 +73,7 @@ async def _apply(gateway: Gateway, new: Config) -> None:
         cause = "a change of upstreams or agents must be recorded, and the ledger is unavailable (it is tried again)"
         raise BadConfig([Problem("the new configuration", None, (), cause)]) from None
     try:
-        access = Authenticator(new, with_an_operator(new), gateway.access.secret, gateway.access)
+        access = Authenticator(new, with_an_operator(new), gateway.authenticator.secret, gateway.authenticator)
         upstreams = {name: _connection_for(gateway, new, upstream) for name, upstream in new.upstreams.items()}
     except (OSError, ValueError) as error:
         raise BadConfig([Problem("the new configuration", None, (), str(error))]) from None
@@ -81,7 +81,7 @@ async def _apply(gateway: Gateway, new: Config) -> None:
     retired = [upstream for upstream in gateway.upstreams.values() if upstream not in upstreams.values()]
     for name, upstream in upstreams.items():
         upstream.config = new.upstreams[name]
-    gateway.config, gateway.access, gateway.upstreams, gateway.catalogs = new, access, upstreams, {}
+    gateway.config, gateway.authenticator, gateway.upstreams, gateway.catalogs = new, access, upstreams, {}
     if (old.principals, old.jwt, old.allow_anonymous) != (new.principals, new.jwt, new.allow_anonymous):
         # Streams never end by themselves, so close them. Callers who are still allowed open them again.
         for caller in gateway.clients - gateway.clients_in_tool_call:

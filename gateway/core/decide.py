@@ -10,7 +10,7 @@ Invariants. After each come the rules that tests/simulator/sabotage.py breaks on
    (key-ignores-content)
 3. Written before sent. The claim commits before the write leaves, under a lease that still holds, and the outcome
    commits before a client hears it. pipeline/claim.py and send.py. (lease-is-not-checked, answer-before-commit)
-4. Only proof frees a write. An error, a crash or a silent probe is a doubt. core/outcome.py, pipeline/proofs.py and
+4. Only proof frees a write. An error, a crash or a silent probe is a doubt. core/outcome.py, pipeline/rejections.py and
    features/probes/rules.py. (error-means-not-applied, recovery-says-not-applied, absent-is-trusted-at-once,
    stale-probe-is-trusted, failed-probe-means-absent)
 5. An outcome stands. Each move is guarded by the operation's revision, so a late answer overwrites no decision.

@@ -1,7 +1,7 @@
 """How an attempt ended, judged from the upstream's answer and by the policy's `no_effect` and `released_by`.
 
 The official SDKs and FastMCP give some errors before a tool's handler runs. But a handler can throw the same text after
-it has committed, so a `Wording` is only a hint, which `pipeline/proofs.py` holds against what the server lists.
+it has committed, so a `Wording` is only a hint, which `pipeline/rejections.py` holds against what the server lists.
 """
 
 import re

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from gateway.core.operation import Operation
+from gateway.core.operation import Operation, State
 from gateway.times import format_time
 
 _LATER, _OPERATOR, _NEVER = "later", "after_operator", "never"
@@ -302,7 +302,7 @@ class Refusal:
 
     @property
     def _blocked_by_error(self) -> bool:
-        return self.cause in CONFLICTS and self.operation is not None and self.operation.state == "errored"
+        return self.cause in CONFLICTS and self.operation is not None and self.operation.state is State.ERRORED
 
     def text(self, upstream: str, tool: str) -> str:
         facts = {"upstream": upstream, "tool": tool, "detail": self.detail}

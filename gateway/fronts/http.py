@@ -82,7 +82,7 @@ async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) ->
 async def _accept(gateway: Gateway, scope: Scope, client: "HttpClient") -> Request:
     """Authenticates the caller and parses its request. Raises Rejected."""
     headers, method = http.by_name(scope["headers"]), scope["method"]
-    access, agent = gateway.access, await _authenticate(gateway, scope, headers)
+    access, agent = gateway.authenticator, await _authenticate(gateway, scope, headers)
     if method not in ("POST", "GET", "DELETE"):
         raise Rejected(
             405,
@@ -100,11 +100,11 @@ async def _accept(gateway: Gateway, scope: Scope, client: "HttpClient") -> Reque
         else:
             message = messages.parse(body, nesting)
         http.check_routing(message, headers)
-    if gateway.access is not access:
+    if gateway.authenticator is not access:
         # The policy was edited while the body was on its way, or being read.
         agent = await _authenticate(gateway, scope, headers)
     upstream = _upstream_at(gateway, agent, scope["path"])
-    seal = gateway.access.seal(agent.name, upstream.name)
+    seal = gateway.authenticator.seal(agent.name, upstream.name)
     if http.SESSION in headers:
         session = seal.open(http.SESSION, headers[http.SESSION])
         if session is None:
@@ -115,10 +115,10 @@ async def _accept(gateway: Gateway, scope: Scope, client: "HttpClient") -> Reque
 
 async def _authenticate(gateway: Gateway, scope: Scope, headers: dict[str, str]) -> Principal:
     try:
-        gateway.access.check_origin(headers)
-        return await gateway.access.agent(headers)
+        gateway.authenticator.check_origin(headers)
+        return await gateway.authenticator.agent(headers)
     except Denied as denial:
-        challenge = [(b"www-authenticate", gateway.access.challenge(headers, scope["path"]).encode())]
+        challenge = [(b"www-authenticate", gateway.authenticator.challenge(headers, scope["path"]).encode())]
         raise Rejected(
             denial.status, messages.NOT_ALLOWED, str(denial), headers=challenge if denial.status == 401 else None
         ) from None

@@ -23,7 +23,7 @@ from gateway.db.database import LedgerUnavailable
 from gateway.db.sql import Keyring, Raced, Row, Statement, Transaction, inserting
 from gateway.db.tables.operations import SERVER, events, holds, memberships, operations, payloads, waiters
 from gateway.db.tables.runs import runs as runs_table
-from gateway.ledger import identity_transfer, outbox, runs, schedule
+from gateway.ledger import identity_transfer, meters, outbox, schedule
 from gateway.protocol import jsonvalue, packing
 from gateway.protocol.jsonvalue import JsonDocument, JsonObject
 from gateway.protocol.large import LargeObject
@@ -127,7 +127,7 @@ def move(
         lift_holds(tx, new)
     if state is State.NOT_APPLIED and old.state is not State.HELD:
         tx.run(_RECOUNT, run=new.run, change=-1)
-        runs.refund_meters(tx, new.id)
+        meters.refund(tx, new.id)
         identity_transfer.transfer(tx, new)
     elif old.state is State.NOT_APPLIED:
         tx.run(_RECOUNT, run=new.run, change=1)

@@ -110,17 +110,17 @@ def operations_in(run: str | None) -> Listing[StoredOperation]:
     return Listing(query, memberships.c.operation, read, (memberships.c.run == run,))
 
 
-def matching(table: Table, equal: dict[str, str]) -> list[ColumnElement[bool]]:
+def equal_filters(table: Table, equal: dict[str, str]) -> list[ColumnElement[bool]]:
     """`equal` maps columns to values."""
     return [table.c[column] == value for column, value in equal.items()]
 
 
 def list_operations(tx: Transaction, equal: dict[str, str], run: str | None, page: Page) -> list[StoredOperation]:
-    return operations_in(run).page(tx, matching(operations_table, equal), page)
+    return operations_in(run).page(tx, equal_filters(operations_table, equal), page)
 
 
 def list_runs(tx: Transaction, equal: dict[str, str], page: Page) -> list[Run]:
-    return RUNS.page(tx, matching(runs_table, equal), page)
+    return RUNS.page(tx, equal_filters(runs_table, equal), page)
 
 
 MOST_SEARCHED = 500

@@ -79,7 +79,7 @@ async def send_rendered(request: Request, client: Client, answer: Answer, body: 
 
 
 async def answer_for(gateway: Gateway, request: Request, claim: Claim) -> Answer:
-    """For a write that is not sent. Raises Rejected."""
+    """The answer to a write that is not sent. Raises Rejected."""
     decision, operation, result, message = claim.decision, claim.decision.operation, claim.result, request.message
     if decision.action is Action.REJECT_STATE:
         raise message.invalid("this requestState was not given to this caller for this call, or it has expired")
@@ -155,7 +155,7 @@ def with_receipt(result: JsonObject, receipt: JsonObject) -> JsonObject:
 
 
 def executed(response: JsonObject, receipt: JsonObject) -> JsonObject:
-    """A JSON-RPC error is relayed as it came."""
+    """The upstream's response with its receipt. A JSON-RPC error is relayed as it came."""
     result = response.get("result")
     return response | {"result": with_receipt(result, receipt)} if isinstance(result, dict) else response
 

@@ -61,5 +61,5 @@ async def _request_for(gateway: Gateway, agent: Principal, intent: Intent) -> Re
     session = await gateway.sessions.tried(upstream, agent.name, intent.headers.for_probes)
     headers, body = session.request(messages.TOOLS_CALL, {"name": intent.tool, "arguments": intent.arguments})
     headers |= await gateway.param_headers.headers(session, intent.tool, intent.arguments)
-    seal = gateway.access.seal(agent.name, upstream.name)
+    seal = gateway.authenticator.seal(agent.name, upstream.name)
     return Request.of(agent, upstream, seal, messages.parse(jsonvalue.encode(body)), headers)

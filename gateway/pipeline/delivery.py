@@ -163,7 +163,7 @@ class Delivery:
         return refusal
 
     def _observe(self, call: ToolCall, would: str) -> None:
-        """Only the first counts: enforcing would have stopped the call there."""
+        """Notes what enforcing would have done. Only the first refusal counts, since it would have ended the call."""
         if self.would is None:
             self.would, intent, run = would, call.intent, self.run
             self._gateway.ledger.write_later(
@@ -189,7 +189,7 @@ class Delivery:
             self.receipt = answers.receipt("replayed" if joins else "executed", claim.decision.operation, claim.run)
 
     async def give(self, answer: Answer | None) -> None:
-        """None: the client has had its answer from the upstream, or will come back for it."""
+        """Sends the answer. With None, the client has had it from the upstream, or will come back for it."""
         if answer is None:
             return
         if self._claim and answer.refusal and answer.refusal.cause is Cause.IN_PROGRESS:

@@ -58,7 +58,7 @@ class _Batch:
 
     run_context: RunContext
     uncounted: list[RunContext] = field(default_factory=list)
-    record_usage: list[RunContext] = field(default_factory=list)
+    with_usage: list[RunContext] = field(default_factory=list)
     """The calls whose usage and trace are still to be counted, whether or not they count as calls."""
     entries: list[CallRecord] = field(default_factory=list)
     traffic: int = 0
@@ -85,7 +85,7 @@ class CallRecorder:
         traffic: int = 0,
         entry: CallRecord | None = None,
     ) -> None:
-        """An outage, or a backlog past the bound, drops it.
+        """Queues a call's record. An outage, or a backlog past the bound, drops the record.
 
         `call`: no transaction has counted it. `count_usage`: it counts as no call, but its usage and trace do.
         """
@@ -101,7 +101,7 @@ class CallRecorder:
             if call:
                 batch.uncounted.append(run_context)
             if call or count_usage:
-                batch.record_usage.append(run_context)
+                batch.with_usage.append(run_context)
             if entry:
                 batch.entries.append(entry)
         self._queue_more()
@@ -145,7 +145,7 @@ class CallRecorder:
 
 
 def record_usage(tx: Transaction, run: Run, run_context: RunContext) -> Run:
-    """The run, with the model calls that this call reports."""
+    """Counts the model usage that this call reports, and returns the run with it."""
     has_news = run_context.usage or run_context.trace or run.spent.unpriced
     return span_store.count_usage(tx, run, run_context) if has_news and not run_context.counted else run
 
@@ -153,7 +153,7 @@ def record_usage(tx: Transaction, run: Run, run_context: RunContext) -> Run:
 def _record(tx: Transaction, batch: _Batch) -> None:
     group = next((run_context.group for run_context in batch.uncounted if run_context.group), batch.run_context.group)
     run, turns = runs.enter(tx, replace(batch.run_context, group=group)), 0
-    for run_context in batch.record_usage:
+    for run_context in batch.with_usage:
         run = record_usage(tx, run, run_context)
     for run_context in batch.uncounted:
         turns += run_context.turn is None or runs.mark(tx, run, runs.turn_mark(run_context.turn))
@@ -350,7 +350,7 @@ class Gateway:
     config: Config
     ledger: Ledger
     replica: Replica
-    access: Authenticator
+    authenticator: Authenticator
     span_export: SpanExport | None
     upstreams: Mapping[str, Upstream]
     clock: Clock = system_clock

@@ -230,7 +230,7 @@ def parse_call(config: Config, request: Request) -> tuple[RunContext, Intent]:
 
 
 def with_key_and_step(request: Request, intent: Intent) -> Intent:
-    """Raises Rejected. A read takes neither, and so is not refused for a bad one."""
+    """Adds the caller's key and step to a write's intent. Raises Rejected. A read ignores both, even if malformed."""
     header = request.headers.get("idempotency-key") or None
     if header and len(header) > 2 and header[0] == header[-1] == '"':
         header = header[1:-1]

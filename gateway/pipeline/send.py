@@ -22,7 +22,7 @@ from gateway.db.sql import Transaction
 from gateway.features.probes import actions as probe_actions
 from gateway.features.undo import store as undo_store
 from gateway.ledger import details, operations, outcomes, runs
-from gateway.pipeline import proofs
+from gateway.pipeline import rejections
 from gateway.pipeline.claim import Claim
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Request
@@ -146,8 +146,8 @@ async def attempt(request: Request, call: Call, feed: Feed, headers: dict[str, s
     result = await _send(request, call, feed, headers, body)
     if result.outcome.ending is Ending.SUCCEEDED:
         return result
-    rejected = proofs.Rejection(result.status, result.body, result.retry_after)
-    return replace(result, outcome=await proofs.confirm_rejection(request, body, result.outcome, rejected))
+    rejected = rejections.Rejection(result.status, result.body, result.retry_after)
+    return replace(result, outcome=await rejections.confirm_rejection(request, body, result.outcome, rejected))
 
 
 async def _send(request: Request, call: Call, feed: Feed, headers: dict[str, str], body: bytes) -> AttemptResult:

@@ -3,7 +3,7 @@
 from gateway.core.refusals import Cause, Refusal
 from gateway.features.budgets import rules as budget_rules
 from gateway.features.budgets import store as budget_store
-from gateway.ledger import runs
+from gateway.ledger import meters
 from gateway.ledger.check_context import CheckContext
 
 
@@ -20,6 +20,6 @@ def within_sums(call: CheckContext) -> Refusal | None:
     for addend in addends:
         scope = addend.scope_in(call.run.id)
         call.tx.lock([scope])
-        if refusal := addend.refusal(runs.meter_total(call.tx, scope)):
+        if refusal := addend.refusal(meters.total(call.tx, scope)):
             return refusal
     return None

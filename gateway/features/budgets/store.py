@@ -14,7 +14,7 @@ from gateway.db.sql import Transaction
 from gateway.features.budgets.rules import addends
 from gateway.features.budgets.settings import Allowance, Budget
 from gateway.features.costs import span_store
-from gateway.ledger import outbox, runs
+from gateway.ledger import meters, outbox, runs
 from gateway.ledger.runs import Run, Spent
 from gateway.times import format_duration
 
@@ -82,7 +82,7 @@ def gauges(tx: Transaction, run: Run, allowance: Allowance) -> list[Gauge]:
         return []
     own = _run_gauges(run.budget(allowance), run.spent, tx.now - run.started_at if run.named else None)
     return own + [
-        Gauge(name, getattr(allowance.principal, name), runs.meter_total(tx, scope), allowance.per)
+        Gauge(name, getattr(allowance.principal, name), meters.total(tx, scope), allowance.per)
         for name, scope in runs.principal_meters(run.principal, allowance).items()
     ]
 
@@ -123,7 +123,7 @@ def charge(tx: Transaction, run: Run, allowance: Allowance, operation: str, inte
     elif scope := runs.principal_meters(run.principal, allowance).get("writes"):
         due[scope] = allowance.per, Decimal(1)
     for scope, (per, amount) in due.items():
-        runs.charge_meter(tx, operation, scope, per, amount)
+        meters.charge(tx, operation, scope, per, amount)
 
 
 def _shadow_scope(run: Run) -> bytes:
@@ -132,7 +132,7 @@ def _shadow_scope(run: Run) -> bytes:
 
 def as_if_sent(tx: Transaction, run: Run) -> Run:
     """The run with its shadowed writes counted, which is how the next shadowed write is judged."""
-    return replace(run, spent=run.spent.plus(Spent(writes=int(runs.meter_total(tx, _shadow_scope(run))))))
+    return replace(run, spent=run.spent.plus(Spent(writes=int(meters.total(tx, _shadow_scope(run))))))
 
 
 def take_warning(tx: Transaction, run: Run, allowance: Allowance) -> str | None:

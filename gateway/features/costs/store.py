@@ -13,7 +13,7 @@ from gateway.db.tables.runs import runs as runs_table
 from gateway.db.tables.usage import principal_costs, run_costs, usages
 from gateway.features.budgets.settings import Allowance
 from gateway.features.costs.settings import COUNTS, Bill, Usage
-from gateway.ledger import queries, runs
+from gateway.ledger import meters, queries, runs
 from gateway.ledger.queries import Page
 from gateway.ledger.runs import Run, Spent
 from gateway.times import new_id
@@ -135,7 +135,7 @@ def of_principals(tx: Transaction, only: str | None = None) -> dict[str, list[To
 
 
 def runs_with_usage(tx: Transaction, equal: dict[str, str], page: Page) -> list[Run]:
-    return queries.RUNS.page(tx, [runs_table.c.reports > 0, *queries.matching(runs_table, equal)], page)
+    return queries.RUNS.page(tx, [runs_table.c.reports > 0, *queries.equal_filters(runs_table, equal)], page)
 
 
 _USAGE = ("id", "model", *COUNTS)
@@ -201,7 +201,7 @@ def _add(tx: Transaction, run: Run, more: Total, allowance: Allowance, *, since:
     after = runs.add(tx, run, spent, allowance)
     for name, scope in runs.principal_meters(run.principal, allowance).items():
         if (fall := amounts.EXACT.subtract(getattr(run.spent, name), getattr(after.spent, name))) > 0:
-            runs.subtract_from_meter(tx, scope, allowance.per, fall, since)
+            meters.subtract(tx, scope, allowance.per, fall, since)
     return after
 
 

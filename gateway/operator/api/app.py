@@ -50,7 +50,7 @@ def build(gateway: Gateway, monitor: Monitor) -> Starlette:
         path, jwt = request.path_params["resource"], gateway.config.jwt
         if jwt is None or path.rstrip("/") not in ("", "/mcp", *(f"/mcp/{name}" for name in gateway.upstreams)):
             return ApiError(404, "this gateway has no OAuth metadata for that path").response()
-        resource = gateway.access.public_url(request.headers) + path
+        resource = gateway.authenticator.public_url(request.headers) + path
         return JSONResponse(
             {"resource": resource, "authorization_servers": [jwt.issuer], "bearer_methods_supported": ["header"]}
         )
@@ -90,8 +90,10 @@ async def _answer(gateway: Gateway, route: Route, request: Request) -> Response:
 
 
 async def _admit(gateway: Gateway, route: Route, request: Request) -> ApiRequest:
-    gateway.access.check_origin(request.headers)
-    principal = Principal(ANONYMOUS, Role.AGENT) if route.public else await gateway.access.principal(request.headers)
+    gateway.authenticator.check_origin(request.headers)
+    principal = (
+        Principal(ANONYMOUS, Role.AGENT) if route.public else await gateway.authenticator.principal(request.headers)
+    )
     if not (route.public or principal.role in route.roles):
         raise Denied(401 if principal.name == ANONYMOUS else 403, "it needs an operator's token")
     if route.needs_a_token and principal.name == ANONYMOUS:

@@ -48,7 +48,7 @@ def routes(gateway: Gateway, api: Sequence[Route]) -> list[StarletteRoute]:
 
 async def _answer(gateway: Gateway, path: str, handler: _Handler, request: Request) -> Response:
     try:
-        gateway.access.check_origin({"host": request.headers.get("host", "")})
+        gateway.authenticator.check_origin({"host": request.headers.get("host", "")})
         response = await handler(gateway, request)
     except ClientDisconnect:
         response = Response(status_code=400)

@@ -124,14 +124,14 @@ class ConsoleSession:
 
 
 async def _principal_of(gateway: Gateway, token: str) -> Principal:
-    principal = await gateway.access.principal({"authorization": f"Bearer {token}"})
+    principal = await gateway.authenticator.principal({"authorization": f"Bearer {token}"})
     if principal.role is Role.AGENT:
         raise Denied(403, "an agent's token cannot sign in (use an operator's or an approver's)")
     return principal
 
 
 def _key(gateway: Gateway, purpose: str) -> bytes:
-    return hmac.digest(gateway.access.secret, f"console/{purpose}".encode(), "sha256")
+    return hmac.digest(gateway.authenticator.secret, f"console/{purpose}".encode(), "sha256")
 
 
 def _cipher(gateway: Gateway) -> Fernet:

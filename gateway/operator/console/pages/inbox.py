@@ -49,7 +49,7 @@ async def show(request: PageRequest) -> Render:
             "unused": not items and not queries.search_runs(tx, {}, queries.Page(1)).items,
         }
 
-    url = request.gateway.access.public_url(request.http.headers)
+    url = request.gateway.authenticator.public_url(request.http.headers)
     token = {"headers": {"Authorization": "Bearer AGENT_TOKEN"}} if config.has_agents else {}
     servers = {name: {"type": "http", "url": f"{url}/mcp/{name}", **token} for name in config.upstreams}
     facts = {"kind": chosen, "paged": bool(after), "most": inbox.MOST_COUNTED, "servers": servers}
