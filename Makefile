@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 # More than the cores, since tests also wait: for timeouts, leases and the disk.
-WORKERS ?= 4
+WORKERS ?= 5
 PARALLEL := -n $(WORKERS) --dist worksteal
 # Each process that a test starts would compile the gateway again.
 unexport PYTHONDONTWRITEBYTECODE
