@@ -21,7 +21,7 @@ from gateway.core.operation import Operation
 from gateway.core.refusals import Cause, Refusal
 from gateway.features.budgets.settings import Allowance
 from gateway.features.costs.settings import Usage
-from gateway.protocol import jsonvalue
+from gateway.protocol import jsonvalue, messages
 from gateway.protocol.headers import CallerHeaders, Pairs, Use
 from gateway.protocol.jsonvalue import Json, JsonObject, Number
 from gateway.times import DAY, MINUTE
@@ -368,9 +368,9 @@ class Call(Struct, frozen=True, gc=False):
 
 
 def leg_of(params: JsonObject, content: bytes) -> Leg | None:
-    state = params.get("requestState")
-    if state is None and params.get("inputResponses") is None:
+    if not messages.is_further_leg(params):
         return None
+    state = params.get("requestState")
     answers = request_state_digest(state)
     return Leg(answers, None if state is None else leg(content, answers))
 

@@ -415,7 +415,6 @@ def decode_payload(
 
 HOLD_SCOPES = ("content", "whole_run", "tool_in_run")
 
-_RUN_IDS_OF = Statement(select(memberships.c.run).where(memberships.c.operation == bindparam("operation")))
 _HOLDS_OF = Statement(select(holds.c.scope).where(holds.c.operation == bindparam("operation")))
 _ADD_HOLD = inserting(holds)
 _LIFT_HOLDS = Statement(delete(holds).where(holds.c.operation == bindparam("operation")))
@@ -444,7 +443,7 @@ def hold_for_unknown(tx: Transaction, operation: Operation) -> None:
         return
     lift_holds(tx, operation)
     tx.run(_ADD_HOLD, scope=operation.content, operation=operation.id)
-    for (run,) in tx.rows(_RUN_IDS_OF, operation=operation.id):
+    for run in runs_of(tx, operation):
         if operation.on_unknown is OnUnknown.HOLD_RUN:
             tx.run(_ADD_HOLD, scope=_run_scope(run), operation=operation.id)
         elif operation.on_unknown is OnUnknown.HOLD_TOOL:
@@ -456,7 +455,7 @@ def hold_for_missed(tx: Transaction, operation: Operation) -> None:
     if operation.effect is not Effect.ONCE or operation.undoes or operation.on_unknown is OnUnknown.CONTINUE:
         return
     raised = {bytes(scope) for (scope,) in tx.rows(_HOLDS_OF, operation=operation.id)}
-    for (run,) in tx.rows(_RUN_IDS_OF, operation=operation.id):
+    for run in runs_of(tx, operation):
         if (scope := _tool_scope(run, operation.server, operation.tool)) not in raised:
             tx.run(_ADD_HOLD, scope=scope, operation=operation.id)
 

@@ -196,8 +196,8 @@ class RunCache:
         self._ledger = ledger
         self._recorder = recorder
         self._loop = asyncio.get_running_loop()
-        self._known: dict[tuple[str, str | None, str], CachedRun] = {}
-        self._with_calls: dict[tuple[str, str | None, str], CachedRun] = {}
+        self._known: dict[_Key, CachedRun] = {}
+        self._with_calls: dict[_Key, CachedRun] = {}
         """The named runs whose latest calls are kept here. The first is the next to be considered for dropping."""
         self._changes = 0
         self._retry_at = float("-inf")
@@ -223,7 +223,7 @@ class RunCache:
                 raise
         return cached
 
-    def _keep_calls(self, key: tuple[str, str | None, str], cached: CachedRun, now: int) -> None:
+    def _keep_calls(self, key: _Key, cached: CachedRun, now: int) -> None:
         """Drops quiet runs' latest calls, which take most of the memory. A run that comes back reads them again."""
         self._with_calls.pop(key, None)
         self._with_calls[key] = cached

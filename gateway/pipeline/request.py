@@ -153,8 +153,7 @@ class Request(Struct, frozen=True):
     @property
     def is_further_leg(self) -> bool:
         """Whether it answers an `input_required` result."""
-        params = self.message.params
-        return params.get("requestState") is not None or params.get("inputResponses") is not None
+        return messages.is_further_leg(self.message.params)
 
     @property
     def reason(self) -> str | None:

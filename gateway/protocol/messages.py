@@ -385,6 +385,11 @@ def failed(response: JsonObject) -> bool:
     return response.get("error") is not None or (isinstance(result, dict) and result.get("isError") is True)
 
 
+def is_further_leg(params: JsonObject) -> bool:
+    """Whether a request answers an `input_required` result."""
+    return params.get("requestState") is not None or params.get("inputResponses") is not None
+
+
 def asks_for_input(response: JsonObject) -> bool:
     return bool(as_object(response.get("result")).get("resultType") == "input_required")
 

@@ -12,7 +12,7 @@ from gateway.core.refusals import Cause, Refusal
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.reviews import looks
 from gateway.features.probes.rules import Conclusion, Finding, Preflight, ProbeAnswer, ProbeResult, conclude
-from gateway.ledger import operations, outcomes, runs
+from gateway.ledger import operations, runs
 from gateway.ledger.operations import Payload
 from gateway.ledger.outcomes import PROBE, contradict
 from gateway.ledger.runs import Run
@@ -159,7 +159,7 @@ def apply_probe_answer(tx: Transaction, call: Call, decision: Decision, since: i
         # Until `absent_after` has passed, the probe may only have reached a copy that lags.
         remaining = earlier.changed_at + (verify.absent_after or 0) - since
         if remaining <= 0:
-            operations.move(tx, earlier, State.RELEASED, "released", actor=outcomes.PROBE, detail="its effect has gone")
+            operations.move(tx, earlier, State.RELEASED, "released", actor=PROBE, detail="its effect has gone")
             return None
         if remaining <= _WORTH_WAITING:
             return Decision(Action.PROBE_LATER, earlier, Refusal(Cause.EFFECT_NOT_SEEN, earlier))
