@@ -6,9 +6,9 @@ from collections.abc import Callable
 from gateway import slices
 from gateway.catalog.output_schemas import with_room_for_note
 from gateway.config import pins
-from gateway.config.config import Principal, UpstreamConfig
+from gateway.config.config import Policy, Principal, UpstreamConfig
 from gateway.config.fields import ArgumentPath
-from gateway.config.rules import Effect, Policy, Rule
+from gateway.config.rules import Effect, Rule
 from gateway.features.modes.settings import Mode
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.protocol.large import LargeArray

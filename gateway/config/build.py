@@ -19,6 +19,8 @@ from gateway.config.config import (
     Grant,
     HttpServer,
     Jwt,
+    Layer,
+    Policy,
     Principal,
     Role,
     StdioServer,
@@ -30,7 +32,7 @@ from gateway.config.config import (
 from gateway.config.document import Document, Location, Problem, contents_of
 from gateway.config.fields import SQLITE_PREFIX, Address
 from gateway.config.pins import read_pins
-from gateway.config.rules import Effect, Layer, OnUnknown, Policy, Rule, RuleFields, key_part_text
+from gateway.config.rules import Effect, OnUnknown, Rule, RuleFields, key_part_text
 from gateway.config.sections import ConfigFile, GrantFields, PolicyFile, RuleSection, UpstreamSection, long_rule
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import Allowance, Sum

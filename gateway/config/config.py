@@ -1,9 +1,11 @@
-"""The gateway's configuration once it is loaded: its principals, upstreams, webhooks and limits."""
+"""The gateway's configuration once it is loaded: its principals, upstreams and their policies, webhooks and limits."""
 
+import fnmatch
 import hashlib
 import ipaddress
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -12,12 +14,13 @@ from pydantic import AfterValidator
 
 from gateway.config import fields
 from gateway.config.fields import Address, ArgumentPath, Choice, Section
-from gateway.config.rules import DIGEST_FORMATS, Policy, Rule, settings_digest
+from gateway.config.rules import DIGEST_FORMATS, Effect, Rule, settings_digest
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import Allowance, Budget
 from gateway.features.loops.settings import LoopRule
 from gateway.features.modes.settings import Mode
 from gateway.protocol.headers import HeaderRules
+from gateway.protocol.jsonvalue import JsonObject
 from gateway.protocol.messages import DEEPEST
 
 
@@ -166,6 +169,62 @@ class StdioServer:
     cwd: Path
     max_children: int
     idle_timeout: int
+
+
+_MOST_CACHED_TOOLS = 4096
+
+
+class Layer:
+    """The `tools` of one file."""
+
+    def __init__(self, rules: Mapping[str, Rule]) -> None:
+        self.rules = rules
+        patterns = sorted((name for name in rules if any(mark in name for mark in "*?[")), key=len, reverse=True)
+        self._patterns = [(name, re.compile(fnmatch.translate(name))) for name in patterns]
+
+    def find(self, tool: str) -> Rule | None:
+        """An exact name wins, and then the longest pattern. A tool for which different rules tie is denied."""
+        if tool in self.rules:
+            return self.rules[tool]
+        matching = [name for name, pattern in self._patterns if pattern.match(tool)]
+        if not matching:
+            return None
+        longest = tuple(name for name in matching if len(name) == len(matching[0]))
+        rule = self.rules[longest[0]]
+        if any(self.rules[name] != rule for name in longest):
+            return Rule(Effect.DENY, origin=rule.origin, conflict=longest)
+        return rule
+
+
+class Policy:
+    """The rules of one upstream. Later layers win."""
+
+    def __init__(self, layers: Sequence[Layer] = (), default: Effect = Effect.ONCE) -> None:
+        self.default = Rule(default)
+        self.layers = tuple(layers)
+        self._rule_cache: dict[str, Rule] = {}
+        self.all_variants = [variant for layer in layers for rule in layer.rules.values() for variant in rule.variants]
+        self.releasing_tools = frozenset(tool for rule in self.all_variants for tool, _ in rule.released_by)
+
+    def rule_for(self, tool: str) -> Rule:
+        if tool not in self._rule_cache:
+            if len(self._rule_cache) >= _MOST_CACHED_TOOLS:
+                self._rule_cache.clear()
+            named = (layer.find(tool) for layer in reversed(self.layers))
+            self._rule_cache[tool] = next((rule for rule in named if rule), self.default)
+        return self._rule_cache[tool]
+
+    def rule_from_annotations(self, annotations: JsonObject) -> Rule:
+        """The rule for a tool that no rule names, where its server's annotations are believed."""
+        if self.default.effect is Effect.DENY:
+            return self.default
+        if annotations.get("readOnlyHint") is True:
+            return replace(self.default, effect=Effect.READ)
+        if annotations.get("idempotentHint") is True:
+            return replace(self.default, effect=Effect.IDEMPOTENT)
+        if annotations.get("readOnlyHint") is False and self.default.effect is Effect.READ:
+            return replace(self.default, effect=Effect.ONCE)
+        return self.default
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,11 @@
-"""A tool's rule: the fields that it can have, which rule a call falls under, and the digest that names it."""
+"""A tool's rule: the fields that it can have, and the digest that names it."""
 
 import dataclasses
-import fnmatch
-import functools
 import hashlib
 import json
-import re
 import string
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import MISSING, field, is_dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, field, is_dataclass
 from enum import StrEnum
 from functools import cached_property
 from typing import Annotated, Any
@@ -36,9 +33,7 @@ from gateway.features.budgets.settings import Sum
 from gateway.features.modes.settings import Mode, ShadowResult
 from gateway.features.probes.settings import Before, Expect, Verify
 from gateway.features.undo.settings import Undo, UndoKind
-from gateway.protocol.jsonvalue import JsonObject
 
-_MOST_CACHED_TOOLS = 4096
 _PROTOCOL_HEADERS = ("mcp-", "content-", "accept", "host", "authorization", "transfer-encoding", "connection")
 
 
@@ -172,13 +167,6 @@ class Rule(RuleFields):
     conflict: tuple[str, ...] = ()
     """The patterns that tie for this tool, which is why it is denied."""
 
-    def for_call(self, arguments: JsonObject, principal: str, run: str | None) -> "Rule":
-        """The first case that matches, or this rule. Raises CannotEvaluate."""
-        if not self.cases:
-            return self
-        variables = {"args": arguments, "principal": principal, "run": run or ""}
-        return next((rule for when, rule in self.cases if when.holds(variables)), self)
-
     def is_above(self, ceiling: Tier) -> bool:
         """Whether a call needs approval under this autonomy ceiling. A rule with no tier is above every ceiling."""
         return self.tier is None or self.tier.rank > ceiling.rank
@@ -187,6 +175,13 @@ class Rule(RuleFields):
     def digest(self) -> str:
         """Names this version of the rule. Moving the rule in its file changes nothing."""
         return settings_digest(self, DIGEST_FORMATS)[:16]
+
+    @cached_property
+    def shape(self) -> str:
+        """What the rule says about identity (the effect, `ignore` and `key`), as the ledger stores it."""
+        parts = [part.source if isinstance(part, Expression) else part for part in self.key.parts] if self.key else []
+        key = [self.key.name, parts] if self.key else None
+        return json.dumps([self.effect, self.ignore, key], separators=(",", ":"))
 
     @property
     def alone_in_step(self) -> bool:
@@ -197,59 +192,6 @@ class Rule(RuleFields):
     def variants(self) -> tuple["Rule", ...]:
         """This rule and the rule of each of its cases."""
         return (self, *(rule for _, rule in self.cases))
-
-
-class Layer:
-    """The `tools` of one file."""
-
-    def __init__(self, rules: Mapping[str, Rule]) -> None:
-        self.rules = rules
-        patterns = sorted((name for name in rules if any(mark in name for mark in "*?[")), key=len, reverse=True)
-        self._patterns = [(name, re.compile(fnmatch.translate(name))) for name in patterns]
-
-    def find(self, tool: str) -> Rule | None:
-        """An exact name wins, and then the longest pattern. A tool for which different rules tie is denied."""
-        if tool in self.rules:
-            return self.rules[tool]
-        matching = [name for name, pattern in self._patterns if pattern.match(tool)]
-        if not matching:
-            return None
-        longest = tuple(name for name in matching if len(name) == len(matching[0]))
-        rule = self.rules[longest[0]]
-        if any(self.rules[name] != rule for name in longest):
-            return Rule(Effect.DENY, origin=rule.origin, conflict=longest)
-        return rule
-
-
-class Policy:
-    """The rules of one upstream. Later layers win."""
-
-    def __init__(self, layers: Sequence[Layer] = (), default: Effect = Effect.ONCE) -> None:
-        self.default = Rule(default)
-        self.layers = tuple(layers)
-        self._rule_cache: dict[str, Rule] = {}
-        self.all_variants = [variant for layer in layers for rule in layer.rules.values() for variant in rule.variants]
-        self.releasing_tools = frozenset(tool for rule in self.all_variants for tool, _ in rule.released_by)
-
-    def rule_for(self, tool: str) -> Rule:
-        if tool not in self._rule_cache:
-            if len(self._rule_cache) >= _MOST_CACHED_TOOLS:
-                self._rule_cache.clear()
-            named = (layer.find(tool) for layer in reversed(self.layers))
-            self._rule_cache[tool] = next((rule for rule in named if rule), self.default)
-        return self._rule_cache[tool]
-
-    def rule_from_annotations(self, annotations: JsonObject) -> Rule:
-        """The rule for a tool that no rule names, where its server's annotations are believed."""
-        if self.default.effect is Effect.DENY:
-            return self.default
-        if annotations.get("readOnlyHint") is True:
-            return replace(self.default, effect=Effect.READ)
-        if annotations.get("idempotentHint") is True:
-            return replace(self.default, effect=Effect.IDEMPOTENT)
-        if annotations.get("readOnlyHint") is False and self.default.effect is Effect.READ:
-            return replace(self.default, effect=Effect.ONCE)
-        return self.default
 
 
 # Ledgers store digests, and an approval is void once its rule's digest changes. So never edit the text outside the
@@ -312,13 +254,3 @@ def _digest_text(value: object, formats: Mapping[type, str]) -> str:
         if setting.compare and setting.name not in named and getattr(value, setting.name) != default:
             added[setting.name] = getattr(value, setting.name)
     return template.format_map(named) + (text(sorted(added.items())) if added else "")
-
-
-def shape_of(rule: Rule) -> str:
-    return _spelled(rule.effect, rule.ignore, rule.key)
-
-
-@functools.lru_cache(4096)
-def _spelled(effect: Effect, ignore: tuple[tuple[str, ...], ...], key: BusinessKey | None) -> str:
-    parts = [part.source if isinstance(part, Expression) else part for part in key.parts] if key else []
-    return json.dumps([effect, ignore, [key.name, parts] if key else None], separators=(",", ":"))

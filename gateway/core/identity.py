@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from gateway.config.conditions import CannotEvaluate, Expression, from_cel
 from gateway.config.config import FormerName, UpstreamConfig
 from gateway.config.fields import ArgumentPath
-from gateway.config.rules import BusinessKey, Effect, Rule, Scope, key_part_text, shape_of
+from gateway.config.rules import BusinessKey, Effect, Rule, Scope, key_part_text
 from gateway.core.operation import Operation
 from gateway.core.refusals import Cause, Refusal
 from gateway.features.budgets.settings import Allowance
@@ -347,10 +347,6 @@ class Call(Struct, frozen=True, gc=False):
     """The same call under each other identity that its first try may have had."""
 
     @property
-    def shape(self) -> str:
-        return shape_of(self.rule)
-
-    @property
     def inferred(self) -> bool:
         return self.primary.kind is IdentityKind.INFERRED
 
@@ -375,10 +371,18 @@ def leg_of(params: JsonObject, content: bytes) -> Leg | None:
     return Leg(answers, None if state is None else leg(content, answers))
 
 
+def matching_case(named: Rule, arguments: JsonObject, principal: str, run: str | None) -> Rule:
+    """The first of a rule's cases that matches, or else the rule itself. Raises CannotEvaluate."""
+    if not named.cases:
+        return named
+    variables = {"args": arguments, "principal": principal, "run": run or ""}
+    return next((rule for when, rule in named.cases if when.holds(variables)), named)
+
+
 def case_for(named: Rule, intent: Intent) -> tuple[Rule, Refusal | None]:
     """The case of a tool's rule that a call falls under, and its refusal if that denies it."""
     try:
-        rule = named.for_call(intent.arguments, intent.principal, intent.run)
+        rule = matching_case(named, intent.arguments, intent.principal, intent.run)
     except CannotEvaluate as error:
         return named, Refusal(Cause.DENIED, detail=f" with these arguments: {error}")
     if rule.effect is not Effect.DENY:

@@ -25,7 +25,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.config.conditions import CannotEvaluate
-from gateway.config.rules import Policy, Rule
+from gateway.config.config import Policy
+from gateway.config.rules import Rule
 from gateway.core import identity
 from gateway.core.identity import Call, Intent
 from gateway.core.operation import Operation, State
@@ -298,7 +299,7 @@ class Releaser:
         if self.headers.differing(earlier.headers, Use.ACCOUNT, Use.UNKNOWN):
             return False
         try:
-            rule = self.policy.rule_for(earlier.tool).for_call(arguments, earlier.principal, run)
+            rule = identity.matching_case(self.policy.rule_for(earlier.tool), arguments, earlier.principal, run)
             when = dict(rule.released_by).get(self.tool)
             seen = {"args": arguments} | ({"result": messages.value_of(response)} if response else {})
             return when is not None and when.holds(self.variables | {"earlier": seen})

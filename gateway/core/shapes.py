@@ -5,7 +5,7 @@ import functools
 import json
 
 from gateway.config.conditions import ON_CALL, CannotEvaluate, compile_expression
-from gateway.config.rules import BusinessKey, Effect, Rule, shape_of
+from gateway.config.rules import BusinessKey, Effect, Rule
 from gateway.core import identity
 from gateway.core.identity import Alias, Intent, MissingKeyPart
 from gateway.core.operation import Operation
@@ -28,7 +28,7 @@ def _rule_of(shape: str) -> Rule:
 def rule_changed(named: Rule, earlier: Operation, arguments: JsonObject, run: str | None) -> bool:
     """Whether today's rule would identify the earlier call differently than its own rule did."""
     try:
-        return shape_of(named.for_call(arguments, earlier.principal, run)) != earlier.shape
+        return identity.matching_case(named, arguments, earlier.principal, run).shape != earlier.shape
     except CannotEvaluate:
         return True
 

@@ -1,18 +1,13 @@
-"""The record of each tool call in a run."""
+"""Reads and prunes the record of a run's tool calls."""
 
-from msgspec import Struct
-from msgspec.structs import asdict
 from sqlalchemy import bindparam, delete, select
 
-from gateway.config.config import Topic
-from gateway.db.sql import Row, Statement, Transaction, inserting
+from gateway.db.sql import Row, Statement, Transaction
 from gateway.db.tables.runs import calls
 from gateway.features.loops.rules import AnswerKind, CallSummary, RecentCalls
 from gateway.features.loops.settings import WINDOW
-from gateway.ledger import outbox, runs
-from gateway.ledger.runs import Run
+from gateway.ledger.runs import CallRecord, Run
 from gateway.protocol import jsonvalue
-from gateway.protocol.jsonvalue import JsonObject
 
 _PRUNED_AT_ONCE = 1000
 _LARGEST_ID = 2**63 - 1
@@ -20,7 +15,6 @@ _LARGEST_ID = 2**63 - 1
 _SUMMARY = ("at", "upstream", "tool", "content", "result", "kind")
 _FACTS = ("decision", "reason", "cause", "failed", "effect", "rule", "operation", "step", "trace_id", "loop")
 _OF_RUN = calls.c.run == bindparam("run")
-_ADD = inserting(calls, without="id")
 _RECENT = Statement(
     select(*(calls.c[name] for name in _SUMMARY)).where(_OF_RUN).order_by(calls.c.id.desc()).limit(WINDOW)
 )
@@ -30,36 +24,6 @@ _AFTER = Statement(_ENTRIES.where(calls.c.id > bindparam("after")).order_by(call
 _BEFORE = Statement(_ENTRIES.where(calls.c.id < bindparam("before")).order_by(calls.c.id.desc()))
 _OLDEST = select(calls.c.id).order_by(calls.c.id).limit(_PRUNED_AT_ONCE)
 _PRUNE = Statement(delete(calls).where(calls.c.id.in_(_OLDEST), calls.c.at <= bindparam("before")))
-
-
-class CallRecord(Struct, frozen=True, gc=False):
-    seen: CallSummary
-    decision: str
-    """`forwarded`, `rejected`, or the decision in the call's receipt."""
-    reason: str | None = None
-    failed: bool = False
-    """The call's answer was an error or a refusal."""
-    effect: str | None = None
-    rule: str | None = None
-    """The file and line of the call's rule."""
-    operation: str | None = None
-    step: str | None = None
-    trace_id: str | None = None
-    loop: str | None = None
-    """`warned`, `blocked`, or `recorded` where loops are not enforced."""
-    captured: JsonObject | None = None
-    cause: str | None = None
-    """Which refusal the call got, among those that share its `reason`."""
-
-
-def add(tx: Transaction, run: Run, entry: CallRecord) -> None:
-    seen, sealed_by, captured = entry.seen, None, None
-    if entry.captured:
-        sealed_by, captured = tx.keys.seal(jsonvalue.encode(entry.captured), f"{run.id}/call")
-    tx.run(_ADD, **asdict(seen) | asdict(entry) | {"run": run.id, "sealed_by": sealed_by, "captured": captured})
-    if entry.loop and runs.mark(tx, run, f"loop/{entry.loop}/{seen.upstream}/{seen.tool}"):
-        runs.add_event(tx, run.id, "loop", subject=f"{seen.upstream}/{seen.tool}", note=entry.loop)
-        outbox.about_run(tx, Topic.LOOP, run, upstream=seen.upstream, tool=seen.tool, action=entry.loop)
 
 
 def _summary_from_row(row: Row) -> CallSummary:

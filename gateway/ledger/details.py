@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from gateway.config.conditions import CannotEvaluate
 from gateway.config.config import Config
 from gateway.config.rules import Rule
-from gateway.core.identity import Intent, addressed
+from gateway.core.identity import Intent, addressed, matching_case
 from gateway.core.operation import Operation
 from gateway.core.outcome import variables_of
 from gateway.db import clock
@@ -51,7 +51,7 @@ class OperationDetails:
         intent, upstream = self.intent, config.upstream_for(self.operation.server)
         try:
             named = upstream.policy.rule_for(intent.tool) if upstream and self.has_arguments else Rule()
-            return named.for_call(intent.arguments, intent.principal, intent.run)
+            return matching_case(named, intent.arguments, intent.principal, intent.run)
         except CannotEvaluate:
             return Rule()
 

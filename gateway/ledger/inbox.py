@@ -16,7 +16,7 @@ from gateway.db.tables.operations import operations
 from gateway.db.tables.reviews import approvals, undos
 from gateway.db.tables.runs import run_events
 from gateway.db.tables.runs import stops as stops_table
-from gateway.ledger import stops
+from gateway.ledger import runs
 from gateway.times import DAY
 
 MOST_COUNTED = 100
@@ -85,8 +85,8 @@ _QUERIES = {
     # Only operators' stops: a contradiction is listed above. A run that was then compensated needs nothing more.
     ItemKind.STOPPED: _ItemQuery(
         select(stops_table.c.scope, stops_table.c.at, stops_table.c.note).where(
-            stops_table.c.cause == stops.BY_OPERATOR,
-            ~exists().where(_UNDONE.c.scope == stops_table.c.scope, _UNDONE.c.cause == stops.COMPENSATION),
+            stops_table.c.cause == runs.BY_OPERATOR,
+            ~exists().where(_UNDONE.c.scope == stops_table.c.scope, _UNDONE.c.cause == runs.COMPENSATION),
         ),
         by_time=True,
     ),
@@ -107,7 +107,7 @@ _QUERIES = {
 }
 _LATEST_STOP = Statement(
     select(func.max(stops_table.c.at)).where(
-        stops_table.c.cause == stops.BY_OPERATOR, stops_table.c.at <= bindparam("until")
+        stops_table.c.cause == runs.BY_OPERATOR, stops_table.c.at <= bindparam("until")
     )
 )
 

@@ -38,7 +38,7 @@ _UNRESOLVED = Statement(select(SERVER, operations_table.c.tool).where(operations
 
 
 def _other_shapes(call: Call) -> dict[str, bytes]:
-    own = operations.shape_key(call.intent.server_id, call.intent.tool, call.shape)
+    own = operations.shape_key(call.intent.server_id, call.intent.tool, call.rule.shape)
     first = own[: operations.TOOL_PART]
     return {"first": first, "own": own, "last": first + b"\xff" * len(own)}
 
@@ -78,7 +78,7 @@ def _identity_across_rules(tx: Transaction, call: Call, earlier: Operation, run:
 
 def _repeats_under_other_ignore(tx: Transaction, call: Call, earlier: Operation) -> bool:
     """Whether a call whose fingerprint differs from its key's is the same call, and only `ignore` has changed."""
-    arguments = operations.get_payload(tx, earlier, Payload.ARGUMENTS) if earlier.shape != call.shape else None
+    arguments = operations.get_payload(tx, earlier, Payload.ARGUMENTS) if earlier.shape != call.rule.shape else None
     return arguments is not None and shapes.same_content(call.intent, call.rule, earlier, arguments)
 
 

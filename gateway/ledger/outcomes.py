@@ -183,13 +183,13 @@ def contradict(tx: Transaction, operation: Operation, why: str) -> None:
 def halt_for(tx: Transaction, operation: Operation, run: str, why: str) -> None:
     advice = f"An operator must look, and run `onceward ops accept {operation.id}` or resume the run."
     note = f"For {operation.tool} ({operation.id}), {why}. {advice} {owners_in_words(operation.owners_by_role)}"
-    stops.halt(tx, run, stops.CONTRADICTION + operation.id, None, note.strip())
+    stops.halt(tx, run, runs.CONTRADICTION + operation.id, None, note.strip())
     runs.add_event(tx, run, "contradicted", subject=operation.id, note=why)
 
 
 def lift_halts(tx: Transaction, operation: Operation) -> None:
     for run in operations.runs_of(tx, operation) if operation.checked is Verification.CONTRADICTED else ():
-        stops.lift(tx, run, stops.CONTRADICTION + operation.id)
+        stops.lift(tx, run, runs.CONTRADICTION + operation.id)
 
 
 _ADD = inserting(waiters)

@@ -29,7 +29,7 @@ from gateway.db.tables.gateways import LEASE, replicas
 from gateway.db.tables.gateways import settings as settings_table
 from gateway.db.tables.operations import operations as operations_table
 from gateway.db.tables.operations import waiters
-from gateway.ledger import operations, outcomes, stops
+from gateway.ledger import operations, outcomes, runs, stops
 from gateway.telemetry import logs
 from gateway.times import SECOND, format_time, new_id, uptime
 
@@ -194,7 +194,7 @@ def _find_loss(tx: Transaction, witnesses: list[Witness]) -> str | None:
     return None
 
 
-def _confirm_failover(tx: Transaction, timeline: str, confirmed: set[str]) -> stops.Stop | None:
+def _confirm_failover(tx: Transaction, timeline: str, confirmed: set[str]) -> runs.Stop | None:
     """Stops writes after a failover until every replica has checked its own count. Returns that stop while it lasts.
 
     Otherwise a replica that lost nothing could send the retry of a write that another replica has lost.
@@ -213,7 +213,7 @@ def _confirm_failover(tx: Transaction, timeline: str, confirmed: set[str]) -> st
 
 def _end_failover_wait(tx: Transaction) -> None:
     shared_values.drop(tx, _UNCONFIRMED)
-    stops.lift(tx, stops.ALL_WRITES, stops.FAILOVER)
+    stops.lift(tx, runs.ALL_WRITES, runs.FAILOVER)
 
 
 def accept_ledger(tx: Transaction, actor: str, note: str | None) -> None:

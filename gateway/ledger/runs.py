@@ -1,19 +1,26 @@
-"""Finds a call's run, and counts what the run spends."""
+"""A run, as every call meets it: finds the run, reads the stops on it, and records the call and what it spends."""
 
 import functools
 import json
+from dataclasses import dataclass
 from decimal import Decimal
+from itertools import starmap
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
-from sqlalchemy import bindparam, delete, select, update
+from sqlalchemy import bindparam, delete, select, union_all, update
 
 from gateway import amounts
 from gateway.core.identity import UNNAMED, UNNAMED_RUN_IDLE, RunContext, digest
+from gateway.core.refusals import Cause, Refusal
 from gateway.db.sql import Locks, Row, Statement, Transaction, inserting
-from gateway.db.tables.runs import run_events, run_marks, runs
+from gateway.db.tables.runs import calls, run_events, run_marks, runs
+from gateway.db.tables.runs import stops as stops_table
 from gateway.features.budgets.settings import UNLIMITED, Allowance, Budget
+from gateway.features.loops.rules import CallSummary
 from gateway.ledger import meters
+from gateway.protocol import jsonvalue
+from gateway.protocol.jsonvalue import JsonObject
 from gateway.times import new_id
 
 BYTES_PER_TOKEN = 4
@@ -79,6 +86,7 @@ _MARK = (run_marks.c.run == bindparam("run"), run_marks.c.mark == bindparam("mar
 _HAS_MARK = Statement(select(run_marks.c.mark).where(*_MARK))
 _ADD_MARK = inserting(run_marks)
 _TAKE_MARK = Statement(delete(run_marks).where(*_MARK))
+_ADD_CALL = inserting(calls, without="id")
 _EVENT = inserting(run_events, without="id")
 
 
@@ -264,3 +272,115 @@ def principal_meters(principal: str, allowance: Allowance) -> dict[str, bytes]:
 @functools.lru_cache(4096)
 def _meter_scope(principal: str, name: str) -> bytes:
     return digest("meter", principal, name)
+
+
+class CallRecord(Struct, frozen=True, gc=False):
+    seen: CallSummary
+    decision: str
+    """`forwarded`, `rejected`, or the decision in the call's receipt."""
+    reason: str | None = None
+    failed: bool = False
+    """The call's answer was an error or a refusal."""
+    effect: str | None = None
+    rule: str | None = None
+    """The file and line of the call's rule."""
+    operation: str | None = None
+    step: str | None = None
+    trace_id: str | None = None
+    loop: str | None = None
+    """`warned`, `blocked`, or `recorded` where loops are not enforced."""
+    captured: JsonObject | None = None
+    cause: str | None = None
+    """Which refusal the call got, among those that share its `reason`."""
+
+
+def add_call(tx: Transaction, run: Run, entry: CallRecord) -> None:
+    seen, sealed_by, captured = entry.seen, None, None
+    if entry.captured:
+        sealed_by, captured = tx.keys.seal(jsonvalue.encode(entry.captured), f"{run.id}/call")
+    tx.run(_ADD_CALL, **asdict(seen) | asdict(entry) | {"run": run.id, "sealed_by": sealed_by, "captured": captured})
+
+
+BY_OPERATOR = "operator"
+COMPENSATION = "compensation"
+CONTRADICTION = "contradiction/"
+LEDGER_IN_DOUBT = "ledger_in_doubt"
+FAILOVER = "failover"
+
+ALL_WRITES = "writes/"
+"""The scope of a stop on all writes. Followed by an upstream's name, the scope of a stop on writes to that upstream."""
+GROUP_SCOPE = "group/"
+_SCOPES = ("run", "group", "upstream", "all")
+# For IN, SQLite would build a table at each call.
+_IN_SCOPES = Statement(
+    union_all(*(select(stops_table).where(stops_table.c.scope == bindparam(name)) for name in _SCOPES))
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    scope: str
+    """A run's id, a group, or a switch."""
+    cause: str
+    at: int
+    actor: str | None
+    note: str | None
+
+    @property
+    def upstream(self) -> str | None:
+        return self.scope.removeprefix(ALL_WRITES) or None if self.scope.startswith(ALL_WRITES) else None
+
+    @property
+    def refusal(self) -> Refusal:
+        note = f" Their note: {self.note}" if self.note else ""
+        if self.cause == COMPENSATION:
+            return Refusal(Cause.RUN_UNDONE, detail=note)
+        if self.cause == LEDGER_IN_DOUBT:
+            return Refusal(Cause.LEDGER_IN_DOUBT, detail=self.note or "")
+        if self.cause == FAILOVER:
+            return Refusal(Cause.LEDGER_UNAVAILABLE)
+        if self.cause != BY_OPERATOR:
+            return Refusal(Cause.CONTRADICTED, detail=self.note or "")
+        what = {ALL_WRITES: "all writes"}.get(
+            self.scope, "this run's group" if self.scope.startswith(GROUP_SCOPE) else "this run"
+        )
+        what = f"all writes to {self.upstream}" if self.upstream else what
+        return Refusal(Cause.STOPPED, detail=f"An operator has stopped {what}.{note}")
+
+    @property
+    def in_words(self) -> str:
+        detail = self.refusal.detail
+        return f"An operator has ordered its compensation.{detail}" if self.cause == COMPENSATION else detail
+
+
+def _applying_to(tx: Transaction, run: Run | None, upstream: str | None) -> list[Stop]:
+    scopes = (
+        run and run.id,
+        run and run.group and GROUP_SCOPE + run.group,
+        upstream and ALL_WRITES + upstream,
+        upstream and ALL_WRITES,
+    )
+    return sorted(starmap(Stop, tx.rows(_IN_SCOPES, **dict(zip(_SCOPES, scopes, strict=True)))), key=_precedence)
+
+
+def _precedence(stop: Stop) -> tuple[bool, bool, bool, str, str]:
+    """An operator's stops come first, since they hold in every mode."""
+    return stop.cause != BY_OPERATOR, stop.cause != COMPENSATION, stop.cause == FAILOVER, stop.scope, stop.cause
+
+
+def stops_of(tx: Transaction, run: Run) -> list[Stop]:
+    return _applying_to(tx, run, None)
+
+
+def stop_on(tx: Transaction, scope: str) -> Stop | None:
+    row = tx.row(_IN_SCOPES, **dict.fromkeys(_SCOPES) | {"run": scope})
+    return Stop(*row) if row else None
+
+
+def stop_on_reads(tx: Transaction, run: Run) -> Stop | None:
+    return next((stop for stop in stops_of(tx, run) if stop.cause == BY_OPERATOR), None)
+
+
+def stop_on_writes(tx: Transaction, run: Run | None, upstream: str) -> Stop | None:
+    """Returns the stop that refuses this write. With no run, only stops on an upstream or on all writes count."""
+    return next(iter(_applying_to(tx, run, upstream)), None)

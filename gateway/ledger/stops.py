@@ -1,107 +1,36 @@
-"""What stops a run, a group of runs, all writes to one upstream, or all writes."""
+"""Stops and resumes a run, a group of runs, all writes to one upstream, or all writes."""
 
-from dataclasses import dataclass
-from itertools import starmap
-
-from sqlalchemy import bindparam, delete, select, union_all
+from sqlalchemy import bindparam, delete, select
 
 from gateway.config.config import Topic
-from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import HOW_TO_ACCEPT
 from gateway.db.sql import Statement, Transaction, inserting
-from gateway.db.tables.runs import stops
+from gateway.db.tables.runs import stops as stops_table
 from gateway.ledger import outbox, runs
-from gateway.ledger.runs import Run
+from gateway.ledger.runs import (
+    ALL_WRITES,
+    BY_OPERATOR,
+    FAILOVER,
+    GROUP_SCOPE,
+    LEDGER_IN_DOUBT,
+    Run,
+    Stop,
+    stop_on,
+    stops_of,
+)
 
-BY_OPERATOR = "operator"
-COMPENSATION = "compensation"
-CONTRADICTION = "contradiction/"
-LEDGER_IN_DOUBT = "ledger_in_doubt"
-FAILOVER = "failover"
-
-ALL_WRITES = "writes/"
-"""The scope of a stop on all writes. Followed by an upstream's name, the scope of a stop on writes to that upstream."""
 _GATEWAY = "onceward"
-_GROUP = "group/"
-_SCOPES = ("run", "group", "upstream", "all")
-# For IN, SQLite would build a table at each call.
-_IN_SCOPES = Statement(union_all(*(select(stops).where(stops.c.scope == bindparam(name)) for name in _SCOPES)))
-_SWITCHES = Statement(select(stops).where(stops.c.scope.like(f"{ALL_WRITES}%")).order_by(stops.c.scope))
-_ADD = inserting(stops)
-_LIFT = Statement(delete(stops).where(stops.c.scope == bindparam("scope"), stops.c.cause == bindparam("cause")))
-
-
-@dataclass(frozen=True, slots=True)
-class Stop:
-    scope: str
-    """A run's id, a group, or a switch."""
-    cause: str
-    at: int
-    actor: str | None
-    note: str | None
-
-    @property
-    def upstream(self) -> str | None:
-        return self.scope.removeprefix(ALL_WRITES) or None if self.scope.startswith(ALL_WRITES) else None
-
-    @property
-    def refusal(self) -> Refusal:
-        note = f" Their note: {self.note}" if self.note else ""
-        if self.cause == COMPENSATION:
-            return Refusal(Cause.RUN_UNDONE, detail=note)
-        if self.cause == LEDGER_IN_DOUBT:
-            return Refusal(Cause.LEDGER_IN_DOUBT, detail=self.note or "")
-        if self.cause == FAILOVER:
-            return Refusal(Cause.LEDGER_UNAVAILABLE)
-        if self.cause != BY_OPERATOR:
-            return Refusal(Cause.CONTRADICTED, detail=self.note or "")
-        what = {ALL_WRITES: "all writes"}.get(
-            self.scope, "this run's group" if self.scope.startswith(_GROUP) else "this run"
-        )
-        what = f"all writes to {self.upstream}" if self.upstream else what
-        return Refusal(Cause.STOPPED, detail=f"An operator has stopped {what}.{note}")
-
-    @property
-    def in_words(self) -> str:
-        detail = self.refusal.detail
-        return f"An operator has ordered its compensation.{detail}" if self.cause == COMPENSATION else detail
-
-
-def _applying_to(tx: Transaction, run: Run | None, upstream: str | None) -> list[Stop]:
-    scopes = (
-        run and run.id,
-        run and run.group and _GROUP + run.group,
-        upstream and ALL_WRITES + upstream,
-        upstream and ALL_WRITES,
-    )
-    return sorted(starmap(Stop, tx.rows(_IN_SCOPES, **dict(zip(_SCOPES, scopes, strict=True)))), key=_precedence)
-
-
-def _precedence(stop: Stop) -> tuple[bool, bool, bool, str, str]:
-    """An operator's stops come first, since they hold in every mode."""
-    return stop.cause != BY_OPERATOR, stop.cause != COMPENSATION, stop.cause == FAILOVER, stop.scope, stop.cause
-
-
-def of_run(tx: Transaction, run: Run) -> list[Stop]:
-    return _applying_to(tx, run, None)
-
-
-def on(tx: Transaction, scope: str) -> Stop | None:
-    row = tx.row(_IN_SCOPES, **dict.fromkeys(_SCOPES) | {"run": scope})
-    return Stop(*row) if row else None
+_SWITCHES = Statement(
+    select(stops_table).where(stops_table.c.scope.like(f"{ALL_WRITES}%")).order_by(stops_table.c.scope)
+)
+_ADD = inserting(stops_table)
+_LIFT = Statement(
+    delete(stops_table).where(stops_table.c.scope == bindparam("scope"), stops_table.c.cause == bindparam("cause"))
+)
 
 
 def of_group(tx: Transaction, group: str) -> Stop | None:
-    return on(tx, _GROUP + group)
-
-
-def blocking_read(tx: Transaction, run: Run) -> Stop | None:
-    return next((stop for stop in of_run(tx, run) if stop.cause == BY_OPERATOR), None)
-
-
-def blocking_write(tx: Transaction, run: Run | None, upstream: str) -> Stop | None:
-    """Returns the stop that refuses this write. With no run, only stops on an upstream or on all writes count."""
-    return next(iter(_applying_to(tx, run, upstream)), None)
+    return stop_on(tx, GROUP_SCOPE + group)
 
 
 def switches(tx: Transaction) -> list[Stop]:
@@ -125,7 +54,7 @@ def stop_run(tx: Transaction, run: Run, actor: str, note: str | None) -> None:
 def resume_run(tx: Transaction, run: Run, actor: str, note: str | None) -> None:
     tx.lock([run.lock])
     runs.add_event(tx, run.id, "resumed", actor=actor, note=note)
-    for stop in of_run(tx, run):
+    for stop in stops_of(tx, run):
         lift(tx, run.id, stop.cause)
 
 
@@ -141,7 +70,7 @@ def lift(tx: Transaction, scope: str, cause: str) -> None:
 
 def switch_group(tx: Transaction, group: str, actor: str, note: str | None, *, stopped: bool) -> None:
     """Stops or resumes a group of runs, including runs that join the group later."""
-    scope = _GROUP + group
+    scope = GROUP_SCOPE + group
     tx.lock([scope.encode()])
     runs.add_event(tx, None, "group_stopped" if stopped else "group_resumed", actor=actor, subject=group, note=note)
     if not stopped:

@@ -15,7 +15,7 @@ from gateway.features.loops import rules as loops
 from gateway.features.plans import checks as plans
 from gateway.features.probes import checks as probes
 from gateway.features.undo import checks as undo
-from gateway.ledger import stops
+from gateway.ledger import runs
 from gateway.ledger.check_context import CallKind, CheckContext
 
 READ, NEW, RESEND, LEG, UNDO, UNDO_RESEND, DUPLICATE = CallKind
@@ -32,9 +32,7 @@ class Check(NamedTuple):
 def _not_stopped(call: CheckContext) -> Refusal | None:
     reads = call.kind is READ
     stop = (
-        stops.blocking_read(call.tx, call.run)
-        if reads
-        else stops.blocking_write(call.tx, call.run, call.intent.upstream)
+        runs.stop_on_reads(call.tx, call.run) if reads else runs.stop_on_writes(call.tx, call.run, call.intent.upstream)
     )
     return stop.refusal if stop else None
 

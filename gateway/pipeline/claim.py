@@ -407,7 +407,7 @@ def _create(
         undoes=intent.undoes,
         content=call.content,
         identity=call.primary.digest,
-        shape=call.shape,
+        shape=call.rule.shape,
         window=call.window,
         trace_id=request.trace_id,
         span_id=request.span_id,

@@ -19,9 +19,9 @@ from gateway.features.loops.rules import Loop, LoopWatch, loop_refusal, repeats_
 from gateway.features.modes import rules as mode_rules
 from gateway.features.modes import store as mode_store
 from gateway.ledger import outcomes, queries
-from gateway.ledger.call_log import CallRecord
 from gateway.ledger.outcomes import Waiter
 from gateway.ledger.queries import StoredOperation
+from gateway.ledger.runs import CallRecord
 from gateway.pipeline import answers, notes
 from gateway.pipeline.answers import Answer
 from gateway.pipeline.claim import Claim

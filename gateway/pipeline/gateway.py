@@ -24,15 +24,14 @@ from gateway.db.database import LedgerUnavailable
 from gateway.db.ledger import Ledger
 from gateway.db.sql import Transaction
 from gateway.features.costs import span_store
+from gateway.features.loops import store as loop_store
 from gateway.features.loops.rules import RecentCalls
 from gateway.features.plans import store as plan_store
 from gateway.features.plans.settings import Plan
-from gateway.ledger import call_log, replicas, runs, stops
-from gateway.ledger.call_log import CallRecord
+from gateway.ledger import call_log, replicas, runs
 from gateway.ledger.outcomes import Waiter
 from gateway.ledger.replicas import Replica
-from gateway.ledger.runs import Run, Spent
-from gateway.ledger.stops import Stop
+from gateway.ledger.runs import CallRecord, Run, Spent, Stop
 from gateway.pipeline.request import Client, Request
 from gateway.protocol import jsonvalue
 from gateway.telemetry import logs
@@ -161,7 +160,9 @@ def _record(tx: Transaction, batch: _Batch) -> None:
         tx, run, Spent(turns=turns, calls=len(batch.uncounted), traffic=batch.traffic), batch.run_context.allowance
     )
     for entry in batch.entries:
-        call_log.add(tx, run, entry)
+        runs.add_call(tx, run, entry)
+        if entry.loop:
+            loop_store.announce(tx, run, entry.seen, entry.loop)
 
 
 _MOST_RUNS = 5000
@@ -265,7 +266,7 @@ class RunCache:
             if run is None or (run_context.run is None and run.has_ended(tx.now)):
                 return CachedRun(alone=alone), None
             recent = None if alone and cached.alone else call_log.recent(tx, run)
-            stop, plan = stops.blocking_read(tx, run), plan_store.of_run(tx, run)
+            stop, plan = runs.stop_on_reads(tx, run), plan_store.of_run(tx, run)
             return CachedRun(
                 stop=stop, limited=run.raised.limits_reads, plan=plan, shadow=run.shadow, alone=alone
             ), recent

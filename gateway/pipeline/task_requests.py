@@ -6,7 +6,7 @@ from functools import partial
 from gateway.config.conditions import CannotEvaluate
 from gateway.config.rules import Effect
 from gateway.core.decide import without_result
-from gateway.core.identity import Intent, as_named, task_digest
+from gateway.core.identity import Intent, as_named, matching_case, task_digest
 from gateway.core.operation import State
 from gateway.core.outcome import judge_final
 from gateway.core.refusals import Cause, Refusal
@@ -84,7 +84,7 @@ async def _record_if_ended(
     )
     rule = request.upstream.config.policy.rule_for(intent.tool)
     try:
-        rule = rule.for_call(arguments, intent.principal, run)
+        rule = matching_case(rule, arguments, intent.principal, run)
     except CannotEvaluate:
         rule = request.upstream.config.policy.default
     saved = send.record(

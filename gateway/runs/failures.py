@@ -11,8 +11,7 @@ from gateway.core.refusals import CONFLICTS, Cause
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.reviews import failure_classes as classes
 from gateway.ledger import runs
-from gateway.ledger.call_log import CallRecord
-from gateway.ledger.runs import Run
+from gateway.ledger.runs import CallRecord, Run
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.runs import steps
 from gateway.runs.history import OperationHistory, RunHistory

@@ -20,10 +20,10 @@ from gateway.features.probes import store as probe_store
 from gateway.features.probes.rules import ProbeAnswer
 from gateway.features.probes.store import ProbeRecord
 from gateway.features.undo import store as undo_store
-from gateway.ledger import operations, stops, timelines
+from gateway.ledger import operations, timelines
+from gateway.ledger import runs as ledger_runs
 from gateway.ledger.operations import Payload
-from gateway.ledger.runs import Run
-from gateway.ledger.stops import Stop
+from gateway.ledger.runs import Run, Stop
 from gateway.ledger.timelines import OperationEvent, RunEvent
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.telemetry.masking import Mask
@@ -141,7 +141,7 @@ def read_history(tx: Transaction, run: Run) -> RunHistory:
         found[row[0]].order = undo_store.from_row(row[1:])
     for operation, name in tx.rows(_SHARED, run=run.id):
         found[operation].other_runs.append(name)
-    facts = (plan_store.end_of(tx, run), timelines.of_run(tx, run.id), stops.of_run(tx, run))
+    facts = (plan_store.end_of(tx, run), timelines.of_run(tx, run.id), ledger_runs.stops_of(tx, run))
     return RunHistory(run, tx.now, plan_store.of_run(tx, run), list(found.values()), *facts)
 
 

@@ -13,9 +13,8 @@ from gateway.core.operation import State
 from gateway.features.approvals import store as approval_store
 from gateway.features.probes.store import ProbeRecord
 from gateway.ledger import call_log
-from gateway.ledger.call_log import CallRecord
 from gateway.ledger.operations import Payload
-from gateway.ledger.runs import Run
+from gateway.ledger.runs import CallRecord, Run
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.runs import failures, settlement, steps

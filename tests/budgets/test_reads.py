@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from gateway.db.database import LedgerUnavailable
-from gateway.ledger import stops
+from gateway.ledger import runs
 from tests.budgets.test_spans import export, span, within
 from tests.support.upstream import lose_reply
 
@@ -67,10 +67,10 @@ async def test_leg_of_a_read_is_free_under_a_limit_that_an_operator_set(gateways
 
 
 async def test_stop_holds_while_another_run_is_being_stopped(gateways, upstream, monkeypatch):
-    agent, real = await gateways.start("look: read"), stops.blocking_read
+    agent, real = await gateways.start("look: read"), runs.stop_on_reads
     await agent.call("look", run="r")
     await agent.act("/v1/runs/r/stop")
-    monkeypatch.setattr(stops, "blocking_read", lambda tx, run: agent.gateway.run_cache.invalidate() or real(tx, run))
+    monkeypatch.setattr(runs, "stop_on_reads", lambda tx, run: agent.gateway.run_cache.invalidate() or real(tx, run))
 
     assert ((await agent.call("look", run="r")).verdict, upstream.count("look")) == ("run_stopped", 1)
 
@@ -90,7 +90,7 @@ async def test_known_stop_holds_during_an_outage(gateways, upstream, monkeypatch
     await agent.call("look", run="r")
     await agent.act("/v1/runs/r/stop")
     await agent.call("look", run="r")
-    monkeypatch.setattr(stops, "blocking_read", unavailable)
+    monkeypatch.setattr(runs, "stop_on_reads", unavailable)
     agent.gateway.run_cache.invalidate()
 
     answers = await asyncio.gather(*(agent.call("look", run="r") for _ in range(2)))

@@ -4,6 +4,7 @@ from gateway import shipped
 from gateway.config.document import BadConfig
 from gateway.config.load import load_access, load_file
 from gateway.config.rules import Effect
+from gateway.core.identity import matching_case
 
 HEAD = "upstreams:\n  shop:\n    url: http://127.0.0.1:9000/mcp\n"
 
@@ -181,7 +182,7 @@ def test_later_policy_files_win_and_the_upstreams_own_tools_win_over_all(load):
 def test_case_overrides_only_the_fields_that_it_names(load):
     text = HEAD + "    tools:\n      a: &base {window: 5m, effect: repeatable}\n"
     text += "      b: {<<: *base, cases: [{when: 'args.n > 1', effect: once}]}"
-    rule = load(text).upstreams["shop"].policy.rule_for("b").for_call({"n": 2}, "p", None)
+    rule = matching_case(load(text).upstreams["shop"].policy.rule_for("b"), {"n": 2}, "p", None)
     assert (rule.effect, rule.window) == (Effect.ONCE, 300_000)
 
 

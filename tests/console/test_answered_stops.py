@@ -4,7 +4,7 @@ import pytest
 
 from gateway.background import retention
 from gateway.db.sql import Keyring, Transaction
-from gateway.ledger import inbox, stops
+from gateway.ledger import inbox, runs, stops
 from gateway.times import DAY
 from tests.support.faults import connect
 
@@ -12,7 +12,7 @@ from tests.support.faults import connect
 async def stop(gateways, agent, names, *, compensated):
     def put(tx):
         for name in names:
-            for cause in (stops.BY_OPERATOR, stops.COMPENSATION)[: 1 + compensated]:
+            for cause in (runs.BY_OPERATOR, runs.COMPENSATION)[: 1 + compensated]:
                 stops.halt(tx, name, cause, "operator", None)
 
     await agent.gateway.ledger.write(put)

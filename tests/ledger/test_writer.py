@@ -94,12 +94,12 @@ async def test_run_and_its_stops_are_read_afresh_after_a_change_in_the_same_tran
         run_context, found = RunContext("ann", "r"), []
         runs.enter(tx, run_context)
         stale = runs.enter(tx, run_context)
-        found.append(stops.blocking_read(tx, stale))
+        found.append(runs.stop_on_reads(tx, stale))
         stops.stop_run(tx, stale, "bob", None)
         runs.save_flags(tx, replace(stale, fenced=True))
         runs.add(tx, stale, Spent(calls=1), run_context.allowance)
         runs.add(tx, runs.enter(tx, run_context), Spent(calls=1), run_context.allowance)
         run = runs.enter(tx, run_context)
-        return [*found, stops.blocking_read(tx, run).actor, run.fenced, run.spent.calls, run == runs.get(tx, run.id)]
+        return [*found, runs.stop_on_reads(tx, run).actor, run.fenced, run.spent.calls, run == runs.get(tx, run.id)]
 
     assert await ledger.write(changing, brief=True) == [None, "bob", True, 2, True]

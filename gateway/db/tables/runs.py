@@ -57,7 +57,7 @@ run_marks = Table(
 )
 
 
-# gateway.ledger.call_log.CallRecord explains the columns.
+# gateway.ledger.runs.CallRecord explains the columns.
 calls = Table(
     "calls",
     metadata,
@@ -99,7 +99,7 @@ run_events = Table(
     partial_index("run_events_exhausted", "at", "run", where="kind = 'exhausted'"),
 )
 
-# gateway.ledger.stops.Stop explains the columns.
+# gateway.ledger.runs.Stop explains the columns.
 stops = Table(
     "stops",
     metadata,

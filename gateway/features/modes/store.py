@@ -8,7 +8,7 @@ from gateway.core.decide import Action, Decision
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.gateways import observations
 from gateway.features.modes.rules import overlooks
-from gateway.ledger import operations, outcomes, stops
+from gateway.ledger import operations, outcomes, runs
 from gateway.ledger.check_context import CheckContext
 
 LOCK = b"observations"
@@ -52,7 +52,7 @@ def apply(call: CheckContext, checked: Decision) -> tuple[Decision, str | None]:
         return Decision(Action.SHADOW) if checked.sends else checked, None
     if checked.sends or checked.action is Action.PREFLIGHT or call.run.shadow:
         return checked, None
-    stop = stops.blocking_write(call.tx, call.run, call.intent.upstream)
+    stop = runs.stop_on_writes(call.tx, call.run, call.intent.upstream)
     if stop and not overlooks(call.run_context, stop.refusal):
         return checked, None
     if earlier := checked.subject:

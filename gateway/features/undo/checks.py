@@ -3,7 +3,7 @@
 from gateway.core.operation import State
 from gateway.core.refusals import Cause, Refusal
 from gateway.features.undo import store as undo_store
-from gateway.ledger import operations, stops
+from gateway.ledger import operations, runs
 from gateway.ledger.check_context import CheckContext
 
 
@@ -12,7 +12,7 @@ def still_ordered(call: CheckContext) -> Refusal | None:
     order = undo_store.get(call.tx, call.intent.undoes or "")
     if order is None or order.status is not undo_store.UndoStatus.TO_SEND:
         return Refusal(Cause.STOPPED, detail="This compensation has been called off.")
-    stop = stops.blocking_write(call.tx, None, call.intent.upstream)
+    stop = runs.stop_on_writes(call.tx, None, call.intent.upstream)
     return stop.refusal if stop else None
 
 

@@ -166,7 +166,7 @@ class DueUndo:
 def begin(tx: Transaction, run: Run, scope: CompensationScope, actor: str, note: str | None) -> None:
     """Stops the run's other writes, and withdraws those that are held for approval."""
     tx.lock([run.lock])
-    stops.halt(tx, run.id, stops.COMPENSATION, actor, note)
+    stops.halt(tx, run.id, runs.COMPENSATION, actor, note)
     runs.add_event(tx, run.id, ORDERED, actor=actor, subject=scope.back_to, note=note)
     for operation, _ in operations.of_run(tx, run.id):
         if not operation.undoes:
@@ -178,7 +178,7 @@ def order(
 ) -> None:
     """Orders the undos. Skips a write that has changed since it was chosen, or that another run now relies on."""
     tx.lock([run.lock, *(operation.content for operation, _ in undos_to_order)])
-    if not any(stop.cause == stops.COMPENSATION for stop in stops.of_run(tx, run)):
+    if not any(stop.cause == runs.COMPENSATION for stop in runs.stops_of(tx, run)):
         raise WrongState("the run was resumed while its compensation was being ordered")
     for operation, undo_action in undos_to_order:
         as_chosen = operations.require(tx, operation.id).revision == operation.revision

@@ -6,7 +6,7 @@ from gateway.config.fields import suggestion
 from gateway.db.database import LedgerUnavailable
 from gateway.db.sql import Transaction
 from gateway.features.modes import store as mode_store
-from gateway.ledger import replicas, stops
+from gateway.ledger import replicas, runs, stops
 from gateway.operator import actions, resolutions
 from gateway.operator.api.routing import ApiError, ApiRequest, NoteBody, Route
 from gateway.protocol.jsonvalue import JsonObject
@@ -67,7 +67,7 @@ async def accept_ledger(request: ApiRequest) -> JsonObject:
     def accept(tx: Transaction) -> int:
         tx.lock([replicas.LOCK])
         resolutions.require_allowed(actions.ACCEPT_LEDGER, resolutions.switch_causes(tx, None))
-        since = next(stop.at for stop in stops.switches(tx) if stop.cause == stops.LEDGER_IN_DOUBT)
+        since = next(stop.at for stop in stops.switches(tx) if stop.cause == runs.LEDGER_IN_DOUBT)
         replicas.accept_ledger(tx, actor, body.note)
         return since
 

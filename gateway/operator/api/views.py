@@ -15,10 +15,9 @@ from gateway.features.costs import span_store
 from gateway.features.plans import store as plan_store
 from gateway.features.plans.settings import Plan
 from gateway.features.probes import store as probe_store
-from gateway.ledger import details, runs, stops, timelines
-from gateway.ledger.call_log import CallRecord
+from gateway.ledger import details, runs, timelines
 from gateway.ledger.queries import StoredOperation
-from gateway.ledger.runs import Run, Spent
+from gateway.ledger.runs import CallRecord, Run, Spent
 from gateway.ledger.timelines import OperationEvent, RunEvent
 from gateway.operator import resolutions
 from gateway.protocol.jsonvalue import Json, JsonObject
@@ -100,7 +99,7 @@ def _contents(tx: Transaction, operation: Operation, config: Config, reader: Pri
 
 
 def run_in_brief(tx: Transaction, run: Run, config: Config) -> JsonObject:
-    spent, allowance, stopped = run.spent, config.allowance_of(run.principal), stops.of_run(tx, run)
+    spent, allowance, stopped = run.spent, config.allowance_of(run.principal), runs.stops_of(tx, run)
     short = budget_store.shortfall(tx, run, allowance, Spent(turns=1, calls=1, writes=1))
     return {
         "run": run.name,

@@ -8,9 +8,9 @@ from typing import Any
 
 from gateway import amounts
 from gateway.config.conditions import Expression
-from gateway.config.config import UpstreamConfig
+from gateway.config.config import Policy, UpstreamConfig
 from gateway.config.fields import Duration, Period
-from gateway.config.rules import Effect, Policy, Rule, Scope, key_part_text
+from gateway.config.rules import Effect, Rule, Scope, key_part_text
 from gateway.core.identity import Call, Identity, IdentityKind, Intent, case_for, identify, not_allowed, without
 from gateway.core.refusals import Cause, Refusal
 from gateway.features.approvals.rules import need_of

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from gateway import shipped
 from gateway.config import tool_patterns
-from gateway.config.config import UpstreamConfig
+from gateway.config.config import Policy, UpstreamConfig
 from gateway.config.document import BadConfig, read_document
 from gateway.config.load import LONE_POLICY, PRESET, load_file, load_rules
-from gateway.config.rules import Effect, Policy
+from gateway.config.rules import Effect
 from gateway.config.yaml_text import scalar
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject, as_object

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from gateway.catalog.listing import rule_for_listed
 from gateway.config import tool_patterns
 from gateway.config.conditions import Expression
-from gateway.config.config import Config, UpstreamConfig
+from gateway.config.config import Config, Policy, UpstreamConfig
 from gateway.config.fields import ArgumentPath
 from gateway.config.load import PRESET
-from gateway.config.rules import Effect, OnUnknown, Policy, Rule
+from gateway.config.rules import Effect, OnUnknown, Rule
 from gateway.features.approvals.settings import Tier
 from gateway.features.probes.settings import Probe
 from gateway.features.undo.settings import Undo

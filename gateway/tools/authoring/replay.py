@@ -23,9 +23,8 @@ from gateway.db.sqlite import Sqlite
 from gateway.features.loops import rules as loop_rules
 from gateway.features.loops.rules import Loop, loop_refusal, repeats_refusal
 from gateway.ledger import call_log, outcomes, replicas, runs
-from gateway.ledger.call_log import CallRecord
 from gateway.ledger.outcomes import Waiter
-from gateway.ledger.runs import Spent
+from gateway.ledger.runs import CallRecord, Spent
 from gateway.pipeline import claim
 from gateway.pipeline.claim import ClaimRequest
 from gateway.protocol import jsonvalue
@@ -95,7 +94,7 @@ def _decide(tx: Transaction, config: Config, recorded: Recorded, waiter: Waiter)
     elif answer:
         seen = loop_rules.answered(seen, answer, executed=decided.decision == EXECUTED)
         runs.add(tx, runs.get(tx, run.id), Spent(traffic=len(jsonvalue.encode(answer))), run_context.allowance)
-    call_log.add(tx, run, CallRecord(seen, decided.decision))
+    runs.add_call(tx, run, CallRecord(seen, decided.decision))
     return decided
 
 

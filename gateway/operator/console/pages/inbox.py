@@ -67,7 +67,7 @@ def _row(tx: Transaction, item: Item, links: Links) -> _Row:
         return _wider_stop(tx, item, links)
     if item.kind in (ItemKind.STOPPED, ItemKind.EXHAUSTED):
         run = runs.get(tx, item.subject)
-        stopper = next((stop.actor for stop in stops.of_run(tx, run)), None)
+        stopper = next((stop.actor for stop in runs.stops_of(tx, run)), None)
         said = f"Stopped by {stopper}{f': {item.detail}' if item.detail else ''}"
         detail = said if item.kind is ItemKind.STOPPED else f"It reached the limit {item.detail}"
         return _Row(item, links.run(run.name, run.principal), run.name, detail, run, _owner(tx, item, run) or stopper)
@@ -76,7 +76,7 @@ def _row(tx: Transaction, item: Item, links: Links) -> _Row:
 
 def _wider_stop(tx: Transaction, item: Item, links: Links) -> _Row:
     what, _, name = item.subject.partition("/")
-    owner = stop.actor if (stop := stops.on(tx, item.subject)) else None
+    owner = stop.actor if (stop := runs.stop_on(tx, item.subject)) else None
     if what == "group":
         return _Row(item, links.to("runs", group=name), f"The group {name}", item.detail, owner=owner)
     return _Row(item, links.to("tools"), f"All writes to {name}" if name else "All writes", item.detail, owner=owner)

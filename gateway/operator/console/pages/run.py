@@ -8,9 +8,9 @@ from starlette.responses import RedirectResponse, Response
 from gateway.db.sql import Transaction
 from gateway.features.budgets import store as budget_store
 from gateway.features.costs import store as cost_store
-from gateway.ledger import call_log, queries, stops
-from gateway.ledger.call_log import CallRecord
-from gateway.ledger.runs import Run
+from gateway.ledger import call_log, queries
+from gateway.ledger import runs as ledger_runs
+from gateway.ledger.runs import CallRecord, Run
 from gateway.operator import actions, resolutions
 from gateway.operator.api import runs, views
 from gateway.operator.api.routing import require_name
@@ -127,7 +127,9 @@ def _stops(tx: Transaction, request: PageRequest) -> object:
     names = _run_names(request)
     equal = {"name": names["run"] and require_name(names["run"], "the run")} | request.given("principal")
     found = queries.list_runs(tx, equal, queries.Page(1))
-    return sorted((stop.cause, stop.at) for run in found for stop in stops.of_run(tx, run) if stop.scope == run.id)
+    return sorted(
+        (stop.cause, stop.at) for run in found for stop in ledger_runs.stops_of(tx, run) if stop.scope == run.id
+    )
 
 
 _ACTIONS = {"stop": stop, "resume": resume, "settle": settle, "compensate": compensate}

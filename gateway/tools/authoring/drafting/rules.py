@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from gateway.config.rules import Policy
+from gateway.config.config import Policy
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.tools.authoring.drafting.draft import Draft
 
