@@ -32,18 +32,22 @@ def cached(name, recipe, fill):
     return folder
 
 
-@pytest.fixture(scope="session")
-def node_modules():
-    version = run("node", "--version").strip()
-    if int(version.removeprefix("v").partition(".")[0]) < NODE:
-        pytest.fail(f"this test needs Node {NODE} or later, and the node on PATH is {version}", pytrace=False)
-    manifest = Path(__file__).with_name("package.json").read_text()
+def npm_install(name, manifest):
+    """The node_modules folder for a package.json with this text."""
 
     def install(folder):
         (folder / "package.json").write_text(manifest)
         run("npm", "install", "--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund", cwd=folder)
 
-    return cached("npm", manifest, install) / "node_modules"
+    return cached(name, manifest, install) / "node_modules"
+
+
+@pytest.fixture(scope="session")
+def node_modules():
+    version = run("node", "--version").strip()
+    if int(version.removeprefix("v").partition(".")[0]) < NODE:
+        pytest.fail(f"this test needs Node {NODE} or later, and the node on PATH is {version}", pytrace=False)
+    return npm_install("npm", Path(__file__).with_name("package.json").read_text())
 
 
 @pytest.fixture(scope="session")

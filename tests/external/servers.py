@@ -3,8 +3,8 @@
 import json
 import sys
 
-from tests.external.conftest import cached
-from tests.external.programs import CHECKOUT, new_venv, run
+from tests.external.conftest import cached, npm_install
+from tests.external.programs import CHECKOUT, new_venv
 
 NPM = {
     "@modelcontextprotocol/server-filesystem": "2026.8.31",
@@ -15,13 +15,7 @@ PYPI = ["mcp-server-fetch==2026.10.24", "mcp-server-git==2026.10.19", "mcp-serve
 
 
 def node_server(program):
-    manifest = json.dumps({"private": True, "dependencies": NPM})
-
-    def install(folder):
-        (folder / "package.json").write_text(manifest)
-        run("npm", "install", "--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund", cwd=folder)
-
-    return cached("npm-servers", manifest, install) / "node_modules/.bin" / program
+    return npm_install("npm-servers", json.dumps({"private": True, "dependencies": NPM})) / ".bin" / program
 
 
 def python_server(program):
