@@ -1,8 +1,6 @@
 """Records the definitions that tools have now, and says how they differ from the last record."""
 
 import json
-import os
-import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
@@ -10,6 +8,7 @@ from gateway.config.document import Problem
 from gateway.config.pins import definition_of, digest_of, read_definitions
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
+from gateway.tools.authoring.file_saving import replace_file
 from gateway.tools.authoring.tool_listing import Tools
 from gateway.tools.input_files import BadInput
 
@@ -31,7 +30,10 @@ def pin(path: Path, listed: Mapping[str, Tools], only: Collection[str], *, write
         changes += ({"upstream": upstream} | change for change in _changes(before, now, gone))
         pinned[upstream] = dict(sorted({**before, **now}.items()))
     if write:
-        _replace(path, _indented({"upstreams": dict(sorted(pinned.items()))}) + "\n")
+        try:
+            replace_file(path, f"{_indented({'upstreams': dict(sorted(pinned.items()))})}\n".encode())
+        except OSError as error:
+            raise BadInput(f"{path}: cannot write the pins: {error.strerror}") from None
     return changes
 
 
@@ -65,20 +67,3 @@ def _indented(value: object, indent: str = "") -> str:
     if isinstance(value, list) and value:
         return "[\n" + ",\n".join(inner + _indented(item, inner) for item in value) + f"\n{indent}]"
     return json.dumps(value) if isinstance(value, str) else jsonvalue.encode(value).decode()
-
-
-def _replace(path: Path, text: str) -> None:
-    """Replaces the file atomically, because a running gateway reads it whenever it changes."""
-    target = path.resolve()
-    try:
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".pins-") as folder:
-            draft = Path(folder) / target.name
-            with draft.open("w") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
-            draft.replace(target)
-    except OSError as error:
-        raise BadInput(f"{path}: cannot write the pins: {error.strerror}") from None
