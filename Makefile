@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint format pins simulate chaos scale bench growth soak
 .PHONY: test-postgres test-conformance test-clients test-servers test-frameworks test-install test-bench test-deploy
-.PHONY: test-console test-drill test-runs test-trajectories test-image test-ledger
+.PHONY: test-console test-drill test-runs test-trajectories test-image test-ledger test-agents
 
 install: $(READY)
 
@@ -45,6 +45,9 @@ test-servers: $(READY)
 test-frameworks: $(READY)
 	$(EXTERNAL) tests/external/test_frameworks.py tests/external/test_usage_export.py \
 		tests/external/test_fastmcp.py tests/external/test_pydantic_ai.py
+
+test-agents: $(READY)
+	$(BIN)/python -m tests.agents
 
 test-console: $(READY)
 	$(EXTERNAL) tests/console
