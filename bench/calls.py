@@ -6,13 +6,13 @@ from collections.abc import Mapping
 MODERN, LEGACY = "2026-07-28", "2025-11-25"
 
 _META = {"io.modelcontextprotocol/protocolVersion": MODERN, "io.modelcontextprotocol/clientCapabilities": {}}
-_HEADERS = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
+HEADERS = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
 
 
 def headers(tool: str, *, legacy: bool = False) -> dict[str, str]:
     if legacy:
-        return _HEADERS | {"mcp-protocol-version": LEGACY, "mcp-session-id": "bench"}
-    return _HEADERS | {"mcp-protocol-version": MODERN, "mcp-method": "tools/call", "mcp-name": tool}
+        return HEADERS | {"mcp-protocol-version": LEGACY, "mcp-session-id": "bench"}
+    return HEADERS | {"mcp-protocol-version": MODERN, "mcp-method": "tools/call", "mcp-name": tool}
 
 
 def request(

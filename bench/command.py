@@ -28,10 +28,15 @@ def run(benchmark: Callable[[Path], Coroutine[Any, Any, _T]]) -> _T:
     try:
         with tempfile.TemporaryDirectory(prefix="bench-", dir=_SCRATCH) as folder:
             return uvloop.run(_until_signalled(benchmark(Path(folder))))
-    except Invalid as error:
-        sys.exit(f"the benchmark failed: {error}")
-    except asyncio.CancelledError:
-        sys.exit("the benchmark was stopped")
+    except* Invalid as errors:
+        failure = f"the benchmark failed: {_first(errors)}"
+    except* asyncio.CancelledError:
+        failure = "the benchmark was stopped"
+    sys.exit(failure)
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 async def _until_signalled(benchmark: Coroutine[Any, Any, _T]) -> _T:

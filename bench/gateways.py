@@ -1,4 +1,4 @@
-"""Starts a real `onceward serve` process on loopback, and reads its log."""
+"""Runs real `onceward` commands, with `serve` on loopback, and reads a gateway's log."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,14 +24,19 @@ IMPORTED = ("gateway.cli.main", "gateway.process", "gateway.config.load", "gatew
 class Gateway:
     process: processes.Process
     url: str
-    operator: Mapping[str, str]
-    """The headers of an operator's request."""
+    token: str
+    """An operator's."""
     log: Path
     start_seconds: float
 
     @property
     def origin(self) -> str:
         return self.url.partition("/mcp")[0]
+
+    @property
+    def operator(self) -> dict[str, str]:
+        """The headers of an operator's request."""
+        return {"authorization": f"Bearer {self.token}"}
 
 
 @contextlib.asynccontextmanager
@@ -43,20 +48,37 @@ async def serving(
     *,
     forked: bool = False,
 ) -> AsyncGenerator[Gateway]:
-    """Its configuration and its log are files in `folder`. Raises Invalid if it does not start.
+    """Its configuration and its log are files in `folder`."""
+    config = folder / f"{name}.yaml"
+    config.write_text(json.dumps(settings))
+    async with serving_file(config, folder / f"{name}.log", variables, forked=forked) as gateway:
+        yield gateway
 
-    Imports are most of a start, and a `forked` gateway finds them done.
-    """
-    token, config, log = secrets.token_hex(16), folder / f"{name}.yaml", folder / f"{name}.log"
-    config.write_text(json.dumps({"listen": "127.0.0.1:0", **settings}))
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(("OTEL_", "ONCEWARD_"))}
-    environment["XDG_STATE_HOME"] = str(config.parent / "state")
-    environment |= {"ONCEWARD_OPERATOR_TOKEN": token, "no_proxy": "127.0.0.1", **(variables or {})}
-    preload = IMPORTED if forked else ()
+
+@contextlib.asynccontextmanager
+async def serving_file(
+    config: Path, log: Path, variables: Mapping[str, str] | None = None, *, forked: bool = False
+) -> AsyncGenerator[Gateway]:
+    """Raises Invalid if it does not start. Imports are most of a start, and a `forked` gateway finds them done."""
+    token, arguments = secrets.token_hex(16), ["serve", "-c", str(config), "--listen", "127.0.0.1:0"]
+    environment = _environment(config.parent) | {"ONCEWARD_OPERATOR_TOKEN": token, **(variables or {})}
     began = time.monotonic()
-    async with processes.started("gateway", ["serve", "-c", str(config)], environment, log, preload) as process:
+    async with processes.started("gateway", arguments, environment, log, IMPORTED if forked else ()) as process:
         url = await _announced_url(process, log)
-        yield Gateway(process, url, {"authorization": f"Bearer {token}"}, log, time.monotonic() - began)
+        yield Gateway(process, url, token, log, time.monotonic() - began)
+
+
+async def command(arguments: Sequence[str], log: Path, gateway: Gateway | None = None) -> None:
+    """Runs `onceward`, with its state beside `log`, as the operator of `gateway`. Raises Invalid if it fails."""
+    operator = {"ONCEWARD_URL": gateway.origin, "ONCEWARD_OPERATOR_TOKEN": gateway.token} if gateway else {}
+    async with processes.started("gateway", arguments, _environment(log.parent) | operator, log, IMPORTED) as process:
+        if await process.wait():
+            raise Invalid(f"`onceward {' '.join(arguments)}` failed: {log.read_text().strip()}")
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("OTEL_", "ONCEWARD_"))}
+    return inherited | {"XDG_STATE_HOME": str(folder / "state"), "no_proxy": "127.0.0.1"}
 
 
 def keeping_bytecode(folder: Path) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What the benchmarks' MCP server answers, over HTTP and over stdio alike."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from bench import calls
@@ -13,18 +14,19 @@ _MODERN = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 _RESULTS: dict[str, dict[str, object]] = {
     "initialize": {"protocolVersion": calls.LEGACY, "capabilities": {"tools": {}}, "serverInfo": _INFO},
     "server/discover": {"supportedVersions": [calls.MODERN], "capabilities": {"tools": {}}, **_MODERN},
-    "tools/list": {"tools": _TOOLS, **_MODERN},
     "ping": {},
 }
 
 
-def answer(message: dict[str, Any]) -> dict[str, object]:
+def answer(message: dict[str, Any], listed: Sequence[object] = _TOOLS) -> dict[str, object]:
     """A call may ask for a tool's `error`, or for `size` bytes more in its result."""
     if message["method"] == "tools/call":
         arguments = message["params"]["arguments"]
         return calls.response(
             message["id"], arguments["item"], error="error" in arguments, size=arguments.get("size", 0)
         )
+    if message["method"] == "tools/list":
+        return {"jsonrpc": "2.0", "id": message["id"], "result": {"tools": listed, **_MODERN}}
     if message["method"] in _RESULTS:
         return {"jsonrpc": "2.0", "id": message["id"], "result": _RESULTS[message["method"]]}
     return {"jsonrpc": "2.0", "id": message["id"], "error": {"code": -32601, "message": "Method not found"}}

@@ -68,21 +68,18 @@ async def run(setup: str, policy: str, load: Load, folder: Path) -> Trial:
     """Raises Invalid."""
     folder.mkdir(parents=True)
     books, began = folder / "books", time.monotonic()
-    try:
-        async with (
-            _staged(setup, policy, folder, books, load.seed) as (stage, ledger),
-            aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()) as http,
-        ):
-            clients = Clients(http, lambda: _open_doors(stage), load.clients, load.seed)
-            await _storm(stage, clients, load.operations, schedule(load.operations, load.kills, load.seed))
+    async with (
+        _staged(setup, policy, folder, books, load.seed) as (stage, ledger),
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()) as http,
+    ):
+        clients = Clients(http, lambda: _open_doors(stage), load.clients, load.seed)
+        await _storm(stage, clients, load.operations, schedule(load.operations, load.kills, load.seed))
+        await _settle(stage, ledger)
+        if policy == policies.ONCE:
+            await clients.ask_again()
             await _settle(stage, ledger)
-            if policy == policies.ONCE:
-                await clients.ask_again()
-                await _settle(stage, ledger)
-            # While the gateways still run: a clean stop would tidy up what they should have recovered by now.
-            entries = await asyncio.to_thread(audit.read_ledger, ledger) if ledger else None
-    except* Invalid as errors:
-        raise _first(errors) from None
+        # While the gateways still run: a clean stop would tidy up what they should have recovered by now.
+        entries = await asyncio.to_thread(audit.read_ledger, ledger) if ledger else None
     effects, answers = upstream.read_books(books), clients.answers
     expected = (Told.RESULT, Told.UNKNOWN, *[Told.APPLIED] * (policy == policies.VERIFY))
     odd = [f"{item} got {it.told}: {it.text}" for item, it in answers.items() if it.told not in expected]
@@ -101,10 +98,6 @@ async def run(setup: str, policy: str, load: Load, folder: Path) -> Trial:
         oddities=replicas.logged_errors(folder) + odd,
         policy=policy,
     )
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 @contextlib.asynccontextmanager

@@ -1,0 +1,1 @@
+"""Counts effects under faults, with no gateway and with three policies."""
