@@ -1,7 +1,6 @@
 """Rewrites a page of tools/list to show only what the local policy stands behind."""
 
 import functools
-from collections.abc import Callable
 
 from gateway import slices
 from gateway.catalog.output_schemas import with_room_for_note
@@ -10,6 +9,7 @@ from gateway.config.config import Policy, Principal, UpstreamConfig
 from gateway.config.fields import ArgumentPath
 from gateway.config.rules import Effect, Rule
 from gateway.features.modes.settings import Mode
+from gateway.features.repeats import rules as repeat_rules
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.protocol.large import LargeArray
 
@@ -28,9 +28,25 @@ def _is_named(tool: object) -> bool:
     return isinstance(as_object(tool).get("name"), str)
 
 
-async def page_of(page: JsonObject, shown: Callable[[JsonObject], JsonObject | None], *, private: bool) -> JsonObject:
-    """`private`: what is shown depends on who asks."""
-    tools = page["tools"]
+async def page_for(
+    agent: Principal, upstream: UpstreamConfig, page: JsonObject, *, private: bool, continued: bool
+) -> JsonObject:
+    """`private`: what is shown depends on who asks. `continued`: it is not the first page."""
+    tools, policy = page["tools"], upstream.policy
+
+    def gives_tokens(rule: Rule) -> bool:
+        return upstream.mode_for(rule, agent) is Mode.ENFORCE and repeat_rules.may_give_tokens(rule)
+
+    # The tools of earlier pages are not known here, so any rule may have been theirs.
+    offers_repeat = continued and any(map(gives_tokens, (policy.default, *policy.all_variants)))
+
+    def shown(tool: JsonObject) -> JsonObject | None:
+        nonlocal offers_repeat
+        listed = shown_to(agent, upstream, tool)
+        if listed and not offers_repeat:
+            offers_repeat = gives_tokens(rule_for_listed(policy, tool, trusted=upstream.trust_annotations))
+        return listed
+
     kept: list[JsonObject]
     if isinstance(tools, LargeArray):
         kept = await slices.run(tools.mapped(lambda tool: shown(tool) if _is_named(tool) else None))
@@ -39,13 +55,15 @@ async def page_of(page: JsonObject, shown: Callable[[JsonObject], JsonObject | N
         kept = [listed for tool in tools if (listed := shown(tool))]
     if (private or len(kept) < len(tools)) and "cacheScope" in page:
         page = page | {"cacheScope": "private"}
+    if offers_repeat and not page.get("nextCursor"):
+        kept = kept + [repeat_rules.DEFINITION]  # noqa: RUF005
     return page | {"tools": kept}
 
 
 def shown_to(agent: Principal, upstream: UpstreamConfig, tool: JsonObject) -> JsonObject | None:
     """A tool as this agent sees it listed. None if it is left out."""
     name, rule = tool["name"], rule_for_listed(upstream.policy, tool, trusted=upstream.trust_annotations)
-    if not agent.grant.has_tool(upstream.name, name):
+    if name == repeat_rules.TOOL or not agent.grant.has_tool(upstream.name, name):
         return None
     if upstream.mode_for(rule, agent) is Mode.OBSERVE:
         # A client keeps this schema when a reload begins to enforce, and from then on results may have notes.

@@ -13,8 +13,11 @@ from typing import Annotated, NamedTuple
 from pydantic import AfterValidator
 
 from gateway.config import fields
+from gateway.config.conditions import Expression
 from gateway.config.fields import Address, ArgumentPath, Choice, Section
-from gateway.config.rules import DIGEST_FORMATS, Effect, Rule, settings_digest
+from gateway.config.network import Network
+from gateway.config.rules import DIGEST_FORMATS, Effect, OnRepeat, Rule, settings_digest
+from gateway.config.sign_in import SignInSettings, SignInStorage
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import Allowance, Budget
 from gateway.features.loops.settings import LoopRule
@@ -151,6 +154,7 @@ class ClientCredentials(Section, kw_only=False):
     client_secret: fields.HeaderValue = field(repr=False)
     scope: fields.HeaderValue | None = None
     resource: fields.HeaderValue | None = None
+    audience: fields.HeaderValue | None = None
 
 
 @dataclass(frozen=True)
@@ -160,6 +164,8 @@ class HttpServer:
     oauth: ClientCredentials | None
     ca: Path | None
     idle_timeout: int
+    network: Network = field(default_factory=Network)
+    sign_in: SignInSettings = field(default_factory=SignInSettings)
 
 
 @dataclass(frozen=True)
@@ -199,8 +205,12 @@ class Layer:
 class Policy:
     """The rules of one upstream. Later layers win."""
 
-    def __init__(self, layers: Sequence[Layer] = (), default: Effect = Effect.ONCE) -> None:
-        self.default = Rule(default)
+    def __init__(
+        self, layers: Sequence[Layer] = (), default: Effect | None = None, error_when: Expression | None = None
+    ) -> None:
+        # A tool with no rule may be a read or a payment, so its repeat is neither replayed nor sent unasked.
+        on_repeat = None if default else OnRepeat.CONFIRM
+        self.default = Rule(default or Effect.ONCE, on_repeat=on_repeat, error_when=error_when)
         self.layers = tuple(layers)
         self._rule_cache: dict[str, Rule] = {}
         self.all_variants = [variant for layer in layers for rule in layer.rules.values() for variant in rule.variants]
@@ -221,7 +231,7 @@ class Policy:
         if annotations.get("readOnlyHint") is True:
             return replace(self.default, effect=Effect.READ)
         if annotations.get("idempotentHint") is True:
-            return replace(self.default, effect=Effect.IDEMPOTENT)
+            return replace(self.default, effect=Effect.IDEMPOTENT, on_repeat=None)
         if annotations.get("readOnlyHint") is False and self.default.effect is Effect.READ:
             return replace(self.default, effect=Effect.ONCE)
         return self.default
@@ -246,6 +256,7 @@ class UpstreamConfig:
     """Ids that this upstream had before it moved, and that other upstreams still have."""
     sensitive: tuple[ArgumentPath, ...] = ()
     """The top-level `sensitive`, which applies to every tool."""
+    sign_in_storage: SignInStorage | None = None
 
     def mode_for(self, rule: Rule, principal: Principal) -> Mode:
         return Mode.SHADOW if principal.shadow else rule.mode or self.mode

@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import MISSING, field, is_dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, PlainValidator, with_config
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, with_config
 
 from gateway.config import fields
 from gateway.config.conditions import Expression
@@ -59,6 +59,7 @@ class Scope(Choice):
 class OnRepeat(Choice):
     REPLAY = "replay"
     REFUSE = "refuse"
+    CONFIRM = "confirm"
 
 
 class OnUnknown(Choice):
@@ -99,11 +100,17 @@ class ForwardKey(Section):
     arg: fields.Argument | None = None
     header: Annotated[fields.HeaderName, AfterValidator(_unreserved_header)] | None = None
     within: Duration | None = None
+    retries: Annotated[int, Field(ge=0, le=5)] = 0
+    """How often the gateway sends a write in doubt again by itself, while its caller waits."""
+    replays_errors: bool = False
+    """The server stores an error under the key, so a new try needs a new key."""
 
     @classmethod
     def combination_problems(cls, given: Collection[str]) -> FieldProblems:
         if ("arg" in given) == ("header" in given):
             yield (), "needs either arg or header, to say where the server takes its idempotency key"
+        if "retries" in given and "within" not in given:
+            yield ("retries",), "a second send is safe only while the server remembers the key (add within)"
 
     @property
     def slot(self) -> str:
@@ -120,6 +127,13 @@ class Capture(Section):
     max_size: fields.Size = 4 << 10
     mask: Arguments = ()
     mask_patterns: Annotated[tuple[fields.Pattern, ...], OneOrMany] = ()
+
+
+def _never_if_false(value: object) -> object:
+    return "false" if value is False else value
+
+
+ErrorWhen = Annotated[fields.AnswerCondition | None, BeforeValidator(_never_if_false, str | Literal[False]), NotEmpty]
 
 
 class RuleFields(Section, kw_only=False):
@@ -139,6 +153,7 @@ class RuleFields(Section, kw_only=False):
     many_per_step: bool = False
     on_repeat: OnRepeat | None = None
     on_unknown: OnUnknown = OnUnknown.HOLD_TOOL
+    error_when: ErrorWhen = None
     no_effect: fields.AnswerCondition | None = None
     released_by: Annotated[NamedExpressions, fields.as_pairs(dict[str, fields.ReleaseCondition])] = ()
     answer_within: Duration | None = None
@@ -182,6 +197,11 @@ class Rule(RuleFields):
         parts = [part.source if isinstance(part, Expression) else part for part in self.key.parts] if self.key else []
         key = [self.key.name, parts] if self.key else None
         return json.dumps([self.effect, self.ignore, key], separators=(",", ":"))
+
+    @property
+    def stops_repeats(self) -> bool:
+        """Whether an identical call with no key or step is stopped even though the first answer was heard."""
+        return self.effect is Effect.ONCE or self.on_repeat is OnRepeat.CONFIRM
 
     @property
     def alone_in_step(self) -> bool:

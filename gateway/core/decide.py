@@ -3,8 +3,9 @@
 Invariants. After each come the rules that tests/simulator/sabotage.py breaks on purpose, to show that it is tested.
 
 1. Never twice. An operation that may have reached the upstream is not sent again under the same identity, unless it is
-   known to have had no effect, or the policy says that a second send is harmless. `TABLE`, `may_resend` and `guard`
-   here. (unknown-is-sent-again, released-key-is-sent-again, missed-is-not-collected, unknown-holds-nothing-back,
+   known to have had no effect, the policy says that a second send is harmless, or a repeat is confirmed. `TABLE`,
+   `may_resend`, `may_confirm` and `guard` here.
+   (unknown-is-sent-again, released-key-is-sent-again, missed-is-not-collected, unknown-holds-nothing-back,
    resend-ignores-within, resend-has-a-fresh-key, pruning-leaves-no-tombstone)
 2. Never silently zero. A call is given another's answer only if it is the same call. `_objection` here.
    (key-ignores-content)
@@ -71,7 +72,7 @@ class Cell(Enum):
     REPLAY = auto()
     REPLAY_IF_MISSED = auto()
     RECONCILE = auto()
-    """Send again if that is harmless, and otherwise say that the outcome is unknown."""
+    """Send again if that is harmless, and otherwise give the error, or say that the outcome is unknown."""
     RECONCILE_IF_MISSED = auto()
     RELEASED = auto()
     APPROVAL = auto()
@@ -88,7 +89,7 @@ TABLE = {
     State.SENT:           (Cell.JOIN,       Cell.JOIN,       Cell.JOIN_IF_MISSED,      Cell.JOIN),
     State.AWAITING_INPUT: (Cell.REPLAY,     Cell.REPLAY,     Cell.REPLAY_IF_MISSED,    Cell.SEND),
     State.SUCCEEDED:      (Cell.REPLAY,     Cell.REPLAY,     Cell.REPLAY_IF_MISSED,    Cell.SEND),
-    State.ERRORED:        (Cell.REPLAY,     Cell.REPLAY,     Cell.REPLAY_IF_MISSED,    Cell.SEND),
+    State.ERRORED:        (Cell.RECONCILE,  Cell.RECONCILE,  Cell.RECONCILE_IF_MISSED, Cell.SEND),
     State.UNKNOWN:        (Cell.RECONCILE,  Cell.RECONCILE,  Cell.RECONCILE_IF_MISSED, Cell.SEND),
     State.RELEASED:       (Cell.RELEASED,   Cell.SEND,       Cell.SEND,                Cell.SEND),
     State.SHADOWED:       (Cell.SHADOW,     Cell.SHADOW,     Cell.SEND,                Cell.SEND),
@@ -152,6 +153,8 @@ class Decision(Struct, frozen=True, gc=False):
     repeat: bool = False
     """The caller may have had this answer before, and is told that nothing was done again."""
     protected_until: int | None = None
+    by_call_id: bool = False
+    """It is a transport's retry of the very call that made the operation."""
 
     @property
     def sends(self) -> bool:
@@ -213,7 +216,8 @@ def match(call: Call, history: History) -> Decision:
 def by_table(call: Call, found: Match, history: History) -> Decision:
     """What one earlier operation means for the call."""
     earlier, now = found.operation, history.now
-    column = _INFERRED_COLUMN[call.rule.effect] if found.identity.kind is IdentityKind.INFERRED else 0
+    effect = Effect.ONCE if call.rule.stops_repeats else call.rule.effect
+    column = _INFERRED_COLUMN[effect] if found.identity.kind is IdentityKind.INFERRED else 0
     cell = TABLE[earlier.state][column]
     if earlier.landed_late and earlier.effect is not Effect.IDEMPOTENT:
         return refuse(Cause.LANDED_LATE, earlier) if _is_callers(call, earlier) else refuse(Cause.OTHERS_UNKNOWN)
@@ -244,6 +248,8 @@ def _is_new_work(call: Call, found: Match, cell: Cell, history: History) -> bool
     earlier, kind = found.operation, found.identity.kind
     if _lapsed(found, history.now) or (earlier.cancelled and kind is IdentityKind.INFERRED):
         return True
+    if call.intent.repeats and kind not in (IdentityKind.TOKEN, IdentityKind.CALL_ID) and _is_confirmed(call, earlier):
+        return True
     if kind is IdentityKind.BUSINESS:
         return cell is Cell.RELEASED or (cell is Cell.APPROVAL and earlier.content != call.content)
     if cell in _IF_MISSED and earlier.being_delivered:
@@ -253,6 +259,23 @@ def _is_new_work(call: Call, found: Match, cell: Cell, history: History) -> bool
         return not earlier.missed
     harmless = call.rule.effect is Effect.IDEMPOTENT and not call.exclusive_identities
     return harmless and _header_conflict(call, earlier) is not None
+
+
+def may_confirm(call: Call, earlier: Operation) -> bool:
+    """Whether a model that has been shown the operation's answer may have the call sent again."""
+    answered = earlier.state in (State.SUCCEEDED, State.ERRORED) and earlier.heard and earlier.has_result
+    if not answered or earlier.tool != call.intent.tool or earlier.checked is Verification.CONTRADICTED:
+        return False
+    # A key or a step is the application's word that this is one action, and no model overrules that.
+    asks = call.rule.on_repeat is OnRepeat.CONFIRM and call.inferred
+    return asks or (earlier.was_turned_away and call.rule.on_repeat is not OnRepeat.REFUSE)
+
+
+def _is_confirmed(call: Call, earlier: Operation) -> bool:
+    """A token covers its own operation, and older ones of the same content, which another run may still point to."""
+    repeats = call.intent.repeats or ""
+    covered = earlier.id == repeats or (earlier.id < repeats and earlier.content == call.content)
+    return covered and may_confirm(call, earlier)
 
 
 def _objection(call: Call, found: Match) -> Decision | None:
@@ -272,6 +295,8 @@ def _is_callers(call: Call, earlier: Operation) -> bool:
 def _is_repeat(call: Call, found: Match, now: int) -> bool:
     """False only for a call that is known to be the retry of a missed answer, and so needs no note."""
     earlier = found.operation
+    if found.identity.kind is IdentityKind.CALL_ID:
+        return earlier.heard or earlier.maybe_heard
     asked_back = earlier.invited and (earlier.state is State.SENT or now < earlier.changed_at + _PROMPT_RETRY)
     # Identical calls of a tool that is not `once` are normal, so this may be a new one and the answer out of date.
     may_be_new = not call.exclusive_identities and not asked_back
@@ -283,6 +308,10 @@ def _stored_outcome(call: Call, found: Match, now: int) -> Decision:
     decision = outcome_for(call, earlier, now, repeat=repeat)
     if decision.action is not Action.REPLAY or earlier.state is State.AWAITING_INPUT:
         return decision
+    if found.identity.kind is IdentityKind.CALL_ID:
+        return replace(decision, by_call_id=True)
+    if call.inferred and may_confirm(call, earlier):
+        return Decision(Action.REFUSE, earlier, Refusal(Cause.REPEAT_UNCONFIRMED, earlier), repeat)
     if repeat and call.rule.on_repeat is OnRepeat.REFUSE:
         return Decision(Action.REFUSE, earlier, Refusal(Cause.ALREADY_APPLIED, earlier), repeat)
     # A missed answer's window begins when it is first heard.
@@ -300,11 +329,12 @@ def _header_conflict(call: Call, earlier: Operation) -> Decision | None:
 
 
 def may_resend(call: Call, operation: Operation, now: int) -> bool:
-    """Whether the policy says that sending an unknown operation again is harmless."""
+    """Whether the policy says that sending an unknown or errored operation again is harmless."""
     key = call.rule.forward_key
-    if operation.tool != call.intent.tool:
+    judged = operation.state is State.ERRORED and (operation.pruned or operation.accepted_by)
+    if operation.tool != call.intent.tool or judged:
         return False
-    if key and key.within and operation.forwarded == key.slot and now < operation.first_sent_at + key.within:
+    if key and key.within and operation.forwarded == key.slot and now < operation.key_sent_at + key.within:
         return True
     return operation.effect is call.rule.effect is Effect.IDEMPOTENT
 
@@ -390,16 +420,16 @@ def _match_leg(call: Call, leg: Leg, history: History) -> Decision | None:
     return by_table(call, next((found for found in taken if found.operation.id in own), sent_before), history)
 
 
-def guard(call: Call, holding: Iterable[Operation]) -> Decision | None:
-    """Holds a call back while an operation that it may be repeating is unknown, or its answer has been missed."""
+def guard(call: Call, holding: Iterable[Operation], now: int) -> Decision | None:
+    """Holds a call back while an operation that it may be repeating is in doubt, or its answer has been missed."""
     unheard = None
     for operation in holding:
         holds_all = operation.on_unknown is OnUnknown.HOLD_RUN
         other_account = call.intent.headers.differing(operation.headers, Use.ACCOUNT)
         if operation.landed_late and (holds_all or not other_account):
             return refuse(Cause.LANDED_LATE, operation)
-        if operation.state is State.UNKNOWN and (holds_all or not other_account):
-            return refuse(Cause.HELD_BACK_CHECKING if operation.may_settle else Cause.HELD_BACK, operation)
+        if operation.in_doubt and (holds_all or not other_account) and (cause := _held_back_by(call, operation, now)):
+            return refuse(cause, operation)
         ended = operation.state in (State.SUCCEEDED, State.ERRORED) and not operation.heard
         if (ended or (operation.state is State.SENT and operation.missed)) and not other_account:
             unheard = unheard or operation
@@ -411,3 +441,13 @@ def guard(call: Call, holding: Iterable[Operation]) -> Decision | None:
     if unheard.state is State.SENT:
         return Decision(Action.WAIT, refusal=Refusal(Cause.STILL_RUNNING, unheard))
     return Decision(Action.WAIT, unheard) if unheard.being_delivered else refuse(Cause.TURNED_OUT_APPLIED, unheard)
+
+
+def _held_back_by(call: Call, doubt: Operation, now: int) -> Cause | None:
+    if doubt.may_settle:
+        return Cause.HELD_BACK_CHECKING
+    if may_resend(call, doubt, now):
+        return Cause.HELD_BACK_KEYED
+    # An error that nothing can settle is in nobody's inbox, so it holds only its own content, and not for good.
+    lasts = doubt.content == call.content and now < doubt.changed_at + (doubt.window or DAY)
+    return Cause.HELD_BACK if doubt.state is State.UNKNOWN or lasts else None

@@ -29,6 +29,8 @@ from gateway.times import DAY, MINUTE
 _NAMED_WINDOW = DAY
 _UNNAMED_WINDOW = 30 * MINUTE
 _LEG_WINDOW = DAY
+_CALL_ID_WINDOW = 10 * MINUTE
+"""Short, since some model providers number their calls afresh in each chat."""
 
 
 class IdentityKind(StrEnum):
@@ -37,6 +39,10 @@ class IdentityKind(StrEnum):
     INFERRED = "inferred"
     BUSINESS = "business"
     LEG = "leg"
+    CALL_ID = "call_id"
+    """The id that the client gave to the model's call. Only a transport's retry has it again."""
+    TOKEN = "token"
+    """The token of a confirmed repeat."""
     CARRIED = "carried"
     """Never stored: the same call, met across a change of the policy."""
 
@@ -81,6 +87,9 @@ class Intent(Struct, frozen=True, gc=False):
     thread: str | None = None
     """A subagent's own part of that conversation."""
     alias: Alias | None = None
+    call_id: str | None = None
+    repeats: str | None = None
+    """The operation that the model or a person has confirmed a repeat of."""
 
     @property
     def owner(self) -> str:
@@ -150,7 +159,7 @@ def primary(intent: Intent, rule: Rule, content: bytes) -> Identity:
 
 def across_chats(intent: Intent, rule: Rule, content: bytes) -> Identity | None:
     """The identity that a call in a chat would have with no run. Only a run that the caller names starts afresh."""
-    if not intent.in_chat or intent.key is not None or rule.effect is not Effect.ONCE:
+    if not intent.in_chat or intent.key is not None or not rule.stops_repeats:
         return None
     if intent.step is None and rule.scope is Scope.PRINCIPAL:
         return None
@@ -174,6 +183,19 @@ def business(intent: Intent, rule: Rule, key: BusinessKey) -> Identity:
         compared = [value_at(intent.arguments, path) for path in key.compare]
     name = digest(intent.digest_prefix("business"), intent.target, key.name or intent.tool, values)
     return Identity(IdentityKind.BUSINESS, name, digest("compared", compared), rule.window)
+
+
+def by_call_id(intent: Intent, content: bytes) -> Identity | None:
+    if intent.call_id is None:
+        return None
+    name = digest("call id", content.hex(), intent.identity_run, intent.call_id, intent.repeats)
+    return Identity(IdentityKind.CALL_ID, name, content, _CALL_ID_WINDOW)
+
+
+def by_token(intent: Intent, content: bytes) -> Identity | None:
+    if intent.repeats is None:
+        return None
+    return Identity(IdentityKind.TOKEN, digest(intent.digest_prefix("token"), intent.repeats), content)
 
 
 def leg(content: bytes, request_state: bytes) -> Identity:
@@ -345,6 +367,8 @@ class Call(Struct, frozen=True, gc=False):
     across_chats: Identity | None = None
     aliases: tuple["Call", ...] = ()
     """The same call under each other identity that its first try may have had."""
+    by_call_id: Identity | None = None
+    by_token: Identity | None = None
 
     @property
     def inferred(self) -> bool:
@@ -352,8 +376,8 @@ class Call(Struct, frozen=True, gc=False):
 
     @property
     def exclusive_identities(self) -> list[Identity]:
-        """The identities that name one operation at a time. An inferred one does so only for a `once` tool."""
-        identities = [] if self.inferred and self.rule.effect is not Effect.ONCE else [self.primary]
+        """The identities that name one operation at a time. An inferred one does so only where repeats stop."""
+        identities = [] if self.inferred and not self.rule.stops_repeats else [self.primary]
         return identities + [other for other in (self.business, self.across_chats) if other]
 
     @property
@@ -431,6 +455,8 @@ def identify(intent: Intent, rule: Rule, params: JsonObject, *, named: Rule | No
         named or rule,
         across_chats(intent, rule, content),
         tuple(other for other in others if isinstance(other, Call)),
+        by_call_id(intent, content),
+        by_token(intent, content),
     )
 
 

@@ -26,6 +26,14 @@ class Verification(StrEnum):
     CONTRADICTED = "contradicted"
 
 
+class ErrorKind(StrEnum):
+    """What the words of a server's error say. core/errors.py tells them apart."""
+
+    TURNED_AWAY = "turned_away"
+    IN_DOUBT = "in_doubt"
+    OTHER = "other"
+
+
 PROBED = (State.SUCCEEDED, State.ERRORED, State.UNKNOWN)
 """The states in which a probe has something to say."""
 UNSENT = (State.HELD, State.DENIED)
@@ -45,7 +53,8 @@ MOVES: dict[State, set[State]] = {
     State.AWAITING_INPUT: {State.SENT, State.SUCCEEDED, State.NOT_APPLIED},
     # A late answer, a probe, an operator, or a harmless second send.
     State.UNKNOWN: {*_ANSWERS, State.SENT},
-    State.ERRORED: {State.SUCCEEDED, State.NOT_APPLIED, State.RELEASED},
+    # A probe, an operator, or a harmless second send.
+    State.ERRORED: {State.SUCCEEDED, State.NOT_APPLIED, State.RELEASED, State.SENT},
     # Only an operator can say that a contradicted success had no effect.
     State.SUCCEEDED: {State.RELEASED, State.NOT_APPLIED},
     # Likewise, that a late success is true.
@@ -88,8 +97,13 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
     owners: str | None = None
     """Names by role, as JSON."""
     undoes: str | None = None
+    repeats: str | None = None
+    """The operation that it was confirmed as a repeat of."""
     forwarded: str | None = None
     """The argument or header in which its idempotency key went to the upstream."""
+    inherited_key: str | None = None
+    """That key, if an earlier try at the same intent had it first."""
+    inherited_since: int | None = None
     first_sent_at: int = 0
 
     state: State
@@ -98,6 +112,8 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
     changed_at: int
     detail: str | None = None
     """Why it is unknown or was not applied, in the gateway's words."""
+    error: ErrorKind | None = None
+    """The kind of the latest error that the server answered it with."""
 
     owner: str | None
     """The replica that made the latest attempt. None once an operator or a probe has decided in its place."""
@@ -141,6 +157,26 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
         return self.effect is Effect.ONCE or any(name is not None for name in (self.key, self.step, self.undoes))
 
     @property
+    def forwarded_key(self) -> str:
+        return self.inherited_key or self.id
+
+    @property
+    def key_sent_at(self) -> int:
+        """When the server may first have seen the forwarded key."""
+        return self.inherited_since or self.first_sent_at
+
+    @property
+    def was_turned_away(self) -> bool:
+        return self.state is State.ERRORED and self.error is ErrorKind.TURNED_AWAY
+
+    @property
+    def in_doubt(self) -> bool:
+        """Its reply was lost, or was an error that says no more than a lost reply does."""
+        if self.state is State.ERRORED and self.error is ErrorKind.IN_DOUBT:
+            return self.effect is Effect.ONCE and not (self.pruned or self.accepted_by)
+        return self.state is State.UNKNOWN
+
+    @property
     def has_business_key(self) -> bool:
         _effect, _ignore, key = msgspec.json.decode(self.shape)
         return key is not None
@@ -180,7 +216,7 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
         if self.state in _UNENDED:
             return True
         # A restarted agent that meets the doubt takes it into its new run, so that rewording is held back there too.
-        if self.state is State.UNKNOWN and self.never_twice:
+        if self.in_doubt and self.never_twice:
             return True
         collectable = self.state in _COLLECTABLE
         # An undo was never an agent's call, so none is owed its answer.

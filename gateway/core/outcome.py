@@ -1,4 +1,4 @@
-"""How an attempt ended, judged from the upstream's answer and by the policy's `no_effect` and `released_by`.
+"""How an attempt ended, judged from the upstream's answer and by the policy's conditions.
 
 The official SDKs and FastMCP give some errors before a tool's handler runs. But a handler can throw the same text after
 it has committed, so a `Wording` is only a hint, which `pipeline/rejections.py` holds against what the server lists.
@@ -24,12 +24,12 @@ from mcp_types import (
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.config.conditions import CannotEvaluate
+from gateway.config.conditions import CannotEvaluate, Expression
 from gateway.config.config import Policy
-from gateway.config.rules import Rule
-from gateway.core import identity
+from gateway.config.rules import Effect, OnRepeat, Rule
+from gateway.core import errors, identity
 from gateway.core.identity import Call, Intent
-from gateway.core.operation import Operation, State
+from gateway.core.operation import ErrorKind, Operation, State
 from gateway.protocol import messages
 from gateway.protocol.headers import CallerHeaders, Use
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
@@ -211,6 +211,12 @@ class Outcome(Struct, frozen=True, gc=False):
     """The question that the operation waits on can no longer be answered, so the call must start again."""
     session_gone: bool = False
     """Its reply was lost, and so is the MCP session that it was sent in."""
+    error: ErrorKind | None = None
+
+    def is_told_by(self, sent: Operation, now: Operation) -> bool:
+        """Whether this outcome's answer tells how the operation stands now. `error_when` can make it an error."""
+        failed_anyway = self.ending is Ending.SUCCEEDED and now.state is State.ERRORED and now.attempt == sent.attempt
+        return failed_anyway or self.state_of(sent) is now.state
 
     def state_of(self, operation: Operation) -> State:
         if self.ends_legs and operation.fallback is State.AWAITING_INPUT:
@@ -266,19 +272,53 @@ def variables_of(intent: Intent, operation: Operation, response: JsonObject | No
     """What conditions see of a write that was sent. With no response, those that need one cannot be evaluated."""
     facts = {"id": operation.id, "sent_at": format_time(operation.first_sent_at), "check": str(operation.checked)}
     answer = {"result": messages.value_of(response), "text": messages.text_of(response)} if response else {}
-    return intent.variables | {"operation": facts | ({"key": operation.id} if operation.forwarded else {})} | answer
+    return (
+        intent.variables
+        | {"operation": facts | ({"key": operation.forwarded_key} if operation.forwarded else {})}
+        | answer
+    )
+
+
+_STARTS_AS_AN_ERROR = re.compile(r"\s*Error(?![a-z])")
 
 
 def with_no_effect(intent: Intent, rule: Rule, operation: Operation, outcome: Outcome, complain: Complain) -> Outcome:
-    # The error of a later leg says nothing about the legs before it.
-    whole = outcome.tools_own and operation.fallback is not State.AWAITING_INPUT
-    if outcome.ending is Ending.ERRORED and outcome.answer and rule.no_effect and whole:
+    """The outcome after `error_when` and `no_effect`, with the kind of its error."""
+    if outcome.answer is None or outcome.ending not in (Ending.SUCCEEDED, Ending.ERRORED):
+        return outcome
+    response = outcome.answer.body
+
+    def holds(condition: Expression) -> bool:
         try:
-            if rule.no_effect.holds(variables_of(intent, operation, outcome.answer.body)):
-                return replace(outcome, ending=Ending.NO_EFFECT, detail="its error matched the policy's no_effect")
+            return condition.holds(variables_of(intent, operation, response))
         except CannotEvaluate as error:
             complain(error)
-    return outcome
+            return False
+
+    text = messages.text_of(response)
+    by_default = rule.effect is Effect.ONCE and _STARTS_AS_AN_ERROR.match(text)
+    if outcome.ending is Ending.SUCCEEDED and not (holds(rule.error_when) if rule.error_when else by_default):
+        return outcome
+    # The error of a later leg says nothing about the legs before it.
+    whole = outcome.tools_own and operation.fallback is not State.AWAITING_INPUT
+    if rule.no_effect and whole and holds(rule.no_effect):
+        detail = "its error matched the policy's no_effect"
+        return replace(outcome, ending=Ending.NO_EFFECT, detail=detail, error=ErrorKind.TURNED_AWAY)
+    kind = errors.kind_of(text or messages.quote(response, errors.LONGEST))
+    return replace(outcome, ending=Ending.ERRORED, error=_with_earlier_attempts(kind, rule, operation, whole=whole))
+
+
+def _with_earlier_attempts(kind: ErrorKind, rule: Rule, operation: Operation, *, whole: bool) -> ErrorKind:
+    if kind is ErrorKind.TURNED_AWAY:
+        # A second send that is turned away says nothing about the first.
+        if operation.fallback is State.UNKNOWN:
+            kind = ErrorKind.IN_DOUBT
+        elif operation.fallback is State.ERRORED:
+            kind = operation.error or ErrorKind.OTHER
+        elif not whole:
+            kind = ErrorKind.OTHER
+    # Where any repeat can be confirmed, the model that reads the error is the judge of it.
+    return ErrorKind.OTHER if kind is ErrorKind.IN_DOUBT and rule.on_repeat is OnRepeat.CONFIRM else kind
 
 
 @dataclass(frozen=True, slots=True)

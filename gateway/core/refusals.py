@@ -6,7 +6,7 @@ from enum import Enum
 from gateway.core.operation import Operation, State
 from gateway.times import format_time
 
-_LATER, _OPERATOR, _NEVER = "later", "after_operator", "never"
+_LATER, _OPERATOR, _NEVER, _CONFIRM = "later", "after_operator", "never", "confirm"
 
 _UNSENT = "This call was not sent, and it changed nothing."
 _ASK = "An operator must check {upstream} and run `onceward ops resolve {id} --outcome applied` (or `not_applied`)."
@@ -73,6 +73,12 @@ class Cause(Enum):
         f"{{detail}}, with no progress in between. {_UNSENT} Do something different, or stop and report what is in "
         "your way.",
     )
+    LOOP_OF_READS = (
+        "loop_detected",
+        _LATER,
+        "{detail}\nThe call was sent, and brought nothing new. Do something different, or stop and report what is in "
+        "your way. If you are waiting for a change, wait longer before you call again: a new answer is always given.",
+    )
 
     TOOL_CHANGED = (
         "tool_changed",
@@ -91,6 +97,18 @@ class Cause(Enum):
         "upstream_unavailable",
         _LATER,
         "The server {upstream} is unavailable: {detail}. This call changed nothing. It is safe to try again later.",
+    )
+    SIGN_IN_REQUIRED = (
+        "sign_in_required",
+        _OPERATOR,
+        "The user must sign in to {upstream}. This call changed nothing, and trying again will not help until they "
+        "have. Tell the user to {detail}",
+    )
+    SIGN_IN_RENEWED = (
+        "upstream_unavailable",
+        _LATER,
+        "The sign-in to {upstream} had just expired, and has been renewed. This call changed nothing. Make exactly the "
+        "same call again now.",
     )
     NOT_APPLIED = ("upstream_unavailable", _LATER, "{tool} ({id}) had no effect: {why}. It is safe to try again.")
     LEDGER_UNAVAILABLE = (
@@ -152,6 +170,13 @@ class Cause(Enum):
         f"An earlier call to {{earlier}} ({{id}}, sent at {{sent}}) may or may not have happened, and this one could "
         f"repeat it or build on it. {_UNSENT} {_CHECKING}",
     )
+    HELD_BACK_KEYED = (
+        "outcome_unknown",
+        _LATER,
+        f"An earlier call to {{earlier}} ({{id}}, sent at {{sent}}) may or may not have happened, and this one could "
+        f"repeat it or build on it. {_UNSENT} First make exactly that earlier call again, with any key or step that it "
+        "had: the server will not do it twice.",
+    )
     LANDED_LATE = (
         "outcome_unknown",
         _OPERATOR,
@@ -184,6 +209,12 @@ class Cause(Enum):
         f"This call was already made at {{sent}} ({{id}}), but the gateway has just checked, and does not see its "
         f"effect. The server may only be slow to show it. {_UNSENT} {_CHECKING}",
     )
+    REPEAT_UNCONFIRMED = (
+        "repeat_unconfirmed",
+        _CONFIRM,
+        f"An identical call to {{tool}} was made at {{sent}} ({{id}}), and was answered. {_UNSENT} {{detail}}",
+    )
+    BAD_TOKEN = ("denied", _NEVER, f"{{tool}} cannot repeat a call here: {{detail}}. {_UNSENT}")
     ALREADY_APPLIED = (
         "already_applied",
         _NEVER,
@@ -285,6 +316,8 @@ class Refusal:
     """In seconds."""
     limit: str | None = None
     """The budget or cap that the call would pass, of which operators are told."""
+    confirm: str | None = None
+    """The token with which the model can have the call sent after all."""
 
     @property
     def retry(self) -> str:

@@ -149,9 +149,9 @@ _REBIND = Statement(
 
 
 def identities_of(call: Call) -> list[Identity]:
-    return (
-        [*call.exclusive_identities, call.leg.identity] if call.leg and call.leg.identity else call.exclusive_identities
-    )
+    """In the order in which they decide: what a transport's retry meets comes first."""
+    each = (call.by_call_id, *call.exclusive_identities, call.by_token, call.leg.identity if call.leg else None)
+    return [identity for identity in each if identity]
 
 
 def find(tx: Transaction, call: Call, run: str, arrived: int | None) -> tuple[Call, History, Decision]:
@@ -163,7 +163,7 @@ def find(tx: Transaction, call: Call, run: str, arrived: int | None) -> tuple[Ca
         decision = match(alias, found)
         # An operation in doubt holds its content under any key.
         in_doubt = (it for it in holding(tx, alias, run) if it.content == alias.content)
-        held = guard(alias, (it for it in in_doubt if may_be_callers(alias.intent, it)))
+        held = guard(alias, (it for it in in_doubt if may_be_callers(alias.intent, it)), tx.now)
         if decision.subject or (matched.sends and (held or not decision.sends)):
             return alias, found, decision
     return call, history, matched

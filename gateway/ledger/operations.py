@@ -1,6 +1,6 @@
 """Reads and changes an operation, with its place in runs, its payloads, and its holds on other calls.
 
-Every change of state goes through `move`. A `once` operation holds calls back while it is unknown or missed.
+Every change of state goes through `move`. A `once` operation holds calls back while it is in doubt or missed.
 """
 
 import contextlib
@@ -121,7 +121,7 @@ def move(
     if not tx.run(_guarded_update(*changes), id=old.id, old_state=old.state, old_revision=old.revision, **changes):
         raise Raced
     add_event(tx, new, event, actor=actor, note=note or new.detail)
-    if state is State.UNKNOWN:
+    if new.in_doubt:
         hold_for_unknown(tx, new)
     elif state in _NO_EFFECT_LEFT:
         lift_holds(tx, new)
@@ -207,7 +207,7 @@ def add_to_run(tx: Transaction, operation: Operation, run: str, step: str | None
     if not new and is_in_run(tx, run, operation):
         return False
     tx.run(_ADD_MEMBER, run=run, operation=operation.id, step=step, fence=None)
-    if operation.state is State.UNKNOWN:
+    if operation.in_doubt:
         hold_for_unknown(tx, operation)
     return True
 

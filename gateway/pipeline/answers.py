@@ -7,12 +7,12 @@ import re
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.config.rules import Effect
-from gateway.core.decide import Action
+from gateway.core.decide import Action, may_confirm
 from gateway.core.identity import Call, differing_fields, without
 from gateway.core.operation import Operation, State, Verification
 from gateway.core.refusals import CONFLICTS, Cause, Refusal, how_to_release
 from gateway.features.modes.actions import shadow_result
+from gateway.features.repeats import rules as repeat_rules
 from gateway.ledger import queries
 from gateway.links import Links
 from gateway.pipeline import notes
@@ -62,6 +62,8 @@ def rendered(gateway: Gateway, request: Request, answer: Answer, run: str | None
     fields = receipt("refused", refusal.operation, run) | {"reason": refusal.cause.reason, "retry": refusal.retry}
     if refusal.retry_after is not None:
         fields["retry_after"] = refusal.retry_after
+    if refusal.confirm:
+        fields["confirm"] = refusal.confirm
     if refusal.needs_a_person and (refusal.operation or run):
         held = refusal.cause is Cause.APPROVAL_REQUIRED
         fields["url"] = Links(gateway.url).about(fields | {"principal": request.principal}, approval=held)
@@ -97,10 +99,13 @@ async def answer_for(gateway: Gateway, request: Request, claim: Claim) -> Answer
 
     result = await _owed_handle(gateway, message, operation) or result
     fields = receipt("replayed", operation, claim.run, decision.protected_until)
+    token = _token(gateway, request, operation) if may_confirm(claim.call, operation) else None
+    fields |= {"confirm": token} if token else {}
     response = with_contradiction(claim, replayed(message, result, fields), operation)
-    known_retry = not decision.repeat or _has_its_key_or_step(claim.call, operation)
+    known_retry = not decision.repeat or decision.by_call_id or _has_its_key_or_step(claim.call, operation)
     if decision.repeat:
-        response = notes.added(response, repeat_note(claim.call, operation), text_only=known_retry)
+        note = f"{not_done_again(operation)} {_how_to_confirm(token)}" if token else repeat_note(claim.call, operation)
+        response = notes.added(response, note, text_only=known_retry)
     return Answer(response, fields, tells=claim.awaited, stored=result, known_retry=known_retry)
 
 
@@ -177,7 +182,7 @@ def replayed(message: Message, stored: JsonObject, receipt: JsonObject) -> JsonO
 
 
 def repeat_note(call: Call, operation: Operation) -> str:
-    if call.inferred and call.business is None and call.rule.effect is not Effect.ONCE:
+    if not call.exclusive_identities:
         return (
             f"[onceward:replayed] This is the result of an identical call from {format_time(operation.sent_at)} "
             f"({operation.id}), whose answer may have been missed: nothing new was sent, so it does not reflect "
@@ -197,14 +202,35 @@ def _advice(call: Call, operation: Operation) -> list[str]:
     advice = [how_to_release(operation)] if operation.state is State.ERRORED else []
     if operation.checked is Verification.CONTRADICTED and not operation.accepted_by:
         advice.append("A check of the server's state has contradicted that answer, and an operator must look.")
-    if call.rule.origin is None:
-        tool = call.intent.tool
-        key = tool if re.fullmatch(r"[A-Za-z_][\w.-]*", tool, re.ASCII) else json.dumps(glob.escape(tool))
-        advice.append(
-            f"No rule names this tool, so it is treated as a write. If it only reads, an operator can add the line "
-            f"`{key}: read` under `tools` in the gateway's policy."
-        )
-    return advice
+    return advice + _without_a_rule(call)
+
+
+def _without_a_rule(call: Call) -> list[str]:
+    if call.rule.origin is not None:
+        return []
+    tool = call.intent.tool
+    key = tool if re.fullmatch(r"[A-Za-z_][\w.-]*", tool, re.ASCII) else json.dumps(glob.escape(tool))
+    return [
+        f"No rule names this tool, so it is treated as a write. If it only reads, an operator can add the line "
+        f"`{key}: read` under `tools` in the gateway's policy."
+    ]
+
+
+def _token(gateway: Gateway, request: Request, operation: Operation) -> str:
+    return repeat_rules.token_for(gateway.authenticator.secret, request.principal, operation.id)
+
+
+def _how_to_confirm(token: str) -> str:
+    return f'If you do mean to run it once more, call {repeat_rules.TOOL} with {{"confirm": "{token}"}}.'
+
+
+def _unconfirmed(call: Call, earlier: Operation, token: str, quoted: str) -> Refusal:
+    """The server's words come last, so that they cannot pass for the gateway's."""
+    caution = "If this was only a retry, go by the earlier answer."
+    if earlier.state is State.ERRORED:
+        caution = "" if earlier.was_turned_away else "An error can come after the effect, so look before you confirm."
+    words = [_how_to_confirm(token), caution, *_without_a_rule(call), "The earlier answer may be out of date.", quoted]
+    return Refusal(Cause.REPEAT_UNCONFIRMED, earlier, " ".join(filter(None, words)), confirm=token)
 
 
 def _explained(gateway: Gateway, request: Request, claim: Claim, refusal: Refusal) -> Refusal:
@@ -216,13 +242,17 @@ def _explained(gateway: Gateway, request: Request, claim: Claim, refusal: Refusa
     sensitive = config.sensitive_in(upstream, tool) + config.sensitive_in(earlier.upstream, earlier.tool)
     mask = Mask(sensitive, call.intent.arguments, arguments, result, claim.seen)
     seen = claim.seen if config.may_see_probe_answers(request.agent, upstream, tool) else None
+    if refusal.cause is Cause.REPEAT_UNCONFIRMED:
+        if result is None:
+            return Refusal(Cause.RESULT_EXPIRED, earlier)
+        return _unconfirmed(call, earlier, _token(gateway, request, earlier), _quoted(earlier, result, mask))
     if refusal.cause in CONFLICTS:
         detail = _difference(call, earlier, arguments)
     elif refusal.cause is Cause.TURNED_OUT_APPLIED:
         detail = f"Its arguments were {_cut_json(mask(arguments))}. " if arguments is not None else ""
-        detail += _quoted(result, mask)
+        detail += _quoted(earlier, result, mask)
     elif refusal.cause is Cause.ALREADY_APPLIED:
-        detail = " ".join([_quoted(result, mask) or "No result is stored for it.", *_advice(call, earlier)])
+        detail = " ".join([_quoted(earlier, result, mask) or "No result is stored for it.", *_advice(call, earlier)])
     elif refusal.cause is Cause.SEEN_APPLIED and seen:
         detail = f"The state is: {_cut_json(mask(seen['state']))}"
     else:
@@ -240,12 +270,12 @@ def _difference(call: Call, earlier: Operation, arguments: JsonObject | None) ->
     return f"They differ in: {_cut(', '.join(fields[:_MOST_FIELDS]))}{more}." if fields else ""
 
 
-def _quoted(result: JsonObject | None, mask: Mask) -> str:
+def _quoted(earlier: Operation, result: JsonObject | None, mask: Mask) -> str:
     if result is None:
         return ""
     # Far more than is shown, so that the mask sees whole what the quotation would cut in two.
     text = messages.quote(result, _LONGEST_MASKED) or '""'
-    return f"Its {'error' if messages.failed(result) else 'result'} was: {_cut(mask(text))}"
+    return f"Its {'error' if earlier.state is State.ERRORED else 'result'} was: {_cut(mask(text))}"
 
 
 def _cut_json(value: Json) -> str:

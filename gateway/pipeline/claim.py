@@ -31,7 +31,7 @@ from gateway.features.plans.settings import Condition
 from gateway.features.probes import actions as probe_actions
 from gateway.features.probes import store as probe_store
 from gateway.features.probes.rules import NO_PREFLIGHT, Preflight
-from gateway.ledger import identity_transfer, matching, operations, outcomes, runs
+from gateway.ledger import forwarded_keys, identity_transfer, matching, operations, outcomes, runs
 from gateway.ledger.check_context import CallKind, CheckContext
 from gateway.ledger.operations import Payload
 from gateway.ledger.outcomes import Waiter
@@ -49,7 +49,7 @@ _PROBE_PAUSE = 0.5
 _KINDS = {Action.SEND: CallKind.NEW, Action.RESEND: CallKind.RESEND, Action.CONTINUE: CallKind.LEG}
 _UNDO_KINDS = {Action.SEND: CallKind.UNDO, Action.RESEND: CallKind.UNDO_RESEND}
 _UNCOUNTED = (Cause.STOPPED.reason, Cause.BUDGET.reason)
-_FOR_ANOTHER_CALL = (Cause.HELD_BACK, Cause.HELD_BACK_CHECKING, Cause.TURNED_OUT_APPLIED)
+_FOR_ANOTHER_CALL = (Cause.HELD_BACK, Cause.HELD_BACK_CHECKING, Cause.HELD_BACK_KEYED, Cause.TURNED_OUT_APPLIED)
 _EVENTS = {Action.JOIN: "joined", Action.REPLAY: "replayed", Action.REFUSE: "refused"}
 
 
@@ -196,7 +196,7 @@ def _as_first_made(tx: Transaction, call: Call, decision: Decision, earlier: Ope
     if isinstance(first, Refusal):
         return call, Decision(Action.REFUSE, refusal=first)
     # A forwarded key must not outlast `within`, even if what looked like a step of the clock was a pause.
-    latest = tx.now + clock.undercount_since(tx, earlier.first_sent_at)
+    latest = tx.now + clock.undercount_since(tx, earlier.key_sent_at)
     if objection := resend_objection(first, decision, latest):
         return call, objection
     return replace(call, intent=first.intent, rule=first.rule), decision
@@ -207,7 +207,7 @@ def _guards(tx: Transaction, call: Call, run: Run, decision: Decision) -> Decisi
     earlier = decision.operation
     keyless_resend = decision.action is Action.RESEND and earlier is not None and earlier.effect is Effect.IDEMPOTENT
     guarded = decision.action is Action.SEND or keyless_resend
-    return guard(call, matching.holding(tx, call, run.id)) if guarded else None
+    return guard(call, matching.holding(tx, call, run.id), tx.now) if guarded else None
 
 
 def _needed_first(tx: Transaction, request: ClaimRequest, run: Run, decision: Decision) -> Decision | None:
@@ -286,9 +286,7 @@ def _record(request: ClaimRequest, context: CheckContext, call: Call, history: H
         decision = replace(decision, operation=operation)
     else:
         return _record_duplicate(request, context, call, history, decision, step)
-    matching.bind(
-        tx, call, history, operation, matching.identities_of(call) if decision.sends else call.exclusive_identities
-    )
+    matching.bind(tx, call, history, operation, matching.identities_of(call))
     operations.add_to_run(tx, operation, run.id, step, new=earlier is None or action is Action.SHADOW)
     return Claim(decision, request, call, run.name, tx.now, operation if decision.sends else None)
 
@@ -300,7 +298,7 @@ def _record_sent(request: ClaimRequest, context: CheckContext, call: Call, decis
         operation = _create(request, context, call, State.SENT)
     elif earlier.state is State.HELD:
         approval_store.close(tx, earlier, approval_store.ApprovalStatus.USED)
-        changes = _attempt(tx, request.waiter, State.NOT_APPLIED) | _terms(context, State.SENT)
+        changes = _attempt(tx, request.waiter, State.NOT_APPLIED) | _terms(context, call, State.SENT)
         operation = operations.move(tx, earlier, State.SENT, "sent", actor=earlier.principal, **changes)
     else:
         event = "continued" if decision.action is Action.CONTINUE else "sent_again"
@@ -308,6 +306,8 @@ def _record_sent(request: ClaimRequest, context: CheckContext, call: Call, decis
         operation = operations.move(tx, earlier, State.SENT, event, actor=earlier.principal, task=None, **changes)
     if decision.action is Action.SEND:
         _charge(context, operation)
+        if operation.forwarded and call.rule.forward_key:
+            forwarded_keys.hold(tx, call, operation, call.rule.forward_key)
     outcomes.add_waiter(tx, operation, request.waiter)
     return operation
 
@@ -338,7 +338,8 @@ def _record_duplicate(
     if subject is None:
         return Claim(decision, request, call, run.name, tx.now)
     if own:
-        matching.bind(tx, call, history, own, call.exclusive_identities)
+        collects = [call.by_call_id] if call.by_call_id and not decision.refusal else []
+        matching.bind(tx, call, history, own, call.exclusive_identities + collects)
         joins = operations.add_to_run(tx, own, run.id, step)
         if joins and own.checked is Verification.CONTRADICTED and own.state is State.SUCCEEDED and not own.accepted_by:
             outcomes.halt_for(tx, own, run.id, "a probe has contradicted the server's answer")
@@ -352,7 +353,9 @@ def _record_duplicate(
     if awaited:
         outcomes.add_waiter(tx, awaited, request.waiter)
     missed = cause is Cause.TURNED_OUT_APPLIED
-    quotes_result = decision.action is Action.REPLAY or cause is Cause.ALREADY_APPLIED or missed
+    quotes_result = (
+        decision.action is Action.REPLAY or cause in (Cause.ALREADY_APPLIED, Cause.REPEAT_UNCONFIRMED) or missed
+    )
     result = operations.get_payload(tx, subject, Payload.RESULT) if quotes_result and subject.has_result else None
     arguments = operations.get_payload(tx, subject, Payload.ARGUMENTS) if cause in CONFLICTS or missed else None
     seen = operations.get_payload(tx, subject, Payload.SEEN) if cause is Cause.SEEN_APPLIED else None
@@ -374,16 +377,20 @@ def _attempt(tx: Transaction, waiter: Waiter, fallback: State) -> dict[str, Any]
     return sender | {"sent_at": tx.now, "fallback": fallback}
 
 
-def _terms(context: CheckContext, state: State) -> dict[str, Any]:
+def _terms(context: CheckContext, call: Call, state: State) -> dict[str, Any]:
     """What an operation keeps of the rule and the run under which it is first sent."""
     rule, plan = context.rule, plan_store.of_run(context.tx, context.run) if context.run.plan else None
     owners = (plan.owners_by_role if plan else {}) | dict(rule.owners)
+    key = None if context.run_context.observing else rule.forward_key
+    inherited = forwarded_keys.inherited(context.tx, call, key) if key and state is State.SENT else None
     return {
         "run": context.run.id,
         "rule": rule.digest,
         "owners": msgspec.json.encode(owners).decode() if owners else None,
         "on_unknown": rule.on_unknown,
-        "forwarded": rule.forward_key.slot if rule.forward_key and not context.run_context.observing else None,
+        "forwarded": key.slot if key else None,
+        "inherited_key": inherited[0] if inherited else None,
+        "inherited_since": inherited[1] if inherited else None,
         "first_sent_at": context.tx.now,
         "probed": bool(rule.verify or rule.expect or context.intent.undoes),
         "gate": bool(context.preflight.planned) and state is State.SENT,
@@ -405,6 +412,7 @@ def _create(
         key=intent.key,
         step=intent.step,
         undoes=intent.undoes,
+        repeats=intent.repeats,
         content=call.content,
         identity=call.primary.digest,
         shape=call.rule.shape,
@@ -417,7 +425,7 @@ def _create(
         changed_at=tx.now,
         detail=detail,
         **_attempt(tx, request.waiter, State.NOT_APPLIED),
-        **_terms(context, state),
+        **_terms(context, call, state),
     )
     operations.create(tx, operation)
     if intent.headers.values:

@@ -10,10 +10,13 @@ from gateway.catalog import cache
 from gateway.config.rules import Effect, Rule
 from gateway.core.decide import Action
 from gateway.core.identity import Call, Intent, case_for, identify
+from gateway.core.operation import Operation
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import LedgerUnavailable
 from gateway.features.modes import rules as mode_rules
 from gateway.features.modes.settings import Mode
+from gateway.features.repeats import actions as repeat_actions
+from gateway.features.repeats import rules as repeat_rules
 from gateway.pipeline import mcp_sessions, send
 from gateway.pipeline.answers import Answer, answer_for, send_answer
 from gateway.pipeline.claim import Claimant
@@ -34,6 +37,7 @@ async def handle_call(gateway: Gateway, request: Request, client: Client) -> Non
     """A tools/call, from its rule to its answer."""
     with Delivery(gateway, request, client) as delivery:
         call = await classify(gateway, request)
+        request = call.request  # For a confirmed repeat, this is the call that it confirms.
         if refused := await delivery.begin(call):
             return await delivery.give(refused)
         if call.write is None:
@@ -60,11 +64,14 @@ async def handle_call(gateway: Gateway, request: Request, client: Client) -> Non
 
 async def classify(gateway: Gateway, request: Request) -> ToolCall:
     """Finds the call's rule and mode, and a write's identities. Raises Rejected or SessionGone."""
+    repeated, refusal = None, None
+    if request.message.params["name"] == repeat_rules.TOOL:
+        request, repeated, refusal = await repeat_actions.confirmed_call(gateway, request)
     (run_context, intent), upstream = parse_call(gateway.config, request), request.upstream.config
     # What a principal may use is not policy, and holds in every mode.
-    if not request.agent.grant.has_tool(intent.upstream, intent.tool):
-        denied = Rule(Effect.DENY)
-        return ToolCall(request, run_context, intent, denied, denied, Refusal(Cause.DENIED, detail=" for this caller"))
+    if refusal or not request.agent.grant.has_tool(intent.upstream, intent.tool):
+        denied, refusal = Rule(Effect.DENY), refusal or Refusal(Cause.DENIED, detail=" for this caller")
+        return ToolCall(request, run_context, intent, denied, denied, refusal)
 
     named = upstream.policy.rule_for(intent.tool)
     if upstream.trust_annotations and named.origin is None:
@@ -80,7 +87,7 @@ async def classify(gateway: Gateway, request: Request) -> ToolCall:
     if intent.tool in upstream.pins:
         changed = await cache.check_pin(gateway.catalog_for(request), request.upstream_session, intent.tool)
         call = replace(call, hindrance=changed)
-    return call if rule.effect is Effect.READ else _as_write(call, shadow=mode is Mode.SHADOW)
+    return call if rule.effect is Effect.READ else _as_write(call, repeated, shadow=mode is Mode.SHADOW)
 
 
 def _case_for(named: Rule, intent: Intent) -> tuple[Rule, Refusal | None]:
@@ -93,8 +100,12 @@ def _case_for(named: Rule, intent: Intent) -> tuple[Rule, Refusal | None]:
     return dataclasses.replace(rule, effect=Effect.ONCE), refusal
 
 
-def _as_write(call: ToolCall, *, shadow: bool) -> ToolCall:
-    intent = with_key_and_step(call.request, replace(call.intent, shadow=True) if shadow else call.intent)
+def _as_write(call: ToolCall, repeated: Operation | None, *, shadow: bool) -> ToolCall:
+    intent = replace(call.intent, shadow=shadow, call_id=_call_id(call.request))
+    if repeated:
+        intent = replace(intent, repeats=repeated.id, key=repeated.key, step=repeated.step)
+    else:
+        intent = with_key_and_step(call.request, intent)
     params = call.request.message.params
     if call.run_context.observing:
         write, refusal = mode_rules.identify_observed(intent, call.rule, params, call.named)
@@ -102,6 +113,12 @@ def _as_write(call: ToolCall, *, shadow: bool) -> ToolCall:
         found = identify(intent, call.rule, params, named=call.named)
         write, refusal = (found, None) if isinstance(found, Call) else (None, found)
     return replace(call, intent=intent, write=write, refusal=call.refusal or refusal)
+
+
+def _call_id(request: Request) -> str | None:
+    """The id that Claude Code or Codex gives to the model's call."""
+    found = request.message.meta.get("claudecode/toolUseId") or request.message.meta.get("callId")
+    return found if isinstance(found, str) else None
 
 
 async def handle(gateway: Gateway, request: Request, client: Client) -> None:

@@ -1,7 +1,6 @@
 """Passes through everything that is not a write, as it arrives, and keeps one principal's state from another."""
 
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -73,8 +72,9 @@ async def relay_listing(gateway: Gateway, request: Request, client: Client) -> A
             return None
         if upstream.trust_annotations or upstream.pins:
             cache.learn(gateway.catalog_for(request), upstream, listing.named_tools(page))
-        shown = partial(listing.shown_to, request.agent, upstream)
-        return received.body | {"result": await listing.page_of(page, shown, private=gateway.config.has_agents)}
+        private, continued = gateway.config.has_agents, bool(request.message.params.get("cursor"))
+        shown = await listing.page_for(request.agent, upstream, page, private=private, continued=continued)
+        return received.body | {"result": shown}
 
     return await relay(gateway, request, client, as_listed)
 

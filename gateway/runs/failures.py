@@ -54,6 +54,7 @@ _OF_REFUSAL = {
     Cause.OUT_OF_TURN: Class.PLANNING,
     Cause.FENCED: Class.PLANNING,
     Cause.LOOP: Class.PLANNING,
+    Cause.LOOP_OF_READS: Class.PLANNING,
     Cause.NO_KEY_PART: Class.ARGUMENT_GENERATION,
     Cause.NO_AMOUNT: Class.ARGUMENT_GENERATION,
     **dict.fromkeys(CONFLICTS, Class.ARGUMENT_GENERATION),

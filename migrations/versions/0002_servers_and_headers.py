@@ -11,6 +11,10 @@ def upgrade() -> None:
     op.add_column("operations", sa.Column("server", sa.Text()))
     op.add_column("operations", sa.Column("headers", sa.Text()))
     op.add_column("operations", sa.Column("cancelled", sa.Boolean(), nullable=False, server_default=sa.false()))
+    op.add_column("operations", sa.Column("error", sa.Text()))
+    op.add_column("operations", sa.Column("repeats", sa.Text()))
+    op.add_column("operations", sa.Column("inherited_key", sa.Text()))
+    op.add_column("operations", sa.Column("inherited_since", sa.BigInteger()))
     op.create_table(
         "upstreams",
         sa.Column("source", sa.Text(), nullable=False),

@@ -1,0 +1,195 @@
+"""What counts as an error, what its words say, and what a forwarded key makes of it."""
+
+import pytest
+
+from gateway.core.errors import kind_of
+from tests.repeats.test_confirming import confirm, failing
+from tests.support.upstream import lose_reply, lose_request, saying
+
+KEYED = "pay: {forward_key: {header: Idempotency-Key, within: 1h%s}, no_effect: text == 'declined'}"
+
+KINDS = {
+    "turned_away": [
+        "429 Too Many Requests",
+        "Error: rate limit exceeded, retry after 20s",
+        '{"ok":false,"success":false,"error":{"status":429,"retry_after_seconds":20}}',
+        "RateLimitError",
+        "ThrottlingException: Rate exceeded",
+        "Request failed with status code 401",
+        "The issue could not be created: 403 Forbidden",
+        "EACCES: permission denied, open '/etc/x'",
+        "Validation Failed: title is required",
+        "Invalid parameter: amount",
+        "Error: no such table: orders",
+        'relation "orders" does not exist',
+        "Table 'shop.orders' doesn't exist",
+        "channel_not_found",
+        "Error: user not found",
+    ],
+    "in_doubt": [
+        "Request timed out",
+        "httpx.ReadTimeout",
+        "context deadline exceeded",
+        "HTTP 502",
+        "500 Internal Server Error",
+        "read ECONNRESET",
+        "503: rate limit service unavailable",
+        "Timed out waiting for the order: not found",
+    ],
+    "other": [
+        "insufficient funds",
+        "order 404 is closed",
+        "the mail server is down",
+        "Payment captured; receipt email: 429 Too Many Requests",
+        "The order was created, but the customer was not found",
+        "404 while reading the record after saving",
+        "Inserted 3 of 5 rows: rate limit",
+        "Output validation error: 'id' is required",
+        "not found " + "x" * 5000,
+        "",
+    ],
+}
+
+
+@pytest.mark.parametrize(("kind", "text"), [(kind, text) for kind, texts in KINDS.items() for text in texts])
+def test_kind_of_an_error(kind, text):
+    assert kind_of(text) == kind
+
+
+@pytest.mark.parametrize(
+    ("rule", "config", "text", "state"),
+    [
+        ("book: once", "", "Error: not enough seats", "errored"),
+        ("", "", "Error", "errored"),
+        ("book: once", "", "Errors: 0", "succeeded"),
+        ("book: repeatable", "", "Error: 1 failed", "succeeded"),
+        ("book: {error_when: false}", "", "Error report filed", "succeeded"),
+        ("book: {error_when: result.ok == false}", "", '{"ok": false}', "errored"),
+        ("book: {error_when: result.ok == false}", "", "no JSON", "succeeded"),
+        ("book: once", "error_when: text == 'no'", "no", "errored"),
+        ("", "error_when: text == 'no'", "no", "errored"),
+        ("book: {error_when: false}", "error_when: text == 'no'", "no", "succeeded"),
+    ],
+)
+async def test_error_when_makes_an_answer_a_failure_and_relays_it_unchanged(
+    gateways, upstream, rule, config, text, state
+):
+    agent = await gateways.start(rule, upstream=config)
+    upstream.next("book", saying(text))
+    answer = await agent.call("book")
+    assert (answer.state, answer.texts, answer.result.get("isError")) == (state, [text], None)
+    assert (await agent.call("book", {"other": 1})).verdict == "executed"
+
+
+async def test_corrected_booking_goes_through_after_an_error_without_is_error(gateways, upstream):
+    agent = await gateways.start("book: {key: [user], no_effect: text.startsWith('Error')}")
+    upstream.next("book", saying("Error: not enough seats"))
+    assert (await agent.call("book", {"user": 1, "flight": "a"})).state == "not_applied"
+    assert (await agent.call("book", {"user": 1, "flight": "b"})).verdict == "executed"
+
+
+def keys(upstream):
+    return [seen.headers["idempotency-key"] for seen in upstream.requests("pay")]
+
+
+@pytest.mark.parametrize("text", ["timed out", "429 Too Many Requests", "something odd"])
+async def test_retry_after_an_error_is_sent_again_under_the_same_key(gateways, upstream, text):
+    agent = await gateways.start(KEYED % "")
+    upstream.next("pay", failing(text))
+    first, retry, replay = [await agent.call("pay") for _ in range(3)]
+    assert (first.state, retry.state, replay.verdict) == ("errored", "succeeded", "replayed")
+    assert keys(upstream) == [first.operation] * 2
+
+
+async def test_error_is_not_sent_again_once_the_server_may_have_forgotten_the_key(gateways, upstream):
+    agent = await gateways.start(KEYED % "")
+    upstream.next("pay", failing("timed out"))
+    await agent.call("pay", key="k")
+    gateways.clock.skip("61m")
+    assert ((await agent.call("pay", key="k")).verdict, len(keys(upstream))) == ("replayed", 1)
+
+
+async def test_second_send_that_is_turned_away_gives_no_token(gateways, upstream):
+    agent = await gateways.start(KEYED % "")
+    upstream.next("pay", lose_reply)
+    upstream.next("pay", failing("429 Too Many Requests"))
+    await agent.call("pay", key="k")
+    await agent.call("pay", key="k")
+    gateways.clock.skip("61m")
+    assert "confirm" not in (await agent.call("pay", key="k")).receipt
+
+
+async def test_timeout_error_holds_its_content_in_any_run_and_under_any_key(gateways, upstream):
+    agent = await gateways.start("pay: once")
+    upstream.next("pay", failing("timed out"))
+    await agent.call("pay", run="a")
+
+    assert (await agent.call("pay", run="b")).verdict == "replayed"
+    held = await agent.call("pay", key="fresh")
+    assert (held.verdict, "--outcome" in held.text, upstream.count("pay")) == ("outcome_unknown", True, 0)
+    assert (await agent.call("pay", {"other": 1}, run="a")).verdict == "executed"
+    gateways.clock.skip("25h")
+    assert (await agent.call("pay", key="fresh")).verdict == "executed"
+
+
+async def test_reworded_retry_waits_for_the_keyed_doubt_and_is_told_how_to_settle_it(gateways, upstream):
+    agent = await gateways.start(KEYED % "")
+    upstream.next("pay", failing("timed out"))
+    await agent.call("pay", {"note": "a"})
+
+    held = await agent.call("pay", {"note": "b"})
+    assert (held.verdict, held.receipt["retry"]) == ("outcome_unknown", "later")
+    assert [(await agent.call("pay", {"note": note})).state for note in "ab"] == ["succeeded"] * 2
+
+
+@pytest.mark.parametrize("names", [{"run": "b"}, {"key": "k"}])
+@pytest.mark.parametrize(
+    ("first", "more", "same"),
+    [
+        (lose_request, "", True),
+        (failing("declined"), "", True),
+        (failing("timed out"), "", True),
+        (lose_request, ", replays_errors: true", True),
+        (failing("declined"), ", replays_errors: true", False),
+        (failing("timed out"), ", replays_errors: true", False),
+    ],
+)
+async def test_key_outlasts_a_try_that_had_no_effect(gateways, upstream, names, first, more, same):
+    agent = await gateways.start(KEYED % more)
+    upstream.next("pay", first)
+    tried = await agent.call("pay", **{"run": "a"} | ({"key": "k"} if "key" in names else {}))
+    if tried.state != "not_applied":
+        await agent.resolve(tried.operation, "not_applied")
+
+    retry = await agent.call("pay", **names)
+    assert retry.operation != tried.operation
+    assert keys(upstream) == [tried.operation, tried.operation if same else retry.operation]
+
+
+async def test_key_is_never_shared_by_two_intents(gateways, upstream):
+    agent = await gateways.start(KEYED % "")
+    upstream.next("pay", failing("declined"))
+    await agent.call("pay", run="a")
+    for names in ({"key": "k"}, {"run": "b"}, {"run": "c"}, {"run": "a"}):
+        await agent.call("pay", **names)
+    assert [keys(upstream).index(key) for key in keys(upstream)] == [0, 1, 0, 3, 4]
+
+
+async def test_within_counts_from_the_first_send_of_an_inherited_key(gateways, upstream):
+    agent = await gateways.start(KEYED % "")
+    upstream.next("pay", failing("declined"))
+    upstream.next("pay", lose_reply)
+    await agent.call("pay", key="k")
+    gateways.clock.skip("50m")
+    await agent.call("pay", key="k")
+    gateways.clock.skip("20m")
+    assert ((await agent.call("pay", key="k")).verdict, upstream.count("pay")) == ("outcome_unknown", 1)
+
+
+@pytest.mark.parametrize(("first", "same"), [(failing("429 Too Many Requests"), True), (saying("paid"), False)])
+async def test_confirmed_repeat_keeps_the_key_only_if_it_was_turned_away(gateways, upstream, first, same):
+    agent = await gateways.start("pay: {forward_key: {header: Idempotency-Key}, on_repeat: confirm}")
+    upstream.next("pay", first)
+    await agent.call("pay")
+    await confirm(agent, await agent.call("pay"))
+    assert len(set(keys(upstream))) == (1 if same else 2)
