@@ -113,6 +113,8 @@ def _record_late_answer(tx: Transaction, current: Operation, sent: Operation, ou
 
 def _record_outcome(tx: Transaction, current: Operation, state: State, outcome: Outcome) -> Operation:
     changes: dict[str, object] = {"detail": outcome.detail}
+    if outcome.error and (outcome.ending is Ending.ERRORED or state is State.NOT_APPLIED):
+        changes["error"] = outcome.error
     if outcome.ending is Ending.NO_EFFECT:
         if state is not State.NOT_APPLIED:
             changes["detail"] = "no answer came" if state is State.UNKNOWN else None
@@ -270,7 +272,7 @@ def heard(tx: Transaction, told: Operation, *, may_hold: bool = True) -> None:
         told=told.revision,
         **operations.open_columns(msgspec.structs.replace(told, heard=True)),
     )
-    if current and may_hold and told.state in (State.SUCCEEDED, State.ERRORED):
+    if current and may_hold and told.state in (State.SUCCEEDED, State.ERRORED) and not told.in_doubt:
         operations.lift_holds(tx, told)
 
 

@@ -141,7 +141,7 @@ class Delivery:
         context, loops = call.run_context, self._config.loops
         self._loops = LoopWatch(loops, call.intent, call.rule, self._gateway.clock(), observing=context.observing)
         self._loops.exempt |= call.request.is_further_leg
-        self._call, self.run = call, context.run
+        self._call, self.request, self.run = call, call.request, context.run
         if loops or call.write is None or context.observing:
             self.cached_run = await self._gateway.run_cache.of(context, self._loops.call.at)
             self._loops.look_back(self.cached_run.recent)
@@ -313,7 +313,7 @@ async def wait_for_attempt(
         return await _settled_since(gateway, delivery.request, claim, operation)
     answer = _how_it_ended(gateway, delivery, claim, operation, attempt)
     # The ledger may have moved on since this attempt ended, to an outcome that the client has not been told.
-    return replace(answer, tells=operation) if attempt.outcome.state_of(sent) is operation.state else answer
+    return replace(answer, tells=operation) if attempt.outcome.is_told_by(sent, operation) else answer
 
 
 def _left_in_doubt(attempt: AttemptResult, sent: Operation) -> bool:

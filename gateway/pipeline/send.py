@@ -367,14 +367,14 @@ class _Sender:
         request, arguments, headers = self._request, self._call.intent.arguments, {}
         key = self._call.rule.forward_key if self._operation.forwarded else None
         if key and key.arg:
-            arguments = with_forwarded_key(arguments, key.arg, self._operation.id)
+            arguments = with_forwarded_key(arguments, key.arg, self._operation.forwarded_key)
         if arguments is not (given := request.message.params.get("arguments")) and (arguments or given):
             request = request.with_params({"arguments": arguments})
             if request.message.modern:
                 session = request.upstream_session
                 headers = await self._gateway.param_headers.headers(session, self._call.intent.tool, arguments)
         if key and key.header:
-            headers[key.header] = self._operation.id
+            headers[key.header] = self._operation.forwarded_key
         return replace(request, upstream_headers=request.upstream_headers | headers) if headers else request
 
     async def _record_outcome(self, result: AttemptResult) -> None:
