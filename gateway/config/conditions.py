@@ -12,6 +12,7 @@ import cel_expr_python.cel as cel
 
 from gateway.config import cel_inputs, cel_macros
 from gateway.config.cel_macros import EvaluationError, TooManySteps
+from gateway.config.sql_reads import is_sql_read
 from gateway.protocol.jsonvalue import Json, Number
 
 # The variables that an expression can use, by when it is evaluated.
@@ -48,6 +49,8 @@ def _mixed_operator(name: str, apply: Callable[[float, float], float]) -> cel.Fu
 def _environment(variables: tuple[str, ...]) -> cel.Env:
     numbers = cel.CelExtension("mixed_numbers", [_mixed_operator(name, apply) for name, apply in _ARITHMETIC.items()])
     extensions = [numbers, cel.CelExtension("long_lists", cel_macros.chunk_functions())]
+    of_any_value = cel.Overload("is_sql_read_dyn", cel.Type.BOOL, [cel.Type.DYN], impl=is_sql_read)
+    extensions.append(cel.CelExtension("sql", [cel.FunctionDecl("is_sql_read", [of_any_value])]))
     return cel.NewEnv(variables={name: _TYPES.get(name, cel.Type.DYN) for name in variables}, extensions=extensions)
 
 
@@ -57,6 +60,11 @@ class Expression:
     _compiled: cel.Expression = field(compare=False, repr=False)
     _variables: tuple[str, ...] = field(compare=False, repr=False)
     _used: cel_inputs.UsedFields = field(compare=False, repr=False)
+
+    @property
+    def variables(self) -> set[str]:
+        """The variables that it uses."""
+        return set(self._used)
 
     def value(self, variables: dict[str, Json]) -> Json:
         """Raises CannotEvaluate."""
