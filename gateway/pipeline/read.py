@@ -1,4 +1,4 @@
-"""Forwards a read unless a stop, plan, budget or loop refuses it, and handles a write while the ledger is down."""
+"""Forwards a read unless a stop, plan or budget refuses it, and handles a write while the ledger is down."""
 
 import contextlib
 
@@ -10,10 +10,10 @@ from gateway.core.operation import State
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import LedgerUnavailable
 from gateway.features.budgets import store as budget_store
-from gateway.features.loops.rules import loop_refusal
+from gateway.features.loops import rules as loop_rules
 from gateway.features.plans import store as plan_store
 from gateway.ledger import matching, runs
-from gateway.pipeline.answers import Answer
+from gateway.pipeline.answers import Answer, rendered
 from gateway.pipeline.claim import claim_read
 from gateway.pipeline.delivery import Delivery, ToolCall
 from gateway.pipeline.gateway import Gateway
@@ -32,10 +32,7 @@ async def forward_read(gateway: Gateway, call: ToolCall, delivery: Delivery) -> 
     if gateway.stopping:
         return Answer(refusal=Refusal(Cause.OVERLOADED, detail="is stopping"))
     budgeted = run_context.allowance.limits_reads or (cached is not None and cached.limited)
-    refusal = await _check_and_count(gateway, call, delivery, budgeted=budgeted)
-    if refusal is None and delivery.loop and not delivery.loop.of_refusals:
-        refusal = delivery.enforced(loop_refusal(delivery.loop))
-    if refusal:
+    if refusal := await _check_and_count(gateway, call, delivery, budgeted=budgeted):
         return Answer(refusal=refusal)
 
     async def conclude(received: Received) -> JsonObject | None:
@@ -46,10 +43,24 @@ async def forward_read(gateway: Gateway, call: ToolCall, delivery: Delivery) -> 
             with contextlib.suppress(LedgerUnavailable):
                 locks = runs.locks_of(run_context)
                 await gateway.ledger.write(lambda tx: budget_store.expect_leg(tx, run_context, leg), locks)
-        return await delivery.conclude(Answer(received.body), len(received.raw))
+        answer = _in_a_loop(gateway, call, delivery, received.body) if delivery.loop else None
+        return await delivery.conclude(answer or Answer(received.body), len(received.raw))
 
     delivery.receipt = {"decision": "forwarded"}
     return await relay(gateway, call.request, delivery.client, conclude)
+
+
+def _in_a_loop(gateway: Gateway, call: ToolCall, delivery: Delivery, response: JsonObject) -> Answer | None:
+    """The refusal for an answer that only continues a loop. None for news."""
+    if not (gateway.config.loops and delivery.cached_run):
+        return None
+    summary = loop_rules.summary_of(call.intent, call.rule, gateway.clock())
+    found = loop_rules.refusal_after_read(gateway.config.loops, delivery.cached_run.recent, summary, response)
+    if (refusal := delivery.enforced(found)) is None:
+        return None
+    answer = rendered(gateway, call.request, Answer(refusal=refusal, stored=response), delivery.run)
+    delivery.receipt = answer.receipt
+    return answer
 
 
 async def forward_unrecorded(

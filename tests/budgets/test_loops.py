@@ -29,7 +29,7 @@ async def agent(gateways, upstream):
     return await gateways.start(RULES)
 
 
-@pytest.mark.parametrize(("tool", "sent"), [("look", 5), ("click", 5), ("pay", 1), ("drop", 0)])
+@pytest.mark.parametrize(("tool", "sent"), [("look", 6), ("click", 5), ("pay", 1), ("drop", 0)])
 async def test_same_call_with_the_same_result_is_warned_and_then_refused(agent, upstream, tool, sent):
     assert await fates(agent, [tool] * 6) == LOOPED
     assert len(upstream.requests(tool)) == sent
@@ -85,6 +85,72 @@ async def test_new_result_clears_a_loop(agent, upstream):
     assert await fates(agent, ["look"] * 3) == ["ok"] * 3
 
 
+async def test_polled_read_gives_its_news_though_it_was_refused_as_a_loop(agent, upstream):
+    for _ in range(8):
+        upstream.next("look", saying("running"))
+    upstream.always("look", saying("done"))
+
+    *_, last, done = [await agent.call("look", run="r") for _ in range(9)]
+
+    assert (last.verdict, "running" in last.text, "not sent" in last.text) == ("loop_detected", True, False)
+    assert done.texts == ["done"]
+
+
+async def test_answer_that_has_changed_is_given_even_if_it_is_not_new(agent, upstream):
+    for state in ["on"] * 7 + ["off", "on"] * 7:
+        upstream.next("look", saying(state))
+    assert (await fates(agent, ["look"] * 21))[5:] == ["blocked"] * 2 + ["ok"] * 14
+
+
+async def test_missing_files_do_not_block_one_that_exists(agent, upstream):
+    for _ in range(7):
+        upstream.next("look", failing)
+    await fates(agent, [("look", {"n": n}) for n in range(6)])
+
+    missing, found = [await agent.call("look", {"n": n}, run="r") for n in (6, 7)]
+
+    assert (missing.verdict, "no such thing as {'n': 6}" in missing.text) == ("loop_detected", True)
+    assert found.texts == ["the same"]
+
+
+async def test_file_that_has_gone_is_news_among_other_missing_files(agent, upstream):
+    await fates(agent, [("look", {"n": 0})])
+    upstream.always("look", failing)
+    await fates(agent, [("look", {"n": n}) for n in range(1, 7)])
+    assert (await agent.call("look", {"n": 0}, run="r")).texts[0] == "no such thing as {'n': 0}"
+
+
+@pytest.mark.parametrize("tool", ["look", "click"])
+async def test_same_call_that_fails_in_a_new_way_each_time_is_no_loop(agent, upstream, tool):
+    async def fewer_failures(seen):
+        return seen.tool_error(f"{20 - len(upstream.seen)} tests failed")
+
+    upstream.always(tool, fewer_failures)
+    assert set(await fates(agent, [tool] * 16)) == {"ok"}
+
+
+@pytest.mark.parametrize("tool", ["look", "click", "pay"])
+async def test_errors_that_say_different_things_get_three_times_as_long(agent, upstream, tool):
+    upstream.always(tool, failing)
+    calls = [(tool, {"name": name}) for name in "abcdefghijklmnop"]
+    assert await fates(agent, calls) == ["ok"] * 8 + ["warned"] * 7 + ["blocked"]
+
+
+async def test_same_click_is_no_loop_while_the_page_changes(agent, upstream):
+    async def page(seen):
+        return await saying(f"page {len(upstream.requests('click'))}")(seen)
+
+    upstream.always("look", page)
+    assert set(await fates(agent, ["click", "look"] * 8)) == {"ok"}
+    assert "blocked" in await fates(agent, ["click", "peek"] * 6)
+
+
+async def test_already_applied_is_no_loop(gateways):
+    agent = await gateways.start("pay: {on_repeat: refuse}")
+    answers = [await agent.call("pay", run="r") for _ in range(8)]
+    assert {(answer.verdict, fate(answer)) for answer in answers[1:]} == {("already_applied", "ok")}
+
+
 async def test_pause_clears_a_loop_and_trying_again_does_not(agent, gateways):
     assert set((await fates(agent, ["look"] * 70))[5:]) == {"blocked"}
     later = []
@@ -94,16 +160,15 @@ async def test_pause_clears_a_loop_and_trying_again_does_not(agent, gateways):
     assert later == ["blocked", "blocked", "ok"]
 
 
-@pytest.mark.parametrize("tool", ["look", "pay"])
-async def test_streak_of_errors_lets_a_call_try_after_each_pause(agent, gateways, upstream, tool):
+async def test_streak_of_errors_lets_a_write_try_after_each_pause(agent, gateways, upstream):
     for _ in range(6):
-        upstream.next(tool, failing)
-    await fates(agent, [(tool, {"n": n}) for n in range(5)])
+        upstream.next("pay", failing)
+    await fates(agent, [("pay", {"n": n}) for n in range(5)])
 
     later = []
     for n in range(7):
         gateways.clock.skip("2m")
-        later += await fates(agent, [(tool, {"later": n})])
+        later += await fates(agent, [("pay", {"later": n})])
 
     assert later == ["blocked", "blocked", "warned", "blocked", "blocked", "ok", "ok"]
 

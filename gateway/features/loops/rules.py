@@ -1,6 +1,10 @@
-"""Tells, from a run's latest calls, whether it is going round in circles."""
+"""Tells, from a run's latest calls, whether it is going round in circles.
+
+A write that would continue a loop is not sent. A read always is, and only an answer that continues the loop is refused.
+"""
 
 import hashlib
+import re
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
@@ -18,6 +22,11 @@ from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.times import MINUTE
 
 _COMPARED_CHARACTERS = 1_000_000
+_WORDING_CHARACTERS = 10_000
+_QUOTED_CHARACTERS = 2000
+_DIGEST_BYTES = 16
+_PATIENCE_WITH_VARIED_ERRORS = 3
+_WORD_WITH_A_DIGIT = re.compile(r"\b[^\W\d]*\d\w*")
 PAUSE = 5 * MINUTE
 UNTRIED = b"untried"
 """Stands for the result of a call that was blocked after a streak of errors."""
@@ -39,7 +48,17 @@ class CallSummary(Struct, frozen=True, gc=False):
     tool: str
     content: bytes
     result: bytes | None = None
+    """A digest of the answer. For an error, a digest of its wording follows."""
     kind: AnswerKind | None = None
+
+    @property
+    def answer_digest(self) -> bytes | None:
+        return self.result and self.result[:_DIGEST_BYTES]
+
+    @property
+    def wording(self) -> bytes | None:
+        """The same for errors that differ only in their numbers and ids."""
+        return self.result and (self.result[_DIGEST_BYTES:] or self.result)
 
 
 class RecentCalls:
@@ -70,6 +89,12 @@ class Loop(Struct, frozen=True, gc=False):
     latest: CallSummary
     identical: bool
     """True for the same call with the same result, and False for a streak of errors from one tool."""
+    patience: int = 1
+    """How many times longer than `warn` and `block` this kind of loop may get."""
+
+    @property
+    def rounds(self) -> int:
+        return self.count // self.patience
 
     @property
     def of_refusals(self) -> bool:
@@ -82,7 +107,10 @@ class Loop(Struct, frozen=True, gc=False):
 
 
 def fingerprint(*parts: Json) -> bytes:
-    return hashlib.blake2b(jsonvalue.summary(parts), digest_size=16).digest()
+    return hashlib.blake2b(jsonvalue.summary(parts), digest_size=_DIGEST_BYTES).digest()
+
+
+_UNCONFIRMED = fingerprint("repeat_unconfirmed")
 
 
 def result_of(response: JsonObject) -> bytes:
@@ -91,6 +119,10 @@ def result_of(response: JsonObject) -> bytes:
     if response.get("error") is not None:
         return fingerprint(messages.text_of(response)[:_COMPARED_CHARACTERS])
     return fingerprint(result.get("content"), result.get("structuredContent"), messages.failed(response))
+
+
+def _wording_of(error: JsonObject) -> bytes:
+    return fingerprint(_WORD_WITH_A_DIGIT.sub("", messages.quote(error, _WORDING_CHARACTERS)))
 
 
 def find(recent: RecentCalls, call: CallSummary) -> Loop | None:
@@ -105,8 +137,8 @@ def find(recent: RecentCalls, call: CallSummary) -> Loop | None:
     counted = [seen for seen in recent.calls if seen.kind]
     times = Counter((seen.content, seen.result) for seen in counted)
     latest_first = [(seen, times[seen.content, seen.result] == 1) for seen in reversed(counted)]
-    loops = (_repeats(latest_first, call), _errors(latest_first, call) if failing else None)
-    return max(filter(None, loops), key=lambda loop: loop.count, default=None)
+    loops = [*_repeats(latest_first, call), *(_errors(latest_first, call) if failing else ())]
+    return max(loops, key=lambda loop: loop.rounds, default=None)
 
 
 def is_news(recent: RecentCalls, call: CallSummary) -> bool:
@@ -118,39 +150,69 @@ def _failed(seen: CallSummary) -> bool:
     return seen.kind in (AnswerKind.ERROR, AnswerKind.REFUSAL)
 
 
-def _repeats(latest_first: list[tuple[CallSummary, bool]], call: CallSummary) -> Loop | None:
-    """Counts identical calls since the last progress: a new effect, or a new result from this same call."""
+def _repeats(latest_first: list[tuple[CallSummary, bool]], call: CallSummary) -> list[Loop]:
+    """Counts identical calls since the last progress.
+
+    That is another result from this same call, or a new effect. For a write it is also a read whose answer has changed,
+    as a page does after each click on "next".
+    """
     same: list[CallSummary] = []
     later = call.at
+    times = Counter(seen.content for seen, _ in latest_first)
+    writes = next((seen.kind for seen, _ in latest_first if _is_answer_to(call, seen)), None) is AnswerKind.EFFECT
     for seen, new in latest_first:
         if seen.content != call.content:
-            if new and seen.kind is AnswerKind.EFFECT:
+            changed = seen.kind is AnswerKind.ANSWER and times[seen.content] > 1
+            if new and (seen.kind is AnswerKind.EFFECT or (writes and changed)):
                 break
-        elif later - seen.at >= PAUSE or (same and new):
+        elif later - seen.at >= PAUSE:
             break
         else:
             later = seen.at
-            if not same or seen.result == same[0].result:
-                same.append(seen)
-    return Loop(len(same), same[0], identical=True) if same else None
+            same.append(seen)
+    # Between two confirmed repeats comes the refusal that asks to confirm. It must not hide that their answers agree.
+    confirmed = [] if call.result == _UNCONFIRMED else [seen for seen in same if seen.result != _UNCONFIRMED]
+    return [Loop(_unchanged(calls), calls[0], identical=True) for calls in (same, confirmed) if calls]
 
 
-def _errors(latest_first: list[tuple[CallSummary, bool]], call: CallSummary) -> Loop | None:
-    """Counts this tool's errors since the last progress: a success from it, or a new one from any other tool."""
+def _is_answer_to(call: CallSummary, seen: CallSummary) -> bool:
+    return seen.content == call.content and seen.kind not in (None, AnswerKind.REFUSAL)
+
+
+def _unchanged(latest_first: list[CallSummary]) -> int:
+    latest = latest_first[0].result
+    return next((count for count, seen in enumerate(latest_first) if seen.result != latest), len(latest_first))
+
+
+def _errors(latest_first: list[tuple[CallSummary, bool]], call: CallSummary) -> list[Loop]:
+    """Counts this tool's errors since the last progress.
+
+    That is a success from it, another error than the same call had before, or a new success from any other tool.
+    """
     streak: list[CallSummary] = []
+    later_results: dict[bytes, bytes | None] = {}
     for seen, new in latest_first:
         if (seen.upstream, seen.tool) != (call.upstream, call.tool):
             if new and not _failed(seen):
                 break
-        elif not _failed(seen) or (streak[-1] if streak else call).at - seen.at >= PAUSE:
-            break
+        elif seen.result == _UNCONFIRMED:
+            continue
         else:
+            changed = seen.result != UNTRIED and later_results.setdefault(seen.content, seen.result) != seen.result
+            if changed or not _failed(seen) or (streak[-1] if streak else call).at - seen.at >= PAUSE:
+                break
             streak.append(seen)
-    if not streak:
-        return None
     # Only a call that is sent can show that the server has recovered.
-    tried = next((seen for seen in streak if seen.result != UNTRIED), streak[-1])
-    return Loop(len(streak), streak[0], identical=False) if call.at - tried.at < PAUSE else None
+    tried = next((seen for seen in streak if seen.result != UNTRIED), streak[-1]) if streak else None
+    if tried is None or call.at - tried.at >= PAUSE:
+        return []
+    was_blocked = any(seen.result == UNTRIED for seen in streak)
+    alike = sum(was_blocked or seen.wording == tried.wording for seen in streak)
+    # Errors that say different things are how a model finds its way, so there may be more of them.
+    return [
+        Loop(alike, streak[0], identical=False),
+        Loop(len(streak), streak[0], identical=False, patience=_PATIENCE_WITH_VARIED_ERRORS),
+    ]
 
 
 def summary_of(intent: Intent, rule: Rule, now: int) -> CallSummary:
@@ -161,14 +223,17 @@ def summary_of(intent: Intent, rule: Rule, now: int) -> CallSummary:
 
 def loop_to_block(rule: LoopRule, recent: RecentCalls, call: CallSummary) -> Loop | None:
     loop = find(recent, call)
-    return loop if loop and loop.count >= rule.block else None
+    return loop if loop and loop.rounds >= rule.block else None
 
 
 def answered(call: CallSummary, response: JsonObject, *, executed: bool) -> CallSummary:
     if messages.asks_for_input(response) or messages.task_in(response):
         return call
-    kind = AnswerKind.ERROR if messages.failed(response) else AnswerKind.EFFECT if executed else AnswerKind.ANSWER
-    return CallSummary(call.at, call.upstream, call.tool, call.content, result_of(response), kind)
+    if messages.failed(response):
+        result, kind = result_of(response) + _wording_of(response), AnswerKind.ERROR
+    else:
+        result, kind = result_of(response), AnswerKind.EFFECT if executed else AnswerKind.ANSWER
+    return CallSummary(call.at, call.upstream, call.tool, call.content, result, kind)
 
 
 def refused(call: CallSummary, refusal: Refusal, loop: Loop | None) -> CallSummary:
@@ -176,9 +241,24 @@ def refused(call: CallSummary, refusal: Refusal, loop: Loop | None) -> CallSumma
     if refusal.cause is Cause.LOOP and loop:
         result = loop.latest.result if loop.identical or loop.of_refusals else UNTRIED
         return replace(call, result=result, kind=loop.latest.kind)
-    if refusal.counts_as_loop:
+    if refusal.counts_as_loop and refusal.cause.reason != Cause.ALREADY_APPLIED.reason:
         return replace(call, result=fingerprint(refusal.cause.reason), kind=AnswerKind.REFUSAL)
     return call
+
+
+def refusal_after_read(rule: LoopRule, recent: RecentCalls, call: CallSummary, response: JsonObject) -> Refusal | None:
+    """The refusal that takes the place of a read's answer, if that answer carries a loop past its limit."""
+    call = answered(call, response, executed=False)
+    earlier = [seen.result for seen in recent.calls if _is_answer_to(call, seen)]
+    if call.kind is None or (earlier and earlier[-1] != call.result):
+        return None
+    before, after = find(recent, call), find(RecentCalls([*recent.calls, call]), call)
+    if before is None or after is None or min(before.rounds, after.rounds) < rule.block:
+        return None
+    # The model may no longer have the answer, or may be another agent that shares the run.
+    text = messages.quote(response, _QUOTED_CHARACTERS + 1)
+    quoted = text if len(text) <= _QUOTED_CHARACTERS else f"{text[:_QUOTED_CHARACTERS]}…"
+    return Refusal(Cause.LOOP_OF_READS, detail=f"{after}. This time the server said: {quoted}")
 
 
 def loop_to_warn_of(rule: LoopRule, recent: RecentCalls, call: CallSummary) -> Loop | None:
@@ -186,13 +266,13 @@ def loop_to_warn_of(rule: LoopRule, recent: RecentCalls, call: CallSummary) -> L
     if call.kind is None or (rule.warn > 1 and is_news(recent, call)):
         return None
     loop = find(RecentCalls([*recent.calls, call]), call)
-    return loop if loop and loop.count >= rule.warn else None
+    return loop if loop and loop.rounds >= rule.warn else None
 
 
 def warning(rule: LoopRule, loop: Loop) -> str:
     return (
-        f"[onceward:loop_warning] {loop}. Repeating it is unlikely to help, and after {rule.block} it is refused. "
-        "Do something different, or stop and report what is in your way."
+        f"[onceward:loop_warning] {loop}. Repeating it is unlikely to help, and after {rule.block * loop.patience} it "
+        "is refused. Do something different, or stop and report what is in your way."
     )
 
 
@@ -238,14 +318,14 @@ class LoopWatch:
 
     def answer(self, now: int, response: JsonObject, refusal: Refusal | None, *, executed: bool) -> None:
         self.call = replace(self.call, at=now)
-        if refusal and not self.exempt:
+        if refusal and refusal.cause is not Cause.LOOP_OF_READS and not self.exempt:
             self.call = refused(self.call, refusal, self.blocking)
         elif not self.exempt:
             self.call = answered(self.call, response, executed=executed)
 
     def verdict(self, recent: RecentCalls, refusal: Refusal | None) -> tuple[str | None, str | None]:
         """The word for the run's record, and the warning for the model."""
-        if refusal and refusal.cause is Cause.LOOP:
+        if refusal and refusal.cause.reason == Cause.LOOP.reason:
             return "blocked", None
         if self._limits is None or (loop := loop_to_warn_of(self._limits, recent, self.call)) is None:
             return None, None
