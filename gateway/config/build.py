@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.config import fields, locations
+from gateway.config.conditions import Expression
 from gateway.config.config import (
     ANONYMOUS,
     COMMAND_LINE,
@@ -32,7 +33,7 @@ from gateway.config.config import (
 from gateway.config.document import Document, Location, Problem, contents_of
 from gateway.config.fields import SQLITE_PREFIX, Address
 from gateway.config.pins import read_pins
-from gateway.config.rules import Effect, OnUnknown, Rule, RuleFields, key_part_text
+from gateway.config.rules import OnUnknown, Rule, RuleFields, key_part_text
 from gateway.config.sections import ConfigFile, GrantFields, PolicyFile, RuleSection, UpstreamSection, long_rule
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import Allowance, Sum
@@ -113,16 +114,18 @@ def build_config(
 
 def _policy(sources: list[tuple[Document, PolicyFile, Location]]) -> Policy:
     """Each source is a file, and the location in it of `default` and `tools`. Later sources win."""
+    latest_first = [file for _, file, _ in reversed(sources)]
+    error_when = next((file.error_when for file in latest_first if file.error_when), None)
     layers = [
-        Layer({tool: _rule(document, section, (*location, "tools", tool)) for tool, section in file.tools.items()})
+        Layer({tool: _rule(document, it, (*location, "tools", tool), error_when) for tool, it in file.tools.items()})
         for document, file, location in sources
     ]
-    return Policy(layers, next((file.default for _, file, _ in reversed(sources) if file.default), Effect.ONCE))
+    return Policy(layers, next((file.default for file in latest_first if file.default), None), error_when)
 
 
-def _rule(document: Document, section: RuleSection, location: Location) -> Rule:
+def _rule(document: Document, section: RuleSection, location: Location, error_when: Expression | None) -> Rule:
     tool = str(location[-1])
-    values = _written_values(document, section, location)
+    values = {"error_when": error_when} | _written_values(document, section, location)
     cases = tuple(
         (case.when, _with_implied_values(tool, values | _written_values(document, case, (*location, "cases", index))))
         for index, case in enumerate(section.cases)

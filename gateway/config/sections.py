@@ -19,7 +19,7 @@ from gateway.config.fields import (
     Switch,
     given_schema,
 )
-from gateway.config.rules import Effect, RuleFields
+from gateway.config.rules import Effect, ErrorWhen, RuleFields
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import BudgetsSection
 from gateway.features.costs.settings import PriceSection
@@ -48,6 +48,7 @@ _RuleOrEffect = Annotated[RuleSection, BeforeValidator(long_rule, Effect | RuleS
 
 class PolicyFile(Section):
     default: Effect | None = None
+    error_when: ErrorWhen = None
     tools: Annotated[dict[str, _RuleOrEffect], MayBeEmpty] = field(default_factory=dict)
 
 
