@@ -32,6 +32,13 @@ SESSION = "mcp-session-id"
 VERSION = "mcp-protocol-version"
 LAST_EVENT = "last-event-id"
 
+# The gateway gives these to the requests of `onceward connect`. They pick a transport, and reach no server.
+WINDOW = "x-onceward-window"
+PLACE = "x-onceward-place"
+"""A digest of the server's folder, command and credentials. It picks the account."""
+ENVIRONMENT = "x-onceward-environment"
+"""A digest of the server's variables that may or may not pick the account."""
+
 _HOP_BY_HOP = frozenset(
     "connection keep-alive te trailer transfer-encoding upgrade content-length content-encoding".split()
 )
@@ -208,9 +215,11 @@ def _named(name: str, patterns: tuple[str, ...]) -> bool:
 
 @functools.lru_cache(4096)
 def _use(rules: HeaderRules, name: str) -> Use:
-    if _PROTOCOL.fullmatch(name):
+    if _PROTOCOL.fullmatch(name) or name == WINDOW:
         return Use.TRANSPORT
-    if name in rules.configured or not rules.delivered:
+    if name == PLACE:
+        return Use.ACCOUNT
+    if name in rules.configured or not (rules.delivered or name == ENVIRONMENT):
         return Use.WITHHELD
     ignored = _named(name, rules.ignored)
     if _named(name, rules.account) or (_ACCOUNT.fullmatch(name) and not ignored):
