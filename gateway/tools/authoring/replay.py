@@ -77,7 +77,8 @@ def _decide(tx: Transaction, config: Config, recorded: Recorded, waiter: Waiter)
     rule, call = call_for(config.upstreams[intent.upstream].policy, intent)
     run, seen = runs.enter(tx, run_context), loop_rules.summary_of(intent, rule, tx.now)
     watched = loops if loops and not rule.poll and (intent.run or loops.unnamed_runs) else None
-    loop = loop_rules.loop_to_block(watched, call_log.recent(tx, run), seen) if watched else None
+    recent = call_log.recent(tx, run)
+    loop = loop_rules.loop_to_block(watched, recent, seen) if watched else None
     ceiling = config.upstreams[intent.upstream].autonomy
     run_context = msgspec.structs.replace(run_context, traffic=len(jsonvalue.encode(intent.arguments)))
     if isinstance(call, Call):
@@ -89,6 +90,8 @@ def _decide(tx: Transaction, config: Config, recorded: Recorded, waiter: Waiter)
         )
     else:
         decided, answer = _decide_read(tx, recorded, run_context, call, loop)
+        looped = watched and isinstance(answer, dict) and loop_rules.refusal_after_read(watched, recent, seen, answer)
+        decided = Decided(recorded, looped.cause.reason) if looped else decided
     if isinstance(answer, Refusal):
         seen = loop_rules.refused(seen, answer, loop)
     elif answer:
@@ -108,7 +111,7 @@ def _decide_read(
     """Decides a read, or a call that is refused before it becomes a write."""
     limit = claim.claim_read(tx, recorded.intent, Rule(), run_context)[1]
     refusal = refusal or limit
-    if loop and (repeats_refusal(loop, refusal) if refusal else not loop.of_refusals):
+    if loop and refusal and repeats_refusal(loop, refusal):
         refusal = loop_refusal(loop)
     return Decided(recorded, refusal.cause.reason if refusal else FORWARDED), refusal or _response(recorded)
 
