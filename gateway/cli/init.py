@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,9 +13,13 @@ from gateway.cli.terminal import USUAL_FILE, JsonOption, fail, json_text, owner_
 
 if TYPE_CHECKING:
     from gateway.tools.authoring.client_config import ClientConfig
+    from gateway.tools.authoring.drafting.draft import Draft
     from gateway.tools.authoring.initial_config import ConfigDraft
 
+    DraftsByUpstream = Mapping[str, Mapping[str, Draft | None]]
+
 _NO_OVERWRITING = "{} exists, and init overwrites nothing (name another file with -o FILE)"
+_SHOWN, _LONGEST_SHOWN = 4, 40
 
 
 def init(
@@ -34,7 +39,7 @@ def init(
         typer.Option(metavar="NAME", help="With a command: a variable to pass on. Repeat it for more."),
     ] = None,
     accept_annotations: Annotated[
-        bool, typer.Option("--accept-annotations", help="Write the servers' own hints as rules, not as comments.")
+        bool, typer.Option("--accept-annotations", help="Believe a server's hints where no rule can be drafted.")
     ] = False,
     json: JsonOption = False,
 ) -> None:
@@ -54,20 +59,20 @@ def init(
             client = client_config.read_client_config(source)
         else:
             client = _single_server(server or [], name, header or [], env or [])
-        draft = initial_config.draft_config(client, output.absolute().parent)
+        draft = initial_config.draft_config(client, output.absolute().parent, accept_annotations=accept_annotations)
         with open(output, "x", encoding="utf-8", opener=owner_only) as file:
-            file.write(initial_config.config_text(draft.surveyed, draft.variables, accept=accept_annotations))
+            file.write(initial_config.config_text(draft.surveyed, draft.variables))
     except BadInput as error:
         fail(error)
     except FileExistsError:
         fail(_NO_OVERWRITING.format(output))
     except OSError as error:
         fail(f"cannot write {output}: {error.strerror}")
-    summary = _summary(draft, output, accept_annotations)
+    summary = _summary(draft, output)
     if json:
         print(json_text(summary))
     else:
-        _print_summary(summary)
+        _print_summary(summary, {item.server.name: item.drafts for item in draft.surveyed})
 
 
 def _single_server(words: list[str], name: str | None, headers: list[str], variables: list[str]) -> "ClientConfig":
@@ -91,7 +96,7 @@ def _single_server(words: list[str], name: str | None, headers: list[str], varia
     return ClientConfig({label: {"command": words[0], "args": words[1:], "env": env}}, Path.cwd())
 
 
-def _summary(draft: "ConfigDraft", output: Path, accepted: bool) -> dict[str, Any]:
+def _summary(draft: "ConfigDraft", output: Path) -> dict[str, Any]:
     return {
         "file": str(output),
         "upstreams": [
@@ -99,7 +104,12 @@ def _summary(draft: "ConfigDraft", output: Path, accepted: bool) -> dict[str, An
                 "name": item.server.name,
                 "tools": None if item.problem else item.tools,
                 "preset": item.preset,
-                "unclassified": [tool for tool, effect in item.suggested.items() if not (accepted and effect)],
+                "unclassified": [tool for tool, rule in item.drafts.items() if not rule],
+                "drafted": [
+                    {"tool": tool, "rule": rule.fields, "reason": rule.reason}
+                    for tool, rule in item.drafts.items()
+                    if rule
+                ],
                 "problem": item.problem,
                 "stderr": list(item.stderr),
                 "notes": list(item.server.notes),
@@ -120,7 +130,26 @@ def _problem_lines(upstream: dict[str, Any]) -> list[str]:
     return [f"{said} Its stderr ends:", *(f"  {line}" for line in stderr)] if stderr else [said]
 
 
-def _print_summary(summary: dict[str, Any]) -> None:
+def print_drafts(drafts: "DraftsByUpstream") -> None:
+    """Prints one row for each kind of rule of each upstream, the risky ones first. It prints nothing for no drafts."""
+    from gateway.tools.authoring.drafting.draft import OUTCOMES, label_of
+
+    groups: dict[tuple[str, str], list[str]] = {}
+    for upstream, rules in drafts.items():
+        for tool, draft in rules.items():
+            groups.setdefault((label_of(draft), upstream), []).append(tool)
+    ordered = sorted(groups.items(), key=lambda group: list(OUTCOMES).index(group[0][0]))
+    rows = [(label, OUTCOMES[label], upstream, _first_few(tools)) for (label, upstream), tools in ordered]
+    if rows:
+        print_table([("RULE", "AN IDENTICAL CALL", "UPSTREAM", "TOOLS"), *rows], indent="  ")
+
+
+def _first_few(tools: list[str]) -> str:
+    shown = ", ".join(name if len(name) <= _LONGEST_SHOWN else f"{name[:_LONGEST_SHOWN]}..." for name in tools[:_SHOWN])
+    return shown if len(tools) <= _SHOWN else f"{shown} and {len(tools) - _SHOWN} more"
+
+
+def _print_summary(summary: dict[str, Any], drafts: "DraftsByUpstream") -> None:
     import json
 
     file, upstreams = summary["file"], summary["upstreams"]
@@ -130,18 +159,19 @@ def _print_summary(summary: dict[str, Any]) -> None:
             upstream["name"],
             upstream["tools"],
             upstream["preset"],
+            len(upstream["drafted"]),
             "all" if upstream["problem"] else len(upstream["unclassified"]),
         )
         for upstream in upstreams
     )
-    print_table([("UPSTREAM", "TOOLS", "PRESET", "UNCLASSIFIED"), *rows], indent="  ")
+    print_table([("UPSTREAM", "TOOLS", "PRESET", "DRAFTED", "NO RULE"), *rows], indent="  ")
     notes = [
         *(line for upstream in upstreams if upstream["problem"] for line in _problem_lines(upstream)),
         *(f"{upstream['name']}: {note}." for upstream in upstreams for note in upstream["notes"]),
         *(f"{name} was left out: {why}." for name, why in summary["left_out"].items()),
     ]
-    if any(upstream["problem"] or upstream["unclassified"] for upstream in upstreams):
-        notes.append(f"An unclassified tool is `once`, even if it only reads. Give each an effect in {file}.")
+    if any(upstream["problem"] for upstream in upstreams):
+        notes.append("Once a server starts, `onceward policy suggest --write` drafts its rules.")
     if notes:
         print("", *map(visible, notes), sep="\n")
     if summary["variables"]:
@@ -157,3 +187,6 @@ def _print_summary(summary: dict[str, Any]) -> None:
     print(f"\nStart the gateway:\n\n  onceward serve{visible(option)}")
     print("\nThen put these entries in your client's config, in place of the old ones:\n")
     print(json.dumps(summary["client_config"], indent=2))
+    if any(drafts.values()):
+        print(f"\nCheck these drafts. Each has its reason in {visible(file)}:\n")
+        print_drafts(drafts)

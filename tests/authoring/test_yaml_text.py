@@ -7,6 +7,7 @@ from gateway.config.rules import Effect
 from gateway.operator.console.pages.tools import _line
 from gateway.tools.authoring import initial_config
 from gateway.tools.authoring.client_config import ServerEntry
+from gateway.tools.authoring.drafting.draft import Draft
 from gateway.tools.reliability.autonomy import RuleChange, policy_changes
 
 NAMES = [
@@ -18,9 +19,8 @@ NAMES = [
 
 def of_init():
     server = ServerEntry("s", {"url": "http://127.0.0.1:1"}, ())
-    return initial_config.config_text(
-        [initial_config.SurveyedServer(server, suggested=dict.fromkeys(NAMES, Effect.ONCE))], {}, accept=True
-    )
+    drafts = dict.fromkeys(NAMES, Draft({"effect": "once"}, "a reason\n      pay: read"))
+    return initial_config.config_text([initial_config.SurveyedServer(server, drafts=drafts)], {})
 
 
 def of_the_console():

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gateway import shipped
-from gateway.config import tool_patterns
 from gateway.config.config import Policy, UpstreamConfig
 from gateway.config.document import BadConfig, read_document
 from gateway.config.load import LONE_POLICY, PRESET, load_file, load_rules
@@ -18,27 +17,28 @@ from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.text import escaped
 from gateway.tools.authoring import tool_listing
 from gateway.tools.authoring.client_config import ClientConfig, ServerEntry, gateway_entries, server_from, upstream_name
+from gateway.tools.authoring.drafting.draft import Draft, review_order, rule_line
+from gateway.tools.authoring.drafting.rules import draft_rules
 from gateway.tools.authoring.policy_check import named_rules
 from gateway.tools.authoring.variables import Variable, Variables, literal
 from gateway.tools.input_files import BadInput
 
 LISTEN = "127.0.0.1:8484"
 
-_LONGEST_KEY = 1000
 _ANNOTATION_NOTES = {
     Effect.READ: "the server says that it only reads",
     Effect.IDEMPOTENT: "the server says that a repeat is harmless",
-    Effect.ONCE: "the server says that it writes",
 }
 _HEAD = f"""\
 # Onceward's configuration. After an edit, run `onceward policy check --live`.
 #
-# Each tool has an effect. One that no rule names is `once`, so its repeats get the first answer, even if it only reads.
+# The rules below were drafted from each tool's name, description and arguments. Read them, since a name can mislead.
 #   read        changes nothing, and is always forwarded
 #   idempotent  sets a state, so sending it again is harmless
 #   repeatable  each call adds an effect, and identical calls are normal
 #   once        each call adds an effect, and an identical call is a mistake
 #   deny        refused, and left out of the list of tools
+# With `on_repeat: confirm`, and for a tool with no rule, an identical call is sent only if the model confirms it.
 
 listen: {LISTEN}
 # To stop nothing at first, write `observe`, and see what would be stopped with `onceward policy observed`.
@@ -65,21 +65,26 @@ class SurveyedServer:
     """Why its tools are not known."""
     tools: int = 0
     preset: str | None = None
-    suggested: Mapping[str, Effect | None] = field(default_factory=dict)
-    """For each tool that the preset leaves out, what its annotations suggest."""
+    drafts: Mapping[str, Draft | None] = field(default_factory=dict)
+    """For each tool that the preset leaves out, its drafted rule."""
     stderr: tuple[str, ...] = ()
     """The last lines of a failed server. They are shown and never written, since they may hold a secret."""
 
 
-def config_text(surveyed: Iterable[SurveyedServer], variables: Mapping[str, Variable], *, accept: bool) -> str:
+def config_text(surveyed: Iterable[SurveyedServer], variables: Mapping[str, Variable]) -> str:
     lines = [_HEAD]
     if variables:
         lines += ["# Set these in the gateway's environment:"]
         lines += [*(_comment(f"  {name}: {variable.meaning}") for name, variable in variables.items()), ""]
     lines.append("upstreams:")
     for item in surveyed:
-        lines += [*_server_lines(item.server), *(f"    {line}" for line in _policy_lines(item, accept)), ""]
+        lines += [*upstream_lines(item), ""]
     return "\n".join(lines)
+
+
+def upstream_lines(item: SurveyedServer) -> list[str]:
+    """One server's entry, indented to stand under `upstreams`."""
+    return [*_server_lines(item.server), *(f"    {line}" for line in _policy_lines(item))]
 
 
 def _server_lines(server: ServerEntry) -> Iterator[str]:
@@ -95,23 +100,17 @@ def _server_lines(server: ServerEntry) -> Iterator[str]:
             yield from (f"      {scalar(key)}: {scalar(item)}" for key, item in value.items())
 
 
-def _policy_lines(item: SurveyedServer, accept: bool) -> Iterator[str]:
+def _policy_lines(item: SurveyedServer) -> Iterator[str]:
     if item.problem:
-        yield _comment(f"Its tools could not be listed, so each is `once`: {item.problem}")
+        yield _comment(f"Its tools could not be listed, so none has a rule: {item.problem}")
     if item.preset:
-        covered = item.tools - len(item.suggested)
+        covered = item.tools - len(item.drafts)
         yield f"policy: [{scalar(item.preset)}]  # has rules for {covered} of {item.tools} tools"
     yield "tools:"
-    if not item.suggested:
+    if not item.drafts:
         yield '  # Your own rules go here, as in "get_*": read'
-    elif not accept or None in item.suggested.values():
-        yield "  # Check what each tool does, correct its effect, and remove the #. A server's word may be wrong."
-    for tool, effect in item.suggested.items():
-        if len(key := scalar(tool_patterns.literal(tool))) > _LONGEST_KEY:
-            yield f"  # A tool's name is too long for a rule. It starts {scalar(tool[:40])}"
-        else:
-            note = _ANNOTATION_NOTES[effect] if effect else "the server does not say"
-            yield f"  {'' if accept and effect else '# '}{key}: {effect or Effect.ONCE}  # {note}"
+    for tool, draft in sorted(item.drafts.items(), key=lambda entry: review_order(entry[1])):
+        yield f"  {rule_line(tool, draft)}"
 
 
 def _comment(text: str) -> str:
@@ -143,7 +142,9 @@ class ConfigDraft:
     client_config: JsonObject
 
 
-def draft_config(client: ClientConfig, folder: Path, environment: Mapping[str, str] = os.environ) -> ConfigDraft:
+def draft_config(
+    client: ClientConfig, folder: Path, environment: Mapping[str, str] = os.environ, *, accept_annotations: bool = False
+) -> ConfigDraft:
     """Starts each server to list its tools.
 
     `folder` is where the file will be. Raises BadInput if no server is usable.
@@ -169,7 +170,7 @@ def draft_config(client: ClientConfig, folder: Path, environment: Mapping[str, s
     for server in (_without_default_cwd(folder, server) for server in servers.values()):
         match listed.get(server.name, loaded[server.name]):
             case dict(tools):
-                surveyed.append(_survey(server, tools, presets))
+                surveyed.append(survey(server, tools, presets, accept_annotations=accept_annotations))
             case tool_listing.ListingFailure(cause, stderr):
                 masked = tuple(_masked(line, variables.found) for line in stderr)
                 surveyed.append(SurveyedServer(server, cause, stderr=masked))
@@ -213,18 +214,18 @@ def _without_default_cwd(folder: Path, server: ServerEntry) -> ServerEntry:
     return replace(server, settings={name: value for name, value in server.settings.items() if name != "cwd"})
 
 
-def _survey(server: ServerEntry, tools: tool_listing.Tools, presets: dict[str, Policy]) -> SurveyedServer:
+def survey(
+    server: ServerEntry, tools: tool_listing.Tools, presets: dict[str, Policy], *, accept_annotations: bool = False
+) -> SurveyedServer:
     preset = matching_preset(presets, tools)
-    policy = presets[preset] if preset else Policy()
-    suggested = {name: _suggested_effect(eras) for name, eras in tools.items() if policy.rule_for(name).origin is None}
-    return SurveyedServer(server, None, len(tools), preset, suggested)
+    drafts = draft_rules(tools, presets[preset] if preset else Policy())
+    if accept_annotations:
+        drafts = {name: draft or _from_annotations(tools[name]) for name, draft in drafts.items()}
+    return SurveyedServer(server, None, len(tools), preset, drafts)
 
 
-def _suggested_effect(eras: list[JsonObject]) -> Effect | None:
-    """The effect that a tool's annotations suggest: the most cautious, if protocol versions disagree."""
-    hints = [as_object(tool.get("annotations")) for tool in eras]
-    if not any(
-        isinstance(annotations.get(hint), bool) for annotations in hints for hint in ("readOnlyHint", "idempotentHint")
-    ):
-        return None
-    return max((Policy().rule_from_annotations(annotations).effect for annotations in hints), key=list(Effect).index)
+def _from_annotations(eras: list[JsonObject]) -> Draft | None:
+    """The rule that a tool's annotations ask for: the most cautious, if protocol versions disagree."""
+    effects = (Policy().rule_from_annotations(as_object(tool.get("annotations"))).effect for tool in eras)
+    effect = max(effects, key=list(Effect).index)
+    return Draft({"effect": effect.value}, _ANNOTATION_NOTES[effect]) if effect in _ANNOTATION_NOTES else None

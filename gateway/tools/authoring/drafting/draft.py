@@ -10,7 +10,16 @@ from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.text import escaped
 
 _LONGEST_KEY = 1000
-_RISKIEST_FIRST = (None, Effect.REPEATABLE, Effect.ONCE, Effect.IDEMPOTENT, Effect.READ)
+OUTCOMES = {
+    "no rule": "needs the model's confirmation",
+    "repeatable": "is sent, whatever it does",
+    "by case": "depends on its arguments",
+    "once, confirm": "needs the model's confirmation",
+    "once": "gets the first answer",
+    "idempotent": "is sent",
+    "read": "is sent",
+}
+"""What becomes of an identical call under each kind of draft, the risky ones first."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +33,15 @@ class Draft:
         return Effect(self.fields["effect"])
 
 
+def label_of(draft: Draft | None) -> str:
+    if draft is None:
+        return "no rule"
+    return "by case" if "cases" in draft.fields else "once, confirm" if "on_repeat" in draft.fields else draft.effect
+
+
 def review_order(draft: Draft | None) -> int:
-    """Sorts the risky drafts first: tools with no rule, writes that are sent however often they come, then the rest."""
-    return _RISKIEST_FIRST.index(draft.effect if draft else None)
+    """A key that sorts the risky drafts first."""
+    return list(OUTCOMES).index(label_of(draft))
 
 
 def rule_line(tool: str, draft: Draft | None) -> str:
