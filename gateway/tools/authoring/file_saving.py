@@ -1,9 +1,17 @@
-"""Replaces a file that a running program may read at any moment."""
+"""Saves an edit to a person's file, which a running program may read at any moment."""
 
 import contextlib
+import json
 import os
 import tempfile
 from pathlib import Path
+
+
+def exact_encoding(raw: bytes) -> str:
+    """The encoding that gives the same bytes back, with any byte order mark read as a character."""
+    encoding = json.detect_encoding(raw).removesuffix("-sig")
+    order = "-le" if raw.startswith(b"\xff\xfe") else "-be"
+    return encoding + order if encoding in ("utf-16", "utf-32") else encoding
 
 
 def replace_file(path: Path, contents: bytes) -> None:

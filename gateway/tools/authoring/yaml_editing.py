@@ -16,6 +16,7 @@ from ruamel.yaml.error import YAMLError
 
 from gateway.config.yaml_text import scalar
 from gateway.text import escaped
+from gateway.tools.authoring.file_saving import exact_encoding
 from gateway.tools.authoring.yaml_spans import Span, parse
 from gateway.tools.input_files import BadInput
 
@@ -33,7 +34,7 @@ class YamlFile:
         self.path = path
         try:
             self.original = path.read_bytes()
-            self._encoding = _exact_encoding(self.original)
+            self._encoding = exact_encoding(self.original)
             whole = self.original.decode(self._encoding)
             self.text = whole.lstrip("\ufeff")
             parse(self.text)
@@ -80,13 +81,6 @@ class YamlFile:
                     self.text = editor.text
                     return
         raise BadInput(f"{self.path}: {'.'.join(location)} cannot be edited without changing something else")
-
-
-def _exact_encoding(raw: bytes) -> str:
-    """The encoding that gives the same bytes back, with any byte order mark read as a character."""
-    encoding = json.detect_encoding(raw).removesuffix("-sig")
-    order = "-le" if raw.startswith(b"\xff\xfe") else "-be"
-    return encoding + order if encoding in ("utf-16", "utf-32") else encoding
 
 
 def _mapping_in(values: dict[str, Any], location: Sequence[str]) -> dict[str, Any]:
