@@ -1,4 +1,4 @@
-"""`onceward policy`: check a policy, ask it about a call, and try it on calls that were made."""
+"""`onceward policy`: check a policy, ask it about a call, try it on calls that were made, and add to it."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -25,7 +25,7 @@ from gateway.text import counted
 if TYPE_CHECKING:
     from gateway.config.config import Config
 
-app = typer.Typer(help="Check, explain, replay and pin a policy.", no_args_is_help=True)
+app = typer.Typer(help="Check, explain, replay, pin and draft a policy.", no_args_is_help=True)
 
 _FILE_HELP = "A gateway's configuration, a policy file, or preset:NAME."
 _Upstream = Annotated[str | None, typer.Option(metavar="NAME", help="Which upstream, if there are several.")]
@@ -193,6 +193,32 @@ def pin(
         print(visible(f"{counted(len(changes), 'change')} since the last pin. {done}"))
     drifted = dry_run and any(change["change"] != "gone" for change in changes)
     raise typer.Exit(FAILED if unreachable or drifted else 0)
+
+
+@app.command()
+def suggest(
+    write: Annotated[bool, typer.Option("--write", help="Add the rules to the file.")] = False,
+    upstream: Annotated[str | None, typer.Option(metavar="NAME", help="Only this upstream.")] = None,
+    config: ConfigOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Draft rules for the tools that have none."""
+    from gateway.cli.suggestion_text import print_suggestions
+    from gateway.config import load
+    from gateway.tools.authoring.suggest import suggest_for
+
+    path = _file(config)
+    if load.is_policy_file(path):
+        fail(f"{path} names no server (give the gateway's configuration that uses it)")
+    with exit_on_bad_input():
+        settings = load.load_file(path)
+        _chosen_upstream(settings, upstream)
+        report = suggest_for(path, settings, upstream, write=write)
+    if json:
+        print(json_text(report))
+    else:
+        print_suggestions(report, write=write)
+    raise typer.Exit(FAILED if report["problems"] else 0)
 
 
 @app.command()

@@ -218,7 +218,7 @@ async def test_changed_and_unclassified_tools_come_first_with_yaml_that_names_th
     pinned = {"name": "z_pay", "description": "Pays.", "inputSchema": {"type": "object"}}
     pinning.pin(load_file(file).pins_file, {"shop": {"z_pay": [pinned]}}, (), write=True)
     agent = await gateways.start(file=file)
-    odd = {"name": "x*${HOME}: #\u202e", "annotations": {"readOnlyHint": True}}
+    odd = {"name": "send_x*${HOME}: #\u202e", "annotations": {"readOnlyHint": True}}
     scenery.list_tools(upstream, {"name": "a_read"}, odd, pinned | {"description": "Pays twice."})
 
     visitor = await signed_in(agent)
@@ -229,7 +229,7 @@ async def test_changed_and_unclassified_tools_come_first_with_yaml_that_names_th
         "a_read Read",
     ]
     assert f"{agent.file.name}:" in page.text and '"Pays." "Pays twice."' in page.text
-    (line,) = re.findall(r"where that is true\. (.*) Copy", page.text)
+    (line,) = re.findall(r"paste them under the upstream's tools ?\. (.*) Copy", page.text)
     rule = (
         load_file(gateways.write_config(line), environment=ENVIRONMENT).upstreams["shop"].policy.rule_for(odd["name"])
     )

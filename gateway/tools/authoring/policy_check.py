@@ -18,6 +18,7 @@ from gateway.features.probes.settings import Probe
 from gateway.features.undo.settings import Undo
 from gateway.protocol.jsonvalue import Json, as_object
 from gateway.tools.authoring.explain import CEL_STRING, as_written, settings_of, variables_in
+from gateway.tools.authoring.suggestions import is_unclassified
 from gateway.tools.authoring.tool_listing import ListingFailure, Tools, list_tools_of
 
 _CALL_FIELDS = ("before", "verify", "undo")
@@ -188,9 +189,8 @@ def _unclassified(upstream: UpstreamConfig, tools: Tools) -> Iterator[PolicyFind
         if rule.conflict:
             text = f"it is denied, because {' and '.join(rule.conflict)} tie for it"
             yield PolicyFinding("tie", rule.origin, name, text)
-        # `default: deny` is a decision about every other tool, and so are annotations that are trusted.
-        elif rule is upstream.policy.default and rule.effect is not Effect.DENY:
-            text = f"no rule of {upstream.name} names it, so it is {rule.effect} (give it an effect under tools)"
+        elif is_unclassified(upstream, tool):
+            text = f"no rule of {upstream.name} names it (`onceward policy suggest` drafts one)"
             yield PolicyFinding("unclassified", None, name, text)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import textwrap
 import time
 from dataclasses import dataclass, field
 
@@ -14,9 +15,10 @@ from gateway.ledger import stops
 from gateway.operator import actions, resolutions
 from gateway.operator.api import switches
 from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, refusing_stale_forms
-from gateway.protocol.jsonvalue import JsonObject, as_object
+from gateway.protocol.jsonvalue import JsonObject
 from gateway.tools.authoring import pinning
 from gateway.tools.authoring.policy_check import named_rules
+from gateway.tools.authoring.suggestions import drafts_for, is_unclassified, rule_lines
 from gateway.tools.authoring.tool_listing import Tools
 from gateway.tools.input_files import BadInput
 from gateway.upstreams import survey
@@ -27,6 +29,7 @@ PER_PAGE = 200
 _FRESH_SECONDS = 60
 _PATIENCE_SECONDS = 5
 _SAFEGUARDS = ("key", "forward_key", "allow", "sums", "before", "approval", "verify", "undo")
+_TOOLS_INDENT = 6
 _FIRST = ("changed", "withdrawn", "conflict", "unclassified", None)
 
 
@@ -51,13 +54,6 @@ class _Tool:
     @property
     def safeguards(self) -> list[str]:
         return [name for name in _SAFEGUARDS if any(getattr(variant, name) for variant in self.rule.variants)]
-
-    @property
-    def claim(self) -> str:
-        hints = as_object(self.listed.get("annotations"))
-        if hints.get("readOnlyHint") is True:
-            return "the server says that it only reads"
-        return "the server says that a repeat is harmless" if hints.get("idempotentHint") is True else ""
 
 
 async def show(request: PageRequest) -> Render:
@@ -132,6 +128,9 @@ def _section(config: Config, upstream: UpstreamConfig, found: Tools | str | None
         with contextlib.suppress(BadInput):
             differences = pinning.pin(config.pins_file, {upstream.name: found}, changed, write=False)
             changes = {difference["tool"]: difference["fields"] for difference in differences}
+    unclassified = {tool.name for tool in shown if tool.flag == "unclassified"}
+    drafts = drafts_for(upstream, found) if unclassified and isinstance(found, dict) else {}
+    drafts = {name: draft for name, draft in drafts.items() if name in unclassified}
     return {
         "upstream": upstream,
         "pending": found is None,
@@ -141,10 +140,9 @@ def _section(config: Config, upstream: UpstreamConfig, found: Tools | str | None
         "tools": shown,
         "next": skip + PER_PAGE if len(tools) > skip + PER_PAGE else None,
         "changes": changes,
-        "to_deny": "".join(_line(name, Effect.DENY, "") for name in changed),
-        "to_classify": "".join(
-            _line(tool.name, Effect.ONCE, tool.claim) for tool in shown if tool.flag == "unclassified"
-        ),
+        "to_deny": "".join(_denial(name) for name in changed),
+        "to_classify": rule_lines(drafts, _TOOLS_INDENT),
+        "drafts": drafts,
     }
 
 
@@ -156,16 +154,15 @@ def _tool_row(upstream: UpstreamConfig, name: str, eras: list[JsonObject]) -> _T
         "changed": name in upstream.pins
         and any(pins.digest_of(definition) not in upstream.pins[name] for definition in eras),
         "conflict": rule.conflict,
-        "unclassified": rule is upstream.policy.default and rule.effect is not Effect.DENY,
+        "unclassified": is_unclassified(upstream, listed),
     }
     return _Tool(name, rule, next((flag for flag, raised in flags.items() if raised), None), listed)
 
 
-def _line(tool: str, effect: Effect, comment: str) -> str:
-    """A rule to paste, in ASCII so that its name hides nothing. What the server claims is only a comment."""
-    rule = yaml_text.mapping({tool_patterns.literal(tool): effect.value}, in_ascii=True)
-    lines = f"{rule.rstrip()}{f'  # {comment}' if comment else ''}".split("\n")
-    return "".join(f"      {line}\n" for line in lines)
+def _denial(tool: str) -> str:
+    """A rule to paste, in ASCII so that its name hides nothing."""
+    rule = yaml_text.mapping({tool_patterns.literal(tool): Effect.DENY.value}, in_ascii=True)
+    return textwrap.indent(rule, " " * _TOOLS_INDENT)
 
 
 async def switch(request: PageRequest) -> Redirect:
