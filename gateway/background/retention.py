@@ -75,7 +75,17 @@ AT_ONCE = 100
 _PAUSE_SECONDS = 0.01
 _ENDED = (State.SUCCEEDED, State.ERRORED, State.NOT_APPLIED, State.RELEASED, State.DENIED, State.SHADOWED)
 # Events of people's decisions and of contradictions are kept for the record.
-_KEPT = ("resolved", "released", "late_answer", "approved", "denied", "accepted", "contradicted", "undo_ordered")
+_KEPT = (
+    "resolved",
+    "released",
+    "late_answer",
+    "approved",
+    "denied",
+    "accepted",
+    "contradicted",
+    "undo_ordered",
+    "repeat_confirmed",
+)
 _DUE = Statement(
     select(*operations.COLUMNS)
     .where(

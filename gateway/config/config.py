@@ -20,6 +20,7 @@ from gateway.config.rules import DIGEST_FORMATS, Effect, OnRepeat, Rule, setting
 from gateway.config.sign_in import SignInSettings, SignInStorage
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import Allowance, Budget
+from gateway.features.elicitation.settings import Matter
 from gateway.features.loops.settings import LoopRule
 from gateway.features.modes.settings import Mode
 from gateway.protocol.headers import HeaderRules
@@ -95,6 +96,7 @@ class Principal:
     """The only run that the principal's JWT lets it use."""
     autonomy: Tier | None = None
     shadow: bool = False
+    elicit: tuple[Matter, ...] | None = None
 
 
 class FormerName(NamedTuple):
@@ -303,6 +305,7 @@ class Config:
     pins_file: Path
     files: Mapping[Path, bytes | None] = field(repr=False)
     """The contents of each file that was read, to detect changes. A pins file that does not exist yet has None."""
+    elicit: tuple[Matter, ...] | None = None
     former_names: Mapping[str, tuple[FormerName, ...]] = field(default_factory=dict)
     """By agent, once the configuration is registered. The names under ANONYMOUS apply to every agent."""
 

@@ -275,7 +275,8 @@ def _is_confirmed(call: Call, earlier: Operation) -> bool:
     """A token covers its own operation, and older ones of the same content, which another run may still point to."""
     repeats = call.intent.repeats or ""
     covered = earlier.id == repeats or (earlier.id < repeats and earlier.content == call.content)
-    return covered and may_confirm(call, earlier)
+    by_person = call.intent.confirmed_by is not None and earlier.state is State.SUCCEEDED and earlier.heard
+    return covered and (by_person or may_confirm(call, earlier))
 
 
 def _objection(call: Call, found: Match) -> Decision | None:

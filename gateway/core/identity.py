@@ -90,6 +90,10 @@ class Intent(Struct, frozen=True, gc=False):
     call_id: str | None = None
     repeats: str | None = None
     """The operation that the model or a person has confirmed a repeat of."""
+    confirmed_by: str | None = None
+    """That person. One may repeat what no model can."""
+    declined: bool = False
+    """The call has come back from a question to that person, with no go-ahead."""
 
     @property
     def owner(self) -> str:
@@ -188,7 +192,9 @@ def business(intent: Intent, rule: Rule, key: BusinessKey) -> Identity:
 def by_call_id(intent: Intent, content: bytes) -> Identity | None:
     if intent.call_id is None:
         return None
-    name = digest("call id", content.hex(), intent.identity_run, intent.call_id, intent.repeats)
+    # A person answers within the call that was asked about, and the model confirms in a call of its own.
+    token = None if intent.confirmed_by else intent.repeats
+    name = digest("call id", content.hex(), intent.identity_run, intent.call_id, token)
     return Identity(IdentityKind.CALL_ID, name, content, _CALL_ID_WINDOW)
 
 

@@ -214,6 +214,7 @@ class Cause(Enum):
         _CONFIRM,
         f"An identical call to {{tool}} was made at {{sent}} ({{id}}), and was answered. {_UNSENT} {{detail}}",
     )
+    DECLINED = ("denied", _NEVER, f"The user was asked about this call, and did not say to send it. {_UNSENT}")
     BAD_TOKEN = ("denied", _NEVER, f"{{tool}} cannot repeat a call here: {{detail}}. {_UNSENT}")
     ALREADY_APPLIED = (
         "already_applied",

@@ -73,6 +73,10 @@ def rendered(gateway: Gateway, request: Request, answer: Answer, run: str | None
 async def send_rendered(request: Request, client: Client, answer: Answer, body: Body | None = None) -> None:
     """`body` is the response, if it has been encoded already."""
     headers = request.for_client(answer.headers)
+    if answer.response is None and client.streaming:
+        # A question to the person has opened a stream, which has no room for an HTTP status.
+        text = f"The server answered HTTP {answer.status}. The same call is safe to repeat."
+        answer = replace(answer, response=messages.error_response(request.message.id, messages.REFUSED, text))
     if answer.response is None:
         # An upstream's HTML must not run under the gateway's origin.
         return await client.respond(answer.status, headers, answer.text, b"text/plain; charset=utf-8")

@@ -11,6 +11,7 @@ from gateway.core.identity import not_allowed
 from gateway.core.refusals import Refusal
 from gateway.features.approvals import checks as approvals
 from gateway.features.budgets import checks as budgets
+from gateway.features.elicitation import checks as elicitation
 from gateway.features.loops import rules as loops
 from gateway.features.plans import checks as plans
 from gateway.features.probes import checks as probes
@@ -60,6 +61,7 @@ CHECKS = (
     Check(probes.state_is_right, {NEW, UNDO}, lambda call: call.rule.before or call.rule.expect or call.run.plan),
     Check(approvals.approved, {NEW, UNDO}, lambda call: call.rule.approval or call.ceiling),
     Check(approvals.approval_still_valid, {RESEND, LEG}),
+    Check(elicitation.not_declined, {NEW, RESEND}, lambda call: call.intent.declined),
 )
 
 

@@ -338,7 +338,7 @@ def _record_duplicate(
     if subject is None:
         return Claim(decision, request, call, run.name, tx.now)
     if own:
-        collects = [call.by_call_id] if call.by_call_id and not decision.refusal else []
+        collects = [call.by_call_id] if call.by_call_id and not (decision.refusal or own.heard) else []
         matching.bind(tx, call, history, own, call.exclusive_identities + collects)
         joins = operations.add_to_run(tx, own, run.id, step)
         if joins and own.checked is Verification.CONTRADICTED and own.state is State.SUCCEEDED and not own.accepted_by:
@@ -428,6 +428,9 @@ def _create(
         **_terms(context, call, state),
     )
     operations.create(tx, operation)
+    if intent.repeats:
+        confirmer = intent.confirmed_by or f"{intent.principal} (by token)"
+        operations.add_event(tx, operation, "repeat_confirmed", actor=confirmer, note=f"a repeat of {intent.repeats}")
     if intent.headers.values:
         operations.put_json_payload(tx, operation, Payload.HEADERS, intent.headers.for_probes)
     operations.add_payload(tx, operation, Payload.ARGUMENTS, jsonvalue.encode(intent.arguments))
@@ -507,8 +510,13 @@ class Claimant:
         self._next = replace(self._next, waiter=waiter, arrived=self._next.arrived or claimed.at, **changes)
         return True
 
-    def start_again(self) -> None:
-        """For a call that has been counted, and is to be decided afresh."""
+    def start_again(self, call: Call | None = None) -> None:
+        """For a call that has been counted, and is to be decided afresh. A person's decision gives `call`."""
+        if call:
+            self._first, self.deadline = (
+                replace(self._first, call=call, loop=None),
+                deadline_in(call.rule.answer_within),
+            )
         counted, waiter = replace(self._first.run_context, counted=True), self._gateway.new_waiter(self._request)
         self._next = replace(self._first, run_context=counted, waiter=waiter)
         self._pauses, self._counted = iter(_PAUSES), None

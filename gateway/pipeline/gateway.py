@@ -14,6 +14,7 @@ from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from mcp_types import CLIENT_CAPABILITIES_META_KEY
 from msgspec.structs import replace
 
 from gateway.auth.authentication import Authenticator
@@ -34,6 +35,8 @@ from gateway.ledger.replicas import Replica
 from gateway.ledger.runs import CallRecord, Run, Spent, Stop
 from gateway.pipeline.request import Client, Request
 from gateway.protocol import jsonvalue
+from gateway.protocol.headers import SESSION
+from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.telemetry import logs
 from gateway.telemetry.export import SpanExport
 from gateway.telemetry.otel import Metrics
@@ -311,6 +314,7 @@ Share = tuple[str, ...]
 
 _MOST_BUCKETS = 10_000
 _MOST_CATALOGS = 256
+_MOST_CLIENTS = 10_000
 
 
 class Limiter:
@@ -346,6 +350,11 @@ class Limiter:
 _T = TypeVar("_T")
 
 
+def _client_of(request: Request) -> tuple[bytes, str]:
+    """Where the server keeps no MCP sessions, only the User-Agent tells a principal's clients apart."""
+    return request.session, request.headers.get("user-agent", "")[:200]
+
+
 @dataclass
 class Gateway:
     config: Config
@@ -369,6 +378,12 @@ class Gateway:
     limiter: Limiter = field(default_factory=Limiter)
     unresolved_tools: set[tuple[str, str]] = field(default_factory=set)
     """Tools with unresolved writes. A read needs no ledger, unless its tool was one of these until lately."""
+    declared: dict[tuple[bytes, str], JsonObject] = field(default_factory=dict)
+    """What each client of an older revision said in `initialize` that it can do."""
+    open_questions: dict[bytes, asyncio.Future[Json]] = field(default_factory=dict)
+    """The replies that calls wait for from the people at such clients."""
+    personal: bool = False
+    """`onceward connect` started this gateway, for its own user."""
     listening_at: str = ""
     stopping: bool = False
     _hurried: bool = False
@@ -392,6 +407,21 @@ class Gateway:
         if len(self.catalogs) > _MOST_CATALOGS:
             del self.catalogs[next(iter(self.catalogs))]
         return catalog
+
+    def capabilities_of(self, request: Request) -> JsonObject:
+        """Empty for a client that began its MCP session elsewhere, or before a restart."""
+        if request.message.modern:
+            return as_object(request.message.meta.get(CLIENT_CAPABILITIES_META_KEY))
+        return self.declared.get(_client_of(request), {})
+
+    def note_capabilities(self, initialize: Request, session: str | None) -> None:
+        in_session = replace(initialize, headers=initialize.headers | {SESSION: session}) if session else initialize
+        elicitation = as_object(initialize.message.params.get("capabilities")).get("elicitation")
+        self.declared.pop(client := _client_of(in_session), None)
+        if isinstance(elicitation, dict):
+            self.declared[client] = {"elicitation": {mode: {} for mode in ("form", "url") if mode in elicitation}}
+        if len(self.declared) > _MOST_CLIENTS:
+            del self.declared[next(iter(self.declared))]
 
     def new_waiter(self, request: Request) -> Waiter:
         request_id = jsonvalue.canonical(request.message.id).decode()

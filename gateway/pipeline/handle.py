@@ -10,9 +10,9 @@ from gateway.catalog import cache
 from gateway.config.rules import Effect, Rule
 from gateway.core.decide import Action
 from gateway.core.identity import Call, Intent, case_for, identify
-from gateway.core.operation import Operation
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import LedgerUnavailable
+from gateway.features.elicitation import actions as elicitation
 from gateway.features.modes import rules as mode_rules
 from gateway.features.modes.settings import Mode
 from gateway.features.repeats import actions as repeat_actions
@@ -37,13 +37,14 @@ async def handle_call(gateway: Gateway, request: Request, client: Client) -> Non
     """A tools/call, from its rule to its answer."""
     with Delivery(gateway, request, client) as delivery:
         call = await classify(gateway, request)
-        request = call.request  # For a confirmed repeat, this is the call that it confirms.
         if refused := await delivery.begin(call):
             return await delivery.give(refused)
         if call.write is None:
             return await delivery.give(await forward_read(gateway, call, delivery))
 
-        claimant = Claimant(gateway, request, client, call.write, call.run_context, delivery.hindrance, delivery.loop)
+        claimant = Claimant(
+            gateway, call.request, client, call.write, call.run_context, delivery.hindrance, delivery.loop
+        )
         while True:
             try:
                 claim = await claimant.claim()  # One transaction: find, decide, check, apply the mode, record.
@@ -53,17 +54,25 @@ async def handle_call(gateway: Gateway, request: Request, client: Client) -> Non
                 continue
             delivery.follow(claim)
             if claim.sends:  # The attempt belongs to the operation, and outlives the client.
-                feed = send.launch(gateway, request, claim)
-                return await delivery.give(await wait_for_attempt(gateway, delivery, claim, feed, claimant.deadline))
-            if claim.decision.action is not Action.JOIN:  # Replay, refuse, hold or shadow.
-                return await delivery.give(await answer_for(gateway, request, claim))
-            if joined := await wait_for_joined(gateway, delivery, claim, claimant.deadline):
-                return await delivery.give(joined)
-            claimant.start_again()  # The operation that it joined had no effect.
+                feed = send.launch(gateway, call.request, claim)
+                answer = await wait_for_attempt(gateway, delivery, claim, feed, claimant.deadline)
+            elif claim.decision.action is not Action.JOIN:  # Replay, refuse, hold or shadow.
+                answer = await answer_for(gateway, call.request, claim)
+            elif not (answer := await wait_for_joined(gateway, delivery, claim, claimant.deadline)):
+                claimant.start_again()  # The operation that it joined had no effect.
+                continue
+            if answer and (answer.refusal or answer.stored):  # The person at the client may decide otherwise.
+                decided = await elicitation.consult(gateway, request, delivery, claim, answer)
+                if isinstance(decided, Call):
+                    claimant.start_again(decided)
+                    continue
+                answer = decided
+            return await delivery.give(answer)
 
 
 async def classify(gateway: Gateway, request: Request) -> ToolCall:
     """Finds the call's rule and mode, and a write's identities. Raises Rejected or SessionGone."""
+    request, declined = elicitation.without_reply(gateway, request) if request.is_further_leg else (request, False)
     repeated, refusal = None, None
     if request.message.params["name"] == repeat_rules.TOOL:
         request, repeated, refusal = await repeat_actions.confirmed_call(gateway, request)
@@ -87,7 +96,12 @@ async def classify(gateway: Gateway, request: Request) -> ToolCall:
     if intent.tool in upstream.pins:
         changed = await cache.check_pin(gateway.catalog_for(request), request.upstream_session, intent.tool)
         call = replace(call, hindrance=changed)
-    return call if rule.effect is Effect.READ else _as_write(call, repeated, shadow=mode is Mode.SHADOW)
+    if rule.effect is Effect.READ:
+        return call
+    intent = replace(intent, shadow=mode is Mode.SHADOW, call_id=_call_id(request), declined=declined)
+    if repeated:
+        return _as_write(call, replace(intent, repeats=repeated.id, key=repeated.key, step=repeated.step))
+    return _as_write(call, with_key_and_step(request, intent))
 
 
 def _case_for(named: Rule, intent: Intent) -> tuple[Rule, Refusal | None]:
@@ -100,12 +114,7 @@ def _case_for(named: Rule, intent: Intent) -> tuple[Rule, Refusal | None]:
     return dataclasses.replace(rule, effect=Effect.ONCE), refusal
 
 
-def _as_write(call: ToolCall, repeated: Operation | None, *, shadow: bool) -> ToolCall:
-    intent = replace(call.intent, shadow=shadow, call_id=_call_id(call.request))
-    if repeated:
-        intent = replace(intent, repeats=repeated.id, key=repeated.key, step=repeated.step)
-    else:
-        intent = with_key_and_step(call.request, intent)
+def _as_write(call: ToolCall, intent: Intent) -> ToolCall:
     params = call.request.message.params
     if call.run_context.observing:
         write, refusal = mode_rules.identify_observed(intent, call.rule, params, call.named)
@@ -178,7 +187,10 @@ async def _dispatch(gateway: Gateway, request: Request, client: Client) -> None:
         answer = await mcp_sessions.listen(gateway, request, client)
     elif request.method == "DELETE":
         answer = await mcp_sessions.end(gateway, request, client)
+    elif message.method is None and elicitation.take_response(gateway, request):
+        answer = Answer(status=202)
     elif message.method == "notifications/cancelled":
+        elicitation.withdraw(gateway, request)
         answer = await mcp_sessions.cancel(gateway, request, client)
     elif message.method == "tools/list":
         answer = await relay_listing(gateway, request, client)

@@ -12,7 +12,7 @@ from gateway.pipeline.answers import Answer
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Client, Request, deadline_in
 from gateway.protocol import jsonvalue, messages
-from gateway.protocol.headers import is_outage
+from gateway.protocol.headers import SESSION, is_outage
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.protocol.messages import Received, lookalike
 from gateway.telemetry import otel
@@ -55,6 +55,8 @@ async def relay(
             client.waiting(deadline_in(request.upstream.config.timeout)),
             request.upstream.send(request.principal, request.method, headers, body) as reply,
         ):
+            if request.message.method == "initialize":
+                gateway.note_capabilities(request, dict(reply.headers).get(SESSION.encode(), b"").decode("latin-1"))
             return await (_relay_stream if reply.is_stream else _relay_whole)(request, client, reply, for_client)
     except (UpstreamFailure, TimeoutError) as error:
         span.error = str(error.status) if isinstance(error, _Outage) else type(error).__name__

@@ -122,7 +122,8 @@ def _call(
     line |= {
         name: getattr(entry, name) for name in ("decision", "reason", "cause", "operation", "rule", "loop", "trace_id")
     }
-    line |= {"hash": seen.result and seen.result.hex(), "err": entry.failed and entry.decision != "refused"}
+    answer = seen.answer_digest
+    line |= {"hash": answer and answer.hex(), "err": entry.failed and entry.decision != "refused"}
     lost = (entry.cause or "").startswith(("reply_lost", "seen_applied"))
     # Any other refusal names an operation that stood in the call's way, and is not the call's own.
     if write and (entry.cause in (None, "approval_required", "already_applied") or lost):

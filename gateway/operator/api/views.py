@@ -48,6 +48,7 @@ def operation_in_brief(stored: StoredOperation) -> JsonObject:
         "rule": operation.rule,
         "owners": operation.owners_by_role,
         "undoes": operation.undoes,
+        "repeats": operation.repeats,
         "run": stored.run,
         "key": operation.key,
         "step": operation.step,
