@@ -30,25 +30,36 @@ def effects(*names):
     return [upstream.policy.rule_for(name).effect for name in names]
 
 
-async def test_annotations_are_suggestions_until_they_are_accepted(upstream, tools):
-    tools += [{"name": "look", "annotations": READS}, {"name": "set", "annotations": {"idempotentHint": True}}]
-    tools += [{"name": "pay"}]
+async def test_annotations_alone_make_no_rule_until_they_are_accepted(upstream, tools):
+    tools += [{"name": "look", "annotations": READS}, {"name": "tune", "annotations": {"idempotentHint": True}}]
+    tools += [{"name": "frob"}]
     await init(upstream.url)
-    assert effects("look", "set", "pay") == ["once"] * 3
-    FILE.write_text(FILE.read_text().replace("# look:", "look:"))
+    assert effects("look", "tune", "frob") == ["once"] * 3
+    FILE.write_text(FILE.read_text().replace("# look: once", "look: read"))
     assert effects("look") == ["read"]
     FILE.unlink()
-    assert (await init(upstream.url, "--accept-annotations"))["upstreams"][0]["unclassified"] == ["pay"]
-    assert effects("look", "set", "pay") == ["read", "idempotent", "once"]
+    assert (await init(upstream.url, "--accept-annotations"))["upstreams"][0]["unclassified"] == ["frob"]
+    assert effects("look", "tune", "frob") == ["read", "idempotent", "once"]
 
 
 @pytest.mark.parametrize("accept", [True, False])
 async def test_tool_names_stay_text(upstream, tools, accept):
-    names = ["*", "a?", "[p]ay", "on", "404", "<<", "${HOME}", "x\n      pay: read", "x\u2028\x85\x1b'\"\\ #", "é😀"]
+    names = [
+        "*",
+        "a?",
+        "[f]rob",
+        "on",
+        "404",
+        "<<",
+        "${HOME}",
+        "x\n      frob: idempotent",
+        "x\u2028\x85\x1b'\"\\ #",
+        "é😀",
+    ]
     tools += [{"name": name, "annotations": READS} for name in [*names, "long" * 300]]
     await init(upstream.url, *["--accept-annotations"] * accept)
     assert effects(*names) == ["read" if accept else "once"] * len(names)
-    assert effects("pay", "ab") == ["once", "once"]
+    assert effects("frob", "ab") == ["once", "once"]
     assert FILE.read_text().replace("\n", "").isprintable()
 
 
