@@ -24,6 +24,7 @@ def state_folder(tmp_path_factory, monkeypatch):
     """No test reads or writes the state of the user who runs it."""
     home = tmp_path_factory.mktemp("state")
     monkeypatch.setenv("XDG_STATE_HOME", str(home))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(home / "cache"))
     return home / "onceward"
 

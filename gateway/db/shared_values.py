@@ -7,6 +7,8 @@ from sqlalchemy import bindparam, delete, select
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.gateways import settings
 
+SIGN_OUT_LOCK = b"setting/signed_out"
+
 _GET = Statement(select(settings.c.value).where(settings.c.name == bindparam("name")))
 _KEYS = Statement(select(settings.c.name, settings.c.value).where(settings.c.name.like("key/%")))
 _UNDER = Statement(select(settings.c.name, settings.c.value).where(settings.c.name.like(bindparam("names"))))
@@ -58,7 +60,7 @@ def shared_secret(tx: Transaction, name: str) -> bytes:
 
 def sign_out(tx: Transaction, sign_in: str, remember_for: int) -> None:
     """Ends a sign-in to the console, and forgets the ended ones that have expired since."""
-    tx.lock([b"setting/signed_out"])
+    tx.lock([SIGN_OUT_LOCK])
     # Padded, so that the times compare as text.
     tx.run(_DROP_BELOW, names="signed_out/%", value=f"{tx.now:020}")
     put(tx, f"signed_out/{sign_in}", f"{tx.now + remember_for:020}")

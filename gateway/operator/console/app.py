@@ -89,9 +89,11 @@ def _own_page(gateway: Gateway, address: str) -> str:
 async def _sign_in(gateway: Gateway, request: Request) -> Response:
     session, problem = ConsoleSession.of(gateway, request), None
     wanted = RedirectResponse(_own_page(gateway, request.query_params.get("next", "")), 303)
-    if request.method == "POST":
-        token = (await _form(session, request)).get("token", "").strip()
+    is_form, ticket = request.method == "POST", request.query_params.get("ticket")
+    if is_form or ticket:
+        typed = (await _form(session, request)).get("token", "").strip() if is_form else ""
         try:
+            token = await sessions.spend_ticket(gateway, ticket) if ticket and not is_form else typed
             session, principal = await ConsoleSession.begin(gateway, token)
         except Denied as denial:
             logs.warning("sign_in_refused", status=denial.status)
@@ -101,7 +103,7 @@ async def _sign_in(gateway: Gateway, request: Request) -> Response:
             logs.info("signed_in", principal=principal.name, role=principal.role)
             session.keep(wanted)
             return wanted
-    elif await session.principal():
+    if not is_form and await session.principal():
         return wanted
     response = await render_page(gateway, Render("sign_in"), problem, csrf=session.csrf)
     session.keep(response)

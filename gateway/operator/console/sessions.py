@@ -19,11 +19,13 @@ from starlette.responses import Response
 from gateway.auth.authentication import Denied
 from gateway.config.config import Principal, Role
 from gateway.db import shared_values
+from gateway.db.sql import Transaction
 from gateway.links import Links
 from gateway.pipeline.gateway import Gateway
-from gateway.times import HOUR, SECOND
+from gateway.times import HOUR, MINUTE, SECOND
 
 LIFETIME = 12 * HOUR
+TICKET_LIFETIME = 2 * MINUTE
 
 _LARGEST_COOKIE = 4000
 
@@ -123,6 +125,34 @@ class ConsoleSession:
         set_cookie(self.gateway, response, _cookie_name(self.gateway), self.cookie, LIFETIME)
 
 
+def ticket_for(gateway: Gateway, token: str) -> str:
+    """Stands for a token in a link. A link reaches a browser's arguments and history, so it works once, and briefly."""
+    said = msgspec.json.encode((secrets.token_urlsafe(12), token))
+    return _cipher(gateway, "ticket").encrypt_at_time(said, gateway.clock() // SECOND).decode()
+
+
+async def spend_ticket(gateway: Gateway, ticket: str) -> str:
+    """The token that the ticket stands for. Raises Denied or LedgerUnavailable."""
+    stale = Denied(403, "this link has been used or is too old (run `onceward console` again)")
+    try:
+        said = _cipher(gateway, "ticket").decrypt_at_time(
+            ticket.encode(errors="replace"), TICKET_LIFETIME // SECOND, gateway.clock() // SECOND
+        )
+    except InvalidToken:
+        raise stale from None
+    name, token = msgspec.json.decode(said, type=tuple[str, str])
+
+    def spend(tx: Transaction) -> bool:
+        tx.lock([shared_values.SIGN_OUT_LOCK])
+        is_new = not shared_values.is_signed_out(tx, name)
+        shared_values.sign_out(tx, name, LIFETIME)
+        return is_new
+
+    if not await gateway.ledger.write(spend):
+        raise stale
+    return token
+
+
 async def _principal_of(gateway: Gateway, token: str) -> Principal:
     principal = await gateway.authenticator.principal({"authorization": f"Bearer {token}"})
     if principal.role is Role.AGENT:
@@ -134,8 +164,8 @@ def _key(gateway: Gateway, purpose: str) -> bytes:
     return hmac.digest(gateway.authenticator.secret, f"console/{purpose}".encode(), "sha256")
 
 
-def _cipher(gateway: Gateway) -> Fernet:
-    return Fernet(base64.urlsafe_b64encode(_key(gateway, "cookie")))
+def _cipher(gateway: Gateway, purpose: str = "cookie") -> Fernet:
+    return Fernet(base64.urlsafe_b64encode(_key(gateway, purpose)))
 
 
 def _cookie_name(gateway: Gateway) -> str:
