@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from gateway.config.conditions import CannotEvaluate
+from gateway.config.conditions import CannotEvaluate, Expression
 from gateway.config.fields import NamedExpressions
 from gateway.config.rules import Effect, Rule
 from gateway.core.identity import Intent, differing_fields, value_at
@@ -114,7 +114,7 @@ def judge_verify(
     verify: Verify, variables: dict[str, Json], reading: ProbeReading, *, doubt_before: bool
 ) -> ProbeResult:
     """Judges a `verify` probe's answer. `doubt_before`: `before` is the same tool's answer from before the write."""
-    if reading.failure:
+    if reading.failure or verify.applied is None:
         return ProbeResult(ProbeAnswer.CANNOT_TELL, reading.failure)
     scene = variables | {"state": reading.state}
     try:
@@ -123,14 +123,14 @@ def judge_verify(
         return ProbeResult(ProbeAnswer.CANNOT_TELL, str(error))
     if applied and absent:
         return ProbeResult(ProbeAnswer.CANNOT_TELL, "both `applied` and `absent` hold")
-    if applied and doubt_before and _held_before(verify, variables):
+    if applied and doubt_before and _held_before(verify.applied, variables):
         return ProbeResult(ProbeAnswer.ALREADY_THERE, "`applied` held before the write was sent")
     return ProbeResult(ProbeAnswer.APPLIED if applied else ProbeAnswer.ABSENT if absent else ProbeAnswer.NEITHER)
 
 
-def _held_before(verify: Verify, variables: dict[str, Json]) -> bool:
+def _held_before(applied: Expression, variables: dict[str, Json]) -> bool:
     try:
-        return verify.applied.holds(variables | {"state": variables["before"]})
+        return applied.holds(variables | {"state": variables["before"]})
     except CannotEvaluate:
         return False
 
