@@ -106,6 +106,7 @@ def build_config(
         tls=_tls(document, folder, file),
         public_url=file.public_url.rstrip("/") if file.public_url else None,
         pins_file=pins_file,
+        elicit=file.elicit,
         files={read.path: read.contents for read in documents if read.path} | {pins_file: pins_contents},
     )
     _check_exposure(document, config)
@@ -189,10 +190,10 @@ def _header_rules(document: Document, section: UpstreamSection, location: Locati
 
 
 def _server(document: Document, folder: Path, section: UpstreamSection, location: Location) -> HttpServer | StdioServer:
-    if section.command:
+    if section.command or section.from_client:
         cwd = document.existing_path(folder, section.cwd, (*location, "cwd")) if section.cwd else folder
         return StdioServer(
-            section.command, section.env, cwd, section.max_children, section.idle_timeout or _CHILD_IDLE_TIMEOUT
+            section.command or (), section.env, cwd, section.max_children, section.idle_timeout or _CHILD_IDLE_TIMEOUT
         )
     headers = {header.lower(): value for header, value in section.headers.items()}
     if section.oauth and "authorization" in headers:
@@ -226,6 +227,7 @@ def _principals(document: Document, file: ConfigFile, environment: Mapping[str, 
             _grant(document, file, section, ("principals", name)),
             autonomy=section.autonomy,
             shadow=section.mode is not None,
+            elicit=section.elicit,
         )
         for name, section in file.principals.items()
     ]

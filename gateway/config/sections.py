@@ -23,6 +23,7 @@ from gateway.config.rules import Effect, ErrorWhen, RuleFields
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import BudgetsSection
 from gateway.features.costs.settings import PriceSection
+from gateway.features.elicitation.settings import Elicit
 from gateway.features.loops.settings import LoopRule
 from gateway.features.modes.settings import Mode, PrincipalMode
 from gateway.times import DAY, MINUTE, SECOND
@@ -52,7 +53,13 @@ class PolicyFile(Section):
     tools: Annotated[dict[str, _RuleOrEffect], MayBeEmpty] = field(default_factory=dict)
 
 
-@with_config(json_schema_extra={"oneOf": [given_schema("url"), given_schema("command")]})
+def _only_true(value: bool) -> bool:
+    if not value:
+        raise ValueError("this can only be true (or give url or command in its place)")
+    return value
+
+
+@with_config(json_schema_extra={"oneOf": [given_schema("url"), given_schema("command"), given_schema("from_client")]})
 class UpstreamSection(PolicyFile):
     url: fields.Url | None = None
     headers: Annotated[dict[fields.HeaderName, fields.HeaderValue], MayBeEmpty] = field(default_factory=dict)
@@ -64,6 +71,7 @@ class UpstreamSection(PolicyFile):
     command: fields.Command | None = None
     env: Annotated[dict[fields.VariableName, fields.Word], MayBeEmpty] = field(default_factory=dict)
     cwd: fields.Word | None = None
+    from_client: Annotated[bool, AfterValidator(_only_true)] | None = None
     max_children: fields.Positive = 16
     timeout: Duration = 10 * MINUTE
     idle_timeout: Duration | None = None
@@ -75,10 +83,14 @@ class UpstreamSection(PolicyFile):
 
     @classmethod
     def combination_problems(cls, given: Collection[str]) -> FieldProblems:
+        if "from_client" in given:
+            in_the_entry = (name for name in ("url", "command") if name in given)
+            yield from (((name,), "with from_client, the client's entry gives this") for name in in_the_entry)
+            return
         if ("url" in given) == ("command" in given):
             yield (), "needs either url, for a server that speaks HTTP, or command, for one that speaks stdio"
             return
-        for_http = "headers account_headers ignore_headers pass_headers oauth ca"
+        for_http = "headers pass_headers oauth ca"
         needed, misplaced = ("command", "env cwd max_children") if "url" in given else ("url", for_http)
         yield from (((name,), f"this goes with {needed}") for name in misplaced.split() if name in given)
 
@@ -94,6 +106,7 @@ class PrincipalSection(GrantFields):
     role: Role = Role.AGENT
     autonomy: Tier | None = None
     mode: PrincipalMode | None = None
+    elicit: Elicit = None
     budgets: Annotated[BudgetsSection, MayBeEmpty] = BudgetsSection()
 
     @classmethod
@@ -136,6 +149,7 @@ class ConfigFile(Section):
     stop_grace: Duration = 25 * SECOND
     principals: Annotated[dict[fields.Name, PrincipalSection], MayBeEmpty] = field(default_factory=dict)
     allow_anonymous: bool = False
+    elicit: Elicit = None
     allowed_origins: Annotated[tuple[fields.Origin, ...], OneOrMany] = ()
     allowed_hosts: Annotated[tuple[fields.Name, ...], OneOrMany] = ()
     budgets: Annotated[BudgetsSection, MayBeEmpty] = BudgetsSection()
