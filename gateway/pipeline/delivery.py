@@ -288,6 +288,9 @@ class Delivery:
 _FIRST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 0.25
 
+SEND_AGAIN = Answer()
+"""In place of an answer: the call is to be claimed afresh."""
+
 
 async def wait_for_attempt(
     gateway: Gateway, delivery: Delivery, claim: Claim, feed: Feed, deadline: float | None
