@@ -10,7 +10,7 @@ from gateway.protocol.jsonvalue import BadJson, Json
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
-_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*(?s:.*?)\*/")
+_COMMENT = re.compile(rf"({_STRING})|//[^\r\n]*|/\*(?s:.*?)\*/")
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
 
 
@@ -47,21 +47,40 @@ def read_records(path: Path) -> Iterator[tuple[str, Json]]:
 
 def read_text(path: Path, save_as: str = "UTF-8") -> str:
     """`save_as` is the format to advise for a file that is not Unicode text. Raises BadInput."""
+    return decode_text(read_bytes(path, save_as))
+
+
+def read_bytes(path: Path, save_as: str = "UTF-8") -> bytes:
+    """The bytes of a file that is Unicode text. Raises BadInput."""
     try:
         raw = path.read_bytes()
         if raw.startswith(_WORKBOOKS):
             raise BadInput(f"{path}: this is a workbook or an archive, and not text (save it as {save_as})")
-        return decode_text(raw)
+        decode_text(raw)
     except OSError as error:
         raise BadInput(f"{path}: cannot read the file: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}:{line}: this line is not UTF-8 (save the file as {save_as})") from None
+    return raw
+
+
+def without_comments(text: str) -> str:
+    """JSON with spaces in place of its comments, so that all else keeps its position."""
+    return _COMMENT.sub(_blank, text)
+
+
+def strict_json(text: str) -> str:
+    """JSON with spaces in place of its comments and trailing commas."""
+    return _TRAILING_COMMA.sub(_blank, without_comments(text))
+
+
+def comments_in(text: str) -> list[str]:
+    return [found[0] for found in _COMMENT.finditer(text) if not found[1]]
 
 
 def _plain_text(path: Path) -> str:
-    text = read_text(path)
-    return _TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, re.sub(r"\r\n?", "\n", text)))
+    return strict_json(re.sub(r"\r\n?", "\n", read_text(path)))
 
 
 def _blank(found: re.Match[str]) -> str:

@@ -124,7 +124,7 @@ async def test_vs_code_config_is_read_as_it_is_saved(tmp_path, encoding):
       "servers": {
         "a": {"command": "./missing", "args": ["${workspaceFolder}/é//x,]",], /* "b": {}, */
               "env": {"KEY": "${input:api-key}", "DIR": "${env:DATA_DIR}"},},
-        "old": {"type": "sse", "url": "http://127.0.0.1:1/sse"},
+        "old": {"type": "ws", "url": "ws://127.0.0.1:1/ws"},
         "odd": {"url": "ftp://127.0.0.1", "headers": {"A": "b"}},
       },
     }"""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gateway.config import credentials
 from gateway.config.credentials import REFERENCE, URL, ArgumentKind, holds_a_secret, looks_random, names_a_secret
+from gateway.tools.clients.entries import editor_variables
 
 _ENV_REFERENCE = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
 _SCHEME = re.compile(r"(?:(?:Bearer|Basic|Token) +)?", re.IGNORECASE)
@@ -34,14 +35,7 @@ class Variables:
         self.found: dict[str, Variable] = {}
         self._environment = environment
         self._reserved = _SET_EVERYWHERE | {name for name, _ in _ENV_REFERENCE.findall(taken)}
-        self._editor_variables = {
-            "${workspaceFolder}": str(workspace),
-            "${workspaceRoot}": str(workspace),
-            "${workspaceFolderBasename}": workspace.name,
-            "${userHome}": str(Path.home()),
-            "${pathSeparator}": "/",
-            "${/}": "/",
-        }
+        self._editor_variables = {f"${{{name}}}": value for name, value in editor_variables(workspace).items()}
 
     def plain(self, text: str) -> str:
         parts = self._parts(text)
