@@ -363,7 +363,7 @@ class Config:
 
     def _probes(self, upstream: str, tool: str) -> list[tuple[str, str]]:
         """The upstream and the tool of each probe that a call to this tool may make."""
-        probes = (probe for rule in self._variants(upstream, tool) for probe in (rule.before, rule.verify) if probe)
+        probes = (probe for rule in self._variants(upstream, tool) for probe in rule.probes)
         return [(probe.upstream or upstream, probe.tool) for probe in probes]
 
     def _variants(self, upstream: str, tool: str) -> tuple[Rule, ...]:

@@ -31,7 +31,7 @@ from gateway.config.fields import (
 from gateway.features.approvals.settings import AfterApproval, Approval, OwnersByRole, Tier
 from gateway.features.budgets.settings import Sum
 from gateway.features.modes.settings import Mode, ShadowResult
-from gateway.features.probes.settings import Before, Expect, Verify
+from gateway.features.probes.settings import Before, Comparison, Expect, Learn, Probe, Verify
 from gateway.features.undo.settings import Undo, UndoKind
 
 _PROTOCOL_HEADERS = ("mcp-", "content-", "accept", "host", "authorization", "transfer-encoding", "connection")
@@ -167,6 +167,7 @@ class RuleFields(Section, kw_only=False):
     before: Annotated[Before | None, OrFalse] = None
     expect: Expect = ()
     verify: Annotated[Verify | None, OrFalse] = None
+    learn: Learn = ()
     approval: Annotated[Approval | None, Switch] = None
     undo: Annotated[Undo | None, OrFalse] = None
     owners: OwnersByRole = ()
@@ -202,6 +203,17 @@ class Rule(RuleFields):
     def stops_repeats(self) -> bool:
         """Whether an identical call with no key or step is stopped even though the first answer was heard."""
         return self.effect is Effect.ONCE or self.on_repeat is OnRepeat.CONFIRM
+
+    @property
+    def comparisons(self) -> tuple[Comparison, ...]:
+        """The reads that are made before a write and after it. `learn` is idle where there is a `verify`."""
+        if self.verify:
+            return (self.verify,) if self.verify.compare else ()
+        return self.learn
+
+    @property
+    def probes(self) -> tuple[Probe, ...]:
+        return (*(probe for probe in (self.before, self.verify) if probe), *self.learn)
 
     @property
     def alone_in_step(self) -> bool:

@@ -253,12 +253,12 @@ def _explained(gateway: Gateway, request: Request, claim: Claim, refusal: Refusa
     if refusal.cause in CONFLICTS:
         detail = _difference(call, earlier, arguments)
     elif refusal.cause is Cause.TURNED_OUT_APPLIED:
-        detail = f"Its arguments were {_cut_json(mask(arguments))}. " if arguments is not None else ""
+        detail = f"Its arguments were {cut_json(mask(arguments))}. " if arguments is not None else ""
         detail += _quoted(earlier, result, mask)
     elif refusal.cause is Cause.ALREADY_APPLIED:
         detail = " ".join([_quoted(earlier, result, mask) or "No result is stored for it.", *_advice(call, earlier)])
     elif refusal.cause is Cause.SEEN_APPLIED and seen:
-        detail = f"The state is: {_cut_json(mask(seen['state']))}"
+        detail = f"The state is: {cut_json(mask(seen['state']))}"
     else:
         return refusal
     return Refusal(refusal.cause, earlier, detail)
@@ -282,7 +282,7 @@ def _quoted(earlier: Operation, result: JsonObject | None, mask: Mask) -> str:
     return f"Its {'error' if earlier.state is State.ERRORED else 'result'} was: {_cut(mask(text))}"
 
 
-def _cut_json(value: Json) -> str:
+def cut_json(value: Json) -> str:
     return _cut(jsonvalue.start_of(value, 4 * _LONGEST_QUOTE + 4).decode(errors="ignore"))
 
 

@@ -46,6 +46,10 @@ def _allowed(call: CheckContext) -> Refusal | None:
     return not_allowed(call.rule, call.intent)
 
 
+def _reads_first(call: CheckContext) -> object:
+    return call.rule.before or call.rule.expect or call.rule.verify or call.rule.learn or call.run.plan
+
+
 # An undo goes on in a run that is stopped, or has spent its budget.
 CHECKS = (
     Check(_not_stopped, {READ, NEW, RESEND, LEG}),
@@ -58,7 +62,7 @@ CHECKS = (
     Check(plans.tool_allowed, {RESEND, LEG}, lambda call: call.run.plan),
     Check(plans.not_certified, {NEW}, lambda call: call.run.fenced),
     Check(budgets.within_sums, {NEW, UNDO}, lambda call: call.rule.sums),
-    Check(probes.state_is_right, {NEW, UNDO}, lambda call: call.rule.before or call.rule.expect or call.run.plan),
+    Check(probes.state_is_right, {NEW, UNDO}, _reads_first),
     Check(approvals.approved, {NEW, UNDO}, lambda call: call.rule.approval or call.ceiling),
     Check(approvals.approval_still_valid, {RESEND, LEG}),
     Check(elicitation.not_declined, {NEW, RESEND}, lambda call: call.intent.declined),

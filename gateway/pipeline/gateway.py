@@ -366,6 +366,8 @@ class Gateway:
     clock: Clock = system_clock
     metrics: Metrics = field(default_factory=Metrics)
     catalogs: dict[bytes, Catalog] = field(default_factory=dict)
+    lanes: dict[bytes, tuple[asyncio.Future[str], float]] = field(default_factory=dict)
+    """The lane of each MCP session, and until when a call waits for the ledger to give it."""
     writes_in_flight: dict[str, "Feed"] = field(default_factory=dict)
     """The writes that this replica has in flight, by operation."""
     sessions: UpstreamSessions = field(default_factory=UpstreamSessions)

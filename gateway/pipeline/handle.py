@@ -20,7 +20,7 @@ from gateway.features.repeats import rules as repeat_rules
 from gateway.pipeline import mcp_sessions, send
 from gateway.pipeline.answers import Answer, answer_for, send_answer
 from gateway.pipeline.claim import Claimant
-from gateway.pipeline.delivery import Delivery, ToolCall, wait_for_attempt, wait_for_joined
+from gateway.pipeline.delivery import SEND_AGAIN, Delivery, ToolCall, wait_for_attempt, wait_for_joined
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.read import forward_read, forward_unrecorded
 from gateway.pipeline.relay import relay, relay_listing
@@ -56,6 +56,9 @@ async def handle_call(gateway: Gateway, request: Request, client: Client) -> Non
             if claim.sends:  # The attempt belongs to the operation, and outlives the client.
                 feed = send.launch(gateway, call.request, claim)
                 answer = await wait_for_attempt(gateway, delivery, claim, feed, claimant.deadline)
+                if answer is SEND_AGAIN:  # A probe found that it had no effect.
+                    claimant.start_again()
+                    continue
             elif claim.decision.action is not Action.JOIN:  # Replay, refuse, hold or shadow.
                 answer = await answer_for(gateway, call.request, claim)
             elif not (answer := await wait_for_joined(gateway, delivery, claim, claimant.deadline)):

@@ -36,6 +36,21 @@ runs = Table(
     UniqueConstraint("principal", "lane", name="runs_by_lane"),
 )
 
+# The lane of each MCP session. gateway.features.windows.rules.Session explains the columns.
+mcp_sessions = Table(
+    "mcp_sessions",
+    metadata,
+    Column("id", LargeBinary, primary_key=True),
+    Column("principal", Text, nullable=False),
+    Column("program", Text, nullable=False),
+    Column("server", Text, nullable=False),
+    Column("listed", Boolean, nullable=False),
+    Column("lane", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("changed_at", BigInteger, nullable=False),
+    Index("mcp_sessions_by_time", "principal", "changed_at"),
+)
+
 # `ended` is what the probes of the plan's end conditions last found, as JSON.
 plans = Table(
     "plans",
