@@ -145,6 +145,30 @@ async def test_same_click_is_no_loop_while_the_page_changes(agent, upstream):
     assert "blocked" in await fates(agent, ["click", "peek"] * 6)
 
 
+async def confirmed_repeats(agent, times):
+    """The fate of a tool with no rule, called once and then repeated with the token of each refusal."""
+    answers = [await agent.call("pay", run="r")]
+    for _ in range(times):
+        refused = await agent.call("pay", run="r")
+        assert (refused.verdict, fate(refused)) == ("repeat_unconfirmed", "ok")
+        answers.append(await agent.call("onceward_repeat", {"confirm": refused.receipt["confirm"]}, run="r"))
+    return [fate(answer) for answer in answers]
+
+
+async def test_confirmed_repeats_with_new_answers_are_no_loop(agent, upstream):
+    assert (set(await confirmed_repeats(agent, 9)), upstream.count("pay")) == ({"ok"}, 10)
+
+
+async def test_confirmed_repeats_with_the_same_answer_are_a_loop(agent, upstream):
+    upstream.always("pay", saying("the same"))
+    assert (await confirmed_repeats(agent, 5), len(upstream.requests("pay"))) == (LOOPED, 5)
+
+
+async def test_each_of_many_different_repeats_gets_its_token(agent):
+    answers = [await agent.call("pay", {"n": n}, run="r") for n in [*range(7)] * 2]
+    assert {(answer.verdict, fate(answer)) for answer in answers[7:]} == {("repeat_unconfirmed", "ok")}
+
+
 async def test_already_applied_is_no_loop(gateways):
     agent = await gateways.start("pay: {on_repeat: refuse}")
     answers = [await agent.call("pay", run="r") for _ in range(8)]
@@ -230,7 +254,7 @@ async def test_each_mcp_session_can_be_its_own_unnamed_run(gateways, upstream):
 
     assert (first, fate(await agent.call("look", session="two"))) == (LOOPED, "ok")
     assert (await agent.call("pay", session="one")).verdict == "executed"
-    assert (await agent.call("pay", session="two")).verdict == "replayed"
+    assert (await agent.call("pay", session="two")).verdict == "repeat_unconfirmed"
 
 
 async def test_loop_is_counted_across_replicas_and_restarts(agent, gateways):

@@ -110,7 +110,7 @@ def fingerprint(*parts: Json) -> bytes:
     return hashlib.blake2b(jsonvalue.summary(parts), digest_size=_DIGEST_BYTES).digest()
 
 
-_UNCONFIRMED = fingerprint("repeat_unconfirmed")
+_UNCONFIRMED = fingerprint(Cause.REPEAT_UNCONFIRMED.reason)
 
 
 def result_of(response: JsonObject) -> bytes:
@@ -180,8 +180,10 @@ def _is_answer_to(call: CallSummary, seen: CallSummary) -> bool:
 
 
 def _unchanged(latest_first: list[CallSummary]) -> int:
+    """How many calls in a row had the latest result. A refusal that asks to confirm quotes the first call's."""
     latest = latest_first[0].result
-    return next((count for count, seen in enumerate(latest_first) if seen.result != latest), len(latest_first))
+    count = next((count for count, seen in enumerate(latest_first) if seen.result != latest), len(latest_first))
+    return count + (latest == _UNCONFIRMED)
 
 
 def _errors(latest_first: list[tuple[CallSummary, bool]], call: CallSummary) -> list[Loop]:
@@ -226,10 +228,11 @@ def loop_to_block(rule: LoopRule, recent: RecentCalls, call: CallSummary) -> Loo
     return loop if loop and loop.rounds >= rule.block else None
 
 
-def answered(call: CallSummary, response: JsonObject, *, executed: bool) -> CallSummary:
+def answered(call: CallSummary, response: JsonObject, *, executed: bool, errored: bool = False) -> CallSummary:
+    """`errored`: the policy takes the answer for a failure, even if it has no `isError`."""
     if messages.asks_for_input(response) or messages.task_in(response):
         return call
-    if messages.failed(response):
+    if errored or messages.failed(response):
         result, kind = result_of(response) + _wording_of(response), AnswerKind.ERROR
     else:
         result, kind = result_of(response), AnswerKind.EFFECT if executed else AnswerKind.ANSWER
@@ -316,12 +319,14 @@ class LoopWatch:
         if self._limits and self._enforced and not self.exempt:
             self.blocking = loop_to_block(self._limits, recent, self.call)
 
-    def answer(self, now: int, response: JsonObject, refusal: Refusal | None, *, executed: bool) -> None:
+    def answer(
+        self, now: int, response: JsonObject, refusal: Refusal | None, *, executed: bool, errored: bool = False
+    ) -> None:
         self.call = replace(self.call, at=now)
         if refusal and refusal.cause is not Cause.LOOP_OF_READS and not self.exempt:
             self.call = refused(self.call, refusal, self.blocking)
         elif not self.exempt:
-            self.call = answered(self.call, response, executed=executed)
+            self.call = answered(self.call, response, executed=executed, errored=errored)
 
     def verdict(self, recent: RecentCalls, refusal: Refusal | None) -> tuple[str | None, str | None]:
         """The word for the run's record, and the warning for the model."""
