@@ -55,7 +55,7 @@ loops: {{warn: 3, block: 5, unnamed_runs: true}}
 """
 _ENOUGH_SHARED_TOOLS = 5
 _SHORTEST_SECRET = 4
-_GATEWAY_URLS = tuple(f"http://{host}:{LISTEN.partition(':')[2]}/" for host in ("127.0.0.1", "localhost"))
+GATEWAY_URLS = tuple(f"http://{host}:{LISTEN.partition(':')[2]}/" for host in ("127.0.0.1", "localhost"))
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,9 @@ class SurveyedServer:
     """The last lines of a failed server. They are shown and never written, since they may hold a secret."""
 
 
-def config_text(surveyed: Iterable[SurveyedServer], variables: Mapping[str, Variable]) -> str:
-    lines = [_HEAD]
+def config_text(surveyed: Iterable[SurveyedServer], variables: Mapping[str, Variable], place: str = "") -> str:
+    """`place` stands in for the `listen` line, in the file of a gateway that `connect` starts."""
+    lines = [_HEAD.replace(f"listen: {LISTEN}", place) if place else _HEAD]
     if variables:
         lines += ["# Set these in the gateway's environment:"]
         lines += [*(_comment(f"  {name}: {variable.meaning}") for name, variable in variables.items()), ""]
@@ -95,6 +96,8 @@ def _server_lines(server: ServerEntry) -> Iterator[str]:
             yield f"    {name}: [{', '.join(map(scalar, value))}]"
         elif isinstance(value, str):
             yield f"    {name}: {scalar(value)}"
+        elif value is True:
+            yield f"    {name}: true"
         elif value:
             yield f"    {name}:"
             yield from (f"      {scalar(key)}: {scalar(item)}" for key, item in value.items())
@@ -184,7 +187,7 @@ def _load_server(
     server: ServerEntry, variables: Mapping[str, Variable], outer: Mapping[str, str]
 ) -> UpstreamConfig | str:
     """The server as the gateway would load it, or which variable is still unset. Raises ValueError if it is invalid."""
-    if server.settings.get("url", "").startswith(_GATEWAY_URLS):
+    if server.settings.get("url", "").startswith(GATEWAY_URLS):
         raise ValueError("its URL is the gateway's own")
     known = {name: variable.value for name, variable in variables.items() if variable.value is not None}
     environment = {**outer, **known}
