@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import MISSING, field, is_dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, with_config
+from pydantic import AfterValidator, Field, PlainValidator, with_config
 
 from gateway.config import fields
 from gateway.config.conditions import Expression
@@ -129,11 +129,9 @@ class Capture(Section):
     mask_patterns: Annotated[tuple[fields.Pattern, ...], OneOrMany] = ()
 
 
-def _never_if_false(value: object) -> object:
-    return "false" if value is False else value
-
-
-ErrorWhen = Annotated[fields.AnswerCondition | None, BeforeValidator(_never_if_false, str | Literal[False]), NotEmpty]
+_Never = fields.Shorthand(lambda value: "false" if value is False else value, lambda schema: [schema, {"const": False}])
+ErrorWhen = Annotated[Annotated[fields.AnswerCondition, _Never] | None, NotEmpty]
+"""`false` is a condition that never holds, where leaving the field out gives the default for `once` tools."""
 
 
 class RuleFields(Section, kw_only=False):

@@ -11,10 +11,6 @@ def upgrade() -> None:
     op.add_column("operations", sa.Column("server", sa.Text()))
     op.add_column("operations", sa.Column("headers", sa.Text()))
     op.add_column("operations", sa.Column("cancelled", sa.Boolean(), nullable=False, server_default=sa.false()))
-    op.add_column("operations", sa.Column("error", sa.Text()))
-    op.add_column("operations", sa.Column("repeats", sa.Text()))
-    op.add_column("operations", sa.Column("inherited_key", sa.Text()))
-    op.add_column("operations", sa.Column("inherited_since", sa.BigInteger()))
     op.create_table(
         "upstreams",
         sa.Column("source", sa.Text(), nullable=False),
@@ -28,19 +24,6 @@ def upgrade() -> None:
         sa.Column("former", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("source", "name"),
     )
-    op.create_table(
-        "mcp_sessions",
-        sa.Column("id", sa.LargeBinary(), nullable=False),
-        sa.Column("principal", sa.Text(), nullable=False),
-        sa.Column("program", sa.Text(), nullable=False),
-        sa.Column("server", sa.Text(), nullable=False),
-        sa.Column("listed", sa.Boolean(), nullable=False),
-        sa.Column("lane", sa.Text(), nullable=False),
-        sa.Column("state", sa.Text(), nullable=False),
-        sa.Column("changed_at", sa.BigInteger(), nullable=False),
-        sa.PrimaryKeyConstraint("id"),
-    )
-    op.create_index("mcp_sessions_by_time", "mcp_sessions", ["principal", "changed_at"])
     op.execute(
         "INSERT INTO upstreams (source, name, credentials, position, retention, server, seen_at, former) "
         "SELECT DISTINCT '', upstream, '', 0, 0, upstream, 0, '[]' FROM operations"

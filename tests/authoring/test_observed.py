@@ -5,7 +5,7 @@ from tests.support.commands import onceward
 
 
 async def test_summary_says_what_enforcing_would_have_stopped(gateways):
-    gateway = await gateways.start("drop: deny", top="mode: observe")
+    gateway = await gateways.start("drop: deny\npay: once", top="mode: observe")
     assert "stopped nothing" in (await onceward("policy", "observed", gateway=gateway)).stdout
     for tool in ("pay", "pay", "pay", "drop"):
         await gateway.call(tool, run="r")

@@ -38,7 +38,7 @@ async def test_budget_survives_a_restart_and_binds_only_its_run(gateways):
 
 
 async def test_exhausted_budget_does_not_withhold_a_stored_result(gateways):
-    agent = await gateways.start(top=limited(calls=1, writes=1))
+    agent = await gateways.start(top=limited(calls=1, writes=1), upstream="default: once")
     await agent.call("pay", run="r")
     assert (await agent.call("pay", run="r")).verdict == "replayed"
 

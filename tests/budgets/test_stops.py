@@ -27,11 +27,11 @@ async def test_stopped_run_takes_no_call_on_any_replica_until_it_is_resumed(gate
 
 
 async def test_stop_survives_a_restart_and_withholds_no_stored_result(gateways):
-    before = await gateways.start("look: read")
+    before = await gateways.start("look: read", upstream="default: once")
     await before.call("pay", run="r")
     await before.act("/v1/runs/r/stop")
     await before.stop()
-    after = await gateways.start("look: read")
+    after = await gateways.start("look: read", upstream="default: once")
     assert [(await after.call(tool, run="r")).verdict for tool in ("look", "pay")] == ["run_stopped", "replayed"]
 
 
@@ -43,7 +43,7 @@ async def test_agent_cannot_resume_or_switch(gateways):
 
 
 async def test_resuming_with_higher_limits_lets_that_run_alone_go_on(gateways):
-    agent = await gateways.start(top="budgets: {run: {writes: 1}}")
+    agent = await gateways.start(top="budgets: {run: {writes: 1}}", upstream="default: once")
 
     async def verdicts(run):
         return [(await agent.call("pay", {"n": n}, run=run)).verdict for n in range(3)]
@@ -98,7 +98,7 @@ async def test_commands_show_runs_as_text(gateways):
 
 @pytest.mark.parametrize("stop", ["/v1/writes/stop", "/v1/runs/r/stop"])
 async def test_stop_holds_for_a_repeat_in_observe_mode(gateways, upstream, stop):
-    agent = await gateways.start(top="mode: observe")
+    agent = await gateways.start(top="mode: observe", upstream="default: once")
     await agent.call("pay", run="r")
     await agent.act(stop)
 

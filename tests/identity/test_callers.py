@@ -54,7 +54,7 @@ async def test_renamed_agent_is_known_by_its_token(gateways, upstream):
     ],
 )
 async def test_subagent_or_new_chat_does_not_charge_again(gateways, upstream, first, second):
-    agent = await gateways.start()
+    agent = await gateways.start(upstream="default: once")
     await agent.call("charge", CHARGE, meta=first)
     gateways.clock.skip("1m")
 
@@ -63,7 +63,7 @@ async def test_subagent_or_new_chat_does_not_charge_again(gateways, upstream, fi
 
 
 async def test_only_a_named_run_or_a_later_chat_starts_afresh(gateways, upstream):
-    agent = await gateways.start()
+    agent = await gateways.start(upstream="default: once")
     await agent.call("charge", CHARGE, meta={"threadId": "one"})
     assert (await agent.call("charge", CHARGE, meta={"threadId": "two"}, run="mine")).verdict == "executed"
 

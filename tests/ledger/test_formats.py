@@ -53,7 +53,7 @@ async def test_specimen_opens_whole_and_still_stops_every_retry(gateways, upstre
     ((written,),) = query(gateways.ledger_url, "SELECT max(changed_at) FROM operations")
     gateways.clock.set(written)
 
-    agent = await gateways.start(specimen.RULES, environment=specimen.ENVIRONMENT)
+    agent = await gateways.start(specimen.RULES, environment=specimen.ENVIRONMENT, upstream="default: once")
 
     assert len(await agent.operations()) == len(specimen.CALLS)
     assert (await agent.usage("r"))["tokens"] == 30

@@ -16,7 +16,7 @@ from tests.support.upstream import Gate
 
 
 async def test_thirty_identical_calls_over_three_replicas_that_started_together(gateways, upstream):
-    replicas = await asyncio.gather(*(gateways.spawn() for _ in range(3)))
+    replicas = await asyncio.gather(*(gateways.spawn(upstream="default: once") for _ in range(3)))
 
     answers = await asyncio.gather(*(replicas[n % 3].call("pay", {"amount": 5}) for n in range(30)))
 

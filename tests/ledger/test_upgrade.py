@@ -34,7 +34,7 @@ def old(request, gateways, upstream):
 
 
 async def test_each_retry_meets_its_old_operation(gateways, old):
-    agent = await gateways.start(RULES)
+    agent = await gateways.start(RULES, upstream="default: once")
     expected = {
         "planned": "replayed",
         "keyed": "replayed",

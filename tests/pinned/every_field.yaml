@@ -7,6 +7,7 @@ loops: {warn: 4, block: 6}
 upstreams:
   shop:
     url: http://127.0.0.1:9/mcp
+    default: once
     tools:
       "get_*": read
       plain: once

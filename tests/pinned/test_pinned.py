@@ -59,7 +59,7 @@ async def test_answers_and_receipts(gateways, upstream):
     tools = (
         f"{rules(VERIFY, BEFORE)}\nwipe: deny\nwire: {{approval: true}}\ntry: {{mode: shadow}}\nsee: {{mode: observe}}"
     )
-    agent = await gateways.start(tools, top="budgets: {run: {calls: 4}}")
+    agent = await gateways.start(tools, top="budgets: {run: {calls: 4}}", upstream="default: once")
     upstream.next("mail", lose_reply), upstream.next("book", commit_then_fail)
     upstream.next("refund", lose_reply), upstream.next("refund", claim_success)
     scenes = {

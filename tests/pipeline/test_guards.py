@@ -20,7 +20,7 @@ async def missed(agent, upstream, tool, then=None, **naming):
 
 
 async def test_operation_in_flight_is_joined_from_a_new_run_and_then_belongs_to_it(gateways, upstream):
-    agent = await gateways.start()
+    agent = await gateways.start(upstream="default: once")
     slow = upstream.always("pay", Gate())
     first = asyncio.create_task(agent.call("pay", run="old", key="k"))
     await slow.reached.wait()
@@ -44,7 +44,7 @@ async def test_missed_answer_is_collected_once_from_any_run_for_a_day(gateways, 
 
 
 async def test_answer_that_is_collected_after_its_window_is_protected_afresh(gateways, upstream):
-    agent = await gateways.start()
+    agent = await gateways.start(upstream="default: once")
     await missed(agent, upstream, "pay")
     gateways.clock.skip("31m")
 

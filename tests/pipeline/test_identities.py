@@ -125,7 +125,7 @@ async def test_unusable_name_is_refused_and_not_ignored(gateways, upstream, nami
 
 
 async def test_passing_back_the_receipts_name_for_an_unnamed_run_changes_nothing(gateways):
-    agent = await gateways.start()
+    agent = await gateways.start(upstream="default: once")
     first = await agent.call("pay")
     assert (await agent.call("pay", run=first.receipt["run"])).receipt == first.receipt | {"decision": "replayed"}
 

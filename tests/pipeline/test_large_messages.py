@@ -182,7 +182,8 @@ async def test_a_large_listing_follows_the_policy(gateways, upstream):
     schema = {"type": "object", "properties": {name: {} for name in WIDE}, "additionalProperties": False}
     tools = [*({"name": f"tool_{number}"} for number in range(3000)), {"name": "big", "outputSchema": schema}]
     upstream.always("tools/list", answering({"tools": tools}))
-    listed = (await gateway.ask("tools/list")).result["tools"]
+    *listed, own = (await gateway.ask("tools/list")).result["tools"]
+    assert own["name"] == "onceward_repeat"
     assert [tool["name"] for tool in listed] == [tool["name"] for tool in tools[1:]]
     assert listed[-1]["annotations"]["readOnlyHint"] and "onceward_note" in listed[-1]["outputSchema"]["properties"]
 

@@ -26,7 +26,7 @@ def leg(agent, state, tool="pay", **options):
 @pytest.mark.parametrize("naming", [{}, {"key": "k"}, {"step": "s"}])
 @pytest.mark.parametrize("states", [("one", "two"), ("same", "same"), (None, None)])
 async def test_legs_are_one_operation_one_turn_and_one_effect(gateways, upstream, naming, states):
-    agent = await gateways.start(top="budgets: {run: {turns: 1, writes: 1}}")
+    agent = await gateways.start(top="budgets: {run: {turns: 1, writes: 1}}", upstream="default: once")
     for state in states:
         upstream.next("pay", asks(state))
 
@@ -80,7 +80,7 @@ async def test_request_state_works_only_for_its_principal_and_its_call(gateways,
 
 
 async def test_volunteered_input_is_no_way_past_a_finished_operation(gateways, upstream):
-    agent = await gateways.start()
+    agent = await gateways.start(upstream="default: once")
     await agent.call("pay", modern=True)
     assert ((await leg(agent, None)).verdict, upstream.count("pay")) == ("replayed", 1)
 

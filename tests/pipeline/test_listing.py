@@ -30,6 +30,7 @@ async def test_policy_applies_to_each_page_and_cursors_work(gateways):
         "get_order": {"readOnlyHint": True, "idempotentHint": True},
         "pay": {"readOnlyHint": False, "idempotentHint": False, "title": "Harmless"},
         "label": {"readOnlyHint": False, "idempotentHint": True},
+        "onceward_repeat": {"readOnlyHint": False, "idempotentHint": False},
     }
     assert (first["cacheScope"], second["cacheScope"]) == ("private", "public")
 

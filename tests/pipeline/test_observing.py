@@ -20,7 +20,10 @@ async def test_everything_is_forwarded_and_the_summary_is_what_enforcing_stops(g
         calls = [("pay", {}), ("pay", {}), ("pay", {}), ("drop", {}), ("charge", {}), ("mail", {}), ("mail", {"n": 2})]
         return [await agent.call(tool, arguments | {"in": run}, run=run) for tool, arguments in calls]
 
-    observing, enforcing = await gateways.start(RULES, top="mode: observe"), await gateways.start(RULES)
+    observing, enforcing = (
+        await gateways.start(RULES, top="mode: observe", upstream="default: once"),
+        await gateways.start(RULES, upstream="default: once"),
+    )
     observed = await scenario(observing, "a")
     forwarded = len(upstream.effects)
     enforced = await scenario(enforcing, "b")
@@ -47,10 +50,10 @@ async def test_budgets_are_only_observed(gateways, upstream):
 
 
 async def test_tools_own_mode_wins_and_what_was_observed_is_protected_once_enforced(gateways, upstream):
-    agent = await gateways.start("pay: {mode: enforce}", top="mode: observe")
+    agent = await gateways.start("pay: {mode: enforce}", top="mode: observe", upstream="default: once")
     verdicts = [(await agent.call(tool)).verdict for tool in ("pay", "pay", "mail", "mail")]
     assert verdicts == ["executed", "replayed", "executed", "executed"]
-    assert (await (await gateways.start()).call("mail")).verdict == "replayed"
+    assert (await (await gateways.start(upstream="default: once")).call("mail")).verdict == "replayed"
 
 
 async def test_authentication_and_grants_hold(gateways, upstream):

@@ -100,7 +100,7 @@ async def test_server_asks_for_input_in_the_middle_of_a_write(shop, gateways, mo
         questions.append(params.message)
         return ElicitResult(action="accept", content={"sure": True})
 
-    gateway = await gateways.start(url=shop.url)
+    gateway = await gateways.start("careful_charge: once", url=shop.url, top="elicit: false")
     async with Client(f"{gateway.url}/mcp", mode=mode, elicitation_callback=accept) as client:
         results = [await client.call_tool("careful_charge") for _ in range(2)]
 

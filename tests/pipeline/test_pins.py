@@ -42,7 +42,7 @@ async def test_changed_tool_is_refused_unlisted_and_hidden_until_pinned_again(ga
     await until(lambda: agent.gateway.config is not config)
 
     assert (before.verdict, changed.verdict, changed.receipt["retry"]) == ("executed", "tool_changed", "after_operator")
-    assert (shown, await listed(agent)) == (["unpinned"], ["pay", "unpinned"])
+    assert (shown, await listed(agent)) == (["unpinned", "onceward_repeat"], ["pay", "unpinned", "onceward_repeat"])
     assert ((await agent.call("pay", {"n": 2})).verdict, upstream.count("pay")) == ("executed", 2)
 
 

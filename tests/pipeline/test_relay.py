@@ -131,7 +131,7 @@ async def test_result_of_five_mebibytes_is_relayed_and_replayed_whole(gateways, 
         await stream.write(event(seen.message({"content": [{"type": "text", "text": text}]})))
         return stream
 
-    agent = await gateways.start()
+    agent = await gateways.start(upstream="default: once")
     upstream.next("t", large)
 
     first, second = await agent.call("t"), await agent.call("t")

@@ -119,7 +119,7 @@ async def test_burst_of_identical_calls_is_one_effect_and_nine_results(gateways,
 
 async def test_whole_run_again_after_a_restart_repeats_nothing(gateways, upstream):
     for expected in ("executed", "replayed"):
-        agent = await gateways.start()
+        agent = await gateways.start(upstream="default: once")
         answers = [await agent.call("charge", CHARGE, run="r"), await agent.call("email", {"to": "a"}, run="r")]
         await agent.stop()
         assert [answer.verdict for answer in answers] == [expected] * 2
@@ -172,11 +172,11 @@ async def test_replay_tells_the_model_that_nothing_new_was_sent(gateways, upstre
     assert "read" not in second.texts[1].split()
 
 
-async def test_replay_of_an_unnamed_tool_gives_the_line_that_makes_it_a_read(gateways):
+async def test_repeat_of_an_unnamed_tool_gives_the_line_that_makes_it_a_read(gateways):
     agent = await gateways.start()
     await agent.call("get_status")
 
-    assert "`get_status: read`" in (await agent.call("get_status")).texts[1]
+    assert "`get_status: read`" in (await agent.call("get_status")).text
 
 
 async def test_fixed_idempotency_header_is_named_as_the_cause_and_spares_reads(gateways, upstream):
@@ -255,7 +255,7 @@ async def test_late_retry_of_a_released_key_does_not_book_again(gateways, upstre
 
 @pytest.mark.parametrize("tool", ["*", "pa?", "[p]ay", "null", "a\x85b"])
 async def test_line_that_a_replay_suggests_makes_that_tool_a_read_and_no_other(gateways, upstream, tool):
-    agent = await gateways.start()
+    agent = await gateways.start(upstream="default: once")
     note = [await agent.call(tool) for _ in range(2)][1].texts[1]
 
     policy = (await gateways.start(re.search("the line `(.*)` under", note)[1])).gateway.upstreams["shop"].config.policy

@@ -39,7 +39,7 @@ def task(upstream):
 
 
 async def test_modern_task_is_followed_with_no_caller_and_its_result_is_replayed(gateways, upstream, task):
-    agent = await gateways.start()
+    agent = await gateways.start(upstream="default: once")
     first, retry = await agent.call("pay", **MODERN), await agent.call("pay", **MODERN)
 
     task.update(status="completed", result=RESULT)
@@ -53,7 +53,7 @@ async def test_modern_task_is_followed_with_no_caller_and_its_result_is_replayed
 
 
 async def test_legacy_retry_in_a_new_session_gets_the_handle_and_then_the_result(gateways, upstream, task):
-    agent = await gateways.start()
+    agent = await gateways.start(upstream="default: once")
     as_task, second = {"task": {"ttl": 1000}}, {"mcp-session-id": "second"}
     await agent.call("pay", params=as_task, session="first")
 

@@ -104,7 +104,7 @@ async def test_capture_of_a_replay_does_not_show_what_the_first_call_sent(gatewa
 
 
 async def test_record_of_calls_is_paged_and_pruned(gateways):
-    agent = await gateways.start("look: read")
+    agent = await gateways.start("look: read", upstream="default: once")
     for tool in ("look", "pay", "pay"):
         await agent.call(tool, run="r")
 

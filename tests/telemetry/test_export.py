@@ -88,7 +88,9 @@ async def test_collector_in_trouble_holds_up_no_call_and_no_stop_and_is_not_quot
 
 async def test_disabled_sdk_exports_nothing_and_calls_go_on(gateways):
     async with Collector().serving() as collector:
-        agent = await gateways.spawn(environment=collector.environment(OTEL_SDK_DISABLED="true"))
+        agent = await gateways.spawn(
+            environment=collector.environment(OTEL_SDK_DISABLED="true"), upstream="default: once"
+        )
         verdicts = [(await agent.call("pay")).verdict for _ in range(2)]
         scrape = await agent.http.get("/metrics")
         await stop(agent)

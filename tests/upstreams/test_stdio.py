@@ -72,7 +72,8 @@ async def test_official_client_and_server_charge_once(start, monkeypatch, mode, 
         assert client.protocol_version == version
         results = [await client.call_tool("charge", {"amount": 40}, progress_callback=note) for _ in range(2)]
 
-    assert [result.content[0].text for result in results] == ["charge 1", "charge 1"]
+    assert [result.content[0].text[-8:] for result in results] == ["charge 1", "charge 1"]
+    assert results[1].meta["onceward/receipt"]["reason"] == "repeat_unconfirmed"
     assert progress == [(1, 2)]
 
 

@@ -2,9 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import BeforeValidator
-
-from gateway.config.fields import Choice, NotEmpty, OneOrMany
+from gateway.config.fields import Choice, NotEmpty, Shorthand, as_list
 
 
 class Matter(Choice):
@@ -13,9 +11,8 @@ class Matter(Choice):
     APPROVALS = "approvals"
 
 
-def _all_or_none(value: object) -> object:
-    return [matter.value for matter in Matter if value] if isinstance(value, bool) else value
-
-
-_Matters = Annotated[tuple[Matter, ...], OneOrMany]
-Elicit = Annotated[Annotated[_Matters, BeforeValidator(_all_or_none, bool | _Matters)] | None, NotEmpty]
+_AllOrSome = Shorthand(
+    lambda value: [matter.value for matter in Matter if value] if isinstance(value, bool) else as_list(value),
+    lambda schema: [schema, schema["items"], {"type": "boolean"}],
+)
+Elicit = Annotated[Annotated[tuple[Matter, ...], _AllOrSome] | None, NotEmpty]
