@@ -27,7 +27,7 @@ def init(
         list[str] | None, typer.Argument(metavar="[URL | -- COMMAND...]", help="One MCP server.", show_default=False)
     ] = None,
     source: Annotated[
-        Path | None, typer.Option("--from", metavar="FILE", help="A client's JSON config: take all of its servers.")
+        Path | None, typer.Option("--from", metavar="FILE", help="A client's config: take all of its servers.")
     ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")] = USUAL_FILE,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="What to call the one server.")] = None,
@@ -72,7 +72,7 @@ def init(
     if json:
         print(json_text(summary))
     else:
-        _print_summary(summary, {item.server.name: item.drafts for item in draft.surveyed})
+        _print_summary(summary, {item.server.name: item.drafts for item in draft.surveyed}, client.takes_urls)
 
 
 def _single_server(words: list[str], name: str | None, headers: list[str], variables: list[str]) -> "ClientConfig":
@@ -86,7 +86,7 @@ def _single_server(words: list[str], name: str | None, headers: list[str], varia
         return ClientConfig({name or "server": entry}, Path.cwd())
     if re.fullmatch(r"[\w.-]+:[0-9]+(/.*)?", words[0]):
         fail("a URL starts with http:// or https://")
-    if len(words) == 1 and words[0].endswith(".json"):
+    if len(words) == 1 and words[0].endswith((".json", ".jsonc", ".toml")):
         fail(f"to read a client's config, write --from {words[0]}")
     if headers:
         fail("--header goes with a URL (for a command, use --env)")
@@ -149,8 +149,8 @@ def _first_few(tools: list[str]) -> str:
     return shown if len(tools) <= _SHOWN else f"{shown} and {len(tools) - _SHOWN} more"
 
 
-def _print_summary(summary: dict[str, Any], drafts: "DraftsByUpstream") -> None:
-    import json
+def _print_summary(summary: dict[str, Any], drafts: "DraftsByUpstream", takes_urls: bool) -> None:
+    from gateway.tools.authoring.client_config import entries_text
 
     file, upstreams = summary["file"], summary["upstreams"]
     print(visible(f"Wrote {file}."), end="\n\n")
@@ -185,8 +185,11 @@ def _print_summary(summary: dict[str, Any], drafts: "DraftsByUpstream") -> None:
         )
     option = "" if file == str(USUAL_FILE) else f" -c {shlex.quote(file)}"
     print(f"\nStart the gateway:\n\n  onceward serve{visible(option)}")
-    print("\nThen put these entries in your client's config, in place of the old ones:\n")
-    print(json.dumps(summary["client_config"], indent=2))
+    if takes_urls:
+        print("\nThen put these entries in your client's config, in place of the old ones:\n")
+        print(entries_text(summary["client_config"]))
+    else:
+        print("\nThis client's file takes no URL. To protect its servers, run `onceward install`.")
     if any(drafts.values()):
         print(f"\nCheck these drafts. Each has its reason in {visible(file)}:\n")
         print_drafts(drafts)
