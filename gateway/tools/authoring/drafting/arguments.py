@@ -5,9 +5,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
-from gateway.tools.authoring.drafting.vocabulary import words_of
+from gateway.tools.authoring.drafting.vocabulary import word_set, words_of
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+_CEL_WORDS = word_set("""
+    true false null in as break const continue else for function if import let loop package namespace return var void
+    while
+""")
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,11 @@ class Argument:
     def can_be_named(self) -> bool:
         """Whether its name is safe to write into a condition or a comment."""
         return bool(_IDENTIFIER.fullmatch(self.name))
+
+    @property
+    def is_field(self) -> bool:
+        """Whether a condition can spell it `args.NAME`."""
+        return self.can_be_named and self.name.isidentifier() and self.name not in _CEL_WORDS
 
 
 class Arguments:

@@ -4,29 +4,40 @@ import re
 from dataclasses import dataclass
 
 from gateway.tools.authoring.drafting import vocabulary
-from gateway.tools.authoring.drafting.vocabulary import WRITE_VERBS, Kind, is_plain_write_verb, is_read_verb, words_of
+from gateway.tools.authoring.drafting.vocabulary import (
+    WRITE_VERBS,
+    Kind,
+    is_plain_write_verb,
+    is_read_verb,
+    word_set,
+    words_of,
+)
 
 _LONGEST = 4000
 _SENTENCE_END = re.compile(r"[.!?;:](?:\s|$)|[\n。！？；]| [-–—] ")  # noqa: RUF001
 # What follows these is about arguments and answers, not about what the tool does.
 _REFERENCE_PART = re.compile(r"\n\s*(args|arguments|parameters|params|examples?|returns|usage)\s*:", re.IGNORECASE)
 _ASIDE = re.compile(r"\A\s*(\[[^\]\n]*\]|\([^)\n]*\)|<\w+>)|`[^`\n]*`|\b\w+_\w+")
-_PREAMBLE = frozenset(
+_COMMA_BEFORE_A_VERB = re.compile(r"\A\s*(\w+, )+|, (?=\w+ (a|an|the|it|them)\b)")
+_PREAMBLE = word_set(
     "this the a an tool function endpoint method use used it is to for that which can will allows lets you "
-    "quickly automatically simply also".split()
+    "quickly automatically simply also"
 )
-_BEFORE_AN_OBJECT = frozenset("a an the it them your their each every all new one any this that".split())
-_BEFORE_A_VERB = frozenset("and or then also will it tool call automatically permanently immediately but".split())
-_NEGATIONS = frozenset("not never no without doesn don won cannot nor instead before after if when use".split())
+_BEFORE_AN_OBJECT = word_set("a an the it them your their each every all new one any this that")
+_BEFORE_A_VERB = word_set("and or then also will it tool call automatically permanently immediately but")
+_NEGATIONS = word_set("not never no without doesn don won cannot nor instead before after if when use")
 _WARNINGS = re.compile(
-    r"(?<!no )(?<!non-)(?<!not )(?<!without )\b(side.effects?|irreversibl[ey]|destructive|write operation)"
+    r"(?<!no )(?<!non-)(?<!not )(?<!without )\b(side.effects?|irreversibl[ey]|write operation)"
+    r"|(\(|\bis (an? )?)destructive|destructive:"
     r"|cannot be undone|not idempotent|non-idempotent|(is|are|be|gets?) (charged|billed|debited|consumed)",
     re.IGNORECASE,
 )
 # These say that a tool reads only when they open its description.
-_ANSWERING = frozenset("return provide give indicate tell display obtain look access load output".split())
+_ANSWERING = word_set("return provide give indicate tell display obtain look monitor watch")
 # Descriptions of reads use these as freely as others do.
-_VAGUE = _ANSWERING | vocabulary.LIGHT_VERBS | frozenset("manage handle use report take process scan test".split())
+_VAGUE = _ANSWERING | vocabulary.LIGHT_VERBS | word_set("manage handle use report take process test raise accept")
+_COUNTING = word_set("increment decrement increase decrease insert generate trigger toggle rotate")
+_OUTWARD = word_set("send email notify pay charge refund bill append")
 _OPENING_WORDS = 6
 
 
@@ -42,16 +53,22 @@ class Description:
     warns: bool
 
     @property
+    def sends(self) -> bool:
+        return not _OUTWARD.isdisjoint(self.writes)
+
+    @property
+    def runs_statements(self) -> bool:
+        return self.verb in vocabulary.LIGHT_VERBS and not self.words.isdisjoint(("sql", "cypher", "graphql"))
+
+    @property
     def adds(self) -> bool:
         return self.warns or any(WRITE_VERBS[verb] is Kind.ADDS or verb in _COUNTING for verb in self.writes)
-
-
-_COUNTING = frozenset("increment decrement increase decrease insert generate trigger toggle rotate".split())
 
 
 def read_description(text: str) -> Description:
     text = text[:_LONGEST]
     prose = _ASIDE.sub(" ", _REFERENCE_PART.split(text.strip())[0])
+    prose = _COMMA_BEFORE_A_VERB.sub(lambda found: found[0].replace(",", " and"), prose)
     sentences = [words for part in _SENTENCE_END.split(prose) if (words := words_of(part))]
     if len(sentences) > 1 and _is_a_heading(sentences[0]):
         sentences[:2] = [sentences[1], sentences[0]]
@@ -94,7 +111,7 @@ def _opens_as_a_read(opening: list[str], verb: str | None) -> bool:
     for word in opening[:_OPENING_WORDS]:
         if is_read_verb(_base(word)) or word in vocabulary.READ_NOUNS:
             return True
-        if _base(word) in WRITE_VERBS:
+        if word == "and" or _base(word) in WRITE_VERBS or vocabulary.looks_like_a_verb(word.removesuffix("s")):
             break
     return False
 

@@ -8,8 +8,17 @@ from gateway.config.yaml_text import scalar
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.text import escaped
+from gateway.tools.authoring.drafting.vocabulary import Kind
 
 _LONGEST_KEY = 1000
+CONFIRMED: JsonObject = {"effect": "once", "on_repeat": "confirm"}
+FIELDS: dict[Kind, JsonObject] = {
+    Kind.READS: {"effect": "read"},
+    Kind.SETS: {"effect": "idempotent"},
+    Kind.RUNS: {"effect": "repeatable"},
+    Kind.WRITES: CONFIRMED,
+    Kind.ADDS: {"effect": "once"},
+}
 OUTCOMES = {
     "no rule": "needs the model's confirmation",
     "repeatable": "is sent, whatever it does",
@@ -31,6 +40,9 @@ class Draft:
     @property
     def effect(self) -> Effect:
         return Effect(self.fields["effect"])
+
+    def adding(self, remark: str = "", /, **fields: Json) -> "Draft":
+        return Draft(self.fields | fields, f"{self.reason}; {remark}" if remark else self.reason)
 
 
 def label_of(draft: Draft | None) -> str:

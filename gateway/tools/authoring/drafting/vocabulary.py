@@ -17,49 +17,55 @@ class Kind(IntEnum):
     ADDS = 4
 
 
-def _set(text: str) -> frozenset[str]:
+def word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # Verbs that only read. The second set's are nouns too, so they may be what another verb acts on: `archive_list`.
-READ_VERBS = _set("""
+READ_VERBS = word_set("""
     get fetch read retrieve describe show find lookup inspect explain analyze analyse summarize summarise calculate
     compute compare parse extract validate detect identify classify recommend suggest predict explore browse discover
-    enumerate examine determine translate transcribe recognize geocode encode decode tokenize visualize simulate recall
-    locate peek grep ls cat whoami wait sleep await think subtract multiply divide solve simplify differentiate
+    enumerate examine determine translate transcribe recognize geocode encode decode tokenize visualize
+    diagnose assess investigate introspect decompile disassemble autocomplete pwd observe hget hgetall lrange smembers
+    locate peek grep ls cat whoami wait sleep await think subtract multiply divide simplify differentiate
     obtener obtiene buscar busca listar consultar consulta mostrar muestra leer obter obtem calcular calcula
     obtenir obtient recuperer recupere chercher rechercher recherche lister lire afficher affiche
     abrufen suchen sucht lesen liest anzeigen zeigt liefert auflisten
     получить получает найти поиск показать возвращает
 """)
-READ_VERBS_AND_NOUNS = _set("""
+READ_VERBS_AND_NOUNS = word_set("""
     list search query view check count preview diff estimate forecast screenshot scrape poll ping tail stat glob sum
-    match aggregate measure
+    match aggregate measure scan audit research crawl trace
 """)
-READ_NOUNS = _set("""
+READ_NOUNS = word_set("""
     info information status details detail stats statistics summary overview history metadata schema tree logs help
     docs documentation readme changelog version versions health metrics usage analysis analytics insights trends
     trending ranking rankings news headlines weather directions distance distances matrix elevation price prices
     balance balances quote quotes time date exists similarity detection prompt instructions guide examples explorer
     inspector analyzer viewer finder calculator validator checker reader progress output results orderbook blame
     definition references diagnostics dependencies capabilities availability coordinates recommendations
+    healthcheck dryrun reputation sentiment
 """)
 # A name that starts like this asks a question.
-QUESTIONS = _set("is has can what which who when where why how current latest recent top nearby")
+QUESTIONS = word_set("is has can what which who when where why how current latest recent top nearby my")
 # Verbs that only read when they have one of these objects. With another, they write or are in doubt.
-PICTURES = _set("chart graph diagram plot map mindmap cloud visualization mermaid qrcode")
-_FORMATS = _set("time timezone date timestamp unit units temperature color colour text markdown json yaml html csv")
+PICTURES = word_set("chart graph diagram plot map mindmap cloud visualization mermaid qrcode")
+_FORMATS = word_set("time timezone date timestamp unit units temperature color colour text markdown json yaml html csv")
 READS_WITH = {
-    "generate": PICTURES - {"cloud"} | _set("wordcloud uuid random hash sql"),
+    "generate": PICTURES - {"cloud"} | word_set("wordcloud uuid random hash sql"),
     "render": PICTURES | _FORMATS,
-    "convert": _FORMATS | _set("coordinates base64"),
-    "format": _set("json date time sql"),
-    "resolve": _set("id name library domain dns host hostname path url symbol address handle"),
-    "test": _set("connection connectivity regex"),
-    "take": _set("screenshot"),
-    "capture": _set("screenshot screen"),
-    "build": _set("context"),
-    "ask": _set("docs documentation"),
+    "convert": _FORMATS | word_set("coordinates base64"),
+    "format": word_set("json date time sql"),
+    "resolve": word_set("id name library domain dns host hostname path url symbol address handle"),
+    "test": word_set("connection connectivity regex"),
+    "take": word_set("screenshot"),
+    "capture": word_set("screenshot screen"),
+    "build": word_set("context"),
+    "ask": word_set("docs documentation wiki ai llm model gpt chatgpt openai claude gemini perplexity deepseek"),
+    "verify": word_set("signature checksum hash syntax proof"),
+    "solve": word_set("equation equations system math"),
+    "recall": word_set("memory memories context"),
+    "print": word_set("env environment"),
 }
 
 _WRITE_VERBS = {
@@ -84,8 +90,10 @@ _WRITE_VERBS = {
         dequeue acquire allocate take make new play skip checkout checkin setup fix repair prune truncate flush wipe
         trash cleanup clean log record report track capture remember memorize forget react like vote upvote rate flag
         review reschedule forward share void split swap exchange return stake unstake burn bridge lend borrow repay
-        print draw fill type insert test ask raise file scan suspend promote transition reassign populate reindex
-        mutate alter bump settle hold give use spend consolidate
+        print draw fill type insert test ask raise file suspend promote transition reassign populate reindex
+        mutate alter bump settle hold give use spend consolidate load seed end exit enter answer mkdir rm mv cp touch
+        arrange initialize optimize annotate recreate prepare control compose speak say respond alert contact solve
+        recall train simulate deduct
         actualizar actualiza modificar eliminar elimina borrar guardar guarda atualizar excluir salvar ejecutar
         modifier supprimer supprime enregistrer loschen loscht speichern speichert andern aktualisieren
         удалить удаляет обновить обновляет сохранить изменить
@@ -94,7 +102,8 @@ _WRITE_VERBS = {
         create add append prepend send post publish submit reply comment notify invite email mail message sms tweet
         retweet broadcast announce dispatch emit enqueue dial pay charge refund bill invoice transfer wire remit
         withdraw deposit debit credit topup payout disburse reimburse donate tip buy sell purchase trade bid mint order
-        place book reserve schedule cancel ship fulfill fulfil issue register signup provision fork remind
+        place book reserve schedule cancel ship fulfill fulfil issue register signup provision fork remind award
+        gift fund airdrop hire rent bet rsvp
         crear crea enviar envia pagar paga comprar reservar agregar anadir publicar cancelar criar cria adicionar
         creer cree envoyer envoie payer acheter reserver ajouter ajoute publier annuler
         erstellen erstellt senden sendet bezahlen kaufen buchen bucht bestellen hinzufugen stornieren
@@ -103,54 +112,68 @@ _WRITE_VERBS = {
 }
 WRITE_VERBS = {verb: kind for kind, verbs in _WRITE_VERBS.items() for verb in verbs.split()}
 # Write verbs that are as often a noun or an adjective: `order_list`, `list_open_issues`.
-ALSO_NOUNS = _set("""
+ALSO_NOUNS = word_set("""
     patch switch lock star pin block archive open close format highlight scale focus download tag label login drop
     click press lint store change copy clone duplicate upload import export sync merge push pull commit backup start
     launch trigger deploy release build index process handle run call request grant sign link claim new play checkout
     checkin setup fix trash log record report track capture like vote rate flag review forward share split swap
-    exchange return stake bridge print draw type test file scan transition hold use spend move leave upgrade rollback
+    exchange return stake bridge print draw type test file transition hold use spend move leave upgrade rollback
     post reply comment invite email mail message sms tweet broadcast charge refund bill invoice transfer wire deposit
     debit credit payout tip purchase trade bid mint order place book reserve schedule ship issue fork register ask
-    complete signup turn eval
+    complete signup turn eval load seed end exit answer control compose alert contact train award gift fund airdrop rent
+    bet recall
+""")
+# Those of them that are hardly ever a verb after a name's first word.
+MOSTLY_NOUNS = word_set("""
+    log report rate index file type build store play block tag label release record review test process
+    format request issue load end train fund contact control highlight
 """)
 # Wherever one of these stands in a name, the tool is not taken for a read: `get_create_token`.
-NEVER_IN_A_READ = _set("create send delete remove replace insert append pay submit publish buy sell withdraw consume")
+NEVER_IN_A_READ = word_set(
+    "create send delete remove replace insert append pay submit publish buy sell withdraw consume"
+)
 # These leave the meaning to their object: `run_tests`, `run_search`, `run_payroll`.
-LIGHT_VERBS = _set("run exec execute eval evaluate perform do invoke call")
+LIGHT_VERBS = word_set("run exec execute eval evaluate perform do invoke call")
 
-CODE = _set("""
+CODE = word_set("""
     command commands cmd shell bash sh zsh powershell terminal cli ssh script code snippet python py javascript js
     typescript node ruby applescript osascript repl cell notebook test tests suite pytest lint linter build make npm
     expression interpreter
 """)
-SHELLS = _set("shell bash sh zsh powershell terminal repl python interpreter tmux exec")
-BROWSERS = _set("browser playwright puppeteer selenium webdriver mouse keyboard")
-JOBS = _set("job jobs workflow pipeline task container pod instance migration migrations campaign scheduled cron")
-SQL = _set("""
+SHELLS = word_set("shell bash sh zsh powershell terminal repl python interpreter tmux exec")
+BROWSERS = word_set("browser playwright puppeteer selenium webdriver mouse keyboard")
+JOBS = word_set("job jobs workflow pipeline task container pod instance migration migrations campaign scheduled cron")
+SQL = word_set("""
     sql sqlite postgres postgresql pg mysql mariadb mssql tsql oracle duckdb clickhouse bigquery snowflake redshift
     athena trino databricks database db
 """)
 # A change to one of these can cost money, or be counted, each time.
-MONEY = _set("""
+MONEY = word_set("""
     payment payments payroll payout order orders trade trades transfer transfers transaction transactions tx swap
     refund charge invoice bill billing subscription reservation booking flight flights purchase cart balance credit
     credits funds money wallet position positions inventory stock quantity points dispute shipment loan coupon
 """)
 # Setting one of these makes another each time.
-MADE_ANEW = _set("""
+MADE_ANEW = word_set("""
     reminder timer alarm alert password secret token key account ticket case issue incident request pullrequest pr
     session counter
 """)
 # These name another thing each time.
-RELATIVE = _set("next previous prev last first oldest newest latest random")
-QUEUED = _set("job task message item id number ticket token key address sequence value event work")
+RELATIVE = word_set("next previous prev last first oldest newest latest random")
+QUEUED = word_set("job task message item id number ticket token key address sequence value event work")
 # Things of which an agent often makes the same one again: after dropping it, or further down a document.
-REMADE = _set("""
+REMADE = word_set("""
     table index view schema database branch file directory folder sheet worksheet workbook document session sandbox
     container tab window paragraph heading slide row rows column shape break line text image picture chart cell
     rectangle layer breakpoint
 """)
-AWAITED = _set("status wait await sleep poll progress ping health tail output logs ready done result job jobs")
+MATHEMATICS = word_set("""
+    numbers integer integers sum product quotient remainder modulo power exponent exponential root sqrt logarithm log
+    absolute round factorial prime mean median variance deviation sine cosine tangent sin cos tan radians divisor
+""")
+PLACES = word_set("path filepath filename file dir directory")
+PREPOSITIONS = word_set("to with from in into for on by at")
+AWAITED = word_set("status wait await sleep poll progress ping health tail output logs ready done result job jobs")
 
 _PHRASES = {
     ("check", "out"): "checkout",
@@ -172,6 +195,8 @@ _PHRASES = {
     ("pull", "request"): "pullrequest",
     ("merge", "request"): "pullrequest",
     ("order", "book"): "orderbook",
+    ("select", "query"): "search",
+    ("dry", "run"): "dryrun",
     ("read", "only"): "readonly",
     ("word", "cloud"): "wordcloud",
     ("qr", "code"): "qrcode",
@@ -189,7 +214,8 @@ _UNSPACED = {
     "send": "发送 發送 发布 提交 送信 投稿 전송 발송",
     "pay": "支付 付款 转账 下单 购买 退款 预订 扣款 送金 購入 予約 결제 송금",
     "delete": "删除 刪除 移除 清空 削除 삭제",
-    "write": "写入 保存 修改 更新 设置 上传 执行 取消 标记 実行 変更 수정 저장",
+    "write": "写入 保存 修改 更新 设置 上传 取消 标记 変更 수정 저장",
+    "execute": "执行 実行 실행",
     "and": "并且 并 並 然后 同时",
 }
 _ENGLISH_FOR = {word: english for english, words in _UNSPACED.items() for word in words.split()}
@@ -213,6 +239,12 @@ def words_of(text: str) -> list[str]:
 
 def is_read_verb(word: str) -> bool:
     return word in READ_VERBS or word in READ_VERBS_AND_NOUNS
+
+
+def looks_like_a_verb(word: str) -> bool:
+    """Whether a word that is in no list is built like a verb: `anonymize`, `unmerge`."""
+    derived = re.fullmatch(r"(?:un|re|de|pre|auto)(.{4,})", word)
+    return bool(derived and derived[1] in WRITE_VERBS) or (len(word) > 6 and word.endswith(("ize", "ify")))
 
 
 def is_plain_write_verb(word: str) -> bool:
