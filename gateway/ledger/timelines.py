@@ -9,7 +9,7 @@ from gateway.db.tables.operations import events
 from gateway.db.tables.runs import run_events, runs
 
 _DUPLICATE_EVENTS = ("joined", "replayed")
-_DUPLICATE_REFUSALS = ("already_applied", "result_expired", "released", "outcome_unknown")
+_DUPLICATE_REFUSALS = ("already_applied", "repeat_unconfirmed", "result_expired", "released", "outcome_unknown")
 _NO_LIMIT = 2**62
 
 STOPPED_A_DUPLICATE = or_(

@@ -28,7 +28,10 @@ async def test_principal_uses_and_sees_only_the_upstreams_and_tools_that_it_is_g
     page = (await agent.ask("tools/list", headers=ANN, path="/mcp/shop")).result
     verdicts = [(await agent.call(tool, headers=ANN, path="/mcp/shop")).verdict for tool in ("get_a", "pay", "mail")]
 
-    assert ([tool["name"] for tool in page["tools"]], page["cacheScope"]) == (["get_a", "pay"], "private")
+    assert ([tool["name"] for tool in page["tools"]], page["cacheScope"]) == (
+        ["get_a", "pay", "onceward_repeat"],
+        "private",
+    )
     assert verdicts == ["executed", "executed", "denied"]
     assert ((await agent.call("mail", headers=ANN, path="/mcp/bank")).status, upstream.count("mail")) == (403, 0)
 

@@ -106,7 +106,7 @@ async def test_listed_schema_loses_the_argument_and_a_modern_server_gets_its_hea
     agent = await gateways.start('"charge*": {forward_key: {arg: options.key}}')
 
     plain, referred = (
-        tool["inputSchema"]["properties"]["options"] for tool in (await agent.ask("tools/list")).result["tools"]
+        tool["inputSchema"]["properties"]["options"] for tool in (await agent.ask("tools/list")).result["tools"][:2]
     )
     answer = await agent.call("charge", modern=True)
 

@@ -110,7 +110,7 @@ async def test_no_credential_goes_upstream_whatever_the_request(gateways, upstre
 
 
 async def test_credential_that_the_policy_names_is_passed_on_and_tells_callers_apart(gateways, upstream):
-    agent = await gateways.start("pay: once", upstream="pass_headers: X-Forwarded-Access-Token")
+    agent = await gateways.start("charge: once", upstream="pass_headers: X-Forwarded-Access-Token")
     calls = [{"X-Forwarded-Access-Token": it, "Cookie": "c"} for it in "aab"]
 
     verdicts = [(await agent.call("charge", CHARGE, headers=it)).verdict for it in calls]
@@ -130,7 +130,7 @@ async def test_credential_that_the_policy_names_is_passed_on_and_tells_callers_a
 async def test_header_that_may_be_a_credential_or_an_account_needs_the_policy(
     gateways, upstream, setting, verdicts, sent
 ):
-    agent = await gateways.start("pay: once", upstream=setting)
+    agent = await gateways.start("charge: once", upstream=setting)
     found = [(await agent.call("charge", CHARGE, headers={"X-Project-Key": it})).verdict for it in "ab"]
     assert (found, [seen.headers.get("X-Project-Key") for seen in upstream.seen]) == (verdicts, sent)
 

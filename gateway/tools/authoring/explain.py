@@ -108,7 +108,7 @@ def _section_as_json(section: Any, only: Collection[str] | None = None) -> JsonO
 
 
 def _setting_as_json(name: str, value: Json) -> Json:
-    if name in _PATHS and value is not None:
+    if name in _PATHS and isinstance(value, tuple):
         return [key_part_text(path) for path in value]
     if name in _NAMED_EXPRESSIONS:
         return {key: item if isinstance(item, str) else item.source for key, item in value}
