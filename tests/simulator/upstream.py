@@ -40,7 +40,7 @@ class Upstream:
         self._host = host
 
     @contextlib.asynccontextmanager
-    async def send(self, principal, method, headers, body=b""):
+    async def send(self, principal, method, headers, body=b"", *, is_read=False):
         message = json.loads(body)
         request = self._world.requests.get(message.get("id"))
         if message["method"] == "initialize":
