@@ -126,7 +126,7 @@ def _call(
     line |= {"hash": answer and answer.hex(), "err": entry.failed and entry.decision != "refused"}
     lost = (entry.cause or "").startswith(("reply_lost", "seen_applied"))
     # Any other refusal names an operation that stood in the call's way, and is not the call's own.
-    if write and (entry.cause in (None, "approval_required", "already_applied") or lost):
+    if write and (entry.cause in (None, "approval_required", "already_applied", "repeat_unconfirmed") or lost):
         line |= {"key": write.operation.key, "lost": lost}
         captured = (_contents(write, config) if config else {}) | captured
     arguments, result = captured.get("arguments"), captured.get("result")
