@@ -12,6 +12,8 @@ from gateway.core.decide import without_result
 from gateway.core.operation import Operation, State
 from gateway.db.database import LedgerUnavailable
 from gateway.db.sql import Transaction
+from gateway.features.windows import actions as windows
+from gateway.features.windows.rules import SessionState
 from gateway.ledger import outcomes, queries
 from gateway.pipeline import answers, delivery, notes
 from gateway.pipeline.answers import Answer
@@ -73,6 +75,7 @@ async def _tell_upstream(request: Request, method: str, body: bytes = b"") -> No
 
 async def end(gateway: Gateway, request: Request, client: Client) -> Answer | None:
     """DELETE. A server aborts the handlers of a session that ends, so it is told only once the writes have."""
+    windows.note(gateway, request, SessionState.CLOSED)
     if SESSION not in request.headers or not await _noted(
         gateway, lambda tx: outcomes.end_session(tx, request.session)
     ):
@@ -101,7 +104,12 @@ async def listen(gateway: Gateway, request: Request, client: Client) -> Answer |
     """GET: the upstream's own stream, or the rest of a write's."""
     place = parse_event_id(request.headers.get(LAST_EVENT, ""))
     if place is None:
-        return await relay_listing(gateway, request, client)
+        windows.note(gateway, request, SessionState.OPEN)
+        try:
+            return await relay_listing(gateway, request, client)
+        finally:
+            if client.gone and client.streaming:
+                windows.note(gateway, request, SessionState.LEFT)
     await _resume(gateway, request, client, *place)
     return None
 

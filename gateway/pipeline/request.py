@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any, Self
 from urllib.parse import parse_qs, unquote
 
+from mcp_types import CLIENT_INFO_META_KEY
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -15,8 +16,8 @@ from gateway.features.costs.settings import parse_usage
 from gateway.protocol import headers as http
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.headers import CallerHeaders, RawHeaders
-from gateway.protocol.jsonvalue import Json, JsonObject
-from gateway.protocol.messages import Message, checked_name
+from gateway.protocol.jsonvalue import Json, JsonObject, as_object
+from gateway.protocol.messages import LONGEST_NAME, Message, checked_name
 from gateway.telemetry import otel
 from gateway.telemetry.otel import Span, Trace
 from gateway.upstreams.sessions import UpstreamSession
@@ -43,6 +44,8 @@ class Client:
         self.gone = False
         self.streaming = False
         self.answered = False
+        self.status: int | None = None
+        """The HTTP status of an answer that was given whole."""
         self._dismissed = False
         self._deadline: float | None = None
         self._timeout: asyncio.Timeout | None = None
@@ -125,6 +128,8 @@ class Request(Struct, frozen=True):
     method: str = "POST"
     query: bytes = b""
     trace: Trace | None = None
+    session_lane: str | None = None
+    """The lane that the ledger has given the caller's MCP session."""
 
     @classmethod
     def of(
@@ -139,8 +144,9 @@ class Request(Struct, frozen=True):
 
     @property
     def session(self) -> bytes:
-        """Names the caller's MCP session in the ledger. With no session, it names the principal."""
-        return _session_digest(self.agent.name, self.upstream.config.id, self.headers.get(http.SESSION))
+        """Names the caller's MCP session in the ledger. With no session, it names the window, or the principal."""
+        session = self.headers.get(http.SESSION) or self.headers.get(http.WINDOW)
+        return _session_digest(self.agent.name, self.upstream.config.id, session)
 
     @property
     def upstream_session(self) -> UpstreamSession:
@@ -196,15 +202,14 @@ def parse_call(config: Config, request: Request) -> tuple[RunContext, Intent]:
     try:
         named = _named_run(request)
         run = request.agent.run or as_named(named or _chat(request))
-        own_lane = run is None and config.run_per_session and http.SESSION in request.headers
         context = RunContext(
             principal=request.principal,
             run=run,
             group=_meta_or_header(request, "group"),
-            turn=_meta_or_header(request, "turn"),
+            turn=_meta_or_header(request, "turn") or _codex_turn(message.meta),
             usage=None if usage is None else parse_usage(usage),
             traffic=len(message.raw),
-            lane=request.session.hex() if own_lane else "",
+            lane="" if run else _lane(request),
             trace=trace.id if trace and trace.continued else None,
             allowance=config.allowance_of(request.principal),
         )
@@ -274,6 +279,32 @@ def _run_in_baggage(baggage: Json) -> str | None:
         if name.strip() == "onceward.run":
             return unquote(value.strip()) or None
     return None
+
+
+def _lane(request: Request) -> str:
+    """Names the client's window, as far as it can be told. Failing that, one kind of client is told from another."""
+    if window := request.headers.get(http.WINDOW):
+        # A window starts one `onceward connect` for each server. The first part is the same in all of them.
+        return _lane_digest("window", window.partition("/")[0])
+    if http.SESSION in request.headers:
+        return request.session_lane or request.session.hex()
+    name = as_object(request.message.meta.get(CLIENT_INFO_META_KEY)).get("name")
+    return _lane_digest("client", name[:LONGEST_NAME]) if isinstance(name, str) else ""
+
+
+@lru_cache(256)
+def _lane_digest(kind: str, name: str) -> str:
+    return digest(kind, ascii(name)).hex()
+
+
+def _codex_turn(meta: JsonObject) -> str | None:
+    """The user did not ask for this to be sent, so a malformed one is no cause to refuse the call."""
+    if (metadata := meta.get("x-codex-turn-metadata")) is None:
+        return None
+    try:
+        return checked_name(as_object(metadata).get("turn_id"), "turn_id")
+    except ValueError:
+        return None
 
 
 def _chat(request: Request) -> str | None:
