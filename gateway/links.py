@@ -22,6 +22,9 @@ class Links:
     def approval(self, operation: str) -> str:
         return self.to(f"approvals/{quote(operation, safe='')}")
 
+    def sign_in(self, upstream: str, **query: object) -> str:
+        return self.to(f"upstreams/{quote(upstream, safe='')}/sign-in", **query)
+
     def run(self, name: str, principal: str, **query: object) -> str:
         """Browsers and proxies resolve dots and empty segments even if escaped, so those go in the query."""
         if {"", ".", ".."} & set(name.split("/")):

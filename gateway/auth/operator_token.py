@@ -12,12 +12,16 @@ def with_an_operator(config: Config) -> tuple[Principal, ...]:
     """The configured principals, plus an operator whose token is in a file if they include none. Raises OSError."""
     if any(principal.role is Role.OPERATOR for principal in config.principals):
         return config.principals
-    if not config.token_file.exists():
-        _write_token(config.token_file)
-    token = config.token_file.read_text(errors="replace").strip()
-    if not token:
+    return (*config.principals, Principal(OPERATOR, Role.OPERATOR, secret_in(config.token_file)))
+
+
+def secret_in(path: Path) -> str:
+    """The secret in a file that only its owner can read, which is made if it does not exist. Raises OSError."""
+    if not path.exists():
+        _write_token(path)
+    if not (secret := path.read_text(errors="replace").strip()):
         raise OSError(0, "the file is empty (delete it to get a new token)")
-    return (*config.principals, Principal(OPERATOR, Role.OPERATOR, token))
+    return secret
 
 
 def _write_token(path: Path) -> None:

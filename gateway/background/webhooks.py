@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import functools
 import hmac
 import json
 import ssl
@@ -21,7 +22,6 @@ from gateway.links import Links
 from gateway.pipeline.gateway import Gateway
 from gateway.telemetry import logs
 from gateway.times import HOUR, MINUTE, SECOND, format_time
-from gateway.upstreams.upstream import system_trust
 
 POLL_SECONDS = 0.5
 _TIMEOUT_SECONDS = 10
@@ -56,7 +56,7 @@ async def _webhooks_due(ledger: Ledger, config: Config) -> list[Webhook]:
 async def _deliver_all(gateway: Gateway, webhook: Webhook) -> None:
     ledger = gateway.ledger
     with logs.log_and_continue("webhooks_failed"), contextlib.suppress(LedgerUnavailable):
-        trust = ssl.create_default_context(cafile=webhook.ca) if webhook.ca else system_trust()
+        trust = ssl.create_default_context(cafile=webhook.ca) if webhook.ca else _system_trust()
         async with httpx.AsyncClient(verify=trust, trust_env=False, timeout=None) as http:
             while due := await ledger.write(lambda tx: outbox.take(tx, webhook.id, _LEASE), [outbox.LOCK]):
                 await asyncio.gather(*(_deliver(gateway, http, webhook, notice) for notice in due))
@@ -100,3 +100,8 @@ async def _post(http: httpx.AsyncClient, webhook: Webhook, notice: Notice, origi
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
         return type(error).__name__
     return None if response.is_success else f"HTTP {response.status_code}"
+
+
+@functools.cache
+def _system_trust() -> ssl.SSLContext:
+    return ssl.create_default_context()

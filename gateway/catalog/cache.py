@@ -13,7 +13,7 @@ from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.telemetry import logs
 from gateway.upstreams.sessions import UpstreamSession
 from gateway.upstreams.survey import all_pages
-from gateway.upstreams.transport import SessionGone, UpstreamFailure
+from gateway.upstreams.transport import SIGN_IN_NEEDED, SessionGone, SignInRequired, UpstreamFailure
 
 ANNOTATIONS_FRESH_SECONDS = 60
 PINS_FRESH_SECONDS = 2
@@ -35,6 +35,8 @@ class Catalog:
 
     tools: dict[str, Listed] = field(default_factory=dict)
     fetched_at: float = float("-inf")
+    needs_sign_in: bool = False
+    """Why the latest listing failed, if it did."""
     fetching: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -52,6 +54,8 @@ async def check_pin(catalog: Catalog, session: UpstreamSession, tool: str) -> Re
     if (pinned := session.upstream.config.pins.get(tool)) is None:
         return None
     if not await _refresh(catalog, session, PINS_FRESH_SECONDS):
+        if catalog.needs_sign_in:
+            return Refusal(Cause.UPSTREAM_UNAVAILABLE, detail=SIGN_IN_NEEDED)
         return Refusal(Cause.UPSTREAM_UNAVAILABLE, detail="it did not list its tools, so this pinned one is unchecked")
     return None if tool in catalog.tools and catalog.tools[tool].digest in pinned else Refusal(Cause.TOOL_CHANGED)
 
@@ -77,7 +81,8 @@ async def _refresh(catalog: Catalog, session: UpstreamSession, seconds: float) -
                 catalog.fetched_at = loop.time()
     except SessionGone:
         raise
-    except (UpstreamFailure, TimeoutError):
+    except (UpstreamFailure, TimeoutError) as error:
+        catalog.needs_sign_in = isinstance(error, SignInRequired)
         return False
     return True
 

@@ -25,6 +25,8 @@ def credentials_of(server: HttpServer | StdioServer) -> str:
     if isinstance(server, StdioServer):
         return f"{slow_digest(json.dumps(sorted(server.env.items())))}/{slow_digest(str(server.cwd.resolve()))}"
     client = server.oauth and [server.oauth.token_url, server.oauth.client_id, server.oauth.resource]
+    if client and server.oauth and server.oauth.audience:
+        client.append(server.oauth.audience)
     return slow_digest(json.dumps([sorted(server.headers.items()), client])) if server.headers or client else ""
 
 

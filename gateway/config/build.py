@@ -32,9 +32,11 @@ from gateway.config.config import (
 )
 from gateway.config.document import Document, Location, Problem, contents_of
 from gateway.config.fields import SQLITE_PREFIX, Address
+from gateway.config.network import Network
 from gateway.config.pins import read_pins
 from gateway.config.rules import OnUnknown, Rule, RuleFields, key_part_text
 from gateway.config.sections import ConfigFile, GrantFields, PolicyFile, RuleSection, UpstreamSection, long_rule
+from gateway.config.sign_in import SignInSettings, SignInStorage, key_file_beside
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import Allowance, Sum
 from gateway.features.costs.settings import Price, Prices
@@ -71,8 +73,10 @@ def build_config(
     pinned = read_pins(pins_file, document.problems) if document.path else {}
     prices = Prices({model: Price(**asdict(price)) for model, price in file.prices.items()})
     allowance = Allowance(prices=prices).overlaid(file.budgets)
+    network = Network.from_environment(environment)
     upstreams = {
-        name: _upstream(document, folder, file, name, policies, pinned.get(name, {})) for name in file.upstreams
+        name: _upstream(document, folder, file, name, policies, pinned.get(name, {}), network)
+        for name in file.upstreams
     }
     named_ledger = (
         _absolute_ledger(overrides.ledger, Path.cwd()) if overrides.ledger else _absolute_ledger(file.ledger, folder)
@@ -110,7 +114,14 @@ def build_config(
         files={read.path: read.contents for read in documents if read.path} | {pins_file: pins_contents},
     )
     _check_exposure(document, config)
-    return config
+    return _with_sign_in_storage(config)
+
+
+def _with_sign_in_storage(config: Config) -> Config:
+    lister = OPERATOR if config.has_agents and not config.allow_anonymous else ANONYMOUS
+    storage = SignInStorage(config.ledger, config.ledger_keys, key_file_beside(config.token_file), lister)
+    upstreams = {name: replace(upstream, sign_in_storage=storage) for name, upstream in config.upstreams.items()}
+    return replace(config, upstreams=upstreams)
 
 
 def _policy(sources: list[tuple[Document, PolicyFile, Location]]) -> Policy:
@@ -163,13 +174,14 @@ def _upstream(
     name: str,
     policies: PolicyFiles,
     pins: Mapping[str, frozenset[str]],
+    network: Network,
 ) -> UpstreamConfig:
     section, location = file.upstreams[name], ("upstreams", name)
     return UpstreamConfig(
         name=name,
         id=name,
         caller_headers=_header_rules(document, section, location),
-        server=_server(document, folder, section, location),
+        server=_server(document, folder, section, location, network),
         timeout=section.timeout,
         mode=section.mode or file.mode,
         trust_annotations=section.trust_annotations,
@@ -189,7 +201,9 @@ def _header_rules(document: Document, section: UpstreamSection, location: Locati
     return HeaderRules(*named, frozenset(configured), delivered=not section.command)
 
 
-def _server(document: Document, folder: Path, section: UpstreamSection, location: Location) -> HttpServer | StdioServer:
+def _server(
+    document: Document, folder: Path, section: UpstreamSection, location: Location, network: Network
+) -> HttpServer | StdioServer:
     if section.command or section.from_client:
         cwd = document.existing_path(folder, section.cwd, (*location, "cwd")) if section.cwd else folder
         return StdioServer(
@@ -198,12 +212,16 @@ def _server(document: Document, folder: Path, section: UpstreamSection, location
     headers = {header.lower(): value for header, value in section.headers.items()}
     if section.oauth and "authorization" in headers:
         document.complain((*location, "oauth"), "this sets the Authorization header, and so does headers (keep one)")
+    if section.sign_in and (section.oauth or "authorization" in headers):
+        document.complain((*location, "sign_in"), "oauth or the Authorization header gives a token already (keep one)")
     return HttpServer(
         url=str(section.url),
         headers=headers,
         oauth=section.oauth,
         ca=document.existing_path(folder, section.ca, (*location, "ca")) if section.ca else None,
         idle_timeout=section.idle_timeout or _CONNECTION_IDLE_TIMEOUT,
+        network=network,
+        sign_in=section.sign_in or SignInSettings(),
     )
 
 

@@ -20,6 +20,7 @@ from gateway.config.fields import (
     given_schema,
 )
 from gateway.config.rules import Effect, ErrorWhen, RuleFields
+from gateway.config.sign_in import SignInSettings
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import BudgetsSection
 from gateway.features.costs.settings import PriceSection
@@ -67,6 +68,7 @@ class UpstreamSection(PolicyFile):
     ignore_headers: _HeaderPatterns = ()
     pass_headers: _HeaderPatterns = ()
     oauth: ClientCredentials | None = None
+    sign_in: SignInSettings | None = None
     ca: fields.Word | None = None
     command: fields.Command | None = None
     env: Annotated[dict[fields.VariableName, fields.Word], MayBeEmpty] = field(default_factory=dict)
@@ -90,7 +92,7 @@ class UpstreamSection(PolicyFile):
         if ("url" in given) == ("command" in given):
             yield (), "needs either url, for a server that speaks HTTP, or command, for one that speaks stdio"
             return
-        for_http = "headers pass_headers oauth ca"
+        for_http = "headers pass_headers oauth sign_in ca"
         needed, misplaced = ("command", "env cwd max_children") if "url" in given else ("url", for_http)
         yield from (((name,), f"this goes with {needed}") for name in misplaced.split() if name in given)
 

@@ -24,6 +24,10 @@ class SignInSettings(Section):
             yield ("client_secret",), "needs client_id and issuer, so that the server cannot choose who is sent it"
 
 
+def key_file_beside(token_file: Path) -> Path:
+    return token_file.with_name("sign-in.key")
+
+
 @dataclass(frozen=True)
 class SignInStorage:
     """What a command needs in order to use the sign-ins of a gateway that may not be running."""

@@ -10,11 +10,13 @@ from functools import partial
 from gateway.catalog.listing import named_tools, rule_for_listed
 from gateway.config.config import UpstreamConfig
 from gateway.config.rules import Effect
+from gateway.db.database import BadLedger, LedgerUnavailable
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.protocol.messages import Received
 from gateway.telemetry import logs
 from gateway.upstreams import sessions
-from gateway.upstreams.transport import MaybeSent, UpstreamFailure
+from gateway.upstreams.oauth import store
+from gateway.upstreams.transport import MaybeSent, SignInRequired, UpstreamFailure
 from gateway.upstreams.upstream import Upstream
 
 _GATEWAY_PRINCIPAL = "(gateway)"
@@ -41,14 +43,26 @@ async def all_pages(ask: Callable[[JsonObject], Awaitable[Received]]) -> list[Js
 
 async def list_tools(config: UpstreamConfig) -> list[list[JsonObject]]:
     """The tools in each era that the server speaks: one list or two. Raises NotSent or MaybeSent."""
-    upstream = Upstream(config, _MAX_PAGE_BYTES)
+    try:
+        return await _list_tools(Upstream(config, _MAX_PAGE_BYTES), _GATEWAY_PRINCIPAL)
+    except SignInRequired:
+        if (storage := config.sign_in_storage) is None:
+            raise
+    try:
+        async with store.opened(storage) as sign_ins:
+            return await _list_tools(Upstream(config, _MAX_PAGE_BYTES, sign_ins), storage.lister)
+    except (BadLedger, LedgerUnavailable):
+        raise SignInRequired from None
+
+
+async def _list_tools(upstream: Upstream, principal: str) -> list[list[JsonObject]]:
     lists: list[list[JsonObject]] = []
     failures: list[UpstreamFailure] = []
     try:
         for era in (sessions.legacy, sessions.modern):
             try:
                 async with asyncio.timeout(_LIST_SECONDS if not lists else _LIST_SECONDS / 12):
-                    session = await era(upstream, _GATEWAY_PRINCIPAL)
+                    session = await era(upstream, principal)
                     lists.append(await all_pages(partial(session.ask, "tools/list")))
                     await session.hang_up()
             except UpstreamFailure as error:

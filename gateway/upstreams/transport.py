@@ -1,10 +1,16 @@
 """What HTTP and stdio have in common: a request, a response, and failures whose text is safe to show."""
 
+import sys
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Protocol
 
+from gateway import slices
+from gateway.protocol import jsonvalue
 from gateway.protocol.excerpts import Excerpt
 from gateway.protocol.headers import RawHeaders
+from gateway.protocol.jsonvalue import JsonObject, as_object
+from gateway.protocol.scanning import Scan
 
 
 class UpstreamFailure(Exception):
@@ -12,7 +18,7 @@ class UpstreamFailure(Exception):
 
 
 class NotSent(UpstreamFailure):
-    """No byte of the request left the gateway."""
+    """No byte of the request left the gateway, or the upstream has proved that it turned the request away."""
 
 
 class MaybeSent(UpstreamFailure):
@@ -21,6 +27,17 @@ class MaybeSent(UpstreamFailure):
 
 class SessionGone(NotSent):
     """The upstream turned a request of the gateway's own away, because it does not know the caller's MCP session."""
+
+
+SIGN_IN_NEEDED = "it wants the user to sign in"
+SIGN_IN_RENEWED = "it turned the access token away, and there is a new one now"
+
+
+class SignInRequired(NotSent):
+    """The upstream turns the principal's requests away until a person signs in."""
+
+    def __init__(self) -> None:
+        super().__init__(SIGN_IN_NEEDED)
 
 
 class TooLarge(MaybeSent):
@@ -50,3 +67,18 @@ class Transport(Protocol):
         """Raises NotSent or MaybeSent."""
 
     async def aclose(self) -> None: ...
+
+
+class RepeatsReads(ABC):
+    """A transport that can do better for a request that it knows to be no write."""
+
+    @abstractmethod
+    async def send_read(self, principal: str, method: str, headers: Mapping[str, str], body: bytes) -> Response:
+        """Like `send`, but after a redirect or with a new token it sends the request again."""
+
+
+async def decoded(body: bytes) -> JsonObject:
+    """The message in a request's body, if it has one. A large one is read in slices."""
+    if jsonvalue.needs_scan(body):
+        return as_object(await slices.run(Scan(body, sys.maxsize).value()))
+    return as_object(jsonvalue.decode(body)) if body else {}

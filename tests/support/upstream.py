@@ -6,6 +6,8 @@ import json
 
 from aiohttp import web
 
+from gateway.upstreams.http.requests import PREFLIGHT
+
 
 class Seen:
     """One request as the upstream received it, and the ways to answer it."""
@@ -125,6 +127,9 @@ class ScriptedUpstream:
 
     async def _handle(self, request):
         seen = Seen(self, request, await request.read())
+        if str(seen.id).startswith(PREFLIGHT):
+            # It is not the test's own request, so it is kept off the books.
+            return seen.result({})
         self.seen.append(seen)
         name = seen.tool if seen.method == "tools/call" else seen.method
         if behaviour := self._next[name].pop(0) if self._next.get(name) else self._always.get(name):

@@ -13,8 +13,9 @@ import pytest
 import uvloop
 
 from gateway.config.config import HttpServer
+from gateway.upstreams.http.transport import HttpTransport
+from gateway.upstreams.network import USER_AGENT
 from gateway.upstreams.transport import MaybeSent, NotSent
-from gateway.upstreams.upstream import HttpTransport
 from tests.support.certificates import issue
 from tests.support.client import until
 
@@ -133,14 +134,6 @@ async def test_request_that_http_calls_safe_to_repeat_is_not_sent_again_either(s
     assert len(server.requests) == 2
 
 
-async def test_redirect_is_not_followed_and_no_cookie_or_proxy_is_used(server, monkeypatch):
-    monkeypatch.setenv("http_proxy", f"http://{server.host}")
-    server.script.append([b"HTTP/1.1 307 Moved\r\nLocation: /b\r\nSet-Cookie: a=b\r\nContent-Length: 0\r\n\r\n"])
-    assert [await server.post(), await server.post()] == [b"", b"fine"]
-    assert server.requests == [server.requests[0]] * 2
-    assert server.requests[0].startswith(b"POST /caf")
-
-
 async def test_what_arrived_before_a_break_is_still_read(server):
     server.script.append([CHUNKED + b"6\r\nanswer\r\n"])
     response = await server.send()
@@ -196,7 +189,8 @@ async def test_headers_can_neither_split_a_request_nor_move_its_end(server):
         with pytest.raises(NotSent, match="line break"):
             await server.post({"x": value})
     await server.post({"content-length": "0", "transfer-encoding": "chunked", "x": "é"})
-    expected = f"POST /caf%C3%A9?a=1 HTTP/1.1\r\nHost: {server.host}\r\nx: é\r\nContent-Length: 2\r\n\r\n{{}}"
+    expected = f"POST /caf%C3%A9?a=1 HTTP/1.1\r\nHost: {server.host}\r\nx: é\r\nuser-agent: {USER_AGENT}\r\n"
+    expected += "Content-Length: 2\r\n\r\n{}"
     assert server.requests == [expected.encode()]
 
 

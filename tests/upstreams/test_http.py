@@ -12,9 +12,9 @@ import pytest
 from aiohttp import web
 
 from gateway.config.config import ClientCredentials, HttpServer
-from gateway.upstreams.oauth import Tokens
+from gateway.upstreams.http.transport import HttpTransport
+from gateway.upstreams.oauth.client_credentials import Tokens
 from gateway.upstreams.transport import NotSent
-from gateway.upstreams.upstream import HttpTransport, system_trust
 from tests.support.certificates import issue
 from tests.support.upstream import Gate
 
@@ -40,8 +40,8 @@ class Site:
         granted = {"access_token": f"token-{len(self.grants)}"} | self.token_fields
         return web.json_response(granted if request.path == "/token" else {})
 
-    def credentials(self, scope=None, resource=None):
-        return ClientCredentials(f"{self.url}/token", "the gateway", SECRET, scope, resource)
+    def credentials(self, scope=None, resource=None, audience=None):
+        return ClientCredentials(f"{self.url}/token", "the gateway", SECRET, scope, resource, audience)
 
 
 def reply(status, body="", **options):
@@ -151,13 +151,13 @@ async def test_bad_ca_file_is_named_as_the_cause_until_it_is_mended(serve, conne
 
 
 async def test_calls_share_one_token_from_one_well_formed_grant(site, connect):
-    transport = connect(site.url, oauth=site.credentials("read write", "https://shop.example/mcp"))
+    transport = connect(site.url, oauth=site.credentials("read write", "https://shop.example/mcp", "shop-api"))
     await asyncio.gather(*(post(transport) for _ in range(20)))
     await post(transport)
 
     basic = "Basic " + base64.b64encode(b"the+gateway:hush%3Ahush%2B1").decode()
     form = {"grant_type": "client_credentials", "scope": "read write", "resource": "https://shop.example/mcp"}
-    assert site.grants == [(basic, form)]
+    assert site.grants == [(basic, form | {"audience": "shop-api"})]
     assert site.calls == ["Bearer token-1"] * 21
 
 
@@ -174,12 +174,12 @@ async def test_secret_goes_in_the_form_once_the_endpoint_has_refused_basic(site,
 @pytest.mark.parametrize(("expires_in", "kept"), [(3600, 3570), ("3600", 3570), (10.0, 5), (None, 270)])
 async def test_token_is_renewed_shortly_before_it_expires(site, expires_in, kept):
     site.token_fields["expires_in"], now = expires_in, 0
-    tokens = Tokens(site.credentials(), 30, lambda: now)
-    first = await tokens.get(system_trust())
+    tokens = Tokens(site.credentials(), HttpServer(site.url, {}, None, None, 4000), 30, lambda: now)
+    first = await tokens.get()
     now = kept - 1
-    assert await tokens.get(system_trust()) is first
+    assert await tokens.get() is first
     now = kept
-    assert (await tokens.get(system_trust())).authorization == "Bearer token-2"
+    assert (await tokens.get()).authorization == "Bearer token-2"
 
 
 async def test_late_401_does_not_drop_a_newer_token(site, connect):

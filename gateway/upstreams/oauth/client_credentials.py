@@ -10,11 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from urllib.parse import quote_plus
 
-import httpx
+import httpx2
 
-from gateway.config.config import ClientCredentials
+from gateway.config.config import ClientCredentials, HttpServer
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, JsonObject, as_object
+from gateway.upstreams.oauth.http_client import new_client
 from gateway.upstreams.transport import NotSent
 
 _LARGEST_ANSWER = 256 * 1024
@@ -36,8 +37,13 @@ class Token:
 
 class Tokens:
     def __init__(
-        self, credentials: ClientCredentials, seconds: float, clock: Callable[[], float] = time.monotonic
+        self,
+        credentials: ClientCredentials,
+        server: HttpServer,
+        seconds: float,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        self._server = server
         self._credentials = credentials
         self._seconds = seconds
         self._clock = clock
@@ -45,12 +51,12 @@ class Tokens:
         self._fetch: asyncio.Task[Token | NotSent] | None = None
         self._secret_in_form = False
 
-    async def get(self, trust: ssl.SSLContext) -> Token:
+    async def get(self) -> Token:
         """Raises NotSent. Calls that need a token at the same time share one fetch, and its failure."""
         if self._token and self._clock() < self._token.fresh_until:
             return self._token
         if self._fetch is None or self._fetch.done():
-            self._fetch = asyncio.create_task(self._renew(trust))
+            self._fetch = asyncio.create_task(self._renew())
         fetch = self._fetch
         # Unlike a plain await, this neither cancels the fetch with its caller, nor the caller with the fetch.
         await asyncio.wait([fetch])
@@ -69,27 +75,27 @@ class Tokens:
             self._fetch.cancel()
             await asyncio.wait([self._fetch])
 
-    async def _renew(self, trust: ssl.SSLContext) -> Token | NotSent:
+    async def _renew(self) -> Token | NotSent:
         """Returns a failure instead of raising it, since no caller may be left. It omits httpx's error, and the URL."""
         requested_at = self._clock()
         try:
             async with asyncio.timeout(self._seconds):
-                self._token = _parse_token(await self._request_grant(trust), requested_at)
+                self._token = _parse_token(await self._request_grant(), requested_at)
         except NotSent as error:
             return error
         except TimeoutError:
             return NotSent("the token endpoint did not answer in time")
-        except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-            if isinstance(error, httpx.ConnectError) and _caused_by_tls(error):
+        except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
+            if isinstance(error, httpx2.ConnectError) and _caused_by_tls(error):
                 return NotSent("no TLS connection could be made to the token endpoint")
             return NotSent("the connection to the token endpoint failed")
         return self._token
 
-    async def _request_grant(self, trust: ssl.SSLContext) -> JsonObject:
+    async def _request_grant(self) -> JsonObject:
         """RFC 6749 has every server take the secret as HTTP Basic, yet some take it only in the form."""
-        status, answer = await self._post(trust, self._secret_in_form)
+        status, answer = await self._post(self._secret_in_form)
         if status == 401 or (status == 400 and answer.get("error") in ("invalid_client", "invalid_request")):
-            other_status, other_answer = await self._post(trust, not self._secret_in_form)
+            other_status, other_answer = await self._post(not self._secret_in_form)
             if other_status == 200:
                 self._secret_in_form = not self._secret_in_form
                 return other_answer
@@ -98,9 +104,10 @@ class Tokens:
             raise NotSent(f"the token endpoint answered HTTP {status}{code}")
         return answer
 
-    async def _post(self, trust: ssl.SSLContext, secret_in_form: bool) -> tuple[int, JsonObject]:
+    async def _post(self, secret_in_form: bool) -> tuple[int, JsonObject]:
         client = self._credentials
-        form = {"grant_type": "client_credentials", "scope": client.scope, "resource": client.resource}
+        form: dict[str, str | None] = {"grant_type": "client_credentials", "scope": client.scope}
+        form |= {"resource": client.resource, "audience": client.audience}
         headers = {"accept": "application/json", "content-type": "application/x-www-form-urlencoded"}
         if secret_in_form:
             form |= {"client_id": client.client_id, "client_secret": client.client_secret}
@@ -109,7 +116,7 @@ class Tokens:
             headers["authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
         form = {name: value for name, value in form.items() if value}
         async with (
-            httpx.AsyncClient(verify=trust, trust_env=False, timeout=None) as http,
+            new_client(self._server) as http,
             http.stream("POST", client.token_url, data=form, headers=headers) as response,
         ):
             return response.status_code, await _read_json_object(response)
@@ -121,7 +128,7 @@ def _caused_by_tls(error: BaseException | None) -> bool:
     )
 
 
-async def _read_json_object(response: httpx.Response) -> JsonObject:
+async def _read_json_object(response: httpx2.Response) -> JsonObject:
     """Empty if the body is too large, or is not a JSON object."""
     body = b""
     async for chunk in response.aiter_bytes():

@@ -1,0 +1,216 @@
+"""Sends a message along a route, with the caller's token and cookies.
+
+A redirect or a token that is turned away calls for the same request again, which a write must not have. So where either
+may happen, a request that changes nothing goes ahead of the write, and meets them in its place.
+"""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from mcp_types import CLIENT_CAPABILITIES_META_KEY, PROTOCOL_VERSION_META_KEY
+
+from gateway.config.config import HttpServer
+from gateway.core.outcome import is_rejection
+from gateway.protocol import jsonvalue, messages
+from gateway.protocol.headers import SESSION, VERSION, is_outage
+from gateway.protocol.jsonvalue import JsonObject
+from gateway.times import new_id
+from gateway.upstreams.http.connections import Connections, HttpResponse
+from gateway.upstreams.http.routes import AccountIn, Route, within_origin
+from gateway.upstreams.oauth.store import SignInStore, account_id, has_own_token
+from gateway.upstreams.transport import SIGN_IN_RENEWED, MaybeSent, NotSent, SignInRequired, decoded
+
+if TYPE_CHECKING:
+    from gateway.upstreams.oauth.client_credentials import Tokens
+    from gateway.upstreams.oauth.sign_in import SignIn
+
+PREFLIGHT = "onceward_preflight"
+"""Starts the id of the request that goes ahead of a write."""
+
+_TOKEN_SECONDS = 10
+_PREFLIGHT_SECONDS = 15
+_LINGER_SECONDS = 0.1
+_MOST_REDIRECTS = 5
+_IN_PREFLIGHT = ("accept", "content-type", "user-agent", SESSION, VERSION)
+_BEARER = re.compile(r"(^|,)\s*Bearer\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Outgoing:
+    route: Route
+    principal: str
+    method: str
+    headers: Mapping[str, str]
+    body: bytes = b""
+
+
+class Requests:
+    def __init__(
+        self, server: HttpServer, timeout: int, name: str, account_in: AccountIn, store: SignInStore | None
+    ) -> None:
+        self._server = server
+        self._name = name
+        self._account_in = account_in
+        self._store = store
+        self._connections = Connections(server, timeout)
+        # Getting a token, the preflight and then connecting must all fit in a write's timeout.
+        self._token_seconds = min(_TOKEN_SECONDS, timeout / 4000)
+        self._preflight_seconds = min(_PREFLIGHT_SECONDS, timeout / 5000)
+        self._tokens: Tokens | None = None
+        if server.oauth:
+            from gateway.upstreams.oauth import client_credentials
+
+            self._tokens = client_credentials.Tokens(server.oauth, server, self._token_seconds)
+        self._has_credentials = has_own_token(server)
+        self._account_id = account_id(name, server.url)
+        self._sign_in: SignIn | None = None
+
+    @property
+    def sign_in(self) -> "SignIn | None":
+        """None if this upstream takes no sign-in. The OAuth client is imported only once an upstream needs it."""
+        if self._sign_in is None and self._store and not self._has_credentials:
+            from gateway.upstreams.oauth.sign_in import SignIn
+
+            self._sign_in = SignIn(self._name, self._server, self._store, self._token_seconds)
+        return self._sign_in
+
+    async def send(self, request: Outgoing, *, is_read: bool) -> HttpResponse:
+        """Raises NotSent or MaybeSent."""
+        in_use = self._sign_in or (self._store and self._account_id in self._store.versions)
+        sign_in = self.sign_in if in_use and "authorization" not in request.headers else None
+        token = await sign_in.token(request.principal, from_ledger=not is_read) if sign_in else None
+        if not is_read and (sign_in or not request.route.confirmed) and await _calls_a_tool(request):
+            token = await self._preflight(request, token)
+        response = await self._send_once(request, token)
+        if response.status < 300:
+            return response
+        try:
+            if is_read or not await _calls_a_tool(request):
+                return (await self._follow(request, token, response))[0]
+            await self._check_token_of_write(request, token, response)
+        except BaseException:
+            response.close()
+            raise
+        return response
+
+    async def close(self) -> None:
+        if self._tokens:
+            await self._tokens.close()
+        await self._connections.close()
+        if self._sign_in:
+            await self._sign_in.close()
+
+    async def _send_once(self, request: Outgoing, token: str | None) -> HttpResponse:
+        route, headers = request.route, {**request.headers, **self._server.headers}
+        own_token = await self._tokens.get() if self._tokens else None
+        if own_token or token:
+            headers["authorization"] = own_token.authorization if own_token else f"Bearer {token}"
+        if route.jar and (cookies := route.cookies()):
+            headers["cookie"] = "; ".join(filter(None, [headers.get("cookie"), *cookies]))
+        response = await self._connections.request(request.method, route.url, headers, request.body)
+        if self._tokens and own_token and response.status == 401:
+            # Only the next request gets a new token. Whether this one may go again is for the ledger to say.
+            self._tokens.drop(own_token)
+        if set_cookies := response.values_of(b"set-cookie"):
+            route.add_cookies(set_cookies)
+        if request.method == "POST" and (response.status < 400 or not is_outage(response.status)):
+            route.confirmed = not 300 <= response.status < 400
+        return response
+
+    async def _follow(
+        self, request: Outgoing, token: str | None, response: HttpResponse
+    ) -> tuple[HttpResponse, str | None]:
+        """For a request that is no write: sends it again after a redirect, and once more with a new token."""
+        redirects, renewed = 0, False
+        # The caller's other requests share the route, and must not be sent to a URL that is only on the way.
+        trying = replace(request, route=replace(request.route))
+        while True:
+            if 300 <= response.status < 400 and (locations := response.values_of(b"location")):
+                response.close()
+                if (redirects := redirects + 1) > _MOST_REDIRECTS:
+                    raise NotSent("it redirects in a loop")
+                if response.status not in (307, 308) and request.method != "GET":
+                    raise NotSent(f"it redirects with HTTP {response.status} (set its url to where that leads)")
+                if (target := within_origin(trying.route.url, locations[0])) is None:
+                    raise NotSent("it redirects to another origin, which is not followed (set its url to that one)")
+                trying.route.url = target
+            elif self._wants_sign_in(request, token, response):
+                response.close()
+                token, renewed = await self._new_token(request, token, response, may_renew=not renewed), True
+            else:
+                break
+            response = await self._send_once(trying, token)
+        request.route.jar = request.route.jar if trying.route.jar is None else trying.route.jar
+        # Some servers send a GET to a page for people, which says nothing of where messages go.
+        if (redirects or renewed) and request.method == "POST" and trying.route.confirmed:
+            request.route.url, request.route.confirmed = trying.route.url, True
+        return response, token
+
+    async def _preflight(self, write: Outgoing, token: str | None) -> str | None:
+        """Finds the address, and returns the token to send the write with. Raises NotSent if the write would fail."""
+        headers = {name: write.headers[name] for name in _IN_PREFLIGHT if name in write.headers}
+        headers |= self._account_in(write.headers)
+        message: JsonObject = {"jsonrpc": "2.0", "id": new_id(PREFLIGHT), "method": "ping"}
+        if "mcp-method" in write.headers and SESSION not in headers:
+            envelope: JsonObject = {PROTOCOL_VERSION_META_KEY: headers.get(VERSION), CLIENT_CAPABILITIES_META_KEY: {}}
+            message |= {"method": "server/discover", "params": {"_meta": envelope}}
+            headers["mcp-method"] = message["method"]
+        request, refused = replace(write, headers=headers, body=jsonvalue.encode(message)), False
+        try:
+            async with asyncio.timeout(self._preflight_seconds):
+                response = await self._send_once(request, token)
+                refused = 300 <= response.status < 400 or self._wants_sign_in(request, token, response)
+                response, token = await self._follow(request, token, response)
+        except (MaybeSent, TimeoutError):
+            if refused:
+                raise NotSent("it did not answer in time after a redirect or a new token") from None
+            # A busy server may answer nothing else while it works, and still take a call.
+            return token
+        await discard(response)
+        if response.status == 407:
+            raise NotSent("its proxy wants a user and a password (HTTP 407)")
+        if refused and is_outage(response.status):
+            raise NotSent(f"it answered HTTP {response.status}")
+        return token
+
+    async def _check_token_of_write(self, write: Outgoing, token: str | None, response: HttpResponse) -> None:
+        """Raises NotSent if the response proves that the write was turned away for its token."""
+        if not self._wants_sign_in(write, token, response):
+            return
+        body, request_id = await response.peek(), (await decoded(write.body)).get("id")
+        challenges = [challenge.encode() for challenge in response.values_of(b"www-authenticate")]
+        if is_rejection(request_id, response.status, body, messages.receive(body), challenges):
+            await self._new_token(write, token, response, may_renew=True)
+            raise NotSent(SIGN_IN_RENEWED)
+
+    def _wants_sign_in(self, request: Outgoing, token: str | None, response: HttpResponse) -> bool:
+        if response.status not in (401, 403) or self._has_credentials or "authorization" in request.headers:
+            return False
+        challenge = ", ".join(response.values_of(b"www-authenticate"))
+        if response.status == 403:
+            return "insufficient_scope" in challenge
+        # Servers of 2025-03-26 may send no challenge, but so do those whose API key is wrong.
+        has_other_key = bool(self._server.headers or self._account_in(request.headers))
+        return bool(token or _BEARER.search(challenge) or not (challenge or has_other_key))
+
+    async def _new_token(self, request: Outgoing, token: str | None, refusal: HttpResponse, *, may_renew: bool) -> str:
+        """Raises NotSent."""
+        if not (self.sign_in and may_renew):
+            raise SignInRequired
+        challenge = ", ".join(refusal.values_of(b"www-authenticate"))
+        return await self.sign_in.replace(request.principal, token, refusal.status, challenge)
+
+
+async def discard(response: HttpResponse) -> None:
+    """Briefly reads the body first, so that the connection can be used again."""
+    with contextlib.closing(response), contextlib.suppress(MaybeSent, TimeoutError):
+        async with asyncio.timeout(_LINGER_SECONDS):
+            await response.peek()
+
+
+async def _calls_a_tool(request: Outgoing) -> bool:
+    return (await decoded(request.body)).get("method") == messages.TOOLS_CALL

@@ -1,0 +1,1 @@
+"""Gets the access tokens that HTTP upstreams ask for."""
