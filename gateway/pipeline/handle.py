@@ -17,6 +17,8 @@ from gateway.features.modes import rules as mode_rules
 from gateway.features.modes.settings import Mode
 from gateway.features.repeats import actions as repeat_actions
 from gateway.features.repeats import rules as repeat_rules
+from gateway.features.windows import actions as windows
+from gateway.features.windows.rules import SessionState
 from gateway.pipeline import mcp_sessions, send
 from gateway.pipeline.answers import Answer, answer_for, send_answer
 from gateway.pipeline.claim import Claimant
@@ -27,6 +29,7 @@ from gateway.pipeline.relay import relay, relay_listing
 from gateway.pipeline.request import Client, HungUp, Request, parse_call, with_key_and_step
 from gateway.pipeline.task_requests import about_task
 from gateway.protocol import messages
+from gateway.protocol.headers import SESSION
 from gateway.protocol.messages import Rejected
 from gateway.telemetry import logs
 from gateway.telemetry.otel import Trace
@@ -142,6 +145,7 @@ async def handle(gateway: Gateway, request: Request, client: Client) -> None:
         await _within_limits(gateway, request, client)
     except SessionGone:
         # A 404 has the client start a new MCP session.
+        windows.note(gateway, request, SessionState.LOST)
         raise Rejected(404, INVALID_REQUEST, "there is no such MCP session", request.message.id) from None
     except Rejected as rejection:
         request.trace_response(rejection.response)
@@ -151,6 +155,8 @@ async def handle(gateway: Gateway, request: Request, client: Client) -> None:
     except Exception as error:
         await _send_internal_error(gateway, request, client, error)
     finally:
+        if client.status == 404:
+            windows.note(gateway, request, SessionState.LOST)
         if request.trace:
             request.trace.span.end()
 
@@ -184,6 +190,8 @@ async def _within_limits(gateway: Gateway, request: Request, client: Client) -> 
 
 async def _dispatch(gateway: Gateway, request: Request, client: Client) -> None:
     message = request.message
+    if SESSION in request.headers:
+        request = await windows.in_its_lane(gateway, request)
     if message.method == messages.TOOLS_CALL:
         return await handle_call(gateway, request, client)
     if request.method == "GET":
