@@ -15,7 +15,7 @@ from gateway.features.modes.actions import shadow_result
 from gateway.features.repeats import rules as repeat_rules
 from gateway.ledger import queries
 from gateway.links import Links
-from gateway.pipeline import notes
+from gateway.pipeline import notes, sign_in
 from gateway.pipeline.claim import Claim
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Body, Client, Request
@@ -59,12 +59,18 @@ def rendered(gateway: Gateway, request: Request, answer: Answer, run: str | None
     """Gives a refusal its receipt and its response."""
     if (refusal := answer.refusal) is None or answer.response is not None:
         return answer
+    refusal = sign_in.restated(gateway, request, refusal)
     fields = receipt("refused", refusal.operation, run) | {"reason": refusal.cause.reason, "retry": refusal.retry}
     if refusal.retry_after is not None:
         fields["retry_after"] = refusal.retry_after
     if refusal.confirm:
         fields["confirm"] = refusal.confirm
-    if refusal.needs_a_person and (refusal.operation or run):
+    if refusal.cause is Cause.SIGN_IN_REQUIRED:
+        fields |= {"url": link} if (link := sign_in.link_for(gateway, request)) else {}
+        # A user who has just turned the link down is not offered it again.
+        if refusal is not answer.refusal and (asking := sign_in.elicitation(gateway, request, refusal, fields)):
+            return replace(answer, response=asking, receipt=fields)
+    elif refusal.needs_a_person and (refusal.operation or run):
         held = refusal.cause is Cause.APPROVAL_REQUIRED
         fields["url"] = Links(gateway.url).about(fields | {"principal": request.principal}, approval=held)
     return replace(answer, response=_refused(request.message, request.upstream.name, refusal, fields), receipt=fields)
@@ -154,7 +160,8 @@ def _refused(message: Message, upstream: str, refusal: Refusal, receipt: JsonObj
     if message.method != messages.TOOLS_CALL:
         text = refusal.text(upstream, "The call")
         return messages.error_response(message.id, messages.REFUSED, text, {RECEIPT: receipt})
-    text = refusal.text(upstream, message.params["name"]) + (f" See {receipt['url']}" if "url" in receipt else "")
+    text = refusal.text(upstream, message.params["name"])
+    text += f" See {receipt['url']}" if receipt.get("url", "") not in text else ""
     result = {"content": [{"type": "text", "text": text}], "isError": True, "_meta": {RECEIPT: receipt}}
     return messages.result_response(message.id, result | {"resultType": "complete"} if message.modern else result)
 

@@ -41,6 +41,7 @@ from gateway.telemetry import logs
 from gateway.telemetry.export import SpanExport
 from gateway.telemetry.otel import Metrics
 from gateway.times import SECOND, Clock, system_clock
+from gateway.upstreams.oauth.store import SignInStore
 from gateway.upstreams.param_headers import ParamHeaders
 from gateway.upstreams.sessions import UpstreamSession, UpstreamSessions
 from gateway.upstreams.upstream import Upstream
@@ -384,6 +385,7 @@ class Gateway:
     """What each client of an older revision said in `initialize` that it can do."""
     open_questions: dict[bytes, asyncio.Future[Json]] = field(default_factory=dict)
     """The replies that calls wait for from the people at such clients."""
+    sign_ins: SignInStore | None = None
     personal: bool = False
     """`onceward connect` started this gateway, for its own user."""
     listening_at: str = ""

@@ -19,7 +19,7 @@ from gateway.features.repeats import actions as repeat_actions
 from gateway.features.repeats import rules as repeat_rules
 from gateway.features.windows import actions as windows
 from gateway.features.windows.rules import SessionState
-from gateway.pipeline import mcp_sessions, send
+from gateway.pipeline import mcp_sessions, send, sign_in
 from gateway.pipeline.answers import Answer, answer_for, send_answer
 from gateway.pipeline.claim import Claimant
 from gateway.pipeline.delivery import SEND_AGAIN, Delivery, ToolCall, wait_for_attempt, wait_for_joined
@@ -189,6 +189,10 @@ async def _within_limits(gateway: Gateway, request: Request, client: Client) -> 
 
 
 async def _dispatch(gateway: Gateway, request: Request, client: Client) -> None:
+    if "requestState" in request.message.params:
+        if isinstance(resumed := await sign_in.resumed(gateway, request, client), Refusal):
+            return await send_answer(gateway, request, client, Answer(refusal=resumed))
+        request = resumed
     message = request.message
     if SESSION in request.headers:
         request = await windows.in_its_lane(gateway, request)

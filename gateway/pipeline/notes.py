@@ -27,7 +27,9 @@ def added(response: JsonObject, note: str, *, text_only: bool = False) -> JsonOb
 
 
 def added_to_refusal(refusal: JsonObject, note: str) -> JsonObject:
-    """A refusal stays one text block."""
+    """A refusal stays one text block. One that is put as an elicitation has none."""
+    if "content" not in as_object(refusal.get("result")):
+        return refusal
     return refusal | {"result": refusal["result"] | {"content": [_block(f"{messages.text_of(refusal)} {note}")]}}
 
 

@@ -53,7 +53,7 @@ async def relay(
     try:
         async with (
             client.waiting(deadline_in(request.upstream.config.timeout)),
-            request.upstream.send(request.principal, request.method, headers, body) as reply,
+            request.upstream.send(request.principal, request.method, headers, body, is_read=not is_write) as reply,
         ):
             if request.message.method == "initialize":
                 gateway.note_capabilities(request, dict(reply.headers).get(SESSION.encode(), b"").decode("latin-1"))
