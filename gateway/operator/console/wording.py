@@ -41,6 +41,7 @@ EVENTS = {
     "joined": "A retry joined it in flight",
     "replayed": "A retry got the stored result",
     "refused": "It held back a call",
+    "repeat_confirmed": "Confirmed as a deliberate repeat",
     "unknown": "Outcome unknown",
     "settled": "Settled by a probe",
     "late_answer": "The answer came late",
