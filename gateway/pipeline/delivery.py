@@ -18,6 +18,8 @@ from gateway.db.database import LedgerUnavailable
 from gateway.features.loops.rules import Loop, LoopWatch, loop_refusal, repeats_refusal
 from gateway.features.modes import rules as mode_rules
 from gateway.features.modes import store as mode_store
+from gateway.features.probes import answer_actions, verdict_actions
+from gateway.features.probes.rules import DOUBTS
 from gateway.ledger import outcomes, queries
 from gateway.ledger.outcomes import Waiter
 from gateway.ledger.queries import StoredOperation
@@ -96,6 +98,17 @@ class WaiterRegistration:
         if self._operation and not self._timer:
             self._timer = asyncio.get_running_loop().call_later(_DELIVERY_SECONDS, self.leave)
 
+    def stay(self) -> None:
+        """Takes back `leave_soon`, since the outcome is not ready after all."""
+        if timer := self._timer:
+            self._timer = None
+            timer.cancel()
+
+    async def is_still_wanted(self) -> bool:
+        """Leaves an operation that had no effect. False if the client cancelled, and would not hear of another try."""
+        left = self.leave()
+        return left is not None and await asyncio.shield(left)
+
     def leave_after(self, seconds: float) -> None:
         """For a client that was told to come back in this many seconds for the rest of its stream."""
         later = WaiterRegistration(self._gateway, self._take(), self._waiter)
@@ -118,10 +131,13 @@ class Delivery:
         """In observe mode, what enforcing would have done."""
         self.hindrance: Refusal | None = None
         self.cached_run: CachedRun | None = None
+        self.resends = 0
+        """How often the gateway has tried the call again by itself."""
         self._gateway = gateway
         self._config = gateway.config
         self._call: ToolCall | None = None
         self._claim: Claim | None = None
+        self._hold: verdict_actions.Hold | None = None
         self._record: CallRecord | None = None
 
     def __enter__(self) -> Self:
@@ -188,6 +204,13 @@ class Delivery:
             # What the log says if the client hangs up.
             self.receipt = answers.receipt("replayed" if joins else "executed", claim.decision.operation, claim.run)
 
+    async def wait_for_verdict(self, doubt: Operation, deadline: float | None) -> Operation:
+        self._hold = self._hold or verdict_actions.Hold(self._gateway, self.request, self.client, deadline)
+        self.registration.stay()
+        operation = await self._hold.until_verdict(doubt)
+        self.registration.leave_soon()
+        return operation
+
     async def give(self, answer: Answer | None) -> None:
         """Sends the answer. With None, the client has had it from the upstream, or will come back for it."""
         if answer is None:
@@ -196,6 +219,9 @@ class Delivery:
             # Ahead of the answer, so that the retry finds the outcome missed on any replica.
             left = self.registration.leave(invited=True)
             await asyncio.wait([left], timeout=_INVITATION_SECONDS) if left else None
+        if self._claim and (answer.refusal or self._claim.call.rule.verify or self._claim.call.rule.learn):
+            answer, seen = await answer_actions.with_what_was_seen(self._gateway, self.request, self._claim, answer)
+            self.warnings += [seen] if seen else []
         answer = answers.rendered(self._gateway, self.request, answer, self.run)
         self.receipt, body = answer.receipt or self.receipt, None
         if answer.response is not None:
@@ -226,7 +252,9 @@ class Delivery:
         receipt, refusal, loop = self.receipt, answer.refusal if answer else None, None
         if answer:
             response = answer.stored or answer.response or {}
-            self._loops.answer(self._gateway.clock(), response, refusal, executed=receipt.get("decision") == "executed")
+            executed = receipt.get("decision") == "executed"
+            errored = receipt.get("state") in (State.ERRORED, State.NOT_APPLIED)
+            self._loops.answer(self._gateway.clock(), response, refusal, executed=executed, errored=errored)
             loop, warning = self._loops.verdict(self.cached_run.recent, refusal) if self.cached_run else (None, None)
             self.warnings += [warning] if warning else []
         self._record = CallRecord(
@@ -287,6 +315,7 @@ class Delivery:
 
 _FIRST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 0.25
+_RESENDS_AFTER_A_PROBE = 1
 
 SEND_AGAIN = Answer()
 """In place of an answer: the call is to be claimed afresh."""
@@ -312,7 +341,52 @@ async def wait_for_attempt(
     if attempt.outcome.session_gone and operation.state is State.UNKNOWN and sent.never_twice:
         # Without a 404 the client would stay in its dead session. When it sends the call again, it meets the doubt.
         return Answer(status=404, text=b"Session not found")
-    if operation.owner is None and _left_in_doubt(attempt, sent):
+    # The policy's `no_effect` leaves no doubt, and its operation keeps its owner.
+    doubted = operation.probed and _is_doubt(attempt, sent) and (operation.state in DOUBTS or operation.owner is None)
+    if doubted and not claim.request.run_context.observing:
+        return await _after_verdict(gateway, delivery, claim, deadline, operation, attempt)
+    return await _told(gateway, delivery, claim, operation, attempt)
+
+
+def _is_doubt(attempt: AttemptResult, sent: Operation) -> bool:
+    if attempt.outcome.state_of(sent) is State.UNKNOWN:
+        return _left_in_doubt(attempt, sent)
+    return attempt.outcome.ending is Ending.ERRORED
+
+
+async def _after_verdict(
+    gateway: Gateway,
+    delivery: Delivery,
+    claim: Claim,
+    deadline: float | None,
+    operation: Operation,
+    attempt: AttemptResult,
+) -> Answer:
+    """Holds the sender of a doubt for its probe's verdict, and has the call sent again if it had no effect."""
+    # An error that turns the request away is for the model to act on now. Its retry waits for the verdict.
+    waits = not operation.was_turned_away
+    if waits:
+        operation = await delivery.wait_for_verdict(operation, deadline)
+    if operation.state in DOUBTS or not waits:
+        return await _told(gateway, delivery, claim, operation, attempt)
+    may_resend = operation.state is State.NOT_APPLIED and delivery.resends < _RESENDS_AFTER_A_PROBE
+    if await verdict_actions.may_be_reworded(gateway, operation):
+        # The other call takes this one's place: it is sent, or is told that this one happened.
+        delivery.registration.leave()
+    elif may_resend and not claim.call.leg and await delivery.registration.is_still_wanted():
+        delivery.resends += 1
+        return SEND_AGAIN
+    return await _told(gateway, delivery, claim, operation, attempt)
+
+
+async def _told(
+    gateway: Gateway, delivery: Delivery, claim: Claim, operation: Operation, attempt: AttemptResult
+) -> Answer:
+    sent = claim.decision.own
+    overruled = attempt.outcome.ending is Ending.ERRORED and operation.state is State.SUCCEEDED
+    overruled &= not claim.request.run_context.observing
+    late_answer = operation.state is State.SUCCEEDED and operation.has_result and _is_doubt(attempt, sent)
+    if late_answer or (operation.owner is None and (overruled or _left_in_doubt(attempt, sent))):
         return await _settled_since(gateway, delivery.request, claim, operation)
     answer = _how_it_ended(gateway, delivery, claim, operation, attempt)
     # The ledger may have moved on since this attempt ended, to an outcome that the client has not been told.
@@ -353,7 +427,7 @@ def _how_it_ended(
 
 
 async def _settled_since(gateway: Gateway, request: Request, claim: Claim, settled: Operation) -> Answer:
-    """The reply was lost, and a probe or an operator has since said what happened."""
+    """The reply was lost or was an error, and a probe, an operator or a late answer has since said what happened."""
     if settled.state is State.NOT_APPLIED:
         return Answer(refusal=Refusal(Cause.NOT_APPLIED, settled))
     stored = None
@@ -379,12 +453,16 @@ async def wait_for_joined(gateway: Gateway, delivery: Delivery, claim: Claim, de
     try:
         async with client.waiting(deadline):
             stored = await wait_until_ended(gateway, request, client, joined, has_handle)
+        ended = stored.operation
+        waits = ended.probed and ended.state in DOUBTS and not ended.was_turned_away
+        if waits and (await delivery.wait_for_verdict(ended, deadline)).revision != ended.revision:
+            async with client.waiting(deadline):
+                stored = await wait_until_ended(gateway, request, client, joined, has_handle)
             ended = stored.operation
-            if ended.state is State.NOT_APPLIED:
-                left = delivery.registration.leave()
-                still_wanted = left is not None and await asyncio.shield(left)
-                # If it was cancelled while it waited, nobody would hear the outcome of sending it now.
-                return None if still_wanted else Answer(refusal=Refusal(Cause.NOT_APPLIED, ended))
+        if ended.state is State.NOT_APPLIED:
+            async with client.waiting(deadline):
+                still_wanted = await delivery.registration.is_still_wanted()
+            return None if still_wanted else Answer(refusal=Refusal(Cause.NOT_APPLIED, ended))
     except TimeoutError:
         return Answer(refusal=Refusal(Cause.IN_PROGRESS, joined))
     if ended.state is State.SENT:

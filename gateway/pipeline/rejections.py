@@ -16,7 +16,7 @@ from gateway.core.outcome import REFUSED_BY_SDK, Ending, Outcome, Wording
 from gateway.pipeline.request import Request
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.headers import SESSION
-from gateway.protocol.jsonvalue import Json
+from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.upstreams import sessions
 from gateway.upstreams.survey import all_pages
 from gateway.upstreams.transport import UpstreamFailure
@@ -53,19 +53,28 @@ async def confirm_rejection(request: Request, sent: bytes, outcome: Outcome, rep
     return outcome
 
 
+async def definitions_of(request: Request, tool: str) -> list[JsonObject]:
+    """Asked afresh and in the caller's session, since a server can change its tools, and show each caller others."""
+    async with asyncio.timeout(_ASK_SECONDS):
+        return [it for it in await all_pages(partial(request.upstream_session.ask, "tools/list")) if it["name"] == tool]
+
+
 async def _confirm_wording(request: Request, wording: Wording, text: str, sent: bytes) -> str | None:
     """Why the call had no effect, if the server's list of tools agrees with the wording."""
     async with asyncio.timeout(_ASK_SECONDS):
         if wording is Wording.NOT_INITIALIZED:
             refused_too = outcome.says_not_initialized((await request.upstream_session.ask("tools/list", {})).body)
             return "the server has not initialized this MCP session" if refused_too else None
-        # Asked afresh and in the caller's session, since a server can change its tools, and show each caller others.
-        tools = await all_pages(partial(request.upstream_session.ask, "tools/list"))
-    schemas = [tool.get("inputSchema") for tool in tools if tool["name"] == request.message.params["name"]]
+    schemas = [tool.get("inputSchema") for tool in await definitions_of(request, request.message.params["name"])]
     if wording is Wording.NO_SUCH_TOOL:
         return None if schemas else REFUSED_BY_SDK
     # Of two definitions under one name, there is no telling which the call reached.
     return REFUSED_BY_SDK if len(schemas) == 1 and await _breaks(schemas[0], wording, text, sent) else None
+
+
+async def breaks_schema(schema: Json, value: JsonObject) -> bool:
+    """Raises TimeoutError."""
+    return await _breaks(schema, Wording.STRICT_VALIDATOR, "", jsonvalue.encode({"params": {"arguments": value}}))
 
 
 async def _breaks(schema: Json, wording: Wording, text: str, sent: bytes) -> bool:

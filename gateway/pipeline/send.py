@@ -20,6 +20,7 @@ from gateway.core.operation import PROBED, Operation, State
 from gateway.core.outcome import Ending, Outcome, is_rejection, judge_final, judge_reply, releaser, with_no_effect
 from gateway.db.sql import Transaction
 from gateway.features.probes import actions as probe_actions
+from gateway.features.probes import learn_actions
 from gateway.features.undo import store as undo_store
 from gateway.ledger import details, operations, outcomes, runs
 from gateway.pipeline import rejections
@@ -391,11 +392,16 @@ class _Sender:
             raise
         finally:
             too_slow.cancel()
+        if saved.state is State.ERRORED and saved.attempt == sent.attempt:
+            # `error_when` may have made it one.
+            result = replace(result, outcome=replace(result.outcome, ending=Ending.ERRORED))
         if operation.due_at and operation.state in PROBED:
             session = self._request.upstream_session
-            probe_actions.remember_session(gateway, operation, session)
+            probe_actions.remember_session(gateway, operation, self._call.rule, session)
             # Ahead of the answer, so that the caller's next write cannot hide what this one did.
             operation = await probe_actions.verify_briefly(gateway, operation, session)
+        if self._call.rule.learn and operation.state in PROBED and not operation.was_turned_away:
+            await learn_actions.watch(gateway, operation, self._request.upstream_session)
         overruled = saved.state is State.NOT_APPLIED and operation.owner is None
         if operation.state is State.UNKNOWN:
             logs.warning("outcome_unknown", operation=operation.id, tool=operation.tool, cause=operation.detail)

@@ -19,6 +19,7 @@ _MOST_ECHOES = 200
 # Within these limits a large object is shown member by member, so that only its large members are left out.
 _MOST_MEMBERS = 50
 _MOST_LEVELS = 3
+_MOST_DOTS = 50
 
 # Every item of a list is searched, so the indexes of JSONPath and jq notation are dropped from a field's path.
 _NOTATION = re.compile(r"^(\$|result)\.|\[[\d*]*\]|\.\d+(?=\.|$)")
@@ -73,6 +74,11 @@ class Mask:
     def _is_sensitive(self, path: str) -> bool:
         return bool(self._fields and self._sensitive_path.search(path))
 
+    def _hides(self, path: str, name: str) -> bool:
+        """A name with dots, as in a probe's `change`, stands for a path, and any field along that may be sensitive."""
+        parts = name.casefold().split(".", _MOST_DOTS)
+        return any(self._is_sensitive(".".join([path, *parts[: end + 1]])) for end in range(len(parts)))
+
     def _fields_in_text(self, text: str) -> Iterator[tuple[int, int, Json]]:
         """The start, end and value of each sensitive field in text that is not JSON as a whole.
 
@@ -88,8 +94,10 @@ class Mask:
         while pending:
             value, path, hidden = pending.pop()
             if isinstance(value, dict):
-                inner = ((item, f"{path}.{name.casefold()}") for name, item in value.items())
-                pending += [(item, at, hidden or self._is_sensitive(at)) for item, at in inner]
+                pending += [
+                    (item, f"{path}.{name.casefold()}", hidden or self._hides(path, name))
+                    for name, item in value.items()
+                ]
             elif isinstance(value, list):
                 pending += [(item, path, hidden) for item in value]
             elif hidden and isinstance(value, str | int | Number) and not isinstance(value, bool):
@@ -103,7 +111,7 @@ class Mask:
         if isinstance(value, dict):
             paths = ((name, f"{path}.{name.casefold()}") for name in value)
             return {
-                self._masked_echoes(name): MASK if self._is_sensitive(at) else self._masked(value[name], at)
+                self._masked_echoes(name): MASK if self._hides(path, name) else self._masked(value[name], at)
                 for name, at in paths
             }
         if isinstance(value, list):

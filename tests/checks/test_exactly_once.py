@@ -71,7 +71,7 @@ async def pursue(replicas, clock):
 @pytest.mark.parametrize(
     ("rule", "endings"),
     [
-        (VERIFY, {"executed", "already_applied"}),
+        (VERIFY, {"executed", "replayed"}),
         ("forward_key: {arg: idempotency_key, within: 24h}", {"executed"}),
     ],
     ids=["verify", "forward_key"],

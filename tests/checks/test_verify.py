@@ -26,8 +26,9 @@ async def test_lost_reply_whose_effect_is_there_is_told_with_the_state(gateways,
     first, retry = [await agent.call("refund", ORDER, modern=modern) for _ in range(2)]
 
     assert [(it.verdict, it.state, it.receipt["check"]) for it in (first, retry)] == [
-        ("already_applied", "succeeded", "confirmed")
-    ] * 2
+        (verdict, "succeeded", "confirmed") for verdict in ("executed", "replayed")
+    ]
+    assert "isError" not in first.result | retry.result
     assert '"status":"refunded"' in first.text
     assert upstream.count("refund") == 1
     shown = await agent.operation(first.operation)
@@ -52,13 +53,13 @@ async def test_write_that_lands_late_inside_absent_after_is_not_sent_twice(gatew
     agent = await gateways.start(rules(VERIFY))
     upstream.next("refund", lose_request)
     await agent.call("refund", ORDER)
-    gateways.clock.skip("50s")
+    gateways.clock.skip("30s")
     assert (await agent.call("refund", ORDER)).verdict == "outcome_unknown"
 
     upstream.requests("refund")[0].commit()
     gateways.clock.skip("50s")
 
-    assert ((await agent.call("refund", ORDER)).verdict, len(upstream.requests("refund"))) == ("already_applied", 1)
+    assert ((await agent.call("refund", ORDER)).verdict, len(upstream.requests("refund"))) == ("replayed", 1)
 
 
 async def test_probe_that_began_inside_absent_after_frees_nothing_however_late_it_answers(gateways, upstream, orders):
@@ -72,7 +73,7 @@ async def test_probe_that_began_inside_absent_after_frees_nothing_however_late_i
     upstream.next("get_order", stale)
 
     assert (await agent.call("refund", ORDER)).state in ("unknown", "succeeded")
-    assert ((await agent.call("refund", ORDER)).verdict, upstream.count("refund")) == ("already_applied", 1)
+    assert ((await agent.call("refund", ORDER)).verdict, upstream.count("refund")) == ("replayed", 1)
 
 
 async def error(seen):
@@ -146,18 +147,18 @@ async def test_upstream_that_is_slow_to_show_a_success_is_not_contradicted(gatew
     assert (await agent.call("ship", run="r")).verdict == "executed"
 
 
-async def test_error_after_which_the_effect_is_there_is_contradicted_and_not_repeated(gateways, upstream, orders):
+async def test_error_after_which_the_effect_is_there_is_a_success_and_stops_no_run(gateways, upstream, orders):
     agent = await gateways.start(rules(VERIFY))
     upstream.next("refund", commit_then_fail)
 
     first, retry = await agent.call("refund", ORDER, run="r"), await agent.call("refund", ORDER, run="r")
 
-    assert (first.result["isError"], first.receipt["check"], "it did happen" in first.text) == (
-        True,
-        "contradicted",
+    assert (first.result.get("isError"), first.receipt["check"], "did happen" in first.text) == (
+        None,
+        "confirmed",
         True,
     )
-    assert (retry.verdict, (await agent.call("ship", run="r")).verdict) == ("already_applied", "run_stopped")
+    assert (retry.verdict, (await agent.call("ship", run="r")).verdict) == ("replayed", "executed")
     assert upstream.count("refund") == 1
 
 
@@ -200,7 +201,7 @@ async def test_state_is_not_shown_to_an_agent_that_may_not_read_it(gateways, ups
         for path in (f"/v1/operations/{answer.operation}", "/v1/runs/r/settlement")
     ]
 
-    assert (answer.verdict, [it.status_code for it in shown]) == ("already_applied", [200, 200])
+    assert (answer.verdict, [it.status_code for it in shown]) == ("executed", [200, 200])
     assert not any("refunded" in it.text for it in (answer, *shown))
 
 

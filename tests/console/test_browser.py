@@ -99,7 +99,7 @@ async def test_by_keyboard_alone_a_refund_is_approved_an_unknown_resolved_and_a_
     await note(page, "it is on the statement")
     await enter(page, "Resolve: it happened")
     assert (await agent.operation(lost.operation))["state"] == "succeeded"
-    assert ((await agent.call("pay", run="payout")).verdict, upstream.count("pay")) == ("already_applied", 1)
+    assert ((await agent.call("pay", run="payout")).verdict, upstream.count("pay")) == ("replayed", 1)
 
     await declare(agent, {"goal": "Two rooms"}, "trip", principal="anonymous")
     for room in (1, 2):

@@ -74,7 +74,7 @@ async def test_demo_charges_twice_directly_and_once_through_the_gateway(start, t
     assert "timed out" in direct and direct.endswith("2 charges, $80")
     assert "timed out" in proxied and proxied.endswith("1 charge, $40")
     assert "[onceward:replayed]" in replay and replay.endswith("1 charge, $40")
-    assert "[onceward:already_applied]" in lost and lost.endswith("1 charge, $40")
+    assert "[onceward:confirmed]" in lost and lost.endswith("1 charge, $40")
     assert re.search(
         r"approval_required.*\$40 paid now, refunded afterwards.*Refunded \$40.* 0 refunds.*1 after", approval
     )

@@ -4,114 +4,39 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
-from gateway.config.cel_inputs import LIMIT
 from gateway.config.conditions import CannotEvaluate
 from gateway.config.config import StdioServer
-from gateway.config.rules import Effect, Rule
-from gateway.core.identity import Intent, case_for
+from gateway.config.rules import Rule
+from gateway.core.identity import Intent
 from gateway.core.operation import PROBED, Operation, State, Verification
 from gateway.db.database import LedgerUnavailable
 from gateway.db.sql import Transaction
 from gateway.features.plans.settings import Condition
+from gateway.features.probes import comparison_actions, observation_store
 from gateway.features.probes import store as probe_store
+from gateway.features.probes.observation_store import Reading
+from gateway.features.probes.read_actions import ask, read
 from gateway.features.probes.rules import (
     Finding,
     Preflight,
     ProbeAnswer,
-    ProbeReading,
     ProbeResult,
     before_can_tell,
     change_between,
-    evaluated,
     judge_expect,
     judge_verify,
     preflight_of,
     unmet,
 )
-from gateway.features.probes.settings import Probe
 from gateway.features.undo import store as undo_store
 from gateway.features.undo.settings import UndoKind
 from gateway.ledger import details
 from gateway.ledger.details import OperationDetails
 from gateway.pipeline.gateway import Gateway
-from gateway.protocol import messages
 from gateway.protocol.headers import SESSION, CallerHeaders
-from gateway.protocol.jsonvalue import Json, JsonObject
-from gateway.protocol.messages import TOOLS_CALL
 from gateway.telemetry import logs
-from gateway.times import SECOND
 from gateway.upstreams.sessions import UpstreamSession
-from gateway.upstreams.transport import SessionGone, UpstreamFailure
-
-_PATIENCE = 10 * SECOND
-
-
-async def read(gateway: Gateway, intent: Intent, callers_session: UpstreamSession | None = None) -> ProbeReading:
-    """`callers_session` is the caller's own MCP session, which is tried first: a server may keep its state for each."""
-    upstream = gateway.upstreams.get(intent.upstream)
-    if upstream is None:
-        return ProbeReading(failure=f"there is no upstream {intent.upstream}")
-    rule, refusal = case_for(upstream.config.policy.rule_for(intent.tool), intent)
-    if refusal or rule.effect is not Effect.READ:
-        return ProbeReading(failure=f"the policy does not allow {intent.tool} as a read with these arguments")
-    try:
-        async with asyncio.timeout(min(upstream.config.timeout, _PATIENCE) / 1000):
-            own = partial(gateway.sessions.to, upstream, intent.principal, intent.headers.for_probes)
-            session = (
-                callers_session
-                if callers_session and callers_session.reaches(upstream, intent.headers.for_probes)
-                else await own()
-            )
-            try:
-                return await _ask(gateway, session, intent)
-            except SessionGone:
-                return await _ask(gateway, await own(), intent)
-    except UpstreamFailure as error:
-        return ProbeReading(failure=f"{intent.tool} failed: {error}")
-    except TimeoutError:
-        return ProbeReading(failure=f"{intent.tool} did not answer in time")
-
-
-async def _ask(gateway: Gateway, session: UpstreamSession, intent: Intent) -> ProbeReading:
-    mirrored = await gateway.param_headers.headers(session, intent.tool, intent.arguments)
-    try:
-        answer = await session.ask(TOOLS_CALL, {"name": intent.tool, "arguments": intent.arguments}, mirrored)
-    except UpstreamFailure:
-        # Servers have many ways of saying that they have forgotten a session.
-        gateway.sessions.forget(session)
-        raise
-    if answer.body.get("error") is not None:
-        gateway.sessions.forget(session)
-    return _reading(intent.tool, answer.body)
-
-
-def _reading(tool: str, response: JsonObject) -> ProbeReading:
-    if messages.failed(response):
-        return ProbeReading(failure=f"{tool} answered with an error")
-    result = response["result"]
-    answered = isinstance(result.get("content"), list) or result.get("structuredContent") is not None
-    if not answered or messages.asks_for_input(response) or messages.task_in(response):
-        return ProbeReading(failure=f"{tool} gave no result")
-    state = messages.value_of(response)
-    return (
-        ProbeReading(failure=f"{tool} gave too much ({LIMIT})") if state is messages.TOO_LARGE else ProbeReading(state)
-    )
-
-
-async def ask(
-    gateway: Gateway, write: Intent, probe: Probe, variables: dict[str, Json], callers_session: UpstreamSession | None
-) -> ProbeReading:
-    try:
-        arguments = evaluated(probe.args, variables)
-    except CannotEvaluate as error:
-        logs.warning("condition_failed", tool=write.tool, cause=str(error))
-        return ProbeReading(failure=str(error))
-    upstream = probe.upstream or write.upstream
-    intent = Intent(write.principal, upstream, probe.tool, arguments, write.run, headers=write.headers)
-    reading = await read(gateway, intent, callers_session)
-    return ProbeReading(await messages.comparable(reading.state), reading.failure)
 
 
 async def evaluate_condition(
@@ -142,8 +67,10 @@ async def preflight(
         )
         if not holds:
             return unmet(f"a start condition of the run's plan is not met: {words}")
+    # This may wait for earlier writes to show, so `before` reads after it.
+    baselines = await comparison_actions.read_baselines(gateway, intent, rule, callers_session)
     reading = await ask(gateway, intent, rule.before, intent.variables, callers_session) if rule.before else None
-    return preflight_of(intent, rule, reading)
+    return replace(preflight_of(intent, rule, reading), baselines=baselines)
 
 
 _CALLERS_WAIT_SECONDS = 3
@@ -161,6 +88,11 @@ async def verify(gateway: Gateway, operation_id: str, callers_session: UpstreamS
         Finding(stored.read_at, rule.digest),
         gateway.probe_sessions.get(probed.id, callers_session),
     )
+    compared: Reading | None = None
+    if probed.state in PROBED and rule.verify and rule.verify.compare:
+        finding, compared = await comparison_actions.find(
+            gateway, stored, intent, rule.verify, finding, callers_session
+        )
     if probed.state in PROBED:
         finding = await _find(gateway, stored, intent, rule, finding, callers_session)
         finding = replace(finding, lag=finding.lag + stored.overcount)
@@ -169,6 +101,8 @@ async def verify(gateway: Gateway, operation_id: str, callers_session: UpstreamS
     undo_action = stored.undo_action_in(gateway.config, finding.seen) if rule.undo else None
 
     def record(tx: Transaction) -> Operation:
+        if compared:
+            observation_store.record(tx, probed, compared)
         checked = probe_store.record(tx, probed, finding)
         if (
             undo_action
@@ -180,7 +114,9 @@ async def verify(gateway: Gateway, operation_id: str, callers_session: UpstreamS
         return checked
 
     checked = await gateway.ledger.write(record, [probed.content], brief=True)
-    if checked.due_at is None:
+    # An HTTP server has many ways of saying that the caller's session has ended.
+    failed = finding.verify and finding.seen is None and callers_session and not _is_stdio(callers_session)
+    if checked.due_at is None or failed:
         gateway.probe_sessions.pop(checked.id, None)
     if checked.checked is Verification.CONTRADICTED and probed.checked is Verification.UNCHECKED:
         logs.warning("contradicted", operation=checked.id, tool=checked.tool)
@@ -196,11 +132,16 @@ def _write_of(gateway: Gateway, stored: OperationDetails, callers_session: Upstr
     return stored.intent_in(gateway.config)
 
 
-def remember_session(gateway: Gateway, operation: Operation, session: UpstreamSession) -> None:
-    if SESSION in session.headers and isinstance(session.upstream.config.server, StdioServer):
+def remember_session(gateway: Gateway, operation: Operation, rule: Rule, session: UpstreamSession) -> None:
+    """Another session may show another state. A stdio server's often does, and a comparison would see a change."""
+    if SESSION in session.headers and (rule.comparisons or _is_stdio(session)):
         gateway.probe_sessions[operation.id] = session
         if len(gateway.probe_sessions) > _MOST_REMEMBERED:
             del gateway.probe_sessions[next(iter(gateway.probe_sessions))]
+
+
+def _is_stdio(session: UpstreamSession) -> bool:
+    return isinstance(session.upstream.config.server, StdioServer)
 
 
 async def verify_briefly(gateway: Gateway, operation: Operation, callers_session: UpstreamSession) -> Operation:
@@ -224,14 +165,14 @@ async def _find(
     callers_session: UpstreamSession | None,
 ) -> Finding:
     operation, variables, reading = stored.operation, stored.variables, None
-    if verify := rule.verify:
+    if (verify := rule.verify) and not verify.compare:
         reading = await ask(gateway, intent, verify, variables, callers_session)
         result = judge_verify(
             verify, variables, reading, doubt_before=bool(stored.before) and before_can_tell(rule, operation)
         )
         seen = None if reading.failure else {"state": reading.state}
         finding = replace(finding, verify=result, seen=seen, lag=verify.absent_after or finding.lag)
-    elif operation.undoes:
+    elif operation.undoes and not verify:
         finding = replace(finding, verify=await _is_gone(gateway, operation.undoes, callers_session))
     if stored.planned and rule.expect:
         same = (
@@ -240,11 +181,9 @@ async def _find(
             and (rule.before.tool, rule.before.args, rule.before.upstream)
             == (verify.tool, verify.args, verify.upstream)
         )
-        after = (
-            reading
-            if same or rule.before is None
-            else await ask(gateway, intent, rule.before, variables, callers_session)
-        )
+        after, probe = reading if same or rule.before is None else None, rule.before or verify
+        if after is None and probe:
+            after = await ask(gateway, intent, probe, variables, callers_session)
         if after:
             finding = replace(finding, expect=judge_expect(stored.planned, stored.before, after))
         if after and not after.failure:
@@ -262,7 +201,7 @@ async def _is_gone(gateway: Gateway, undone: str, callers_session: UpstreamSessi
         lambda tx: (details.details_of(tx, undone), undo_store.get(tx, undone))
     )
     verify, intent = stored.rule_in(gateway.config).verify, stored.intent_in(gateway.config)
-    if not (intent and verify and verify.absent and order and order.kind is UndoKind.REVERSE):
+    if not (intent and verify and verify.applied and verify.absent and order and order.kind is UndoKind.REVERSE):
         return None
     reading = await ask(gateway, intent, verify, stored.variables, callers_session)
     result = judge_verify(verify, stored.variables, reading, doubt_before=False)

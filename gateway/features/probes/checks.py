@@ -11,6 +11,7 @@ def state_is_right(call: CheckContext) -> Decision | Refusal | None:
     preflight = call.preflight
     # Since the preflight, the call may have turned out to be a held one, with other arguments.
     unread = preflight.of is None or not jsonvalue.same(preflight.of.arguments, call.intent.arguments)
-    if unread and (call.rule.before or call.rule.expect or start_conditions(call)):
+    compares = call.rule.comparisons and not call.intent.shadow
+    if unread and (call.rule.before or call.rule.expect or compares or start_conditions(call)):
         return Decision(Action.PREFLIGHT, call.decision.operation)
     return preflight.refusal

@@ -22,6 +22,24 @@ class ProbeReading:
     state: Json = None
     failure: str | None = None
     """Why there is no answer, in the gateway's words."""
+    not_found: bool = False
+    """The failure is the tool's error that there is no such record."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What a comparing read found just before a write was sent."""
+
+    read_at: int = 0
+    state: Json = None
+    failure: str | None = None
+    target: JsonObject = field(default_factory=dict)
+    """The arguments that the read took from the write."""
+    unstable: list[str] = field(default_factory=list)
+    """The fields that differed between two reads at the same time."""
+    changed: bool = False
+    """Some later read has differed from it, and the latest such is `after`."""
+    after: Json = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +51,8 @@ class Preflight:
     """The value that each field under `expect` is to have afterwards."""
     of: Intent | None = None
     """The call that the preflight was made for."""
+    baselines: dict[str, Baseline] = field(default_factory=dict)
+    """By the name of each comparing read."""
 
     def variables(self, intent: Intent) -> dict[str, Json]:
         return intent.variables | ({"before": self.before["state"], **self.before} if self.before else {})
@@ -63,6 +83,8 @@ def preflight_of(intent: Intent, rule: Rule, reading: ProbeReading | None) -> Pr
         return unmet(str(error))
 
 
+DOUBTS = (State.UNKNOWN, State.ERRORED)
+"""The states that a probe can settle. A server can make a change and then report an error."""
 _USUAL_LAG = 2 * SECOND
 """How long an upstream may take to show a planned change, where no `absent_after` says."""
 _MOST_CHANGES = 200
@@ -74,6 +96,9 @@ class ProbeAnswer(StrEnum):
     ALREADY_THERE = "already_there"
     """It looked applied before the write was sent, so it proves nothing."""
     NEITHER = "neither"
+    PARTLY = "partly"
+    """Some items of a batch show, and others do not."""
+    CHANGED = "changed"
     CANNOT_TELL = "cannot_tell"
     READ = "read"
     AS_PLANNED = "as_planned"
@@ -85,6 +110,8 @@ class ProbeAnswer(StrEnum):
 class ProbeResult:
     answer: ProbeAnswer
     detail: str | None = None
+    final: bool = False
+    """Asking again will bring no verdict."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,10 +208,6 @@ def conclude(operation: Operation, finding: Finding, now: int) -> Conclusion:
                 state, Verification.CONTRADICTED, why="the server reported success, and the effect is not there"
             )
         return Conclusion(State.NOT_APPLIED, Verification.UNCHECKED, why="a probe found that it had no effect")
-    if verify is ProbeAnswer.APPLIED and state is State.ERRORED:
-        return Conclusion(
-            State.SUCCEEDED, Verification.CONTRADICTED, why="the server reported an error, and the effect is there"
-        )
     state = State.SUCCEEDED if verify is ProbeAnswer.APPLIED else state
     matches = expect in (None, ProbeAnswer.AS_PLANNED, ProbeAnswer.ALREADY_THERE)
     if state is State.SUCCEEDED and finding.expect:
@@ -197,11 +220,12 @@ def conclude(operation: Operation, finding: Finding, now: int) -> Conclusion:
     hopeless = (verify or expect) in (None, ProbeAnswer.ALREADY_THERE) or (
         verify is None and state is not State.SUCCEEDED
     )
+    hopeless |= finding.verify is not None and finding.verify.final
     stale = state is not State.UNKNOWN and now - operation.changed_at > DAY
     if (hopeless or stale) and not (gate and state is State.SUCCEEDED):
         return Conclusion(state, Verification.UNCHECKED, gate)
     due_at = now + backoff(operation.looks)
-    if not ripe and (verify is ProbeAnswer.ABSENT or expect is ProbeAnswer.UNCHANGED):
+    if not ripe and (verify is ProbeAnswer.ABSENT or ProbeAnswer.UNCHANGED in (verify, expect)):
         return Conclusion(
             state, Verification.UNCHECKED, gate, min(due_at, ripe_at), min(operation.looks, HOPEFUL_PROBES - 2)
         )

@@ -10,11 +10,13 @@ from gateway.core.identity import Call
 from gateway.core.operation import PROBED, Operation, State, Verification
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.sql import Statement, Transaction, inserting
+from gateway.db.tables.operations import events
 from gateway.db.tables.reviews import looks
-from gateway.features.probes.rules import Conclusion, Finding, Preflight, ProbeAnswer, ProbeResult, conclude
+from gateway.features.probes import observation_store
+from gateway.features.probes.rules import DOUBTS, Conclusion, Finding, Preflight, ProbeAnswer, ProbeResult, conclude
 from gateway.ledger import operations, runs
 from gateway.ledger.operations import Payload
-from gateway.ledger.outcomes import PROBE, contradict
+from gateway.ledger.outcomes import PROBE, contradict, note_missed
 from gateway.ledger.runs import Run
 from gateway.times import SECOND
 
@@ -99,6 +101,9 @@ def _apply(tx: Transaction, current: Operation, it: Conclusion) -> Operation:
         # Whatever answer is stored is an error, and is not the result of the effect.
         changes |= {"owner": None, "has_result": False, "detail": it.why if it.state is State.NOT_APPLIED else None}
         new = operations.move(tx, current, it.state, "settled", actor=PROBE, note=None, **changes)
+    if current.state is State.ERRORED and new.state is State.SUCCEEDED:
+        # A caller that has had the error may try again in other words.
+        note_missed(tx, new.id)
     if it.check is Verification.CONFIRMED:
         operations.add_event(tx, new, "confirmed", actor=PROBE)
     elif it.check is Verification.CONTRADICTED:
@@ -113,21 +118,35 @@ def keep_preflight(tx: Transaction, run: Run, operation: Operation, preflight: P
     if preflight.before:
         operations.put_json_payload(tx, operation, Payload.BEFORE, preflight.before)
         add_result(tx, operation, "before", ProbeResult(ProbeAnswer.READ), operation.rule)
+    if preflight.baselines:
+        observation_store.put_baselines(tx, operation, preflight.baselines)
     if preflight.planned:
         operations.put_json_payload(tx, operation, Payload.PLANNED, preflight.planned)
     if operation.gate and not run.gated:
         runs.save_flags(tx, replace(run, gated=True))
 
 
+_HELD_BACK = "held_back"
+_ANY_HELD_BACK = Statement(
+    select(events.c.id).where(events.c.operation == bindparam("operation"), events.c.kind == _HELD_BACK).limit(1)
+)
+
+
+def note_held_back(tx: Transaction, doubt: Operation) -> None:
+    if not has_held_back(tx, doubt):
+        operations.add_event(tx, doubt, _HELD_BACK, note="a different call waits for the probe's verdict")
+
+
+def has_held_back(tx: Transaction, doubt: Operation) -> bool:
+    """Whether a different call, which may be its caller's reworded retry, has waited for the verdict on it."""
+    return tx.row(_ANY_HELD_BACK, operation=doubt.id) is not None
+
+
 def worth_probing(call: Call, decision: Decision) -> Operation | None:
     """The operation in the call's way whose probe could change the decision."""
-    doubt = decision.refusal.operation if decision.refusal else None
+    doubt = decision.subject if decision.action in (Action.REFUSE, Action.REPLAY) else None
     # Its rule may have gained a probe since it was sent.
-    if (
-        doubt
-        and doubt.state is State.UNKNOWN
-        and (doubt.probed or (call.rule.verify and doubt.tool == call.intent.tool))
-    ):
+    if doubt and doubt.state in DOUBTS and (doubt.probed or (call.rule.verify and doubt.tool == call.intent.tool)):
         return doubt
     return _repeated(call, decision)
 
@@ -137,8 +156,10 @@ def _repeated(call: Call, decision: Decision) -> Operation | None:
 
     The answer that a retry by key or step has missed is owed to that retry as it was.
     """
-    earlier = decision.operation
-    if not (call.rule.verify and earlier and earlier.state is State.SUCCEEDED and earlier.tool == call.intent.tool):
+    earlier, verify = decision.operation, call.rule.verify
+    if not (
+        verify and verify.applied and earlier and earlier.state is State.SUCCEEDED and earlier.tool == call.intent.tool
+    ):
         return None
     if earlier.heard:
         return earlier if decision.repeat and earlier.checked is not Verification.CONTRADICTED else None

@@ -84,10 +84,10 @@ async def lost_reply(services: DemoServices) -> ScenarioResult:
         "The connection breaks: the gateway asks the shop what happened",
         [
             ("call", first.first_sentences(2)),
-            ("retry", f"{retry.receipt.get('decision')}: {retry.verdict}"),
+            ("retry", str(retry.verdict)),
             _charges_line(charges),
         ],
-        len(charges) == 1 and retry.verdict == "already_applied",
+        len(charges) == 1 and retry.verdict == "replayed",
     )
 
 

@@ -149,7 +149,7 @@ def _add_probes(tools: JsonObject, server: UpstreamConfig, rule_texts: _RuleText
     pending = list(tools)
     for name in pending:
         variants = server.policy.rule_for(name).variants
-        for probe in (probe for rule in variants for probe in (rule.before, rule.verify) if probe):
+        for probe in (probe for rule in variants for probe in rule.probes):
             if probe.upstream in (None, server.name) and probe.tool not in tools:
                 tools[probe.tool] = _yaml_of(rule_texts, server.policy.rule_for(probe.tool))
                 pending.append(probe.tool)

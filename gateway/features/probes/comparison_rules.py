@@ -1,0 +1,297 @@
+"""What a read before a write and one after it say of that write, given what earlier successes were seen to change."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+
+from gateway.config.fields import ArgumentPath
+from gateway.features.probes.rival_rules import Overlap
+from gateway.features.probes.rules import Baseline, ProbeAnswer, ProbeResult
+from gateway.features.probes.settings import Comparison
+from gateway.features.probes.state_rules import (
+    Change,
+    Mentions,
+    as_fields,
+    changes_between,
+    is_ignored,
+    leaves,
+    texts_in,
+)
+from gateway.protocol import jsonvalue
+from gateway.protocol.jsonvalue import Json, JsonObject
+
+_WORD = re.compile(r"[A-Za-z_ -]{1,30}")
+_MOST_FIELDS = 200
+_MOST_ITEMS = 1000
+
+
+class Sign(StrEnum):
+    """What a read showed of a success."""
+
+    PENDING = "pending"
+    CHANGED = "changed"
+    UNCHANGED = "unchanged"
+    UNCLEAR = "unclear"
+
+
+@dataclass(frozen=True, slots=True)
+class ObservedChange:
+    """What one write was seen to change, in terms that can be held against another write."""
+
+    status: str = Sign.PENDING
+    fields: list[str] = field(default_factory=list)
+    moves: dict[str, list[str]] = field(default_factory=dict)
+    """For a field that holds a word, such as a status, what it was and what it became."""
+    growth: dict[str, str] = field(default_factory=dict)
+    echoed: list[str] = field(default_factory=list)
+    """The arguments whose values were among what was new."""
+    batches: list[int] = field(default_factory=list)
+    """The sizes of the lists in the arguments whose items did not show one by one."""
+    unstable: list[str] = field(default_factory=list)
+    ended_at: int = 0
+    hidden_for: int | None = None
+    """How long after the answer a read still showed nothing. None if the first read showed it."""
+    within: int | None = None
+
+    def ignoring(self, ignore: Sequence[ArgumentPath]) -> "ObservedChange":
+        kept = [name for name in self.fields if not is_ignored(name.split("."), ignore)]
+        return replace(self, fields=kept, status=Sign.UNCHANGED if self.fields and not kept else self.status)
+
+
+class Difference:
+    """How the state differs from its baseline, as far as that may be the write's doing."""
+
+    def __init__(self, probe: Comparison, arguments: JsonObject, baseline: Baseline, after: Json) -> None:
+        self.arguments, self.before, self.after = arguments, baseline.state, after
+        unstable = {name for name in baseline.unstable if not is_ignored(name.split("."), probe.ignore)}
+        self.all = changes_between(baseline.state, after, probe.ignore)
+        self.changes = [it for it in self.all if it.field(arguments) not in unstable and not it.is_only_time(arguments)]
+        self.fields = sorted({it.field(arguments) for it in self.changes})[:_MOST_FIELDS]
+        self.unstable = sorted(unstable)[:_MOST_FIELDS]
+        self.clocks = sorted({it.field(arguments) for it in self.all} - {*self.fields, *unstable})[:_MOST_FIELDS]
+
+    def as_json(self) -> JsonObject:
+        return {".".join(it.path): {"from": it.before, "to": it.after} for it in self.all[:_MOST_FIELDS]}
+
+    def observed(self) -> ObservedChange:
+        given = set(texts_in(self.arguments))
+        named = [(it.field(self.arguments), it) for it in self.changes[:_MOST_FIELDS]]
+        return ObservedChange(
+            Sign.CHANGED if self.changes else Sign.PENDING,
+            self.fields,
+            {name: move for name, it in named if (move := _move(it)) and move[1].casefold() not in given},
+            {name: growth for name, it in named if (growth := it.growth)},
+            self._echoed(),
+            [len(batch) for batch in _batches(self.arguments) if not self.items_seen(batch)],
+            self.unstable + self.clocks,
+        )
+
+    def _echoed(self) -> list[str]:
+        """A number turns up anywhere, so it counts only under its own name."""
+        new = [{it.path[-1]: it.after} for it in self.changes]
+        texts, fields = Mentions([it.after for it in self.changes]), {(name, str(it)) for name, it in leaves(new)}
+        return [
+            name
+            for name, value in self.arguments.items()
+            if (value and value.casefold() in texts if isinstance(value, str) else (name, str(value)) in fields)
+        ]
+
+    def already_as_asked(self, name: str) -> bool:
+        """Whether a field holds the argument of the same name, so that the write had no need to change it."""
+        path = name.split(".")
+        value: Json = as_fields(self.after)
+        for part in path:
+            value = jsonvalue.as_object(value).get(part)
+        return any(it == path[-1] and jsonvalue.same(asked, value) for it, asked in leaves(self.arguments))
+
+    def items_seen(self, batch: list[Json]) -> int:
+        """How many items of a list in the arguments show in what changed."""
+        if any(jsonvalue.same(batch, it) for it in _batches(self.after)) and self.changes:
+            return len(batch)
+        changed = Mentions([(it.path, it.before, it.after, it.record) for it in self.changes])
+        marks = _marks(batch)
+        seen = [texts for texts in marks if any(text in changed for text in texts)]
+        before = Mentions(self.before) if 0 < len(seen) < len(batch) else None
+        if before and not any(all(text in before for text in texts) for texts in seen):
+            # The write adds items, so one that was there already had no need to come.
+            after = Mentions(self.after)
+            return sum(bool(texts) and all(text in after for text in texts) for texts in marks)
+        return len(seen)
+
+
+def _move(change: Change) -> list[str] | None:
+    if isinstance(change.after, list):
+        return ["a list", "gained" if change.after else "lost"]
+    words = [str(it) for it in (change.before, change.after) if isinstance(it, str | bool | None)]
+    return words if len(words) == 2 and all(map(_WORD.fullmatch, words)) else None
+
+
+def _batches(value: Json) -> Iterator[list[Json]]:
+    if isinstance(value, list) and len(value) > 1:
+        yield value
+    for item in value.values() if isinstance(value, dict) else ():
+        yield from _batches(item)
+
+
+def _marks(batch: list[Json]) -> list[set[str]]:
+    """For each item, the values that no other item has. Texts are preferred, since small numbers turn up anywhere."""
+    if len(batch) > _MOST_ITEMS:
+        return []
+    holders = Counter(text for item in batch for text in set(texts_in(item)))
+    own = [[value for _, value in leaves(item) if holders[str(value).casefold()] == 1] for item in batch]
+    has_texts = any(isinstance(value, str) for item in batch for _, value in leaves(item))
+    has_ids = all(any(name.casefold().endswith("id") for name, _ in leaves(item)) for item in batch)
+    return [
+        set(texts_in([it for it in values if isinstance(it, str)] or ([] if has_texts and not has_ids else values)))
+        for values in own
+    ]
+
+
+def judge_success(difference: Difference, rivals: Overlap, *, ripe: bool) -> ObservedChange:
+    """`ripe`: the change has had all the time that it may take to show."""
+    observed = difference.observed()
+    if not difference.changes:
+        return replace(observed, status=Sign.UNCHANGED if ripe else Sign.PENDING)
+    return ObservedChange(Sign.UNCLEAR) if rivals >= Overlap.RELATED else observed
+
+
+def cannot_tell(why: str, *, final: bool = True) -> ProbeResult:
+    return ProbeResult(ProbeAnswer.CANNOT_TELL, why, final)
+
+
+def judge_doubt(
+    difference: Difference,
+    rivals: Overlap,
+    earlier: Sequence[ObservedChange],
+    *,
+    ever_changed: bool,
+    ripe: bool,
+) -> ProbeResult:
+    """The verdict on a write that ended in an error or with no answer. `earlier` are the tool's latest successes."""
+    changed = [it for it in earlier if it.status == Sign.CHANGED]
+    # With no success to hold a change against, any other write could have made it.
+    least = Overlap.UNRELATED if difference.changes and not changed else Overlap.RELATED
+    if rivals >= least:
+        return cannot_tell("another write may have touched the same target")
+    if difference.unstable:
+        return cannot_tell(UNSTABLE)
+    if difference.changes:
+        return _judge_change(difference, changed, earlier, ripe=ripe)
+    if difference.clocks:
+        return cannot_tell(f"only a time has changed, which may be the read's own ({_NAME_IT})", final=ripe)
+    if ever_changed:
+        return cannot_tell("the state changed, and then changed back", final=ripe)
+    if any(it.status == Sign.UNCHANGED for it in earlier):
+        return cannot_tell(_SHOWED_NOTHING, final=ripe)
+    if ripe and not changed and any(it.status == Sign.PENDING for it in earlier):
+        return cannot_tell("an earlier success has not shown in this read yet", final=False)
+    return ProbeResult(ProbeAnswer.ABSENT)
+
+
+_NAME_IT = "list such fields under the probe's ignore"
+_SHOWED_NOTHING = "an earlier success changed nothing in this read"
+UNSTABLE = f"the read's answer changes by itself ({_NAME_IT})"
+
+
+def _judge_change(
+    difference: Difference, changed: Sequence[ObservedChange], earlier: Sequence[ObservedChange], *, ripe: bool
+) -> ProbeResult:
+    now = difference.observed()
+    if not changed and any(it.status == Sign.UNCHANGED for it in earlier):
+        return cannot_tell(_SHOWED_NOTHING)
+    alike = [it for it in changed if _changed_the_same_fields(difference, it)]
+    if changed and not alike:
+        return cannot_tell("earlier successes changed other fields", final=ripe)
+    if _moved_otherwise(now, alike) or _lacks_an_echo(difference, now, alike):
+        return cannot_tell("earlier successes changed these fields in another way", final=ripe)
+    for batch in _batches(difference.arguments):
+        seen = difference.items_seen(batch)
+        if 0 < seen < len(batch):
+            return ProbeResult(ProbeAnswer.PARTLY, f"only {seen} of its {len(batch)} items show", ripe)
+        if not seen and not _grew_as_a_whole(len(batch), now, alike):
+            return cannot_tell(
+                f"the state has changed, but does not show whether all {len(batch)} items did", final=ripe
+            )
+    return ProbeResult(ProbeAnswer.APPLIED)
+
+
+def _changed_the_same_fields(difference: Difference, success: ObservedChange) -> bool:
+    untouched = set(success.fields).difference(difference.fields)
+    return len(untouched) < len(success.fields) and all(map(difference.already_as_asked, untouched))
+
+
+def _moved_otherwise(now: ObservedChange, successes: Sequence[ObservedChange]) -> bool:
+    """A failure can move a status too: to `declined`, where every success moved it to `paid`."""
+    for name, (start, end) in now.moves.items():
+        ends = {it.moves[name][1] for it in successes if it.moves.get(name, [None])[0] == start}
+        if ends and end not in ends:
+            return True
+    return False
+
+
+def _lacks_an_echo(difference: Difference, now: ObservedChange, successes: Sequence[ObservedChange]) -> bool:
+    """A new row that lacks the title which this write gave, and every success showed, is someone else's."""
+    always = [name for name in difference.arguments if successes and all(name in it.echoed for it in successes)]
+    # A field that held the value already had no need to change.
+    held = set(_outside_lists(difference.after))
+    return any(not held.issuperset(texts_in(difference.arguments[name])) for name in always if name not in now.echoed)
+
+
+def _outside_lists(value: Json) -> Iterator[str]:
+    if isinstance(value, dict):
+        for item in value.values():
+            yield from _outside_lists(item)
+    elif not isinstance(value, list):
+        yield from texts_in(value)
+
+
+def _grew_as_a_whole(size: int, now: ObservedChange, successes: Sequence[ObservedChange]) -> bool:
+    """For a batch whose items do not show: something grew by one for each, or just as a batch once made it grow."""
+    if str(size) in now.growth.values():
+        return True
+    batched = (it for it in successes if it.batches and not {str(it) for it in it.batches} & {*it.growth.values()})
+    return any(it.growth == now.growth for it in batched)
+
+
+def shows_at_once(earlier: Sequence[ObservedChange]) -> bool:
+    """Whether the read has been seen to show writes, and never to lag behind one."""
+    shown = any(it.status == Sign.CHANGED for it in earlier)
+    return shown and all(it.hidden_for is None for it in earlier if it.status != Sign.UNCHANGED)
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """What one read has shown of a tool's latest successes. It has names of fields, and no values."""
+
+    probe: Comparison
+    successes: int
+    """Those that were watched to the end, with no other write in the way."""
+    changed: dict[str, int]
+    unchanged: int
+    within: int | None
+    """The longest time from an answer to the read that showed its change."""
+    unstable: list[str]
+    pending: int
+    unclear: int
+
+
+def summarize(probe: Comparison, observed: Sequence[ObservedChange], sensitive: Sequence[ArgumentPath]) -> Summary:
+    def shown(name: str) -> str:
+        """The names inside a sensitive field are part of its value."""
+        path, hidden = name.split("."), [tuple(part.casefold() for part in it) for it in sensitive]
+        ends = (end for end in range(1, len(path)) if is_ignored([it.casefold() for it in path[:end]], hidden))
+        return ".".join(path[: next(ends, len(path))])
+
+    statuses = Counter(it.status for it in observed)
+    return Summary(
+        probe,
+        statuses[Sign.CHANGED] + statuses[Sign.UNCHANGED],
+        dict(Counter(name for it in observed for name in sorted(set(map(shown, it.fields)))).most_common()),
+        statuses[Sign.UNCHANGED],
+        max((it.within or 0 for it in observed if it.status == Sign.CHANGED), default=None),
+        sorted({shown(name) for it in observed for name in it.unstable}),
+        statuses[Sign.PENDING],
+        statuses[Sign.UNCLEAR],
+    )

@@ -1,0 +1,115 @@
+"""Finds the other writes, of any run, principal or replica, that may have touched what a comparing probe reads."""
+
+import functools
+from dataclasses import dataclass
+
+from sqlalchemy import bindparam, func, or_, select, union
+
+from gateway.config.config import Config
+from gateway.core.operation import UNSENT, Operation, State
+from gateway.db.sql import Statement, Transaction
+from gateway.db.tables.operations import SERVER, events
+from gateway.db.tables.operations import operations as operations_table
+from gateway.features.probes import observation_store, store
+from gateway.features.probes.comparison_rules import Sign
+from gateway.features.probes.rival_rules import Overlap, Target
+from gateway.features.probes.rules import ProbeAnswer
+from gateway.ledger import operations
+from gateway.ledger.operations import Payload
+from gateway.times import SECOND
+
+_MOST_EVENTS = 50_000
+_MOST_WRITES = 2000
+_OUT_OF_ORDER = 30 * SECOND
+"""A transaction is dated when it begins, so its event may be numbered after those of later ones."""
+_NO_EFFECT = (*UNSENT, State.SHADOWED, State.NOT_APPLIED)
+
+# Every change of an operation leaves an event, so walking back through those needs no index that each write pays for.
+_NEWEST = select(func.max(events.c.id)).correlate(None).scalar_subquery()
+_LAST_EVENT_BEFORE = Statement(
+    select(events.c.id, events.c.at)
+    .where(or_(events.c.at < bindparam("since"), events.c.id <= _NEWEST - _MOST_EVENTS))
+    .order_by(events.c.id.desc())
+    .limit(1)
+)
+_ON_SERVERS = select(*operations.COLUMNS).where(or_(bindparam("server") == SERVER, bindparam("other") == SERVER))
+_MOVED_SINCE = Statement(
+    union(
+        _ON_SERVERS.where(
+            operations_table.c.id.in_(select(events.c.operation).where(events.c.id > bindparam("event"))),
+            operations_table.c.changed_at > bindparam("since"),
+        ),
+        _ON_SERVERS.where(operations_table.c.state == State.SENT.value),
+    ).limit(_MOST_WRITES + 1)
+)
+
+
+@dataclass(frozen=True)
+class Search:
+    """Whose rivals are looked for."""
+
+    config: Config
+    tool: str
+    servers: tuple[str, str]
+    """The write's and the read's."""
+    target: Target
+    read_at: int
+    """When the baseline was read."""
+    own: str | None = None
+
+
+def _moved_since(tx: Transaction, search: Search, since: int, slack: int) -> list[Operation] | None:
+    """None if there are too many."""
+    event, at = tx.row(_LAST_EVENT_BEFORE, since=since - slack) or (0, 0)
+    if at >= since - slack:
+        return None
+    rows = tx.rows(_MOVED_SINCE, server=search.servers[0], other=search.servers[1], event=event, since=since)
+    found = (it for it in map(operations.from_row, rows) if it.id != search.own)
+    return None if len(rows) > _MOST_WRITES else [it for it in found if it.state not in _NO_EFFECT or it.landed_late]
+
+
+def _overlap(tx: Transaction, search: Search, other: Operation) -> Overlap:
+    arguments = operations.get_payload(tx, other, Payload.ARGUMENTS)
+    return search.target.overlap(arguments, same_tool=other.tool == search.tool)
+
+
+def _overlaps_in_time(search: Search, other: Operation) -> bool:
+    return other.state is State.SENT or other.changed_at > search.read_at
+
+
+def during(tx: Transaction, search: Search, *, for_verdict: bool) -> Overlap:
+    """How near the target the writes came that were under way at some time since the baseline was read."""
+    others = _moved_since(tx, search, search.read_at, _OUT_OF_ORDER if for_verdict else 0)
+    if others is None:
+        return Overlap.SAME
+    return max((_overlap(tx, search, it) for it in others), default=Overlap.ELSEWHERE)
+
+
+def not_yet_shown(tx: Transaction, search: Search, lag: int, *, read_may_lag: bool) -> list[Operation] | None:
+    """The writes on the target that ended before the baseline was read, and may be missing from it. None: too many."""
+
+    @functools.cache
+    def never_shows(server: str, tool: str) -> bool:
+        upstream = search.config.upstream_for(server)
+        probes = upstream.policy.rule_for(tool).comparisons if upstream else ()
+        signs = {it.status for probe in probes for it in observation_store.earlier_successes(tx, server, tool, probe)}
+        return Sign.UNCHANGED in signs and Sign.CHANGED not in signs
+
+    def may_be_missing(other: Operation) -> bool:
+        if other.in_doubt or other.landed_late:
+            return _overlap(tx, search, other) >= Overlap.RELATED
+        if other.was_turned_away:
+            return False
+        observed = observation_store.observed_of(tx, other).values()
+        if any(it.within is not None and it.ended_at + it.within <= search.read_at for it in observed):
+            return False
+        if (overlap := _overlap(tx, search, other)) < Overlap.RELATED:
+            return False
+        looks = store.history_of(tx, other)
+        if any(it.answer == ProbeAnswer.APPLIED and it.at <= search.read_at for it in looks):
+            return False
+        seen_missing = any(it.hidden_for is not None for it in observed) and not never_shows(other.server, other.tool)
+        return seen_missing or (read_may_lag and overlap is Overlap.SAME)
+
+    others = _moved_since(tx, search, search.read_at - lag, 0)
+    return others and [it for it in others if not _overlaps_in_time(search, it) and may_be_missing(it)]
