@@ -13,6 +13,7 @@ from gateway.auth.authentication import Seal
 from gateway.config.config import Config, Principal
 from gateway.core.identity import Intent, RunContext, as_named, digest
 from gateway.features.costs.settings import parse_usage
+from gateway.features.windows.rules import COMMON_LANE
 from gateway.protocol import headers as http
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.headers import CallerHeaders, RawHeaders
@@ -287,9 +288,9 @@ def _lane(request: Request) -> str:
         # A window starts one `onceward connect` for each server. The first part is the same in all of them.
         return _lane_digest("window", window.partition("/")[0])
     if http.SESSION in request.headers:
-        return request.session_lane or request.session.hex()
+        return request.session.hex() if request.session_lane is None else request.session_lane
     name = as_object(request.message.meta.get(CLIENT_INFO_META_KEY)).get("name")
-    return _lane_digest("client", name[:LONGEST_NAME]) if isinstance(name, str) else ""
+    return _lane_digest("client", name[:LONGEST_NAME]) if isinstance(name, str) else COMMON_LANE
 
 
 @lru_cache(256)

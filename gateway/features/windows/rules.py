@@ -11,6 +11,9 @@ from enum import StrEnum
 
 from gateway.core.identity import UNNAMED_RUN_IDLE
 
+COMMON_LANE = ""
+"""For calls that show nothing of their window."""
+
 _MOST_UNLISTED = 4
 """A program with more open sessions that never listed the tools opens one for each call, and does not close them."""
 

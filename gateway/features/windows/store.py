@@ -6,7 +6,7 @@ from sqlalchemy import bindparam, delete, select, update
 
 from gateway.db.sql import Row, Statement, Transaction, inserting
 from gateway.db.tables.runs import mcp_sessions
-from gateway.features.windows.rules import Session, SessionState, lane_for
+from gateway.features.windows.rules import COMMON_LANE, Session, SessionState, lane_for
 from gateway.times import DAY
 
 _KEPT = 7 * DAY
@@ -21,6 +21,7 @@ _LATEST = Statement(
     .order_by(mcp_sessions.c.changed_at.desc())
     .limit(_COMPARED)
 )
+_IN_LANE = Statement(select(mcp_sessions.c.id).where(_OF_PRINCIPAL, mcp_sessions.c.lane == bindparam("lane")).limit(1))
 _ADD = inserting(mcp_sessions)
 _SET = Statement(update(mcp_sessions).where(_THIS).values(state=bindparam("state"), changed_at=bindparam("now")))
 _PRUNE = Statement(delete(mcp_sessions).where(_OF_PRINCIPAL, mcp_sessions.c.changed_at < bindparam("before")))
@@ -40,7 +41,9 @@ def enter(tx: Transaction, new: Session) -> str:
     if row := tx.row(_ONE, id=new.id):
         return _from_row(row).lane
     tx.run(_PRUNE, principal=new.principal, before=tx.now - _KEPT)
-    new = replace(new, changed_at=tx.now)
+    # A client that has not listed the tools was there before, perhaps with no session. Only one can be taken for it.
+    was_sessionless = not new.listed and tx.row(_IN_LANE, principal=new.principal, lane=COMMON_LANE) is None
+    new = replace(new, lane=COMMON_LANE if was_sessionless else new.lane, changed_at=tx.now)
     lane = lane_for(new, [_from_row(row) for row in tx.rows(_LATEST, principal=new.principal, program=new.program)])
     tx.run(_ADD, **asdict(new) | {"lane": lane})
     return lane
