@@ -23,9 +23,11 @@ async def workshop():
         yield workshop
 
 
-@pytest.fixture(params=[ClaudeCode, Codex])
-def client(request, home):
-    return request.param(home)
+@pytest.fixture(params=["claude", "claude-legacy", "codex"])
+def client(request, home, workshop):
+    """Claude Code speaks whichever revision the server does. Codex knows only an older one."""
+    workshop.legacy = request.param == "claude-legacy"
+    return Codex(home) if request.param == "codex" else ClaudeCode(home)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import sqlite3
 
 from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from starlette.responses import PlainTextResponse
 
 
 class Workshop:
@@ -21,6 +22,8 @@ class Workshop:
         self.may_answer = asyncio.Event()
         """A charge is booked at once, and answered when this is set."""
         self.baked = []
+        self.legacy = False
+        """It knows no revision after 2025-11-25, so a client that tries a later one falls back."""
 
     def app(self):
         server = MCPServer("shop", log_level="WARNING")
@@ -80,4 +83,10 @@ class Workshop:
             self.baked.append(tray)
             return f"Firing {len(self.baked)}"
 
-        return server.streamable_http_app()
+        app = server.streamable_http_app()
+
+        async def in_its_revisions(scope, receive, send):
+            too_new = self.legacy and (b"mcp-method", b"server/discover") in scope.get("headers", ())
+            await (PlainTextResponse("Bad Request", 400) if too_new else app)(scope, receive, send)
+
+        return in_its_revisions
