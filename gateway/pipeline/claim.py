@@ -30,6 +30,7 @@ from gateway.features.plans import store as plan_store
 from gateway.features.plans.settings import Condition
 from gateway.features.probes import actions as probe_actions
 from gateway.features.probes import store as probe_store
+from gateway.features.probes import verdict_actions
 from gateway.features.probes.rules import NO_PREFLIGHT, Preflight
 from gateway.ledger import forwarded_keys, identity_transfer, matching, operations, outcomes, runs
 from gateway.ledger.check_context import CallKind, CheckContext
@@ -496,8 +497,8 @@ class Claimant:
             counted = replace(self._next.run_context, counted=True)
             changes = {"preflight": dataclasses.replace(seen, of=intent), "run_context": counted, "loop": None}
         elif action is Action.PROBE and claimed.decision.operation:
-            session = self._request.upstream_session
-            await probe_actions.verify_briefly(self._gateway, claimed.decision.operation, session)
+            hold = verdict_actions.Hold(self._gateway, self._request, self._client, self.deadline)
+            await hold.ask_about(claimed.decision.operation, claimed.call)
             changes["probed_at"] = claimed.at
         elif action is Action.PROBE_LATER and self._can_wait() and next(self._pauses, None):
             await asyncio.sleep(_PROBE_PAUSE)

@@ -181,7 +181,7 @@ async def test_caller_that_has_heard_of_the_resolution_is_not_held_again(gateway
 
     same, different = await agent.call("pay", run="r"), await agent.call("pay", {"n": 2}, run="r")
 
-    assert (same.verdict, same.receipt["retry"], different.verdict) == ("already_applied", "never", "executed")
+    assert (same.verdict, same.result.get("isError"), different.verdict) == ("replayed", None, "executed")
 
 
 async def test_resolving_as_not_applied_lets_the_retry_through_once(gateways, upstream):
