@@ -123,6 +123,8 @@ async def opened(storage: SignInStorage, *, create: bool = False) -> AsyncGenera
         # A default ledger is in the same folder.
         storage.key_file.parent.mkdir(0o700, parents=True, exist_ok=True)
     database = database_at(storage.ledger, storage.ledger_keys)
+    if create:
+        await asyncio.to_thread(database.prepare)
     found = await asyncio.to_thread(format_of, database)
     if found is None and create:
         await asyncio.to_thread(migrate, database)
