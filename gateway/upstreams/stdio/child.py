@@ -9,45 +9,63 @@ import os
 import signal
 import subprocess
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import IO, cast
 
 from gateway.config import credentials
 from gateway.config.config import StdioServer
+from gateway.protocol.jsonvalue import Json
 from gateway.telemetry import logs
-from gateway.upstreams.stdio.output import LineSplitter, LongLine, OutputLog, SensitiveValues
+from gateway.upstreams.stdio.output import ForwardedOutput, LineSplitter, LongLine, OutputLog, SensitiveValues
 from gateway.upstreams.stdio.reaper import signal_group
-from gateway.upstreams.stdio.reaper_process import Reaper
+from gateway.upstreams.stdio.reaper_process import REAPER
 from gateway.upstreams.transport import NotSent
 
 INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
 
 SEE_THE_LOG = " (the gateway's log has its stderr)"
 
-_GRACE_SECONDS = 1.0
-"""How long a process gets to exit after its input closes, and again after SIGTERM."""
+_EXIT_SECONDS = 2.0
+"""How long a process gets to exit after its input closes. The official SDKs give it as long."""
+_SIGNAL_SECONDS = 1.0
 _POLL_SECONDS = 0.25
 _CHUNK = 1 << 16
 _MAX_UNWRITTEN = 1 << 20
 _CHUNKS_IN_A_PIPE = 16
 
 
-def _start(server: StdioServer, reaper: Reaper) -> subprocess.Popen[bytes]:
+@dataclass(frozen=True)
+class OnBehalf:
+    """For a server that runs on behalf of a client of `onceward connect`. Its `env` is then its whole environment."""
+
+    umask: int
+    to_client: Callable[[bytes], None] | None = None
+    """Takes each line of its stderr. None if the process is for the gateway's own calls, and has no client."""
+    roots: Json = None
+    """What the gateway answers to roots/list in its own MCP sessions."""
+
+
+def _start(server: StdioServer, behalf: OnBehalf | None) -> subprocess.Popen[bytes]:
+    if not server.command:
+        raise NotSent("it is from_client, so only a client's `onceward connect` can start it")
+    inherited = {} if behalf else {name: os.environ[name] for name in INHERITED if name in os.environ}
     try:
-        reaper.ensure_running()
+        REAPER.ensure_running()
         process = subprocess.Popen(
             server.command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             cwd=server.cwd,
-            env={name: os.environ[name] for name in INHERITED if name in os.environ} | dict(server.env),
+            env=inherited | dict(server.env),
+            umask=behalf.umask if behalf else -1,
             bufsize=0,
             # Its own process group holds whatever it starts, and does not get the terminal's Ctrl-C in mid-write.
             start_new_session=True,
         )
     except (OSError, ValueError) as error:
         raise NotSent(_start_failure(server, error)) from error
-    reaper.add(process.pid)
+    REAPER.add(process.pid)
     return process
 
 
@@ -68,7 +86,7 @@ class Child:
         self,
         upstream: str,
         server: StdioServer,
-        reaper: Reaper,
+        behalf: OnBehalf | None,
         max_line_bytes: int,
         send_timeout: float,
         sensitive: SensitiveValues,
@@ -77,10 +95,14 @@ class Child:
         self.send_timeout = send_timeout
         """Seconds that a request may wait for its first byte to be written, so that none begins after it timed out."""
         self._upstream = upstream
-        self._reaper = reaper
+        self.behalf = behalf
         self._loop = asyncio.get_running_loop()
-        self._process = process = _start(server, reaper)
-        self.log = OutputLog(upstream, process.pid, credentials.of_server(server.command, server.env), sensitive)
+        self._process = process = _start(server, behalf)
+        self.log = (
+            ForwardedOutput(behalf.to_client)
+            if behalf
+            else OutputLog(upstream, process.pid, credentials.of_server(server.command, server.env), sensitive)
+        )
         pipes = cast(list[IO[bytes]], [process.stdin, process.stdout, process.stderr])
         self._stdin, self._stdout, self._stderr = pipes
         for pipe in pipes:
@@ -95,6 +117,7 @@ class Child:
         self._writable = asyncio.Event()
         self._ending = asyncio.Event()
         self._stopped_for: str | None = None
+        self._has_printed = self._was_a_launcher = False
 
     @property
     def ending(self) -> bool:
@@ -102,11 +125,16 @@ class Child:
 
     @property
     def alive(self) -> bool:
-        return not self.ending and self._process.poll() is None
+        if (status := self._process.poll()) == 0 and not self._has_printed:
+            # It has started the real server on its pipes, or else those pipes are about to close.
+            self._was_a_launcher = True
+        return not self.ending and (status is None or self._was_a_launcher)
 
     @property
     def _cause(self) -> str:
-        return self._stopped_for or _exit_cause(self._process.poll())
+        status = self._process.poll()
+        where = "" if status is None or self.behalf else SEE_THE_LOG
+        return self._stopped_for or _exit_cause(status) + where
 
     async def run(self, on_line: Callable[[bytes | LongLine], None]) -> str:
         """Passes on each line of stdout until the process has gone, and then says why it went."""
@@ -126,7 +154,7 @@ class Child:
         finally:
             self.stop(None)
             signal_group(self._process.pid, signal.SIGKILL)
-            self._reaper.remove(self._process.pid)
+            REAPER.remove(self._process.pid)
             for pipe, reader in readers.items():
                 self._read_the_rest(pipe, reader)
         logs.info("child_ended", upstream=self._upstream, pid=self._process.pid, cause=self._cause)
@@ -197,6 +225,9 @@ class Child:
             chunk = os.read(pipe.fileno(), _CHUNK)
         except BlockingIOError:
             return False
+        if pipe is self._stdout and not self._has_printed:
+            # A launcher that has exited must be noticed before its server's first output.
+            self._has_printed = self.alive and b"{" in chunk
         for line in self._lines[pipe].feed(chunk or b"\n"):
             reader(line)
         if not chunk:
@@ -214,14 +245,18 @@ class Child:
 
     async def _end_group(self) -> None:
         group = self._process.pid
-        await self._until(lambda: self._process.poll() is not None)
+
+        def all_gone() -> bool:
+            return self._process.poll() is not None and not signal_group(group, 0)
+
+        await self._until(all_gone if self._was_a_launcher else lambda: self._process.poll() is not None, _EXIT_SECONDS)
         if signal_group(group, signal.SIGTERM):
-            await self._until(lambda: self._process.poll() is not None and not signal_group(group, 0))
+            await self._until(all_gone)
             signal_group(group, signal.SIGKILL)
             await self._until(lambda: self._process.poll() is not None)
 
-    async def _until(self, done: Callable[[], bool]) -> None:
-        deadline, pause = self._loop.time() + _GRACE_SECONDS, 0.001
+    async def _until(self, done: Callable[[], bool], seconds: float = _SIGNAL_SECONDS) -> None:
+        deadline, pause = self._loop.time() + seconds, 0.001
         while not done() and self._loop.time() < deadline:
             await asyncio.sleep(pause)
             pause = min(2 * pause, 0.05)
@@ -231,4 +266,4 @@ def _exit_cause(status: int | None) -> str:
     if status is None:
         return "its process closed its input or its output"
     how = f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
-    return f"its process {how}{SEE_THE_LOG}"
+    return f"its process {how}"

@@ -68,6 +68,12 @@ class Conversation(ABC):
         self._lines: asyncio.Queue[bytes | LongLine] = asyncio.Queue()
         self._large_lines: set[asyncio.Task[None]] = set()
         self._task_active_until = 0.0
+        self._current = self
+
+    def hand_over(self, successor: "Conversation") -> None:
+        """Lets a conversation of another era go on with the same child."""
+        successor._numbers, successor._pending = self._numbers, self._pending
+        self._current = successor
 
     @property
     def busy(self) -> bool:
@@ -88,7 +94,7 @@ class Conversation(ABC):
         finally:
             for task in (handler, *self._large_lines):
                 task.cancel()
-            self._on_child_exit(cause)
+            self._current._on_child_exit(cause)
 
     async def post(self, message: JsonObject) -> Response:
         """Raises NotSent or MaybeSent."""
@@ -149,6 +155,9 @@ class Conversation(ABC):
             self._finish(pending, MaybeSent(cause))
 
     def _find(self, number: Json) -> PendingRequest | None:
+        # The official SDKs take "7" for 7.
+        if isinstance(number, str) and number.isascii() and number.isdigit() and len(number) < 20:
+            number = int(number)
         return self._pending.get(number) if type(number) is int else None
 
     def _try_write(self, message: JsonObject) -> None:
@@ -174,7 +183,7 @@ class Conversation(ABC):
             line = await self._lines.get()
             with logs.log_and_continue("child_failed"):
                 if isinstance(line, LongLine):
-                    self._handle_too_long(line)
+                    self._current._handle_too_long(line)
                 elif jsonvalue.needs_scan(line):
                     self._large_lines.add(task := asyncio.create_task(self._handle_line(line)))
                     task.add_done_callback(self._large_line_done)
@@ -188,7 +197,7 @@ class Conversation(ABC):
         self._limit_reading()
 
     def _handle_too_long(self, line: LongLine) -> None:
-        if pending := self._find(line.answered_id):
+        if line.excerpt.is_answer and (pending := self._find(line.id)):
             self.child.log.withhold()
             self._finish(pending, TooLarge(line.excerpt, matched=True))
         else:
@@ -201,7 +210,7 @@ class Conversation(ABC):
             async for received in messages.receive_each(line[start:]):
                 if _is_message(received) and (received.is_response or not start):
                     found = True
-                    self._handle_message(received, line)
+                    self._current._handle_message(received, line)
             if found:
                 return
         self.child.log.add_line("child_stdout", line)

@@ -27,6 +27,8 @@ from gateway.upstreams.transport import MaybeSent, NotSent, Response
 _CANCELLABLE = 1024
 """How many of the latest requests a cancellation can name. It often comes after its sender has hung up."""
 _PART_OF_A_CALL = ("sampling/", "elicitation/", "notifications/message")
+_KEEP_ALIVE_SECONDS = 30
+"""Node and most proxies end a stream that is silent for some minutes, and its client would then seem to have gone."""
 _CALLS = (messages.TOOLS_CALL, "prompts/get", "resources/read")
 
 
@@ -51,6 +53,8 @@ class LegacyConversation(Conversation):
 
     async def begin(self, initialize: JsonObject) -> Response:
         begun = False
+        if self._roots is not None:
+            initialize = with_params(initialize, capabilities={"roots": {}})
         try:
             response = await self.post(initialize)
             if begun := self._accepted:
@@ -71,10 +75,10 @@ class LegacyConversation(Conversation):
 
         def hung_up() -> None:
             if self._listener is queue:
-                self._listener = None
+                self._listener, self.last_used = None, time.monotonic()
                 queue.move_to(self._backlog)
 
-        return responses.EventStream(queue, hung_up)
+        return responses.EventStream(queue, hung_up, _KEEP_ALIVE_SECONDS)
 
     def close(self, cause: str) -> None:
         """Ends the child, as soon as no tool call is waited on."""
@@ -104,11 +108,25 @@ class LegacyConversation(Conversation):
         return pending
 
     def _for_caller(self, answer: JsonObject, pending: PendingRequest) -> JsonObject:
-        self._accepted |= not messages.failed(answer)
+        self._accepted |= pending.method == "initialize" and not messages.failed(answer)
         return super()._for_caller(answer, pending)
 
     def _route(self, received: Received) -> bool:
-        return self._queue_for(received.body).offer(received.raw)
+        message, queue = received.body, self._queue_for(received.body)
+        if queue is self._backlog and "id" in message and (result := self._own_answer(message["method"])) is not None:
+            self._try_write(messages.result_response(message["id"], result))
+            return True
+        return queue.offer(received.raw)
+
+    def _own_answer(self, method: str) -> JsonObject | None:
+        """For a request that no client can take now. Some servers stop if a ping goes unanswered."""
+        if method == "roots/list" and self._roots is not None:
+            return {"roots": self._roots}
+        return {} if method == "ping" else None
+
+    @property
+    def _roots(self) -> Json:
+        return self.child.behalf and self.child.behalf.roots
 
     def _queue_for(self, message: JsonObject) -> MessageQueue:
         """Only progress says which request it is about. The rest goes where the client is likeliest to be reading."""
@@ -155,10 +173,10 @@ class ModernConversation(Conversation):
         super().__init__(child, principal)
         self._started = time.monotonic()
         self._has_answered = False
-        self._is_modern = False
+        self.is_modern = False
 
     async def _post(self, message: JsonObject) -> Response:
-        if message["method"] == _DISCOVER and not self._is_modern:
+        if message["method"] == _DISCOVER and not self.is_modern:
             return await self._discover(message)
         if not self._has_answered:
             await self._await_start(message)
@@ -170,8 +188,10 @@ class ModernConversation(Conversation):
 
     async def _discover(self, request: JsonObject) -> Response:
         """Some legacy servers crash or say nothing when asked before `initialize`. Any error lets a client go on."""
+        seconds = max(self._started + DISCOVER_SECONDS - time.monotonic(), _MIN_DISCOVER_SECONDS)
         try:
-            async with asyncio.timeout(max(self._started + DISCOVER_SECONDS - time.monotonic(), _MIN_DISCOVER_SECONDS)):
+            # A client of `connect` has its own patience with a slow start, as it had with no gateway.
+            async with asyncio.timeout(None if self.child.behalf else seconds):
                 return await self._ask(request)
         except (TimeoutError, MaybeSent, NotSent) as error:
             text = f"The server did not answer {_DISCOVER}: {str(error) or 'it said nothing in time'}"
@@ -195,7 +215,7 @@ class ModernConversation(Conversation):
     def _for_caller(self, answer: JsonObject, pending: PendingRequest) -> JsonObject:
         result = as_object(answer.get("result"))
         self._has_answered = True
-        self._is_modern |= pending.method == _DISCOVER and bool(result)
+        self.is_modern |= pending.method == _DISCOVER and bool(result)
         if _SUBSCRIPTION in as_object(result.get("_meta")):
             answer = answer | {"result": _for_subscriber(result, pending.id)}
         return super()._for_caller(answer, pending)

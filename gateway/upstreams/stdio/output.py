@@ -18,9 +18,10 @@ from gateway.telemetry.masking import Mask, may_hold
 
 _TAIL = 256
 _VERSION = rb'"jsonrpc"\s*:\s*"2\.0"'
-_ID = rb'"id"\s*:\s*(\d{1,18})\s*'
+_ID = rb'"id"\s*:\s*(-?\d{1,18}|"[^"\\]*")\s*'
+_METHOD = rb'"method"\s*:\s*"[^"]*"'
 # Python's SDK writes the id before the result, and TypeScript's after it.
-_ID_FIRST = re.compile(rb"\s*\{\s*(?:%b\s*,\s*)?%b," % (_VERSION, _ID))
+_ID_FIRST = re.compile(rb"\s*\{\s*(?:(?:%b|%b)\s*,\s*)*%b," % (_VERSION, _METHOD, _ID))
 _ID_LAST = re.compile(rb",\s*%b(?:,\s*%b\s*)?\}\s*\Z" % (_ID, _VERSION))
 
 
@@ -37,9 +38,10 @@ class LongLine:
         self._tail = (self._tail + more)[-_TAIL:]
 
     @property
-    def answered_id(self) -> int | None:
-        found = _ID_FIRST.match(self.head) or _ID_LAST.search(self._tail)
-        return int(found[1]) if found and self.excerpt.is_answer else None
+    def id(self) -> int | str | None:
+        if not (found := _ID_FIRST.match(self.head) or _ID_LAST.search(self._tail)):
+            return None
+        return found[1][1:-1].decode(errors="replace") if found[1].startswith(b'"') else int(found[1])
 
 
 class LineSplitter:
@@ -260,3 +262,21 @@ class OutputLog:
         cut = max([MAX_LOGGED_BYTES, *ends])
         shown = self._secrets.sub(HIDDEN.encode(), line[:cut]).decode(errors="replace")
         return shown + ("..." if len(line) > cut else "")
+
+
+class ForwardedOutput:
+    """Stands in for the log of a client's own server, whose output may quote any of that client's secrets."""
+
+    bytes_needed = 64 << 10
+
+    def __init__(self, to_client: Callable[[bytes], None] | None) -> None:
+        self._to_client = to_client
+
+    def add_line(self, event: str, line: bytes | LongLine) -> None:
+        if self._to_client:
+            self._to_client((line.head if isinstance(line, LongLine) else line)[: self.bytes_needed])
+
+    def _ignore(self, *_: object) -> None:
+        """Nothing is masked, so nothing has to be learnt or held back."""
+
+    learn = withhold = call_sent = call_ended = _ignore

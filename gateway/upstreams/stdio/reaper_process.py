@@ -39,9 +39,14 @@ class Reaper:
         self._groups.discard(group)
         self._send(b"-%d\n" % group)
 
+    async def close_if_unused(self) -> None:
+        if not self._groups:
+            await self.close()
+
     async def close(self) -> None:
         self._close_pipe()
-        while self._process and self._process.poll() is None:
+        process, self._process = self._process, None
+        while process and process.poll() is None:
             await asyncio.sleep(0.005)
 
     def _send(self, line: bytes) -> None:
@@ -53,3 +58,7 @@ class Reaper:
     def _close_pipe(self) -> None:
         if self._process and self._process.stdin:
             self._process.stdin.close()
+
+
+REAPER = Reaper()
+"""One for all upstreams, since each is a Python process."""

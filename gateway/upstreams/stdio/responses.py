@@ -94,13 +94,19 @@ class _CompleteResponse:
 
 
 class EventStream:
-    def __init__(self, queue: MessageQueue, on_close: Callable[[], None]) -> None:
+    def __init__(self, queue: MessageQueue, on_close: Callable[[], None], keep_alive: float | None = None) -> None:
+        """`keep_alive`: after so many seconds of silence it sends a comment."""
+        self._keep_alive = keep_alive
         self.status = 200
         self.headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
         self._queue, self._on_close, self._ended = queue, on_close, False
 
     async def chunk(self) -> bytes:
-        message = None if self._ended else await self._queue.take()
+        try:
+            async with asyncio.timeout(self._keep_alive):
+                message = None if self._ended else await self._queue.take()
+        except TimeoutError:
+            return sse.Event(comment=b"").encode()
         if message is None and not self._ended:
             message, self._ended = self._queue.answer, True
         return b"" if message is None else sse.Event(message).encode()

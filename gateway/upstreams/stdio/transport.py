@@ -17,11 +17,11 @@ from gateway.protocol.jsonvalue import JsonObject
 from gateway.protocol.scanning import Scan
 from gateway.telemetry import logs
 from gateway.upstreams.stdio import responses
-from gateway.upstreams.stdio.child import Child
+from gateway.upstreams.stdio.child import Child, OnBehalf
 from gateway.upstreams.stdio.conversation import Conversation, meta_of
 from gateway.upstreams.stdio.eras import LegacyConversation, ModernConversation
 from gateway.upstreams.stdio.output import SensitiveValues
-from gateway.upstreams.stdio.reaper_process import Reaper
+from gateway.upstreams.stdio.reaper_process import REAPER
 from gateway.upstreams.transport import NotSent, Response
 
 _ConversationT = TypeVar("_ConversationT", bound=Conversation)
@@ -31,14 +31,20 @@ class ChildPool:
     """One upstream's children."""
 
     def __init__(
-        self, name: str, server: StdioServer, max_line_bytes: int, send_timeout: float, sensitive: SensitiveValues
+        self,
+        name: str,
+        server: StdioServer,
+        max_line_bytes: int,
+        send_timeout: float,
+        sensitive: SensitiveValues,
+        behalf: OnBehalf | None,
     ) -> None:
         self._sensitive = sensitive
         self._send_timeout = send_timeout
         self._name = name
         self._server = server
         self._max_line_bytes = max_line_bytes
-        self._reaper = Reaper()
+        self._behalf = behalf
         self._running: dict[Conversation, asyncio.Task[None]] = {}
         self._timers: dict[Conversation, asyncio.TimerHandle] = {}
         self._waiting = 0
@@ -53,7 +59,7 @@ class ChildPool:
             raise NotSent("the gateway is closing its connection to it")
         try:
             child = Child(
-                self._name, self._server, self._reaper, self._max_line_bytes, self._send_timeout, self._sensitive
+                self._name, self._server, self._behalf, self._max_line_bytes, self._send_timeout, self._sensitive
             )
         except NotSent as error:
             logs.warning("child_not_started", upstream=self._name, cause=str(error))
@@ -70,7 +76,7 @@ class ChildPool:
             if self._running:
                 await asyncio.wait(self._running.values())
         finally:
-            await self._reaper.close()
+            await REAPER.close_if_unused()
 
     async def _run_to_end(self, conversation: _ConversationT, on_end: Callable[[_ConversationT], object]) -> None:
         self._stop_if_idle(conversation)
@@ -85,7 +91,8 @@ class ChildPool:
 
     def _stop_if_idle(self, conversation: Conversation) -> None:
         timeout = self._server.idle_timeout / 1000
-        left = timeout if conversation.busy else conversation.last_used + timeout - time.monotonic()
+        in_use = conversation.busy or conversation.has_listener or (self._behalf and self._behalf.to_client)
+        left = timeout if in_use else conversation.last_used + timeout - time.monotonic()
         if left <= 0:
             conversation.child.stop("it was idle for longer than idle_timeout")
             left = timeout
@@ -107,9 +114,11 @@ class ChildPool:
         held = Counter(conversation.principal for conversation in self._running if not conversation.child.ending)
         idle = [conversation for conversation in self._running if not (conversation.busy or conversation.child.ending)]
         idle = [one for one in idle if one.principal == principal or held[one.principal] > held[principal]]
+        # One whose client is still there goes only if its principal has more than its share.
+        idle = [one for one in idle if not one.has_listener or held[one.principal] > held[principal] + 1]
         if not idle:
-            raise NotSent(f"all of its processes are busy (max_children is {self._server.max_children})")
-        evicted = min(idle, key=lambda one: (-held[one.principal], one.has_listener, one.last_used))
+            raise NotSent(f"all of its processes are in use (max_children is {self._server.max_children})")
+        evicted = min(idle, key=lambda one: (one.has_listener, -held[one.principal], one.last_used))
         evicted.child.stop("it was idle, and max_children left no room for a new one")
 
 
@@ -121,9 +130,11 @@ class StdioTransport:
         largest_answer: int,
         timeout: int,
         current: Callable[[], UpstreamConfig],
+        behalf: OnBehalf | None = None,
     ) -> None:
         """`current` gives the upstream's configuration, whose policy may be edited while its children run."""
-        self._pool = ChildPool(name, server, largest_answer, timeout / 3000, SensitiveValues(current))
+        self._pool = ChildPool(name, server, largest_answer, timeout / 3000, SensitiveValues(current), behalf)
+        self._has_one_client = bool(behalf and behalf.to_client)
         self._sessions: dict[str, LegacyConversation] = {}
         self._shared: dict[str, ModernConversation] = {}
         self._starting_shared = asyncio.Lock()
@@ -135,7 +146,9 @@ class StdioTransport:
         message: JsonObject = jsonvalue.decode(body) if method == "POST" else {}
         is_request = "method" in message and message.get("id") is not None
         if is_request and message["method"] == "initialize":
-            session = await self._pool.start(LegacyConversation, principal, lambda ended: self._sessions.pop(ended.id))
+            session = self._taken_over(principal) or await self._pool.start(
+                LegacyConversation, principal, lambda ended: self._sessions.pop(ended.id)
+            )
             self._sessions[session.id] = session
             return await session.begin(message)
         if is_request and PROTOCOL_VERSION_META_KEY in meta_of(message):
@@ -149,6 +162,17 @@ class StdioTransport:
 
     async def aclose(self) -> None:
         await self._pool.close()
+
+    def _taken_over(self, principal: str) -> LegacyConversation | None:
+        """A lone client that falls back to `initialize` keeps its process. Many servers cannot run twice at once."""
+        if not (self._has_one_client and (shared := self._live_shared(principal))):
+            return None
+        del self._shared[principal]
+        if shared.is_modern:
+            shared.child.stop("its client went on with an older revision")
+            return None
+        shared.hand_over(session := LegacyConversation(shared.child, principal))
+        return session
 
     async def _in_session(self, name: str, principal: str, method: str, message: JsonObject) -> Response:
         session = self._sessions.get(name)
