@@ -22,9 +22,7 @@ from gateway.upstreams.survey import log_effects
 def serve(config: Config, reload: Callable[[], Config] | None, worker_count: int = 1) -> int:
     """Serves until a signal, and gives the exit status. With no file, `reload` is None. Raises CannotStart."""
     logs.to_stderr()
-    # Each call in flight takes two descriptors, and the usual soft limit is below what the limits allow.
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_file_limit()
     listener = server.listen(config.listen)
     server.prepare(config)
     if worker_count == 1:
@@ -44,19 +42,33 @@ def serve(config: Config, reload: Callable[[], Config] | None, worker_count: int
     return workers.supervise(worker_count, work)
 
 
+def raise_file_limit() -> None:
+    """Each call in flight takes two descriptors, and the usual soft limit is below what the limits allow."""
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+def stop_on_signals(stop: asyncio.Event) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+
+def collect_garbage_seldom() -> None:
+    """Start-up objects live for ever, and a call's objects are freed when it ends."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
+
+
 async def _serve(
     config: Config, reload: Callable[[], Config] | None, listener: socket.socket, stop_fd: int | None = None
 ) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_signal_handler(signal.SIGTERM, stop.set)
-    loop.add_signal_handler(signal.SIGINT, stop.set)
+    stop_on_signals(stop)
     if stop_fd is not None:
         loop.add_reader(stop_fd, stop.set)
     async with server.running(config, listener, prepared=True, reload=reload) as running:
         gateway, database = running.gateway, running.gateway.ledger.database
-        # Collect garbage less often: start-up objects live for ever, and a call's objects are freed when it ends.
-        gc.freeze()
-        gc.set_threshold(20_000, 20, 100)
+        collect_garbage_seldom()
         logs.info("ledger", ledger=database.name, deduplicates_with=database.reach, encrypted=bool(config.ledger_keys))
         for name, upstream in config.upstreams.items():
             logs.info(

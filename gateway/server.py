@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 import logging
 import socket
 from collections.abc import AsyncGenerator, Callable, Generator
@@ -10,6 +11,7 @@ from functools import partial
 from typing import cast
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from gateway.auth.authentication import Authenticator
 from gateway.auth.operator_token import with_an_operator
@@ -19,6 +21,7 @@ from gateway.config import locations
 from gateway.config.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, Config, Principal
 from gateway.config.document import BadConfig
 from gateway.config.fields import Address
+from gateway.config.sign_in import key_file_beside
 from gateway.db import shared_values
 from gateway.db.database import BadLedger, LedgerUnavailable
 from gateway.db.ledger import Ledger, database_at
@@ -26,12 +29,12 @@ from gateway.db.migrate import migrate
 from gateway.fronts import http
 from gateway.ledger import registration
 from gateway.ledger.replicas import Replica
-from gateway.operator.api import app as api_app
 from gateway.operator.api.monitor import Monitor
 from gateway.pipeline.gateway import Gateway
 from gateway.telemetry import export, logs
 from gateway.telemetry.export import SpanExport
 from gateway.times import Clock
+from gateway.upstreams.oauth.store import SignInStore
 from gateway.upstreams.upstream import Upstream
 
 _MAX_HEAD_BYTES = 256 * 1024
@@ -72,6 +75,19 @@ def prepare(config: Config) -> None:
         raise CannotStart(str(error)) from None
 
 
+def operators_routes(gateway: Gateway, monitor: Monitor) -> ASGIApp:
+    # The gateway that `connect` starts does without this import until an operator comes.
+    from gateway.operator.api import app as api_app
+
+    return api_app.build(gateway, monitor)
+
+
+def _all_routes(gateway: Gateway, monitor: Monitor) -> ASGIApp:
+    # The first request would wait for this import.
+    importlib.import_module("mcp.shared.inbound")
+    return partial(http.route, gateway, operators_routes(gateway, monitor))
+
+
 @contextlib.asynccontextmanager
 async def running(
     config: Config,
@@ -81,12 +97,16 @@ async def running(
     reload: Callable[[], Config] | None = None,
     clock: Clock | None = None,
     exporting: bool = True,
+    routes: Callable[[Gateway, Monitor], ASGIApp] = _all_routes,
 ) -> AsyncGenerator[Running]:
     """Serves until the block ends, then stops cleanly. Raises CannotStart."""
     with listener or listen(config.listen) as listener:
         if not prepared:
             await asyncio.to_thread(prepare, config)
-        async with _assembled(config, clock, exporting) as (gateway, monitor), _serving(gateway, monitor, listener):
+        async with (
+            _assembled(config, clock, exporting) as (gateway, monitor),
+            _serving(gateway, routes(gateway, monitor), listener),
+        ):
             if reload:
                 gateway.spawn(background_reload.watch(gateway, reload))
             yield Running(gateway, Address(config.listen.host, listener.getsockname()[1]))
@@ -115,11 +135,13 @@ async def _assembled(config: Config, clock: Clock | None, exporting: bool) -> As
         authenticator = Authenticator(config, _principals(config), secret)
         upstreams: dict[str, Upstream] = {}
         gateway = Gateway(config, ledger, replica, authenticator, spans, upstreams, ledger.now)
+        gateway.sign_ins = sign_ins = SignInStore(ledger, config.ledger_keys, key_file_beside(config.token_file))
+        await sign_ins.read_versions()
         stack.callback(gateway.call_recorder.queue_all)
         stack.push_async_callback(gateway.close_upstreams)
         for name, upstream in config.upstreams.items():
             try:
-                upstreams[name] = Upstream(upstream, config.limits.result_size)
+                upstreams[name] = Upstream(upstream, config.limits.result_size, sign_ins, secret)
             except (OSError, ValueError) as error:
                 raise CannotStart(f"upstreams.{name}: {error}") from None
         stack.push_async_callback(gateway.cancel_background)
@@ -127,6 +149,7 @@ async def _assembled(config: Config, clock: Clock | None, exporting: bool) -> As
         gateway.metrics = monitor.metrics
         shutdowns.append(monitor.provider.shutdown)
         gateway.spawn(replica.keep_alive())
+        gateway.spawn(sign_ins.keep_versions_fresh())
         gateway.spawn(retention.keep_pruned(ledger, lambda: gateway.config))
         gateway.spawn(webhooks.keep_delivering(gateway))
         gateway.spawn(reconciler.keep_reconciling(gateway))
@@ -161,14 +184,14 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def _serving(gateway: Gateway, monitor: Monitor, listener: socket.socket) -> AsyncGenerator[None]:
+async def _serving(gateway: Gateway, routes: ASGIApp, listener: socket.socket) -> AsyncGenerator[None]:
     gateway.listening_at = Address(gateway.config.listen.host, listener.getsockname()[1]).url(gateway.config.scheme)
-    routes, tls = api_app.build(gateway, monitor), gateway.config.tls
+    tls = gateway.config.tls
 
     open_connections: set[http.Connection] = set()
     logging.getLogger("uvicorn.error").addFilter(_is_not_about_upgrades)
     options = uvicorn.Config(
-        partial(http.route, gateway, routes),
+        routes,
         http=cast(type[asyncio.Protocol], partial(http.Connection, open_connections)),
         h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
         interface="asgi3",

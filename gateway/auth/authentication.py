@@ -6,11 +6,14 @@ import hmac
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 from urllib.parse import quote, urlsplit
 
-from gateway.auth.jwts import BadToken, IssuerUnavailable, Verifier
 from gateway.config.config import ANONYMOUS, JWT_PREFIX, Config, Principal, Role, is_loopback
 from gateway.protocol.messages import checked_name
+
+if TYPE_CHECKING:
+    from gateway.auth.jwts import Verifier
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,10 +59,15 @@ class Authenticator:
         self._anonymous = None if config.has_agents and not config.allow_anonymous else _ANONYMOUS_AGENT
         self._has_agents = config.has_agents
         self._on_loopback = is_loopback(config.listen.host)
-        self._verifier: Verifier | None = Verifier(config.jwt) if config.jwt else None
+        self._verifier: Verifier | None = None
         if earlier and earlier._config.jwt == config.jwt:
             # The issuer's keys must survive a reload that happens while the issuer is down.
             self._verifier = earlier._verifier
+        elif config.jwt:
+            # Its libraries are slow to import, and clients of `connect` wait for a gateway's start.
+            from gateway.auth import jwts
+
+            self._verifier = jwts.Verifier(config.jwt)
         # Looked up by digest, so that the time taken says nothing about a token.
         self._by_token = {_digest(principal.token): principal for principal in principals if principal.token}
         self._by_subject = {principal.subject: principal for principal in config.principals if principal.subject}
@@ -86,6 +94,8 @@ class Authenticator:
             return principal
         if self._verifier is None or token.count(".") != 2:
             raise Denied(401, "it needs a valid token in the header Authorization: Bearer TOKEN")
+        from gateway.auth.jwts import BadToken, IssuerUnavailable
+
         try:
             return await self._from_jwt(self._verifier, token)
         except (BadToken, ValueError) as error:
@@ -93,7 +103,7 @@ class Authenticator:
         except IssuerUnavailable:
             raise Denied(503, "the keys of its JWT's issuer cannot be fetched") from None
 
-    async def _from_jwt(self, verifier: Verifier, token: str) -> Principal:
+    async def _from_jwt(self, verifier: "Verifier", token: str) -> Principal:
         claims, config = await verifier.claims(token), verifier.config
         subject = checked_name(claims.get(config.principal_claim), f"its claim {config.principal_claim}")
         run = claims.get(config.run_claim)

@@ -49,6 +49,12 @@ async def watch(gateway: Gateway, load: Callable[[], Config]) -> None:
                 complaint = str(error)
 
 
+async def apply_any_edit(gateway: Gateway, load: Callable[[], Config]) -> None:
+    """Does not wait for the next poll. Raises BadConfig."""
+    if _contents(list(gateway.config.files)) != gateway.config.files:
+        await _apply(gateway, await asyncio.to_thread(load))
+
+
 def _contents(paths: list[Path]) -> dict[Path, bytes | None]:
     return {path: contents_of(path) for path in paths}
 
@@ -97,7 +103,7 @@ def _connection_for(gateway: Gateway, new: Config, wanted: UpstreamConfig) -> Up
     way = wanted.server, wanted.timeout, new.limits.result_size
     if present and (present.config.server, present.config.timeout, present.largest_answer) == way:
         return present
-    return Upstream(wanted, new.limits.result_size)
+    return Upstream(wanted, new.limits.result_size, gateway.sign_ins, gateway.authenticator.secret)
 
 
 async def _retire(gateway: Gateway, upstreams: list[Upstream]) -> None:

@@ -80,6 +80,31 @@ class Document:
             self.complain(location, f"{path} does not exist (a relative path starts at this file's folder)")
         return path
 
+    def with_variables(self, value: Any, location: Location, environment: Mapping[str, str]) -> Any:
+        """A copy of the value at `location` with each `${NAME}` filled in."""
+        if isinstance(value, dict):
+            return {key: self.with_variables(item, (*location, key), environment) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.with_variables(item, (*location, n), environment) for n, item in enumerate(value)]
+        if isinstance(value, str):
+            return _VARIABLE.sub(lambda found: self._substitute(found, location, environment), value)
+        return value
+
+    def _substitute(self, found: re.Match[str], location: Location, environment: Mapping[str, str]) -> str:
+        name, fallback = found["name"], found["fallback"]
+        if found[0] == "$${":
+            return "${"
+        if name is None:
+            self.complain(location, "write a variable as ${NAME} or ${NAME:-fallback}, or a plain ${ as $${")
+        elif fallback is not None:
+            return environment.get(name) or fallback
+        elif name in environment:
+            return environment[name]
+        else:
+            self.complain(location, f"the variable {name} is not set (set it, or write ${{{name}:-fallback}})")
+        self.unset.add(location)
+        return found[0]
+
     def mark_unreadable(self, text: str, line: int | None = None) -> None:
         self.readable = False
         self.problems.append(Problem(self.name, line, (), text))
@@ -227,25 +252,8 @@ class _NodeReader:
         unquoted = not getattr(node, "style", None)
         if unquoted and node.value.startswith(_CURLY_QUOTES):
             self._document.complain(location, _CURLY_ADVICE)
-        text, environment = _text_of(node), self._environment
-        if environment is not None:
-            text = _VARIABLE.sub(lambda found: self._substitute(found, location, environment), text)
+        text = _text_of(node)
+        if self._environment is not None:
+            text = self._document.with_variables(text, location, self._environment)
         typed = unquoted and self._document.typed_under in location
         return jsonvalue.decode(text.encode()) if typed and _NUMBER.fullmatch(text) else text
-
-    def _substitute(self, found: re.Match[str], location: Location, environment: Mapping[str, str]) -> str:
-        name, fallback = found["name"], found["fallback"]
-        if found[0] == "$${":
-            return "${"
-        if name is None:
-            self._document.complain(location, "write a variable as ${NAME} or ${NAME:-fallback}, or a plain ${ as $${")
-        elif fallback is not None:
-            return environment.get(name) or fallback
-        elif name in environment:
-            return environment[name]
-        else:
-            self._document.complain(
-                location, f"the variable {name} is not set (set it, or write ${{{name}:-fallback}})"
-            )
-        self._document.unset.add(location)
-        return found[0]

@@ -20,13 +20,11 @@ from gateway.pipeline.request import JSON, Body, Client, HungUp, Request
 from gateway.protocol import headers as http
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.headers import RawHeaders
-from gateway.protocol.messages import Message, Rejected
+from gateway.protocol.messages import NO_MESSAGE, Rejected
 from gateway.telemetry import logs
 from gateway.upstreams.upstream import Upstream
 
 PATH = "/mcp"
-
-_NO_MESSAGE = Message(b"", {}, None, None, {}, {})
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _PIECE_BYTES = 128 * 1024
@@ -91,7 +89,7 @@ async def _accept(gateway: Gateway, scope: Scope, client: "HttpClient") -> Reque
             headers=[(b"allow", b"GET, POST, DELETE")],
         )
     body = await client.body(gateway.config.limits.request_size)
-    message = _NO_MESSAGE
+    message = NO_MESSAGE
     if method == "POST":
         http.check_content(headers)
         nesting = gateway.config.limits.nesting
@@ -174,7 +172,7 @@ class HttpClient(Client):
             headers.append((b"content-type", media_type))
         if status not in (204, 304):
             headers.append((b"content-length", b"%d" % size))
-        self.answered = True
+        self.status, self.answered = status, True
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._write(body, last=True)
 

@@ -9,15 +9,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from mcp.shared.inbound import (
-    NAME_BEARING_METHODS,
-    InboundLadderRejection,
-    classify_inbound_request,
-    decode_header_value,
-)
 from mcp_types import HEADER_MISMATCH, INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
 from msgspec import Struct
 
+from gateway.protocol.jsonvalue import JsonObject
 from gateway.protocol.messages import Message, Rejected
 
 
@@ -106,21 +101,36 @@ def check_content(headers: Mapping[str, str]) -> None:
 
 def check_routing(message: Message, headers: Mapping[str, str]) -> None:
     """Raises Rejected if the headers name another method, tool or version than the body does."""
+    # Importing the SDK takes half a second, and the gateway that `connect` starts seldom needs it.
+    from mcp.shared import inbound
+
     problem = None
-    name_key = NAME_BEARING_METHODS.get(message.method or "")
+    name_key = inbound.NAME_BEARING_METHODS.get(message.method or "")
     if headers.get("mcp-method", message.method) != message.method:
         problem = "the mcp-method header does not match the body's method"
     elif (
-        name_key and "mcp-name" in headers and decode_header_value(headers["mcp-name"]) != message.params.get(name_key)
+        name_key
+        and "mcp-name" in headers
+        and inbound.decode_header_value(headers["mcp-name"]) != message.params.get(name_key)
     ):
         problem = f"the mcp-name header does not match the body's params.{name_key}"
     elif message.modern and message.is_request and not _has_routing_headers(message, headers):
         # Only a mismatch is refused here. Other faults, such as an unknown version, are left to the upstream.
-        verdict = classify_inbound_request(message.body, headers=headers)
-        if isinstance(verdict, InboundLadderRejection) and verdict.code == HEADER_MISMATCH:
+        verdict = inbound.classify_inbound_request(message.body, headers=headers)
+        if isinstance(verdict, inbound.InboundLadderRejection) and verdict.code == HEADER_MISMATCH:
             problem = verdict.message
     if problem:
         raise Rejected(400, HEADER_MISMATCH, problem, message.id)
+
+
+def routing_headers(method: str, params: JsonObject) -> dict[str, str]:
+    """What a modern request must repeat of its body, apart from its version and its arguments."""
+    name = params.get("uri") if method == "resources/read" else params.get("name") or params.get("taskId")
+    if not isinstance(name, str):
+        return {"mcp-method": method}
+    from mcp.shared.inbound import encode_header_value
+
+    return {"mcp-method": method, "mcp-name": encode_header_value(name)}
 
 
 def _has_routing_headers(message: Message, headers: Mapping[str, str]) -> bool:

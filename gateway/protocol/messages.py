@@ -108,6 +108,10 @@ class Message(Struct, frozen=True, gc=False):
         return Rejected(200, INVALID_PARAMS, text, self.id)
 
 
+NO_MESSAGE = Message(b"", {}, None, None, {}, {})
+"""That of a GET or a DELETE."""
+
+
 def parse(raw: bytes, deepest: int = DEEPEST) -> Message:
     """Raises Rejected."""
     try:

@@ -1,4 +1,7 @@
-"""Sets up the export of spans and metrics from the standard OTEL_* variables, and shuts it down."""
+"""Sets up the export of spans and metrics from the standard OTEL_* variables, and shuts it down.
+
+The exporters are imported only where there is a collector, since clients of `connect` wait for a gateway's start.
+"""
 
 import asyncio
 import logging
@@ -7,14 +10,10 @@ import threading
 import time
 from collections.abc import Callable
 
-from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
-from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from prometheus_client import CollectorRegistry
 
 from gateway import __version__
@@ -46,6 +45,8 @@ def meter_provider(registry: CollectorRegistry, *, exporting: bool) -> MeterProv
     )
     readers: list[MetricReader] = [prometheus]
     if exporting:
+        from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+
         readers.append(PeriodicExportingMetricReader(OTLPMetricExporter()))
     return MeterProvider(readers, resource(), AlwaysOffExemplarFilter(), shutdown_on_exit=False)
 
@@ -79,6 +80,10 @@ class SpanExport:
     """Samples, queues and posts spans over OTLP/HTTP, as the standard variables say."""
 
     def __init__(self) -> None:
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
         provider = TracerProvider(resource=resource(), shutdown_on_exit=False)
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self.tracer = provider.get_tracer("onceward", __version__)
