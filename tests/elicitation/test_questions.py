@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from gateway.features.elicitation.rules import is_a_no
 from tests.support.client import HEADERS, Answer, request, until
 from tests.support.gateways import TWO_AGENTS
 from tests.support.upstream import commit_then_fail, lose_reply, lose_request
@@ -114,8 +115,22 @@ async def test_anything_but_an_explicit_answer_leaves_the_refusal(gateways, upst
             "approval_required",
         ]
     assert (len(upstream.effects), len(window.asked)) == (3, 4 * len(NOT_EXPLICIT))
-    assert "[onceward:declined]" in (await window.call("test", {"action": "decline"})).text
-    assert "[onceward:declined]" not in (await window.call("test", {"action": "cancel"})).text
+
+
+async def test_model_is_told_of_a_persons_no_and_not_of_a_headless_clients(gateways, client):
+    window = client(await gateways.start())
+
+    def after(milliseconds, action):
+        async def reply():
+            gateways.clock.set(gateways.clock() + milliseconds)
+            return {"action": action}
+
+        return reply
+
+    await window.call("test")
+    replies = [accept(again=False), after(5000, "decline"), after(5000, "cancel")]
+    assert ["[onceward:declined]" in (await window.call("test", it)).text for it in replies] == [True, True, False]
+    assert not is_a_no({"action": "decline"}, after=30)
 
 
 @pytest.mark.parametrize(("fault", "outcome"), [(lose_request, "not_applied"), (lose_reply, "applied")])

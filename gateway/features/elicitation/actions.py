@@ -57,7 +57,7 @@ async def consult(
         waits = min(call.rule.answer_within or _WAITS, _WAITS)
         asked, reply = question, await _ask_on_stream(gateway, request, delivery.client, form, waits)
     if (goes_ahead := rules.choice_in(asked.matter, reply)) is None:
-        delivery.warnings += [_DECLINED] if rules.is_a_no(reply) else []
+        delivery.warnings += [_DECLINED] if rules.is_a_no(reply, gateway.clock() - asked.asked_at) else []
         return answer
     return await _decide(gateway, request, call, question, goes_ahead=goes_ahead) or answer
 
@@ -65,7 +65,7 @@ async def consult(
 async def _prepare(
     gateway: Gateway, request: Request, claim: Claim, answer: Answer
 ) -> tuple[Question, JsonObject] | None:
-    call, config, person = claim.call, gateway.config, _person(gateway, request)
+    call, config = claim.call, gateway.config
     found = rules.matter_of(call, claim.decision, answer.refusal)
     if found is None or request.is_further_leg or call.intent.shadow or claim.request.run_context.observing:
         return None
@@ -74,12 +74,10 @@ async def _prepare(
     if not (allowed and rules.takes_forms(gateway.capabilities_of(request))):
         return None
     with contextlib.suppress(LedgerUnavailable):
-        prepared = await gateway.ledger.write(
-            lambda tx: store.prepare(tx, config, request.agent, person, matter, subject), [subject.content]
-        )
+        prepared = await gateway.ledger.read(lambda tx: store.prepare(tx, config, request.agent, matter, subject))
         if prepared:
             text, seen = prepared
-            return Question(matter, subject.id, seen, gateway.clock() + _WAITS), rules.form(matter, text)
+            return Question(matter, subject.id, seen, gateway.clock()), rules.form(matter, text)
     return None
 
 
@@ -115,7 +113,7 @@ def _reply_in(gateway: Gateway, request: Request) -> tuple[Question | None, Json
     if not (opened := state and _seal(gateway, request).open(MARK, state)):
         return None, None
     question = msgspec.json.decode(base64.urlsafe_b64decode(opened), type=Question)
-    in_time = gateway.clock() < question.expires_at
+    in_time = gateway.clock() < question.asked_at + _WAITS
     return question, as_object(request.message.params.get("inputResponses")).get(_NAME) if in_time else None
 
 

@@ -15,8 +15,10 @@ from gateway.features.elicitation.settings import Matter
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.text import escaped
+from gateway.times import SECOND
 
 LONGEST_SHOWN = 4000
+_TIME_TO_READ = 2 * SECOND
 APPLIED, NOT_APPLIED = "applied", "not_applied"
 
 _FIELDS: dict[Matter, tuple[str, JsonObject]] = {
@@ -45,7 +47,7 @@ class Question(msgspec.Struct, frozen=True, array_like=True):
     operation: str
     seen: str
     """The operation's revision or the evidence's digest, as the person was shown it."""
-    expires_at: int
+    asked_at: int
 
     def is_same_as(self, other: "Question") -> bool:
         return (self.matter, self.operation, self.seen) == (other.matter, other.operation, other.seen)
@@ -103,9 +105,12 @@ def choice_in(matter: Matter, reply: Json) -> bool | None:
     return True if value is True else None
 
 
-def is_a_no(reply: Json) -> bool:
-    """For a reply that made no choice: whether a person saw the question. A headless client cancels."""
-    return as_object(reply).get("action") == "decline" or False in as_object(as_object(reply).get("content")).values()
+def is_a_no(reply: Json, after: int) -> bool:
+    """Whether a person has said no. A headless client cancels, or declines sooner than anyone could read."""
+    reply = as_object(reply)
+    if reply.get("action") == "accept":
+        return any(value is False for value in as_object(reply.get("content")).values())
+    return reply.get("action") == "decline" and after >= _TIME_TO_READ
 
 
 def about_repeat(earlier: Operation, arguments: Json, answer: str) -> str:

@@ -18,10 +18,10 @@ from gateway.telemetry.masking import Mask
 
 
 def prepare(
-    tx: Transaction, config: Config, agent: Principal, person: str, matter: Matter, subject: Operation
+    tx: Transaction, config: Config, agent: Principal, matter: Matter, subject: Operation
 ) -> tuple[str, str] | None:
     """The question's text, and the revision or digest that its answer is bound to. None if it cannot be asked."""
-    current = operations.reread(tx, subject)
+    current = operations.require(tx, subject.id)
     if current.revision != subject.revision or current.principal != agent.name:
         return None
     sensitive = config.sensitive_in(current.upstream, current.tool)
@@ -34,7 +34,6 @@ def prepare(
         mask = Mask(sensitive, evidence)
         if not evidence or not (text := rules.about_approval(current, {k: mask(v) for k, v in evidence.items()})):
             return None
-        approval_store.show(tx, current, request, person)
         return text, request.digest
 
     stored = details.details_of(tx, current.id)
