@@ -310,8 +310,7 @@ async def test_idle_child_is_reaped_and_one_with_a_write_in_flight_is_not(start,
     write = asyncio.create_task(gateway.call("hold", modern=True))
     (held,) = await until_held()
     idle = await open_session(gateway)
-    async with gateway.http.stream("GET", "/mcp", headers=HEADERS | {"mcp-session-id": idle}) as response:
-        await response.aread()
+    await until_gone((await gateway.call("pid", session=idle)).text)
 
     assert (await gateway.call("pid", session=idle)).status == 404
     await gateway.call("release", modern=True)

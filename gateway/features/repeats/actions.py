@@ -1,6 +1,5 @@
 """Turns a call of the gateway's own tool into the call that it confirms, which then goes the way of any write."""
 
-from mcp.shared.inbound import encode_header_value
 from msgspec.structs import replace
 
 from gateway.core.operation import Operation
@@ -11,7 +10,7 @@ from gateway.ledger import operations
 from gateway.ledger.operations import Payload
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Request
-from gateway.protocol.headers import Use
+from gateway.protocol.headers import Use, routing_headers
 from gateway.protocol.jsonvalue import JsonObject, as_object
 
 
@@ -42,5 +41,5 @@ async def confirmed_call(gateway: Gateway, request: Request) -> tuple[Request, O
     request = request.with_params({"name": earlier.tool, "arguments": arguments})
     routing = await gateway.param_headers.headers(request.upstream_session, earlier.tool, arguments)
     if "mcp-name" in request.upstream_headers:
-        routing["mcp-name"] = encode_header_value(earlier.tool)
+        routing |= routing_headers("tools/call", request.message.params)
     return replace(request, upstream_headers=request.upstream_headers | routing), earlier, None
