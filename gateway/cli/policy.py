@@ -199,25 +199,38 @@ def pin(
 def suggest(
     write: Annotated[bool, typer.Option("--write", help="Add the rules to the file.")] = False,
     upstream: Annotated[str | None, typer.Option(metavar="NAME", help="Only this upstream.")] = None,
+    ledger: Annotated[str | None, typer.Option(metavar="URL", help="The ledger, if `serve` was given one.")] = None,
     config: ConfigOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Draft rules for the tools that have none."""
+    """Draft rules for the tools that have none, and turn what probes have learned into rules."""
+    from dataclasses import asdict
+
     from gateway.cli.suggestion_text import print_suggestions
     from gateway.config import load
-    from gateway.tools.authoring.suggest import suggest_for
+    from gateway.config.build import Overrides
+    from gateway.config.fields import parse_ledger
+    from gateway.tools.authoring.suggest import Suggester
 
     path = _file(config)
     if load.is_policy_file(path):
         fail(f"{path} names no server (give the gateway's configuration that uses it)")
+    try:
+        overrides = Overrides(ledger=None if ledger is None else parse_ledger(ledger))
+    except ValueError as error:
+        fail(f"--ledger: {error}")
     with exit_on_bad_input():
-        settings = load.load_file(path)
+        settings = load.load_file(path, overrides)
         _chosen_upstream(settings, upstream)
-        report = suggest_for(path, settings, upstream, write=write)
+        suggester = Suggester(path, settings)
+        suggester.suggest(upstream)
+        if write:
+            suggester.save()
+    report = asdict(suggester.report)
     if json:
         print(json_text(report))
     else:
-        print_suggestions(report, write=write)
+        print_suggestions(report)
     raise typer.Exit(FAILED if report["problems"] else 0)
 
 

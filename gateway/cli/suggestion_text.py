@@ -5,21 +5,43 @@ import sys
 from typing import Any
 
 from gateway.cli.terminal import visible
+from gateway.config import yaml_text
 from gateway.text import counted
 
 
-def print_suggestions(report: dict[str, Any], *, write: bool) -> None:
+def print_suggestions(report: dict[str, Any]) -> None:
     for upstream, drafts in itertools.groupby(report["drafts"], lambda draft: draft["upstream"]):
-        print(visible(f"Tools of {upstream} that had no rule, the risky ones first:"), end="\n\n")
+        print(visible(f"Drafts for the tools of {upstream} that have no rule, the risky ones first:"), end="\n\n")
         print(*(visible(f"  {draft['line']}") for draft in drafts), sep="\n", end="\n\n")
+    for upstream, probes in itertools.groupby(report["probes"], lambda probe: probe["upstream"]):
+        print(visible(f"What reads have shown of the writes to {upstream}:"), end="\n\n")
+        print(*(visible(line) for probe in probes for line in _probe_lines(probe)), sep="\n", end="\n\n")
     for problem in report["problems"]:
         print(visible(problem), file=sys.stderr)
     drafted = sum(draft["rule"] is not None for draft in report["drafts"])
     if unsure := len(report["drafts"]) - drafted:
         print(f"{counted(unsure, 'tool')} got no draft. Check what each does, and write its rule yourself.")
+    counts = {"rule": drafted, "probe": sum(probe["verify"] is not None for probe in report["probes"])}
+    additions = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
     if report["written"]:
-        print(visible(f"Wrote {counted(drafted, 'rule')} to {' and '.join(report['written'])}."))
-    elif drafted and not write:
-        print(f"Nothing was written. Run this with --write to add {counted(drafted, 'rule')}.")
+        print(visible(f"Wrote {additions} to {' and '.join(report['written'])}."))
+    elif additions:
+        print(f"Nothing was written. Run this with --write to add {additions}.")
     else:
         print("There is nothing to add.")
+    if counts["probe"]:
+        print(
+            "A probe lets a lost write be sent again after absent_after. Raise it for a server that can commit later."
+        )
+
+
+def _probe_lines(probe: dict[str, Any]) -> list[str]:
+    lines = [f"  {probe['tool']}"]
+    for read in probe["reads"]:
+        objection = f". Not good enough: {read['objection']}" if read["objection"] else ""
+        lines.append(f"    {read['tool']}: {read['seen']}{objection}.")
+    if probe["verify"]:
+        lines.append(f"    verify: {yaml_text.flow(probe['verify'])}")
+    if probe["not_written"]:
+        lines.append(f"    Write its verify yourself: {probe['not_written']}.")
+    return lines

@@ -7,7 +7,8 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
-from gateway.protocol.jsonvalue import JsonObject
+from gateway.protocol import jsonvalue
+from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.text import escaped
 
 _PLAIN = re.compile(r"(?!(?i:null|true|false|yes|no|on|off|y|n)\Z)[A-Za-z_/][A-Za-z0-9_./-]*")
@@ -17,6 +18,15 @@ def scalar(text: str) -> str:
     if _PLAIN.fullmatch(text):
         return text
     return '"' + escaped(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+
+
+def flow(value: Json) -> str:
+    """The value on one line."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{scalar(name)}: {flow(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(flow, value))}]"
+    return scalar(str(value)) if isinstance(value, str) else jsonvalue.encode(value).decode()
 
 
 def mapping(entries: JsonObject, *, in_ascii: bool = False) -> str:

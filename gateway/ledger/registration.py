@@ -258,5 +258,12 @@ async def register(ledger: Ledger, config: Config, earlier: Config | None = None
     return replace(config, upstreams=upstreams, former_names=former_names)
 
 
+def as_known(tx: Transaction, config: Config) -> Config:
+    """`config` with only the upstreams that have been served, each with its id. It writes nothing."""
+    found = _recognise(_records_of(config), [UpstreamRecord(*row) for row in tx.rows(_ALL)])
+    upstreams = {ours.name: replace(config.upstreams[ours.name], id=known.server) for ours, known in found.items()}
+    return replace(config, upstreams=upstreams)
+
+
 def _callers(config: Config) -> object:
     return _agents_credentials(config), config.has_agents, config.allow_anonymous

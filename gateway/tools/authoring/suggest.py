@@ -1,41 +1,105 @@
-"""What `policy suggest` does: lists each server's tools, drafts the missing rules, and adds them to the file."""
+"""What `policy suggest` does: drafts the missing rules, judges what probes have learned, and edits the file."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from gateway.config.config import Config
+from gateway.config.rules import Effect
+from gateway.db.database import BadLedger, LedgerUnavailable
+from gateway.features.probes.comparison_rules import summarize
+from gateway.protocol.jsonvalue import JsonObject
 from gateway.tools.authoring.config_saving import save_config
 from gateway.tools.authoring.drafting.draft import rule_line
+from gateway.tools.authoring.learning.evidence import ToolName, read_evidence
+from gateway.tools.authoring.learning.judging import Evidence, judge
+from gateway.tools.authoring.learning.promotion import promote
 from gateway.tools.authoring.suggestions import drafts_for, rule_lines
-from gateway.tools.authoring.tool_listing import list_tools_of
+from gateway.tools.authoring.tool_listing import Tools, list_tools_of
 from gateway.tools.authoring.yaml_editing import YamlFile
+from gateway.tools.input_files import BadInput
 
 
-def suggest_for(path: Path, config: Config, only: str | None, *, write: bool) -> dict[str, Any]:
-    """The report that `--json` prints. `config` was loaded from `path`. Raises BadInput."""
-    answers = list_tools_of(upstream for name, upstream in config.upstreams.items() if only in (None, name))
-    listed = {name: tools for name, tools in answers.items() if isinstance(tools, dict)}
-    problems = [f"cannot list the tools of {name}: {why}" for name, why in answers.items() if name not in listed]
-    drafts = {name: drafts_for(config.upstreams[name], tools) for name, tools in listed.items()}
-    written = []
-    if write:
+@dataclass
+class Report:
+    """What `--json` prints."""
+
+    drafts: list[JsonObject] = field(default_factory=list)
+    probes: list[JsonObject] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    written: list[str] = field(default_factory=list)
+
+
+class Suggester:
+    """Makes its edits in memory, so that what it reports is exactly what `save` would write."""
+
+    def __init__(self, path: Path, config: Config) -> None:
+        self.report = Report()
+        self._path = path
+        self._config = config
+        self._files: dict[Path, YamlFile] = {}
+
+    def suggest(self, only: str | None) -> None:
+        """For one upstream, or for all."""
+        answers = list_tools_of(upstream for name, upstream in self._config.upstreams.items() if only in (None, name))
+        listed = {name: tools for name, tools in answers.items() if isinstance(tools, dict)}
+        self.report.problems += (f"cannot list the tools of {it}: {answers[it]}" for it in answers if it not in listed)
+        self._judge_probes(listed)
+        for upstream, tools in listed.items():
+            self._draft(upstream, tools)
+
+    def save(self) -> None:
+        """Raises BadInput."""
+        self.report.written = [str(path) for path in save_config(self._path, self._files.values())]
+
+    def _opened(self, path: Path) -> YamlFile:
+        if path.resolve() not in self._files:
+            self._files[path.resolve()] = YamlFile(path)
+        return self._files[path.resolve()]
+
+    def _draft(self, upstream: str, tools: Tools) -> None:
+        drafts = drafts_for(self._config.upstreams[upstream], tools)
+        self.report.drafts += (
+            {"upstream": upstream, "tool": tool, "rule": it and it.fields, "line": rule_line(tool, it)}
+            for tool, it in drafts.items()
+        )
         # New rules go beside their upstream, since other configurations may use the same policy file.
-        file = YamlFile(path)
-        for name, rules in drafts.items():
-            file.add(("upstreams", name, "tools"), rule_lines({tool: it for tool, it in rules.items() if it}))
-        written = save_config(path, [file])
-    return {
-        "drafts": [
-            {
-                "upstream": name,
-                "tool": tool,
-                "rule": draft and draft.fields,
-                "reason": draft and draft.reason,
-                "line": rule_line(tool, draft),
-            }
-            for name, rules in drafts.items()
-            for tool, draft in rules.items()
-        ],
-        "problems": problems,
-        "written": [str(file) for file in written],
-    }
+        lines = rule_lines({tool: draft for tool, draft in drafts.items() if draft})
+        self._opened(self._path).add(("upstreams", upstream, "tools"), lines)
+
+    def _judge_probes(self, listed: dict[str, Tools]) -> None:
+        rules = {
+            (upstream, tool): self._config.upstreams[upstream].policy.rule_for(tool)
+            for upstream, tools in listed.items()
+            for tool in tools
+        }
+        learning = {name: rule for name, rule in rules.items() if rule.learn and not rule.verify}
+        try:
+            found = read_evidence(self._config, learning) if learning else {}
+        except (BadLedger, LedgerUnavailable) as error:
+            self.report.problems.append(f"cannot read what probes have seen: {error}")
+            return
+        for name, rule in learning.items():
+            unseen = [Evidence(summarize(probe, (), ())) for probe in rule.learn]
+            self.report.probes.append(self._judged(name, found.get(name) or unseen, listed))
+
+    def _judged(self, name: ToolName, candidates: list[Evidence], listed: dict[str, Tools]) -> JsonObject:
+        """The first of a tool's reads that is good enough becomes its probe."""
+        upstream, tool = name
+        entry: JsonObject = {"upstream": upstream, "tool": tool, "reads": [], "verify": None, "not_written": None}
+        for evidence in candidates:
+            probe = evidence.summary.probe
+            server = probe.upstream or upstream
+            read = listed.get(server, {}).get(probe.tool, [None])[0]
+            judged = judge(evidence, read, self._config.sensitive_in(upstream, tool))
+            objection = judged.objection if self._is_read(server, probe.tool) else "the policy does not call it a read"
+            entry["reads"].append({"tool": probe.tool, "seen": judged.seen, "objection": objection})
+            if judged.settings and not (objection or entry["verify"] or entry["not_written"]):
+                try:
+                    entry["verify"] = promote(self._config, name, probe, judged.settings, judged.seen, self._opened)
+                except BadInput as error:
+                    entry["not_written"] = str(error)
+        return entry
+
+    def _is_read(self, upstream: str, tool: str) -> bool:
+        server = self._config.upstreams.get(upstream)
+        return server is not None and any(it.effect is Effect.READ for it in server.policy.rule_for(tool).variants)

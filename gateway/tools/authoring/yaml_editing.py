@@ -48,6 +48,10 @@ class YamlFile:
     def contents(self) -> bytes:
         return (self._bom + self.text).encode(self._encoding)
 
+    def value_at(self, location: Sequence[str]) -> Any:
+        """As it is written: every scalar is text, and no variable is filled in."""
+        return _mapping_in(parse(self.text).values() or {}, location[:-1]).get(location[-1])
+
     def add(self, location: Sequence[str], entries: str) -> None:
         """Adds `entries`, which is block YAML with no indent, to the mapping at `location`. It makes missing ones."""
         expected, added = parse(self.text).values() or {}, parse(entries).values() or {}

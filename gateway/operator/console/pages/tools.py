@@ -28,7 +28,7 @@ PER_PAGE = 200
 
 _FRESH_SECONDS = 60
 _PATIENCE_SECONDS = 5
-_SAFEGUARDS = ("key", "forward_key", "allow", "sums", "before", "approval", "verify", "undo")
+_SAFEGUARDS = ("key", "forward_key", "allow", "sums", "before", "approval", "learn", "verify", "undo")
 _TOOLS_INDENT = 6
 _FIRST = ("changed", "withdrawn", "conflict", "unclassified", None)
 
