@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gateway.config.config import Config, HttpServer, Role, UpstreamConfig
+from gateway.config.config import Config, HttpServer, Role, StdioServer, UpstreamConfig
 from gateway.config.document import Problem
 from gateway.config.rules import Effect, Rule
 from gateway.features.approvals.settings import Tier
@@ -72,10 +72,10 @@ def _called_tool_problems(upstream: UpstreamConfig, field: str, tool: str) -> _P
 
 def _server_and_principal_problems(config: Config, upstream: UpstreamConfig, rule: Rule) -> _Problems:
     if rule.forward_key and (header := rule.forward_key.header):
-        if not isinstance(upstream.server, HttpServer):
-            yield "forward_key", "a server that speaks stdio gets no headers (use arg)"
-        elif header in upstream.server.headers:
+        if isinstance(upstream.server, HttpServer) and header in upstream.server.headers:
             yield "forward_key", f"the upstream's headers give {header} a fixed value (remove it there)"
+        elif isinstance(upstream.server, StdioServer) and upstream.server.command:
+            yield "forward_key", "a server that speaks stdio gets no headers (use arg)"
     agents = {principal.name for principal in config.principals if principal.role is Role.AGENT}
     for name in agents.intersection(rule.approval.by if rule.approval else ()):
         yield "approval", f"by names {name}, and an agent cannot approve (name an approver or an operator)"

@@ -9,9 +9,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.config.rules import Effect, Rule
-from gateway.core.decide import Action, Decision, lost_reply, outcome_for
+from gateway.core.decide import Action, Decision, lost_reply, may_resend, outcome_for
 from gateway.core.identity import Call, Intent, RunContext
-from gateway.core.operation import Operation, State
+from gateway.core.operation import ErrorKind, Operation, State
 from gateway.core.outcome import Ending
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import LedgerUnavailable
@@ -315,6 +315,8 @@ class Delivery:
 
 _FIRST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 0.25
+_FIRST_RESEND_SECONDS = 0.1
+_LONGEST_RESEND_SECONDS = 5
 _RESENDS_AFTER_A_PROBE = 1
 
 SEND_AGAIN = Answer()
@@ -341,11 +343,39 @@ async def wait_for_attempt(
     if attempt.outcome.session_gone and operation.state is State.UNKNOWN and sent.never_twice:
         # Without a 404 the client would stay in its dead session. When it sends the call again, it meets the doubt.
         return Answer(status=404, text=b"Session not found")
+    if operation.forwarded and await _pause_before_resend(gateway, delivery, claim, deadline, operation, attempt):
+        delivery.resends += 1
+        return SEND_AGAIN
     # The policy's `no_effect` leaves no doubt, and its operation keeps its owner.
     doubted = operation.probed and _is_doubt(attempt, sent) and (operation.state in DOUBTS or operation.owner is None)
     if doubted and not claim.request.run_context.observing:
         return await _after_verdict(gateway, delivery, claim, deadline, operation, attempt)
     return await _told(gateway, delivery, claim, operation, attempt)
+
+
+async def _pause_before_resend(
+    gateway: Gateway,
+    delivery: Delivery,
+    claim: Claim,
+    deadline: float | None,
+    operation: Operation,
+    attempt: AttemptResult,
+) -> bool:
+    """Whether `forward_key.retries` has the call sent again now. Raises HungUp."""
+    call, key = claim.call, claim.call.rule.forward_key
+    doubt = operation.state is State.UNKNOWN or (
+        operation.state is State.ERRORED and operation.error is ErrorKind.IN_DOUBT
+    )
+    if not (key and delivery.resends < key.retries and doubt and _is_doubt(attempt, claim.decision.own)) or call.leg:
+        return False
+    pause = attempt.retry_after or _FIRST_RESEND_SECONDS * 2**delivery.resends
+    if pause > _LONGEST_RESEND_SECONDS or not may_resend(call, operation, gateway.clock()):
+        return False
+    with contextlib.suppress(TimeoutError):
+        async with delivery.client.waiting(deadline):
+            await asyncio.sleep(pause)
+        return await delivery.registration.is_still_wanted()
+    return False
 
 
 def _is_doubt(attempt: AttemptResult, sent: Operation) -> bool:
@@ -369,11 +399,11 @@ async def _after_verdict(
         operation = await delivery.wait_for_verdict(operation, deadline)
     if operation.state in DOUBTS or not waits:
         return await _told(gateway, delivery, claim, operation, attempt)
-    may_resend = operation.state is State.NOT_APPLIED and delivery.resends < _RESENDS_AFTER_A_PROBE
+    has_resends = operation.state is State.NOT_APPLIED and delivery.resends < _RESENDS_AFTER_A_PROBE
     if await verdict_actions.may_be_reworded(gateway, operation):
         # The other call takes this one's place: it is sent, or is told that this one happened.
         delivery.registration.leave()
-    elif may_resend and not claim.call.leg and await delivery.registration.is_still_wanted():
+    elif has_resends and not claim.call.leg and await delivery.registration.is_still_wanted():
         delivery.resends += 1
         return SEND_AGAIN
     return await _told(gateway, delivery, claim, operation, attempt)
@@ -390,7 +420,7 @@ async def _told(
         return await _settled_since(gateway, delivery.request, claim, operation)
     answer = _how_it_ended(gateway, delivery, claim, operation, attempt)
     # The ledger may have moved on since this attempt ended, to an outcome that the client has not been told.
-    return replace(answer, tells=operation) if attempt.outcome.is_told_by(sent, operation) else answer
+    return replace(answer, tells=operation) if attempt.outcome.state_of(sent) is operation.state else answer
 
 
 def _left_in_doubt(attempt: AttemptResult, sent: Operation) -> bool:
