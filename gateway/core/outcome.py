@@ -213,11 +213,6 @@ class Outcome(Struct, frozen=True, gc=False):
     """Its reply was lost, and so is the MCP session that it was sent in."""
     error: ErrorKind | None = None
 
-    def is_told_by(self, sent: Operation, now: Operation) -> bool:
-        """Whether this outcome's answer tells how the operation stands now. `error_when` can make it an error."""
-        failed_anyway = self.ending is Ending.SUCCEEDED and now.state is State.ERRORED and now.attempt == sent.attempt
-        return failed_anyway or self.state_of(sent) is now.state
-
     def state_of(self, operation: Operation) -> State:
         if self.ends_legs and operation.fallback is State.AWAITING_INPUT:
             return State.NOT_APPLIED

@@ -193,3 +193,21 @@ async def test_confirmed_repeat_keeps_the_key_only_if_it_was_turned_away(gateway
     await agent.call("pay")
     await confirm(agent, await agent.call("pay"))
     assert len(set(keys(upstream))) == (1 if same else 2)
+
+
+@pytest.mark.parametrize(
+    ("faults", "verdict", "sends"),
+    [
+        ([lose_reply], "executed", 2),
+        ([failing("HTTP 503"), lose_request], "executed", 3),
+        ([lose_request] * 3, "outcome_unknown", 3),
+        ([failing("insufficient funds")], "executed", 1),
+    ],
+)
+async def test_retries_settle_a_doubt_within_the_call(gateways, upstream, faults, verdict, sends):
+    agent = await gateways.start(KEYED % ", retries: 2")
+    for fault in faults:
+        upstream.next("pay", fault)
+    answer = await agent.call("pay", run="r")
+    assert (answer.verdict, keys(upstream)) == (verdict, [answer.operation] * sends)
+    assert (await agent.usage("r"))["calls"] == 1
