@@ -8,8 +8,7 @@ import hmac
 import json
 import ssl
 import time
-
-import httpx
+from typing import TYPE_CHECKING
 
 from gateway import __version__
 from gateway.config.config import Config, Webhook
@@ -22,6 +21,9 @@ from gateway.links import Links
 from gateway.pipeline.gateway import Gateway
 from gateway.telemetry import logs
 from gateway.times import HOUR, MINUTE, SECOND, format_time
+
+if TYPE_CHECKING:
+    import httpx
 
 POLL_SECONDS = 0.5
 _TIMEOUT_SECONDS = 10
@@ -54,6 +56,9 @@ async def _webhooks_due(ledger: Ledger, config: Config) -> list[Webhook]:
 
 
 async def _deliver_all(gateway: Gateway, webhook: Webhook) -> None:
+    # Most gateways have no webhook, and clients of `connect` wait for a gateway's start.
+    import httpx
+
     ledger = gateway.ledger
     with logs.log_and_continue("webhooks_failed"), contextlib.suppress(LedgerUnavailable):
         trust = ssl.create_default_context(cafile=webhook.ca) if webhook.ca else _system_trust()
@@ -62,7 +67,7 @@ async def _deliver_all(gateway: Gateway, webhook: Webhook) -> None:
                 await asyncio.gather(*(_deliver(gateway, http, webhook, notice) for notice in due))
 
 
-async def _deliver(gateway: Gateway, http: httpx.AsyncClient, webhook: Webhook, notice: Notice) -> None:
+async def _deliver(gateway: Gateway, http: "httpx.AsyncClient", webhook: Webhook, notice: Notice) -> None:
     failure = await _post(http, webhook, notice, gateway.url)
     again = failure is not None and notice.tries < len(_RETRY_DELAYS)
     if failure:
@@ -77,8 +82,10 @@ async def _deliver(gateway: Gateway, http: httpx.AsyncClient, webhook: Webhook, 
     gateway.ledger.write_later(record, retry=True)
 
 
-async def _post(http: httpx.AsyncClient, webhook: Webhook, notice: Notice, origin: str) -> str | None:
+async def _post(http: "httpx.AsyncClient", webhook: Webhook, notice: Notice, origin: str) -> str | None:
     """Returns None on success, or else the cause, in words that cannot hold the URL."""
+    import httpx
+
     facts = json.loads(notice.facts)
     facts["url"] = Links(origin).about(facts, approval=notice.kind.startswith("approval."))
     body = json.dumps({"type": notice.kind, "timestamp": format_time(notice.at), "data": facts})

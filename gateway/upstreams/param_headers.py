@@ -4,8 +4,6 @@ import asyncio
 import time
 from functools import partial
 
-from mcp.shared.inbound import find_invalid_x_mcp_header, mcp_param_headers, x_mcp_header_map
-
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.upstreams.sessions import UpstreamSession
 from gateway.upstreams.survey import all_pages
@@ -25,6 +23,9 @@ class ParamHeaders:
         """Empty while the tools cannot be listed. A server that misses a header turns the call away unread."""
         if session.envelope is None:
             return {}
+        # Importing the SDK takes half a second, and clients of `connect` wait for a gateway's start.
+        from mcp.shared.inbound import find_invalid_x_mcp_header, mcp_param_headers, x_mcp_header_map
+
         fresh_until, maps = self._known.get(session.upstream.name, (0, {}))
         if time.monotonic() >= fresh_until:
             try:

@@ -5,13 +5,12 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mcp.shared.inbound import encode_header_value
 from mcp_types import CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY, PROTOCOL_VERSION_META_KEY
 from mcp_types.version import LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
 
 from gateway import __version__
 from gateway.protocol import jsonvalue, messages
-from gateway.protocol.headers import SESSION, VERSION, Pairs
+from gateway.protocol.headers import SESSION, VERSION, Pairs, routing_headers
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.protocol.messages import Received
 from gateway.times import new_id
@@ -41,9 +40,7 @@ class UpstreamSession:
     def request(self, method: str, params: JsonObject) -> tuple[dict[str, str], JsonObject]:
         headers = dict(self.headers)
         if self.envelope is not None:
-            headers["mcp-method"] = method
-            if name := params.get("name") or params.get("taskId"):
-                headers["mcp-name"] = encode_header_value(name)
+            headers |= routing_headers(method, params)
             params = {**params, "_meta": self.envelope}
         return headers, {"jsonrpc": "2.0", "id": new_id("onceward"), "method": method, "params": params}
 
