@@ -429,6 +429,7 @@ CallValue = Annotated[Expression, _expression(conditions.ON_CALL, condition=Fals
 BeforeValue = Annotated[Expression, _expression(conditions.ON_BEFORE, condition=False)]
 ShadowValue = Annotated[Expression, _expression((*conditions.ON_BEFORE, "operation"), condition=False)]
 SentValue = Annotated[Expression, _expression(conditions.ON_SENT, condition=False)]
+ResultValue = Annotated[Expression, _expression((*conditions.ON_STATE, "added"), condition=False)]
 StateValue = Annotated[Expression, _expression(conditions.ON_STATE, condition=False)]
 Line = Annotated[str, PlainValidator(_matching(r"[^\x00-\x1f\x7f]{1,255}", "one line of up to 255 characters"))]
 Listen = Annotated[Address, PlainValidator(parse_address)]
