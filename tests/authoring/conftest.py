@@ -1,4 +1,6 @@
+import os
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +16,14 @@ def write(tmp_path, monkeypatch):
         return name
 
     return write
+
+
+@pytest.fixture
+def recordings(request):
+    """The folder of public recordings of real agents and servers."""
+    if "ONCEWARD_TRAJECTORIES" not in os.environ:
+        pytest.fail("set ONCEWARD_TRAJECTORIES to the folder of the recordings", pytrace=False)
+    return Path(request.config.invocation_params.dir, os.environ["ONCEWARD_TRAJECTORIES"])
 
 
 @pytest.fixture

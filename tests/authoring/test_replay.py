@@ -1,17 +1,17 @@
 import json
-import os
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from tests.support.commands import onceward
-from tests.support.upstream import commit_then_fail, lose_reply
+from tests.support.upstream import commit_then_fail, lose_reply, saying
 
 TOOLS = """
 look: read
 drop: deny
 click: repeatable
+mail: once
 refund: {key: order, no_effect: "text.contains('later')"}
 book: {released_by: {cancel: "args.id == earlier.result.id"}}
 """
@@ -60,6 +60,55 @@ async def test_replay_decides_as_a_running_gateway_does(replay, gateways, upstre
             assert (answer.verdict, len(upstream.effects)) == (decision, before)
 
 
+def said(tool, text, arguments=None, **more):
+    return {"tool": tool, "args": arguments or {}, "result": text, "run": "r"} | more
+
+
+REPEATS = [
+    (said("frob", "one"), "executed"),
+    (said("frob", "two"), "repeat_unconfirmed"),
+    (said("frob", "two", confirmed=True), "executed"),
+    (said("frob", "three"), "repeat_unconfirmed"),
+    (said("mail", "Error: too many requests"), "executed"),
+    (said("mail", "sent"), "repeat_unconfirmed"),
+    (said("mail", "sent", confirmed=True), "executed"),
+    (said("mail", "sent"), "replayed"),
+    (said("refund", "Error: try later", {"order": 1}), "executed"),
+    (said("refund", "done", {"order": 1, "fee": 0}), "executed"),
+]
+POLLS = [(said("look", "running"), "forwarded")] * 5 + [(said("look", "running"), "loop_detected")] * 2
+FAILURES = [(said("mail", "Error: down", {"n": n}), "executed") for n in range(5)]
+
+
+@pytest.mark.parametrize(
+    "story",
+    [
+        REPEATS,
+        [*POLLS, (said("look", "done"), "forwarded")],
+        [*FAILURES, (said("mail", "Error: down", {"n": 5}), "loop_detected")],
+    ],
+    ids=["repeats", "polls", "failures"],
+)
+async def test_replay_agrees_with_a_running_gateway_on_repeats_errors_and_loops(replay, gateways, upstream, story):
+    result = await replay([call | {"expect": decision} for call, decision in story])
+    assert result.exit_code == 0, result.output
+
+    gateway, token, verdicts = await gateways.start(TOOLS), None, []
+    for call, _ in story:
+        upstream.always(call["tool"], saying(call["result"]))
+        asked = ("onceward_repeat", {"confirm": token}) if call.get("confirmed") else (call["tool"], call["args"])
+        answer = await gateway.call(*asked, run="r")
+        token = answer.receipt.get("confirm")
+        verdicts.append(answer.verdict if answer.receipt else "forwarded")
+    assert verdicts == [decision for _, decision in story]
+
+
+async def test_record_of_a_confirmed_repeat_replays_as_one(replay):
+    decisions = [{"decision": "executed"}, {"decision": "refused", "reason": "repeat_unconfirmed"}] * 2
+    result = await replay([{"type": "call", "tool": "frob", "content": "c0"} | it for it in decisions], "--json")
+    assert json.loads(result.stdout)["decisions"] == {"executed": 2, "repeat_unconfirmed": 2}
+
+
 async def test_error_with_no_effect_lets_the_retry_through(replay):
     refund = {"tool": "refund", "args": {"order": 1}}
     result = await replay([refund | {"err": True, "result": "try later"}, refund, refund], "--json")
@@ -74,12 +123,12 @@ async def test_budget_of_a_config_applies(replay):
 
 
 async def test_each_episode_is_a_run_and_a_missed_expectation_fails(replay, write):
-    episodes = [{"id": name, "calls": [{"tool": "pay", "hash": "x"}, {"tool": "pay"}]} for name in "ab"]
+    episodes = [{"id": name, "calls": [{"tool": "mail", "hash": "x"}, {"tool": "mail"}]} for name in "ab"]
     write("e.jsonl", '{"id": "a", "repeat": 1, "label": "accidental"}\n{"run": "b", "call": 0, "expect": "sent"}')
     assert (await replay(episodes, "--expect", "e.jsonl")).exit_code == 0
     strict = await replay(episodes, "--expect", "e.jsonl", "--strict")
     assert strict.exit_code == 1
-    assert "calls.jsonl:2: calls[1]: pay: expected sent, and got replayed" in strict.stdout
+    assert "calls.jsonl:2: calls[1]: mail: expected sent, and got replayed" in strict.stdout
     assert (await replay(episodes, "--expect", "e.jsonl", policy="default: repeatable")).exit_code == 1
 
 
@@ -102,12 +151,9 @@ async def test_bad_recording_names_the_place_and_the_cause(replay, write, calls,
 
 
 @pytest.fixture
-def recorded(write, request):
+def recorded(write, recordings):
     """The calls, the labels of their repeats, and a policy for them."""
-    if "ONCEWARD_TRAJECTORIES" not in os.environ:
-        pytest.fail("set ONCEWARD_TRAJECTORIES to a folder with trajectories.jsonl and duplicates.jsonl", pytrace=False)
-    folder = Path(request.config.invocation_params.dir, os.environ["ONCEWARD_TRAJECTORIES"])
-    calls, labels = folder / "trajectories.jsonl", folder / "duplicates.jsonl"
+    calls, labels = recordings / "trajectories.jsonl", recordings / "duplicates.jsonl"
     kinds = {
         call["tool"]: call["kind"] for line in calls.read_bytes().splitlines() for call in json.loads(line)["calls"]
     }

@@ -3,11 +3,10 @@ import pytest
 from gateway.config import yaml_text
 from gateway.config.document import read_document
 from gateway.config.load import load_rules
-from gateway.config.rules import Effect
-from gateway.operator.console.pages.tools import _line
 from gateway.tools.authoring import initial_config
 from gateway.tools.authoring.client_config import ServerEntry
 from gateway.tools.authoring.drafting.draft import Draft
+from gateway.tools.authoring.suggestions import rule_lines
 from gateway.tools.reliability.autonomy import RuleChange, policy_changes
 
 NAMES = [
@@ -24,7 +23,7 @@ def of_init():
 
 
 def of_the_console():
-    return "tools:\n" + "".join(_line(name, Effect.ONCE, "a claim") for name in NAMES)
+    return "tools:\n" + rule_lines(dict.fromkeys(NAMES, Draft({"effect": "once"}, "a reason")), 2)
 
 
 def of_the_report():

@@ -23,7 +23,7 @@ _EXPECTABLE = (SENT, STOPPED, FORWARDED, EXECUTED, REPLAYED, *sorted({cause.reas
 _LABELS = {"accidental": STOPPED, "intended": SENT}
 _NOT_CALLS = ("run", "rule", "step", "operation", "approval", "event", "failure")
 """The other lines of a run's exported record."""
-_FIELDS = "tool args arguments run key step principal upstream turn result hash err lost expect".split()
+_FIELDS = "tool args arguments run key step principal upstream turn result hash err lost confirmed expect".split()
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +36,8 @@ class Recorded:
     result: JsonObject | None
     """An MCP tool result, or None if the upstream's reply was lost."""
     expect: str | None
+    confirmed: bool = False
+    """The model made this call through `onceward_repeat`, after an identical one was refused."""
 
     @property
     def outcome(self) -> str:
@@ -50,7 +52,8 @@ def read_calls(path: Path, upstreams: Collection[str], default_upstream: str | N
         try:
             intent = _intent(fields, upstreams, default_upstream)
             expect = None if fields.get("expect") is None else _expectation(fields["expect"])
-            calls.append(Recorded(place, counts[intent.run], intent, _name(fields, "turn"), _result(fields), expect))
+            turn, result, confirmed = _name(fields, "turn"), _result(fields), _flag(fields, "confirmed")
+            calls.append(Recorded(place, counts[intent.run], intent, turn, result, expect, confirmed))
         except ValueError as error:
             raise BadInput(f"{place}: {error}") from None
         counts[intent.run] += 1
@@ -86,6 +89,7 @@ def with_expectations(calls: list[Recorded], path: Path) -> list[Recorded]:
 
 def _flattened(path: Path) -> Iterator[tuple[str, JsonObject]]:
     episodes: dict[str, str] = {}
+    unconfirmed: set[str] = set()
     for place, record in read_records(path):
         if not isinstance(record, dict):
             raise BadInput(f'{place}: expected a call, as in {{"tool": "pay", "args": {{}}}}')
@@ -94,6 +98,11 @@ def _flattened(path: Path) -> Iterator[tuple[str, JsonObject]]:
         if record.get("type") == "call" and "args" not in record and "content" in record:
             # Calls that were identical stay so, though their arguments were not captured.
             record = record | {"args": {"(not captured)": record["content"]}}
+        if record.get("type") == "call" and record.get("reason") == Cause.REPEAT_UNCONFIRMED.reason:
+            unconfirmed.add(str(record.get("content")))
+        elif record.get("decision") == EXECUTED and (content := str(record.get("content"))) in unconfirmed:
+            unconfirmed.remove(content)
+            record = record | {"confirmed": True}
         if "calls" not in record:
             yield place, record
             continue

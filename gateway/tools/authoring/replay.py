@@ -13,15 +13,15 @@ import msgspec
 from gateway.config.conditions import CannotEvaluate
 from gateway.config.config import Config
 from gateway.config.rules import Rule
-from gateway.core.identity import Call, RunContext
-from gateway.core.operation import Operation
+from gateway.core.identity import Call, RunContext, digest
+from gateway.core.operation import Operation, State
 from gateway.core.outcome import REFUSED_BY_SDK, Ending, Outcome, Wording, judge_answer, releaser, with_no_effect
-from gateway.core.refusals import Refusal
+from gateway.core.refusals import Cause, Refusal
 from gateway.db.migrate import migrate
 from gateway.db.sql import Transaction
 from gateway.db.sqlite import Sqlite
 from gateway.features.loops import rules as loop_rules
-from gateway.features.loops.rules import Loop, loop_refusal, repeats_refusal
+from gateway.features.loops.rules import Loop, LoopWatch, loop_refusal, repeats_refusal
 from gateway.ledger import call_log, outcomes, replicas, runs
 from gateway.ledger.outcomes import Waiter
 from gateway.ledger.runs import CallRecord, Spent
@@ -48,6 +48,8 @@ class Decided:
     operation: str | None = None
     """The call's own operation, or the earlier one that stopped the call."""
     warnings: tuple[str, ...] = ()
+    errored: bool = False
+    """The call was sent, and the policy took its answer for a failure."""
 
     @property
     def stopped(self) -> bool:
@@ -62,42 +64,45 @@ def replay(config: Config, calls: Sequence[Recorded]) -> list[Decided]:
         with contextlib.closing(database.connect()) as connection:
             connection.execute("PRAGMA synchronous = OFF")
             decided = []
+            # By call, the operation that a model would hold a token for.
+            tokens: dict[bytes, str | None] = {}
             for number, call in enumerate(calls):
-                tx = database.begin(connection, [])
-                decided.append(_decide(tx, config, call, Waiter(str(number), _REPLICA, b"", str(number))))
+                intent = call.intent
+                same = digest(intent.principal, intent.run, intent.upstream, intent.tool, intent.arguments)
+                confirmed = msgspec.structs.replace(intent, repeats=tokens.get(same)) if call.confirmed else intent
+                waiter, tx = Waiter(str(number), _REPLICA, b"", str(number)), database.begin(connection, [])
+                decided.append(last := _decide(tx, config, replace(call, intent=confirmed), waiter))
                 connection.execute("COMMIT")
+                if last.decision == Cause.REPEAT_UNCONFIRMED.reason:
+                    tokens[same] = last.operation
     return decided
 
 
 def _decide(tx: Transaction, config: Config, recorded: Recorded, waiter: Waiter) -> Decided:
-    intent, loops = recorded.intent, config.loops
-    run_context = RunContext(
-        intent.principal, intent.run, turn=recorded.turn, allowance=config.allowance_of(intent.principal)
-    )
-    rule, call = call_for(config.upstreams[intent.upstream].policy, intent)
-    run, seen = runs.enter(tx, run_context), loop_rules.summary_of(intent, rule, tx.now)
-    watched = loops if loops and not rule.poll and (intent.run or loops.unnamed_runs) else None
-    recent = call_log.recent(tx, run)
-    loop = loop_rules.loop_to_block(watched, recent, seen) if watched else None
-    ceiling = config.upstreams[intent.upstream].autonomy
-    run_context = msgspec.structs.replace(run_context, traffic=len(jsonvalue.encode(intent.arguments)))
+    intent, upstream = recorded.intent, config.upstreams[recorded.intent.upstream]
+    allowance, traffic = config.allowance_of(intent.principal), len(jsonvalue.encode(intent.arguments))
+    run_context = RunContext(intent.principal, intent.run, turn=recorded.turn, allowance=allowance)
+    rule, call = call_for(upstream.policy, intent)
+    run, loops = runs.enter(tx, run_context), LoopWatch(config.loops, intent, rule, tx.now, observing=False)
+    loops.look_back(recent := call_log.recent(tx, run))
+    run_context = msgspec.structs.replace(run_context, traffic=traffic)
     if isinstance(call, Call):
         # A recording holds no state for a probe to read.
         call = msgspec.structs.replace(call, rule=replace(call.rule, before=None, expect=(), verify=None))
         replicas.renew_lease(tx, _REPLICA)
-        decided, answer = _decide_write(
-            tx, config, recorded, ClaimRequest(call, run_context, waiter, loop=loop, ceiling=ceiling)
-        )
+        request = ClaimRequest(call, run_context, waiter, loop=loops.blocking, ceiling=upstream.autonomy)
+        decided, answer = _decide_write(tx, config, recorded, request)
     else:
-        decided, answer = _decide_read(tx, recorded, run_context, call, loop)
-        looped = watched and isinstance(answer, dict) and loop_rules.refusal_after_read(watched, recent, seen, answer)
-        decided = Decided(recorded, looped.cause.reason) if looped else decided
+        decided, answer = _decide_read(tx, recorded, run_context, call, loops.blocking)
+        if config.loops and loops.blocking and isinstance(answer, dict):
+            looped = loop_rules.refusal_after_read(config.loops, recent, loops.call, answer)
+            decided = Decided(recorded, looped.cause.reason) if looped else decided
     if isinstance(answer, Refusal):
-        seen = loop_rules.refused(seen, answer, loop)
+        loops.answer(tx.now, {}, answer, executed=False)
     elif answer:
-        seen = loop_rules.answered(seen, answer, executed=decided.decision == EXECUTED)
-        runs.add(tx, runs.get(tx, run.id), Spent(traffic=len(jsonvalue.encode(answer))), run_context.allowance)
-    runs.add_call(tx, run, CallRecord(seen, decided.decision))
+        loops.answer(tx.now, answer, None, executed=decided.decision == EXECUTED, errored=decided.errored)
+        runs.add(tx, runs.get(tx, run.id), Spent(traffic=len(jsonvalue.encode(answer))), allowance)
+    runs.add_call(tx, run, CallRecord(loops.call, decided.decision))
     return decided
 
 
@@ -123,8 +128,10 @@ def _decide_write(
     operation, refusal = verdict.decision.operation, verdict.decision.refusal
     if verdict.decision.sends and operation:
         failures: list[CannotEvaluate] = []
-        outcomes.delivered(tx, _finish(tx, config, recorded, request.call, operation, failures), request.waiter)
-        return Decided(recorded, EXECUTED, operation.id, tuple(dict.fromkeys(map(str, failures)))), _response(recorded)
+        ended = _finish(tx, config, recorded, request.call, operation, failures)
+        outcomes.delivered(tx, ended, request.waiter)
+        warnings, errored = tuple(dict.fromkeys(map(str, failures))), ended.state in (State.ERRORED, State.NOT_APPLIED)
+        return Decided(recorded, EXECUTED, operation.id, warnings, errored), _response(recorded)
     if verdict.awaited:
         outcomes.delivered(tx, verdict.awaited, request.waiter)
     earlier = operation or (refusal.operation if refusal else None)
