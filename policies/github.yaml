@@ -1,8 +1,6 @@
 # For GitHub's MCP server. NOT RUN against it: written from the tool list in github/github-mcp-server at 64a49f34
-# (August 2026), with the tools behind feature flags. Its error texts were not seen, so no rule has a no_effect.
+# (August 2026), with the tools behind feature flags. Its error texts are from that source, and from recorded runs.
 tools:
-  actions_get: read
-  actions_list: read
   find_duplicate: read
   get_code_quality_finding: read
   get_code_scanning_alert: read
@@ -15,7 +13,6 @@ tools:
   get_file_contents: read
   get_gist: read
   get_global_security_advisory: read
-  get_job_logs: read
   get_label: read
   get_latest_release: read
   get_me: read
@@ -42,7 +39,6 @@ tools:
   list_issue_types: read
   list_issues: read
   list_label: read
-  list_notifications: read
   list_org_repository_security_advisories: read
   list_pull_requests: read
   list_releases: read
@@ -53,7 +49,6 @@ tools:
   list_tags: read
   projects_get: read
   projects_list: read
-  pull_request_read: read
   search_code: read
   search_commits: read
   search_issues: read
@@ -62,6 +57,13 @@ tools:
   search_repositories: read
   search_users: read
   ui_get: read
+
+  # An agent waits for a workflow, its checks or a review with these.
+  actions_get: &polled {effect: read, poll: true}
+  actions_list: *polled
+  get_job_logs: *polled
+  list_notifications: *polled
+  pull_request_read: *polled
 
   # These set a state. GitHub keeps one reaction of a kind for each user, and merges a pull request only once.
   add_issue_comment_reaction: idempotent
@@ -98,19 +100,30 @@ tools:
   update_pull_request_state: idempotent
   update_pull_request_title: idempotent
 
-  add_issue_comment: once
+  add_issue_comment: &adds
+    effect: once
+    # GitHub refused the request that makes the change, or the server stopped before that request. A 5xx or a timeout
+    # proves nothing, and nor does the failure of a later request, such as one that sets a new issue's fields.
+    no_effect: &refused >-
+      text.matches(r'^failed to (create (issue|comment|pull request|branch|gist|repository|commit|tree)'
+      + r'|create/update file|update reference|fork repository|add reply to pull request comment'
+      + r'|run workflow|rerun (workflow run|failed jobs)): '
+      + r'((POST|PUT|PATCH) \S+: 4(0[013459]|10|22|29) |GitHub (API|secondary) rate limit exceeded|Validation Failed'
+      + r'|Repository creation failed|Reference (already exists|cannot be updated)|Update is not a fast forward)')
+      || text.matches(r'^(missing required parameter: |SHA mismatch: |File already exists at '
+      + r'|failed to (verify file SHA|check if file exists|get (branch reference|base commit|reference)): )')
   add_pull_request_review_comment: once
-  add_reply_to_pull_request_comment: once
+  add_reply_to_pull_request_comment: *adds
   assign_copilot_to_issue: once
   assign_copilot_to_issue_with_intent: once
-  create_branch: once
-  create_gist: once
-  create_issue: once
-  create_pull_request: once
+  create_branch: *adds
+  create_gist: *adds
+  create_issue: *adds
+  create_pull_request: *adds
   create_pull_request_with_copilot: once
-  create_repository: once
+  create_repository: *adds
   delete_repository: once
-  fork_repository: once
+  fork_repository: *adds
 
   # The same call is wanted again after each push, so only one whose answer was missed is taken to be retried.
   request_copilot_review: repeatable
@@ -118,15 +131,17 @@ tools:
 
   create_or_update_file:
     effect: once
+    no_effect: *refused
     released_by:
       delete_file: &same_file >-
         args.owner == earlier.args.owner && args.repo == earlier.args.repo
         && args.branch == earlier.args.branch && args.path == earlier.args.path
   delete_file:
     effect: once
+    no_effect: *refused
     released_by:
       create_or_update_file: *same_file
-  push_files: once
+  push_files: *adds
 
   add_comment_to_pending_review:
     effect: once
@@ -167,6 +182,7 @@ tools:
       - {when: "has(args.method) && args.method in ['resolve_thread', 'unresolve_thread']", effect: idempotent}
   issue_write:
     effect: once
+    no_effect: *refused
     cases:
       - {when: "has(args.method) && args.method == 'update'", effect: idempotent}
   label_write:
@@ -189,6 +205,7 @@ tools:
         effect: idempotent
   actions_run_trigger:
     effect: once
+    no_effect: *refused
     # Running a workflow again after a fix is normal, and the fix is often pushed where the gateway cannot see.
     window: 5m
     cases:

@@ -1,6 +1,6 @@
 # For @playwright/mcp, with the tools that --caps adds. Tested against 0.0.86.
 tools:
-  browser_wait_for: read
+  browser_wait_for: {effect: read, poll: true}
   browser_get_config: read
   browser_generate_locator: read
   browser_route_list: read
@@ -68,7 +68,7 @@ tools:
   browser_mouse_drag_xy: repeatable
   browser_mouse_down: repeatable
   browser_mouse_up: repeatable
-  browser_mouse_wheel: repeatable
+  browser_mouse_wheel: {effect: repeatable, poll: true}
   browser_resume: repeatable
   browser_annotate: repeatable
   browser_start_recording: repeatable

@@ -1,14 +1,17 @@
 """The presets, against the servers that they are for. Effects are counted in files, repositories and web pages."""
 
 import asyncio
+import contextlib
 import json
 import os
 import shutil
+import sqlite3
 
 import pytest
 from aiohttp import web
 from ruamel.yaml import YAML
 
+from gateway.tools.authoring.initial_config import load_presets, matching_preset
 from tests.external.programs import CHECKOUT, run
 from tests.external.servers import node_server, python_server
 from tests.support.client import until
@@ -42,6 +45,13 @@ COMMANDS = {
     "fetch": lambda folder: [python_server("mcp-server-fetch"), "--allow-private-ips"],
     "time": lambda folder: [python_server("mcp-server-time")],
     "playwright": playwright,
+    "sqlite": lambda folder: [python_server("mcp-server-sqlite"), "--db-path", folder / "shop.db"],
+    "dbhub": lambda folder: [node_server("dbhub"), "--transport", "stdio", "--dsn", f"sqlite://{folder}/shop.db"],
+    "shell": lambda folder: ["env", "ALLOW_COMMANDS=cat", python_server("mcp-shell-server")],
+    # It calls home and downloads a browser when it starts, so it gets no network.
+    "desktop-commander": lambda folder: [
+        *("unshare", "--map-root-user", "--net", "env", f"HOME={folder}", node_server("desktop-commander"))
+    ],
 }
 
 
@@ -119,10 +129,11 @@ def edit(path, old, new):
 @pytest.mark.parametrize("preset", COMMANDS)
 async def test_preset_names_exactly_the_servers_tools(serve, preset):
     (server,) = await serve(preset)
-    listed = {tool["name"]: tool for tool in await server.tools()}
+    listed = {tool["name"]: tool for tool in await server.tools() if tool["name"] != "onceward_repeat"}
     rules = YAML(typ="safe").load(CHECKOUT / f"policies/{preset}.yaml")["tools"]
 
     assert sorted(rules) == sorted(listed)
+    assert matching_preset(load_presets(), listed) == f"preset:{preset}"
     reads = [name for name, rule in rules.items() if rule == "read"]
     assert [name for name in reads if listed[name].get("annotations", {}).get("readOnlyHint") is False] == []
 
@@ -202,7 +213,7 @@ async def test_commit_is_settled_by_the_preset_alone_when_the_server_dies_before
     await git.gateway.until_state("succeeded", tool="git_commit")
     retry = await git.attempt("git_commit", **commit)
 
-    assert (retry.verdict, retry.operation, retry.receipt["check"]) == ("already_applied", lost.operation, "confirmed")
+    assert (retry.verdict, retry.operation, retry.receipt["check"]) == ("replayed", lost.operation, "confirmed")
     assert run("git", "rev-parse", "HEAD", cwd=repo).strip() in retry.text
     assert run("git", "rev-list", "--count", "HEAD", cwd=repo) == "1\n"
 
@@ -502,6 +513,73 @@ async def test_fetch_and_time_are_asked_every_time(serve, site):
 
     assert asked.count("/") == 2
     assert await fetch.gateway.operations() == []
+
+
+def count_orders(folder):
+    with contextlib.closing(sqlite3.connect(folder / "shop.db")) as database:
+        return database.execute("SELECT count(*) FROM orders").fetchone()[0]
+
+
+@pytest.mark.parametrize(
+    ("preset", "write", "read", "argument", "after_the_fix"),
+    [
+        ("sqlite", "write_query", "read_query", "query", "executed"),
+        ("dbhub", "execute_sql", "execute_sql", "sql", "repeat_unconfirmed"),
+    ],
+)
+async def test_insert_goes_through_once_its_table_exists_and_twice_only_if_confirmed(
+    serve, tmp_path, preset, write, read, argument, after_the_fix
+):
+    (server,) = await serve(preset)
+    insert, count = {argument: "INSERT INTO orders VALUES ('tea')"}, {argument: "SELECT count(*) + 40 FROM orders"}
+    assert "no such table" in (await server.attempt(write, **insert)).text
+    await server.call(write, **{argument: "CREATE TABLE orders (item)"})
+    assert "40" in (await server.call(read, **count)).text
+
+    answer = await server.attempt(write, **insert)
+    assert answer.verdict == after_the_fix
+    if token := answer.receipt.get("confirm"):
+        await server.call("onceward_repeat", confirm=token)
+    assert "41" in (await server.call(read, **count)).text
+
+    refused = await server.attempt(write, **insert)
+    assert (refused.verdict, count_orders(tmp_path)) == ("repeat_unconfirmed", 1)
+    await server.call("onceward_repeat", confirm=refused.receipt["confirm"])
+    assert count_orders(tmp_path) == 2
+
+
+async def test_write_behind_a_select_is_not_sent_twice(serve, tmp_path):
+    (server,) = await serve("dbhub")
+    await server.call("execute_sql", sql="CREATE TABLE orders (item)")
+    for _ in range(2):
+        await server.attempt("execute_sql", sql="SELECT 1; INSERT INTO orders VALUES ('tea')")
+
+    assert count_orders(tmp_path) == 1
+
+
+@pytest.mark.parametrize("preset", ["shell", "desktop-commander"])
+async def test_same_command_shows_what_has_changed(serve, tmp_path, preset):
+    (server,) = await serve(preset)
+    for state in ("failing", "passing", "failing"):
+        (tmp_path / "state").write_text(state)
+        if preset == "shell":
+            answer = await server.call("shell_execute", command=["cat", "state"], directory=str(tmp_path))
+        else:
+            answer = await server.call("start_process", command=f"cat {tmp_path}/state", timeout_ms=60000)
+        assert state in answer.text
+
+
+async def test_desktop_commander_appends_once_and_tries_a_failed_edit_again(serve, tmp_path):
+    (server,), path = await serve("desktop-commander"), tmp_path / "notes.txt"
+    change = {"file_path": str(path), "old_string": "milk", "new_string": "milk, bread"}
+    await server.call("write_file", path=str(path), content="tea\n")
+    await server.attempt("edit_block", **change)
+    for _ in range(2):
+        await server.attempt("write_file", path=str(path), content="milk\n", mode="append")
+    for _ in range(2):
+        await server.attempt("edit_block", **change)
+
+    assert path.read_text() == "tea\nmilk, bread\n"
 
 
 def descendants(pid):

@@ -1,10 +1,12 @@
 """Every preset loads, and those that cannot be run against their servers behave against a scripted one."""
 
 import pytest
+from ruamel.yaml import YAML
 
 from gateway import shipped
 from gateway.config.load import load_file
 from tests.support.shop import decide, open_shop
+from tests.support.upstream import saying
 
 PRESETS = sorted(path.stem for path in shipped.folder("policies").glob("*.yaml"))
 PULL = {"owner": "acme", "repo": "shop", "pullNumber": 7}
@@ -13,10 +15,9 @@ PULL = {"owner": "acme", "repo": "shop", "pullNumber": 7}
 @pytest.mark.parametrize("preset", PRESETS)
 def test_preset_loads(gateways, preset):
     config = load_file(gateways.write_config(upstream=f"policy: [preset:{preset}]"), environment={})
-    text = (shipped.folder("policies") / f"{preset}.yaml").read_text()
-    first_tool = next(line for line in text.splitlines() if line.startswith("  ") and "#" not in line).split(":")[0]
+    tools = YAML(typ="safe").load(shipped.folder("policies") / f"{preset}.yaml")["tools"]
 
-    assert config.upstreams["shop"].policy.rule_for(first_tool.strip()).effect == "read"
+    assert all(config.upstreams["shop"].policy.rule_for(tool).origin for tool in tools)
 
 
 @pytest.mark.parametrize(
@@ -40,6 +41,50 @@ async def test_identical_call_is_sent_again_only_where_that_is_harmless(
         await gateway.call(tool, arguments)
 
     assert upstream.count(tool) == sent
+
+
+API = "https://api.github.com/repos/acme/shop"
+REFUSED = [
+    ("create_or_update_file", f"failed to create/update file: PUT {API}/contents/a: 409 is at 1f but expected 2e []"),
+    ("create_or_update_file", "SHA mismatch: provided SHA 1f is stale. Current file SHA is 2e."),
+    (
+        "delete_file",
+        f"failed to update reference: PATCH {API}/git/refs/heads/main: 422 Update is not a fast forward []",
+    ),
+    ("push_files", "failed to update reference: Update is not a fast forward"),
+    ("create_pull_request", "failed to create pull request: Validation Failed\nPullRequest.head (invalid)"),
+    ("issue_write", "failed to create issue: GitHub secondary rate limit exceeded. Retry after 1m0s."),
+]
+IN_DOUBT = [
+    ("issue_write", f"failed to create issue: POST {API}/issues: 502 Server Error []"),
+    ("issue_write", f"failed to create issue: POST {API}/issues: 408 Request Timeout []"),
+    ("issue_write", f"failed to set issue field values: POST {API}/issues/7: 422 Validation Failed []"),
+    ("add_issue_comment", f'failed to create comment: Post "{API}/issues/404/comments": context deadline exceeded'),
+    ("add_issue_comment", f"failed to read response body: failed to create comment: POST {API}: 404 Not Found"),
+]
+
+
+async def test_github_refusal_frees_the_retry_and_no_other_error_does(gateways, upstream):
+    gateway = await gateways.start(upstream="policy: [preset:github]")
+    sent_again = []
+    for number, (tool, text) in enumerate(REFUSED + IN_DOUBT):
+
+        async def fail(seen, text=text):
+            return seen.tool_error(text)
+
+        upstream.next(tool, fail)
+        answers = [await gateway.call(tool, {"method": "create"}, run=f"run-{number}") for _ in range(2)]
+        sent_again += [(tool, text)] if answers[1].verdict == "executed" else []
+
+    assert sent_again == REFUSED
+
+
+async def test_github_workflow_can_be_polled_for_as_long_as_it_runs(gateways, upstream):
+    gateway = await gateways.start(upstream="policy: [preset:github]")
+    upstream.always("actions_get", saying("in_progress"))
+    answers = [await gateway.call("actions_get", {"resource_id": "7"}, run="r") for _ in range(8)]
+
+    assert {answer.text for answer in answers} == {"in_progress"}
 
 
 async def test_github_takes_a_second_review_in_the_same_words_and_no_retry(gateways, upstream):
