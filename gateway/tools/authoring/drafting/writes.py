@@ -9,7 +9,7 @@ from gateway.tools.authoring.drafting.vocabulary import WRITE_VERBS, Kind, word_
 _DOES = {
     Kind.SETS: "sets a state",
     Kind.RUNS: "is often meant again",
-    Kind.WRITES: "writes, and may be meant again",
+    Kind.WRITES: "has an effect that may be wanted again",
     Kind.ADDS: "adds an effect each time",
 }
 _REMOVING = word_set("delete remove drop erase close")
