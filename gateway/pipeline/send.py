@@ -392,7 +392,7 @@ class _Sender:
             raise
         finally:
             too_slow.cancel()
-        if saved.state is State.ERRORED and saved.attempt == sent.attempt:
+        if ending is Ending.SUCCEEDED and saved.state is State.ERRORED and saved.attempt == sent.attempt:
             # `error_when` may have made it one.
             result = replace(result, outcome=replace(result.outcome, ending=Ending.ERRORED))
         if operation.due_at and operation.state in PROBED:

@@ -15,7 +15,7 @@ from gateway.features.probes import learn_actions
 from gateway.features.probes import store as probe_store
 from gateway.features.probes.rules import DOUBTS, evaluated
 from gateway.features.probes.settings import WHOLE_RESULT
-from gateway.features.probes.state_rules import WHOLE
+from gateway.features.probes.state_rules import WHOLE, added_record
 from gateway.features.probes.verdict_actions import seconds_to_verdict
 from gateway.ledger import details
 from gateway.ledger.details import OperationDetails
@@ -141,8 +141,10 @@ def _built(rule: Rule, stored: OperationDetails) -> JsonObject | None:
     """What `verify.result` makes of the state."""
     if not (rule.verify and rule.verify.result and stored.seen):
         return None
+    added = added_record((it["from"], it["to"]) for it in stored.seen.get("change", {}).values())
+    seen = {"state": stored.seen["state"]} | ({"added": added} if added else {})
     try:
-        fields = evaluated(rule.verify.result, stored.variables | {"state": stored.seen["state"]})
+        fields = evaluated(rule.verify.result, stored.variables | seen)
     except CannotEvaluate as error:
         logs.warning("condition_failed", tool=stored.operation.tool, cause=str(error))
         return None

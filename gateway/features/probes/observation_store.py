@@ -15,7 +15,7 @@ from gateway.features.probes.rules import Baseline
 from gateway.features.probes.settings import Comparison
 from gateway.ledger import operations
 from gateway.ledger.operations import Payload
-from gateway.protocol.jsonvalue import Json, JsonObject
+from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 
 MOST_SUCCESSES = 100
 """How many of a tool's latest successes count as its earlier ones."""
@@ -100,6 +100,8 @@ class Sample:
     before: Json
     after: Json
     observed: ObservedChange
+    result: Json
+    """The write's structured content."""
 
 
 def samples(tx: Transaction, server: str, tool: str, probe: Comparison) -> list[Sample]:
@@ -108,5 +110,7 @@ def samples(tx: Transaction, server: str, tool: str, probe: Comparison) -> list[
     for operation, observed in _successes(tx, server, tool, probe):
         arguments = operations.get_payload(tx, operation, Payload.ARGUMENTS)
         if arguments is not None and (it := baselines_of(tx, operation).get(probe.name)):
-            found.append(Sample(arguments, it.state, it.after if it.changed else it.state, observed))
+            answer = as_object(as_object(operations.get_payload(tx, operation, Payload.RESULT)).get("result"))
+            after = it.after if it.changed else it.state
+            found.append(Sample(arguments, it.state, after, observed, answer.get("structuredContent")))
     return found

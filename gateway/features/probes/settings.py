@@ -96,7 +96,7 @@ class Verify(Comparison):
     applied: fields.StateCondition | None = None
     absent: fields.StateCondition | None = None
     absent_after: Duration | None = None
-    result: Annotated[NamedExpressions, fields.as_pairs(dict[str, fields.StateValue]), _OrWhole, MayBeEmpty] = ()
+    result: Annotated[NamedExpressions, fields.as_pairs(dict[str, fields.ResultValue]), _OrWhole, MayBeEmpty] = ()
 
     @classmethod
     def combination_problems(cls, given: Collection[str]) -> FieldProblems:

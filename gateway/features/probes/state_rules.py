@@ -163,6 +163,12 @@ def _changes(path: ArgumentPath, before: Json, after: Json, record: tuple[Json, 
         yield Change(path, _not_in(before, after), _not_in(after, before), record)
 
 
+def added_record(changes: Iterable[tuple[Json, Json]]) -> JsonObject | None:
+    """The record that a list gained, if the state gained just one. Each change is what went, and what came."""
+    came = [item for _, items in changes if isinstance(items, list) for item in items if isinstance(item, dict)]
+    return came[0] if len(came) == 1 else None
+
+
 def _ids_of(item: JsonObject) -> tuple[Json, ...]:
     return tuple(value for name, value in item.items() if _ID_KEY.fullmatch(name))
 

@@ -176,9 +176,11 @@ def apply_probe_answer(tx: Transaction, call: Call, decision: Decision, since: i
     seen_before = earlier.checked is Verification.CONFIRMED
     # A key or step names one action for good, even if the state has since moved on.
     named = not call.inferred or call.business is not None or earlier.key is not None or earlier.step is not None
+    # Until `absent_after` has passed, the probe may only have reached a copy that lags.
+    remaining = earlier.changed_at + (verify.absent_after or 0) - since
+    if not seen_before and remaining > 0:
+        return decision
     if look.answer == ProbeAnswer.ABSENT and seen_before and not named:
-        # Until `absent_after` has passed, the probe may only have reached a copy that lags.
-        remaining = earlier.changed_at + (verify.absent_after or 0) - since
         if remaining <= 0:
             operations.move(tx, earlier, State.RELEASED, "released", actor=PROBE, detail="its effect has gone")
             return None
