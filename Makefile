@@ -7,7 +7,7 @@ PARALLEL := -n $(WORKERS) --dist worksteal
 # Each process that a test starts would compile the gateway again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint format pins simulate chaos scale bench growth soak
+.PHONY: install demo test lint format pins simulate faults chaos scale bench growth soak
 .PHONY: test-postgres test-conformance test-clients test-servers test-frameworks test-install test-bench test-deploy
 .PHONY: test-console test-drill test-runs test-trajectories test-image test-ledger test-agents
 
@@ -75,6 +75,9 @@ test-deploy: $(READY)
 
 test-image: $(READY)
 	$(EXTERNAL) tests/deploy/test_image.py
+
+faults: $(READY)
+	$(BIN)/python -m bench.faults
 
 chaos: $(READY)
 	$(BIN)/python -m bench.chaos

@@ -6,14 +6,16 @@ Invariants. After each come the rules that tests/simulator/sabotage.py breaks on
    known to have had no effect, the policy says that a second send is harmless, or a repeat is confirmed. `TABLE`,
    `may_resend`, `may_confirm` and `guard` here.
    (unknown-is-sent-again, released-key-is-sent-again, missed-is-not-collected, unknown-holds-nothing-back,
-   resend-ignores-within, resend-has-a-fresh-key, pruning-leaves-no-tombstone)
+   resend-ignores-within, resend-has-a-fresh-key, pruning-leaves-no-tombstone, error-is-sent-again,
+   error-holds-nothing-back, key-changes-after-absent, any-error-can-be-confirmed, token-works-twice,
+   token-works-for-anyone)
 2. Never silently zero. A call is given another's answer only if it is the same call. `_objection` here.
    (key-ignores-content)
 3. Written before sent. The claim commits before the write leaves, under a lease that still holds, and the outcome
    commits before a client hears it. pipeline/claim.py and send.py. (lease-is-not-checked, answer-before-commit)
 4. Only proof frees a write. An error, a crash or a silent probe is a doubt. core/outcome.py, pipeline/rejections.py and
    features/probes/rules.py. (error-means-not-applied, recovery-says-not-applied, absent-is-trusted-at-once,
-   stale-probe-is-trusted, failed-probe-means-absent)
+   stale-probe-is-trusted, failed-probe-means-absent, compare-ignores-other-writes, compare-ignores-a-lagging-write)
 5. An outcome stands. Each move is guarded by the operation's revision, so a late answer overwrites no decision.
    ledger/operations.py and outcomes.py. (stale-owner-overwrites)
 6. A write that the table sends must still pass the checks. pipeline/checks.py. (budget-is-not-checked,

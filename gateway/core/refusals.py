@@ -363,6 +363,7 @@ def owners_in_words(owners: dict[str, str]) -> str:
 
 def how_to_release(operation: Operation) -> str:
     return (
-        "A server can make a change and then report an error. If this one changed nothing, an operator can allow "
-        f"another try with `onceward ops resolve {operation.id} --outcome not_applied`."
+        "A server can make a change and then report an error. An operator must check, and run "
+        f"`onceward ops resolve {operation.id} --outcome applied`, or to allow another try, "
+        f"`onceward ops resolve {operation.id} --outcome not_applied`."
     )
