@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import typer
 
 from gateway.cli.bad_input import exit_on_bad_input
-from gateway.cli.terminal import FAILED, ConfigOption, JsonOption, config_path, confirmed, fail, json_text, visible
+from gateway.cli.terminal import FAILED, ConfigOption, JsonOption, confirmed, fail, json_text, project_config, visible
 
 if TYPE_CHECKING:
     from gateway.config.config import Config
@@ -120,7 +120,7 @@ def _seconds(option: str, text: str) -> float:
 def _load(given: Path | None) -> "Config":
     from gateway.tools.drill.configuration import load_config
 
-    path = config_path(given) or fail("there is no onceward.yaml here: name one with a test upstream, with -c FILE")
+    path = project_config(given) or fail("there is no onceward.yaml here: name one with a test upstream, with -c FILE")
     with exit_on_bad_input():
         return load_config(path)
 

@@ -11,16 +11,20 @@ from gateway.cli import (
     approvals,
     certificate,
     compare,
+    connect,
     costs,
     demo,
     drill,
     init,
+    install,
     ledger,
+    login,
     ops,
     policy,
     report,
     runs,
     serve,
+    status,
     writes,
 )
 
@@ -31,9 +35,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(install.install)
+app.command()(install.uninstall)
+app.command()(status.status)
+app.command()(status.console)
 app.command()(demo.demo)
 app.command()(init.init)
 app.command()(serve.serve)
+app.command()(connect.connect)
+app.command()(login.login)
+app.command()(login.logout)
 app.command()(costs.costs)
 app.add_typer(policy.app, name="policy")
 app.add_typer(ops.app, name="ops")

@@ -13,6 +13,7 @@ from gateway.cli.terminal import FAILED, WRONG_CALL, config_path, fail
 from gateway.config.config import OPERATOR_TOKEN_VARIABLE, Config, Role, Tls
 from gateway.config.document import BadConfig
 from gateway.config.load import load_access
+from gateway.connect import gateways
 from gateway.operator.actions import OperatorAction
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, JsonObject, as_object
@@ -37,16 +38,35 @@ def local_config(given: Path | None) -> Config:
         fail(error)
 
 
+def is_personal(given: Path | None) -> bool:
+    """Whether a command is meant for the gateway that `install` set up."""
+    path = config_path(given)
+    is_elsewhere = given is None and bool(os.environ.get(URL_VARIABLE))
+    return path is not None and not is_elsewhere and path.resolve() == gateways.personal_file().resolve()
+
+
+def _started_by_connect(given: Path | None) -> gateways.Status | None:
+    """The personal gateway runs only while it is used, so a command starts it."""
+    if (path := config_path(given)) is None:
+        return None
+    try:
+        return gateways.start(path) if is_personal(given) else gateways.find(path)
+    except gateways.NoGateway as error:
+        fail(error, FAILED)
+
+
 class Remote:
     def __init__(self, given: Path | None) -> None:
         url, token = os.environ.get(URL_VARIABLE), os.environ.get(OPERATOR_TOKEN_VARIABLE, "").strip()
         trust = ssl.create_default_context()
-        if given or not (url and token):
+        if (given or not url) and (running := _started_by_connect(given)):
+            url, token = running.url, running.token
+        elif given or not (url and token):
             config = local_config(given)
             token = token or _operator_token(config)
             if given or not url:
                 url, trust = config.listen.url(config.scheme), _trusting(config.tls) if config.tls else trust
-        self._url = str(url).rstrip("/")
+        self.url = str(url).rstrip("/")
         self._http = httpx.Client(
             headers={b"authorization": f"Bearer {token}".encode()}, timeout=_PATIENCE, trust_env=False, verify=trust
         )
@@ -76,7 +96,7 @@ class Remote:
             (None, {}) if body is None else (jsonvalue.encode(body), {"content-type": "application/json"})
         )
         try:
-            response = self._http.request(method, self._url + path, params=query, content=content, headers=headers)
+            response = self._http.request(method, self.url + path, params=query, content=content, headers=headers)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             self._unanswered(error)
         if not response.is_success:
@@ -92,7 +112,7 @@ class Remote:
 
     def _unanswered(self, error: Exception) -> NoReturn:
         fail(
-            f"no gateway answers at {self._url}: {type(error).__name__} (start it, or set -c or {URL_VARIABLE})", FAILED
+            f"no gateway answers at {self.url}: {type(error).__name__} (start it, or set -c or {URL_VARIABLE})", FAILED
         )
 
     def every(self, path: str, query: dict[str, str]) -> Iterator[JsonObject]:

@@ -17,14 +17,25 @@ USUAL_FILE = Path("onceward.yaml")
 ConfigOption = Annotated[
     Path | None,
     typer.Option(
-        "--config", "-c", metavar="FILE", help="The gateway's configuration. Default: onceward.yaml, if it exists."
+        "--config", "-c", metavar="FILE", help="The gateway's configuration. Default: onceward.yaml, or install's."
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def config_path(given: Path | None) -> Path | None:
+def project_config(given: Path | None) -> Path | None:
     return given or (USUAL_FILE if USUAL_FILE.exists() else None)
+
+
+def config_path(given: Path | None) -> Path | None:
+    """The file given, else this folder's, else the personal one that `install` wrote."""
+    from gateway.connect.gateways import personal_file
+
+    return project_config(given) or (personal_file() if personal_file().exists() else None)
+
+
+def short_path(path: Path) -> str:
+    return f"~/{path.relative_to(Path.home())}" if Path.home() in path.parents else str(path)
 
 
 def visible(value: object) -> str:

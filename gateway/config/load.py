@@ -106,7 +106,7 @@ def _decides_calls(location: Location) -> bool:
     """True for a misspelt field too, so that the mistake is still reported."""
     match location:
         case ("upstreams", _, field, *_):
-            return field not in ("url", "headers", "oauth", "ca", "command", "env", "cwd")
+            return field not in ("url", "headers", "oauth", "sign_in", "ca", "command", "env", "cwd")
         case (field, *_):
             return field in _FIELDS_THAT_DECIDE_CALLS or field not in _CONFIG_FIELDS
     return True

@@ -140,3 +140,24 @@ async def test_cookie_is_secure_under_tls(gateways, tmp_path):
             await visitor.submit(await visitor.open(LINKS.to("tools")), "stop", headers={"origin": url})
         ).status == 200
         assert [cookie.secure for cookie in http.cookies.jar] == [True]
+
+
+async def test_link_signs_in_once_and_holds_no_token(gateways):
+    first, second = [await gateways.start(top=PEOPLE) for _ in range(2)]
+    assert (await first.api("POST", "/v1/console/link", token="bot-token")).status_code == 403
+    path = (await first.api("POST", "/v1/console/link", token="lead-token")).json()["path"]
+    assert "lead-token" not in path
+
+    assert "Sign out" in (await Visitor(first).open(path)).text
+    assert "Sign out" in (await Visitor(first).open(path)).text, "a browser that is signed in needs no link"
+    for stale in (path, path[:-9], f"{path}é"):
+        assert "onceward console again" in (await Visitor(second).open(stale)).text.replace("`", "")
+    assert not await Visitor(second).is_signed_in()
+    assert "Sign out" in (await Visitor(second).sign_in("lead-token", path)).text
+
+
+async def test_link_expires(gateways):
+    gateway = await gateways.start()
+    path = (await gateway.api("POST", "/v1/console/link")).json()["path"]
+    gateways.clock.skip("3m")
+    assert (await Visitor(gateway).open(path)).status == 403

@@ -12,7 +12,7 @@ from starlette.routing import Route as StarletteRoute
 from gateway.auth.authentication import Denied
 from gateway.links import PATH
 from gateway.operator.api.routing import ApiError, Route, as_api_error, body_of, require_name
-from gateway.operator.console import sessions, wording
+from gateway.operator.console import sessions, upstream_sign_in, wording
 from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, render_page, static_file
 from gateway.operator.console.pages import approval, inbox, lists, operation, overview, run, tools
 from gateway.operator.console.sessions import ConsoleSession, links_of
@@ -39,6 +39,7 @@ _Handler = Callable[[Gateway, Request], Awaitable[Response]]
 
 def routes(gateway: Gateway, api: Sequence[Route]) -> list[StarletteRoute]:
     handlers: dict[str, _Handler] = {"/static/{name}": _static, "/sign-in": _sign_in, "/sign-out": _sign_out}
+    handlers |= upstream_sign_in.HANDLERS
     handlers |= {page.path: partial(_visit, api, page) for page in (*_PAGES, ConsolePage("/{rest:path}", _no_page))}
     return [
         StarletteRoute(PATH + path, partial(_answer, gateway, path, handler), methods=["GET", "POST"])

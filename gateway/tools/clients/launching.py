@@ -1,4 +1,4 @@
-"""Works out the process that a client would start for an entry, with the client's variables filled in."""
+"""Works out the process or the request that a client would make of an entry, with the client's variables filled in."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from dotenv import dotenv_values
 
 from gateway.tools.clients import known
-from gateway.tools.clients.entries import Entry, editor_variables
+from gateway.tools.clients.entries import BEARER_FIELD, HEADER_VARIABLES_FIELD, Entry, editor_variables
 
 Unknown = Callable[[str], str]
 """Gives a value for a reference that only the client can fill in, such as `input:key` or an unset variable."""
@@ -25,11 +25,7 @@ class Launch:
 
 def launch_of(entry: Entry, unknown: Unknown) -> Launch:
     """Raises ValueError."""
-    loaded = _gemini_variables(entry.workspace) if entry.client is known.GEMINI else {}
-
-    def filled(value: object) -> str:
-        return entry.filled_in(value, lambda inner: _value_of(inner, entry, loaded, unknown))
-
+    loaded, filled = _loaded_variables(entry), _filler(entry, unknown)
     env = {name: filled(value) for name, value in entry.env.items() if value is not None}
     command = map(filled, entry.command)
     return Launch(
@@ -37,6 +33,22 @@ def launch_of(entry: Entry, unknown: Unknown) -> Launch:
         loaded | (env_file_values(entry) or {}) | env,
         entry.workspace / os.path.expanduser(filled(entry.fields.get("cwd") or "")),
     )
+
+
+def request_of(entry: Entry, unknown: Unknown) -> tuple[str, dict[str, str]]:
+    """The URL and the headers of a server that speaks HTTP. Raises ValueError."""
+    filled = _filler(entry, unknown)
+    headers = {name.lower(): filled(value) for name, value in entry.headers.items() if value}
+    for name, variable in entry.mapping(HEADER_VARIABLES_FIELD).items():
+        headers |= {name.lower(): os.environ[variable]} if os.environ.get(variable) else {}
+    if variable := entry.fields.get(BEARER_FIELD):
+        headers["authorization"] = f"Bearer {os.environ.get(variable) or unknown(variable)}"
+    return filled(entry.url), headers
+
+
+def _filler(entry: Entry, unknown: Unknown) -> Callable[[object], str]:
+    loaded = _loaded_variables(entry)
+    return lambda value: entry.filled_in(value, lambda inner: _value_of(inner, entry, loaded, unknown))
 
 
 def _value_of(reference: str, entry: Entry, loaded: dict[str, str], unknown: Unknown) -> str:
@@ -58,8 +70,11 @@ def env_file_values(entry: Entry) -> dict[str, str] | None:
     return _read_env_file(entry.workspace / os.path.expanduser(named))
 
 
-def _gemini_variables(workspace: Path) -> dict[str, str]:
-    """Gemini CLI loads the nearest such file, and its own environment wins over it."""
+def _loaded_variables(entry: Entry) -> dict[str, str]:
+    """Gemini CLI loads the nearest env file, and its own environment wins over it."""
+    if entry.client is not known.GEMINI:
+        return {}
+    workspace = entry.workspace
     paths = (
         folder / name for folder in (workspace, *workspace.parents, Path.home()) for name in (".gemini/.env", ".env")
     )
