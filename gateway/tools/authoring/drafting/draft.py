@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from gateway.config import tool_patterns
 from gateway.config.rules import Effect
-from gateway.config.yaml_text import scalar
-from gateway.protocol import jsonvalue
+from gateway.config.yaml_text import flow, scalar
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.text import escaped
 from gateway.tools.authoring.drafting.vocabulary import Kind
@@ -64,12 +63,4 @@ def rule_line(tool: str, draft: Draft | None) -> str:
     if draft is None:
         return f"# {key}: {Effect.ONCE}  # no rule: its definition does not say what it does"
     rule = draft.fields if len(draft.fields) > 1 else draft.effect
-    return f"{key}: {_flow(rule)}  # {escaped(draft.reason)}"
-
-
-def _flow(value: Json) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{scalar(name)}: {_flow(item)}" for name, item in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_flow, value))}]"
-    return scalar(str(value)) if isinstance(value, str) else jsonvalue.encode(value).decode()
+    return f"{key}: {flow(rule)}  # {escaped(draft.reason)}"

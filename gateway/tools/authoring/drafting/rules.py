@@ -13,6 +13,7 @@ from gateway.tools.authoring.drafting.definition import Definition, Meaning
 from gateway.tools.authoring.drafting.draft import CONFIRMED, FIELDS, Draft
 from gateway.tools.authoring.drafting.meaning import meaning_of
 from gateway.tools.authoring.drafting.vocabulary import Kind
+from gateway.tools.authoring.learning.pairing import with_probes
 
 _LONGEST_NAME = 200
 _PROTOCOL_DEFAULTS = {"readOnlyHint": False, "destructiveHint": True, "idempotentHint": False, "openWorldHint": True}
@@ -43,7 +44,7 @@ def draft_rules(tools: Mapping[str, Sequence[JsonObject]], policy: Policy) -> di
             elif draft and draft.effect is Effect.ONCE and name in definitions:
                 draft = draft.adding(released_by=found) if (found := opposites.releases(name, definitions)) else draft
             drafts[name] = draft
-    return drafts
+    return with_probes(drafts, tools, policy)
 
 
 def draft_rule(listed: JsonObject) -> Draft | None:
