@@ -83,6 +83,7 @@ _KEPT = (
     "denied",
     "accepted",
     "contradicted",
+    "duplicated",
     "undo_ordered",
     "repeat_confirmed",
 )

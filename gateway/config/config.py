@@ -32,6 +32,7 @@ class Topic(Choice):
     UNKNOWN = "operation.unknown"
     SETTLED = "operation.settled"
     CONTRADICTED = "operation.contradicted"
+    DUPLICATED = "operation.duplicated"
     APPROVAL_WAITING = "approval.waiting"
     APPROVAL_DECIDED = "approval.decided"
     OVERDUE = "compensation.overdue"
