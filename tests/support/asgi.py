@@ -14,9 +14,9 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serving(app, port=0):
+async def serving(app, port=0, listener=None):
     """Gives the URL of its /mcp."""
-    with socket.create_server(("127.0.0.1", port)) as listener:
+    with listener or socket.create_server(("127.0.0.1", port)) as listener:
         server = _Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1))
         task = asyncio.create_task(server.serve([listener]))
         while not (server.started or task.done()):

@@ -35,6 +35,8 @@ _TOKEN_SECONDS = 10
 _PREFLIGHT_SECONDS = 15
 _LINGER_SECONDS = 0.1
 _MOST_REDIRECTS = 5
+_MOST_TOKENS = 2
+"""The first new one may be another replica's, and be spent too."""
 _IN_PREFLIGHT = ("accept", "content-type", "user-agent", SESSION, VERSION)
 _BEARER = re.compile(r"(^|,)\s*Bearer\b", re.IGNORECASE)
 
@@ -115,6 +117,8 @@ class Requests:
         if self._tokens and own_token and response.status == 401:
             # Only the next request gets a new token. Whether this one may go again is for the ledger to say.
             self._tokens.drop(own_token)
+        if self._sign_in and token and response.status < 300:
+            self._sign_in.note_accepted(request.principal, token)
         if set_cookies := response.values_of(b"set-cookie"):
             route.add_cookies(set_cookies)
         if request.method == "POST" and (response.status < 400 or not is_outage(response.status)):
@@ -124,8 +128,8 @@ class Requests:
     async def _follow(
         self, request: Outgoing, token: str | None, response: HttpResponse
     ) -> tuple[HttpResponse, str | None]:
-        """For a request that is no write: sends it again after a redirect, and once more with a new token."""
-        redirects, renewed = 0, False
+        """For a request that is no write: sends it again after a redirect, or with a new token."""
+        redirects = renewed = 0
         # The caller's other requests share the route, and must not be sent to a URL that is only on the way.
         trying = replace(request, route=replace(request.route))
         while True:
@@ -140,7 +144,9 @@ class Requests:
                 trying.route.url = target
             elif self._wants_sign_in(request, token, response):
                 response.close()
-                token, renewed = await self._new_token(request, token, response, may_renew=not renewed), True
+                if (renewed := renewed + 1) > _MOST_TOKENS:
+                    raise SignInRequired
+                token = await self._new_token(request, token, response)
             else:
                 break
             response = await self._send_once(trying, token)
@@ -161,9 +167,10 @@ class Requests:
             headers["mcp-method"] = message["method"]
         request, refused = replace(write, headers=headers, body=jsonvalue.encode(message)), False
         try:
-            async with asyncio.timeout(self._preflight_seconds):
+            async with asyncio.timeout(self._preflight_seconds / 3):
                 response = await self._send_once(request, token)
-                refused = 300 <= response.status < 400 or self._wants_sign_in(request, token, response)
+            refused = 300 <= response.status < 400 or self._wants_sign_in(request, token, response)
+            async with asyncio.timeout(self._preflight_seconds * 2 / 3):
                 response, token = await self._follow(request, token, response)
         except (MaybeSent, TimeoutError):
             if refused:
@@ -184,7 +191,7 @@ class Requests:
         body, request_id = await response.peek(), (await decoded(write.body)).get("id")
         challenges = [challenge.encode() for challenge in response.values_of(b"www-authenticate")]
         if is_rejection(request_id, response.status, body, messages.receive(body), challenges):
-            await self._new_token(write, token, response, may_renew=True)
+            await self._new_token(write, token, response)
             raise NotSent(SIGN_IN_RENEWED)
 
     def _wants_sign_in(self, request: Outgoing, token: str | None, response: HttpResponse) -> bool:
@@ -197,9 +204,9 @@ class Requests:
         has_other_key = bool(self._server.headers or self._account_in(request.headers))
         return bool(token or _BEARER.search(challenge) or not (challenge or has_other_key))
 
-    async def _new_token(self, request: Outgoing, token: str | None, refusal: HttpResponse, *, may_renew: bool) -> str:
+    async def _new_token(self, request: Outgoing, token: str | None, refusal: HttpResponse) -> str:
         """Raises NotSent."""
-        if not (self.sign_in and may_renew):
+        if not self.sign_in:
             raise SignInRequired
         challenge = ", ".join(refusal.values_of(b"www-authenticate"))
         return await self.sign_in.replace(request.principal, token, refusal.status, challenge)

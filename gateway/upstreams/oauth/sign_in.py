@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import httpx2
 from mcp.client.oauth import (
     AuthContext,
+    AuthorizationRequiredError,
     Challenge,
     Discovery,
     OAuthApp,
@@ -92,6 +93,8 @@ class SignIn:
         self._seconds = seconds
         self._account_id = account_id(name, server.url)
         self._kept: dict[str, _Kept] = {}
+        self._accepted: dict[str, str] = {}
+        self._forcing = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @functools.cached_property
@@ -137,6 +140,9 @@ class SignIn:
         response = httpx2.Response(status, headers={b"www-authenticate": www_authenticate.encode()})
         return await self._run(self._replace(principal, refused, Challenge.from_response(response, self._server.url)))
 
+    def note_accepted(self, principal: str, token: str) -> None:
+        self._accepted[principal] = token
+
     async def has_token_since(self, principal: str, moment: float) -> bool:
         with contextlib.suppress(OAuthError):
             tokens = await self.of(principal).get_tokens()
@@ -167,18 +173,30 @@ class SignIn:
             tokens = await auth.get_tokens()
         if len(self._kept) >= _MOST_KEPT:
             self._kept.clear()
+            self._accepted.clear()
         self._kept[principal] = _Kept(tokens, version)
         return tokens
 
     async def _replace(self, principal: str, refused: str | None, challenge: Challenge | None) -> str:
         try:
-            return await self.of(principal).get_access_token(rejected_token=refused, challenge=challenge)
+            return await self._renewed(self.of(principal), refused, challenge)
         except OAuthError:
             if challenge:
                 await self._keep_challenge(principal, challenge)
             raise
         finally:
             self._kept.pop(principal, None)
+
+    async def _renewed(self, auth: UserAuth, refused: str | None, challenge: Challenge | None) -> str:
+        try:
+            return await auth.get_access_token(rejected_token=refused, challenge=challenge)
+        except AuthorizationRequiredError as error:
+            # After a few refusals in a minute the SDK takes new tokens for useless. One that has worked was not.
+            if error.reason != "token_rejected" or self._accepted.get(auth.user_id, "") != refused:
+                raise
+        async with self._forcing:
+            stored = await auth.get_tokens()
+            return (stored if stored and stored.access_token != refused else await auth.refresh()).access_token
 
     async def _keep_challenge(self, principal: str, challenge: Challenge) -> None:
         key, value = self._challenge_key(principal), challenge.model_dump_json()
