@@ -19,6 +19,7 @@ _WAITING = {
     "approval": ("calls held for approval", "approvals list"),
     "unknown": ("writes that may or may not have happened", "ops list --state unknown"),
     "contradicted": ("writes that the server's state contradicts", "console"),
+    "duplicated": ("writes that happened twice", "console"),
     "stopped": ("stops", "console"),
     "exhausted": ("runs at a limit", "console"),
     "overdue": ("overdue undos", "console"),

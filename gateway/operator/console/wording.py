@@ -17,9 +17,9 @@ NOTICES = {
 _TONES = {
     "good": "succeeded confirmed executed approved used applied as_planned active complete settled done holds",
     "bad": "errored contradicted denied refused rejected stopped blocked overdue not_as_planned changed deny "
-    "high fails",
+    "high fails duplicated",
     "warn": "unknown exhausted warned pending_cancel incomplete unsettled unclassified drifted to_accept formality "
-    "absent neither unchanged withdrawn lost conflict undo_overdue loop",
+    "absent neither partly unchanged withdrawn lost conflict undo_overdue loop",
     "info": "held waiting approval sent awaiting_input replayed joined planned to_send once",
 }
 TONES = {name: tone for tone, names in _TONES.items() for name in names.split()}
@@ -29,6 +29,7 @@ KINDS = {
     "approval": "Approvals",
     "unknown": "Unknown",
     "contradicted": "Contradicted",
+    "duplicated": "Happened twice",
     "stopped": "Stopped",
     "exhausted": "At a limit",
     "overdue": "Overdue",
@@ -43,7 +44,9 @@ EVENTS = {
     "refused": "It held back a call",
     "repeat_confirmed": "Confirmed as a deliberate repeat",
     "unknown": "Outcome unknown",
-    "settled": "Settled by a probe",
+    "settled": "Settled",
+    "held_back": "It held back a call until the verdict",
+    "duplicated": "It happened twice",
     "late_answer": "The answer came late",
     "undo_ordered": "Compensation ordered",
     "undo_overdue": "Compensation overdue",
