@@ -44,6 +44,8 @@ SHAPES = {
     "alias of nothing": "upstreams:\n  b: {url: 'http://b', tools: &t {}}\n  a: {url: 'http://a', tools: *t}\n",
     "anchor": "upstreams:\n  a:\n    url: http://a\n    tools: &t  # one\n      pay: once\n  b: {tools: *t}",
     "empty anchor": "upstreams:\n  a:\n    url: http://a\n    tools: &t {}\n  b: {url: 'http://b', tools: *t}",
+    "anchor on nothing": "upstreams:\n  a:\n    url: http://a\n    tools: &t\n  b: {url: 'http://b', tools: *t}",
+    "explicit keys": "upstreams:\n  ? a\n  : url: http://a\n    tools:\n      ? pay\n      : once\n",
     "anchored upstream": "upstreams:\n  a: &u\n    url: http://a\n    tools:\n      pay: once  # one\n  b: *u\n",
     "anchored flow upstream": "upstreams:\n  a: &u {url: 'http://a', tools: {pay: once}}\n  b: {<<: *u}\n",
     "merged upstream": "upstreams:\n  b: &u\n    tools:  # one\n      pay: once\n  a:\n    <<: [*u]\n",

@@ -150,6 +150,9 @@ class _Editor:
         """Turns `key: VALUE` into `key: {<<: VALUE}`, which means the same, and can be added to by itself."""
         if node.target and not node.values():
             self._splice(node.start, node.end, "{}")
+        elif node.is_null:
+            for alias in reversed(node.aliases):
+                self._splice(alias.start, alias.end, "null")
         elif parent.flow:
             self._splice(node.start, node.end, f"{{<<: {self.text[node.start : node.end]} }}")
         else:
@@ -200,7 +203,8 @@ class _Editor:
             self._append_in_braces(node, entries)
             return
         first_key = (node.entries or [])[0][0]
-        indent, last = self._indent_at(first_key.start), node
+        lead = self.text[self._line_start(first_key.start) : first_key.start]
+        indent, last = len(lead.partition("?")[0]), node
         while children := (last.entries[-1][1:] if last.entries else last.items):
             last = children[-1]
         if last.style in ("|", ">") and not self.text[: last.end].endswith(("\n", "\r")):
