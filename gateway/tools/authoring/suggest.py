@@ -90,7 +90,7 @@ class Suggester:
             probe = evidence.summary.probe
             server = probe.upstream or upstream
             read = listed.get(server, {}).get(probe.tool, [None])[0]
-            judged = judge(evidence, read, self._config.sensitive_in(upstream, tool))
+            judged = judge(evidence, listed[upstream][tool][0], read, self._config.sensitive_in(upstream, tool))
             objection = judged.objection if self._is_read(server, probe.tool) else "the policy does not call it a read"
             entry["reads"].append({"tool": probe.tool, "seen": judged.seen, "objection": objection})
             if judged.settings and not (objection or entry["verify"] or entry["not_written"]):

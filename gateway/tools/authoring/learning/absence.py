@@ -21,7 +21,7 @@ _STATED_LIMIT = re.compile(r"\b(?:up to|at most|first|oldest|top|max(?:imum)?(?:
 _NEWEST_FIRST = re.compile(r"\b(newest|latest|most recent)\b[^.]{0,30}\bfirst\b|\bmost recent\b", re.IGNORECASE)
 _STATUS_FIELD = re.compile(r".*(status|state|stage|phase)", re.IGNORECASE)
 _STATUS = re.compile(r"[A-Za-z_() -]{1,40}")
-_FIELD = re.compile(r"(?!(in|true|false|null)\Z)[A-Za-z_]+[0-9]?")
+PLAIN_FIELD = re.compile(r"(?!(in|true|false|null)\Z)[A-Za-z_]+[0-9]?")
 _MOST_TESTS = 12
 
 
@@ -57,7 +57,7 @@ def _lists(value: Json, path: ArgumentPath = ()) -> Iterator[tuple[ArgumentPath,
     if isinstance(value, list):
         yield path, value
     for name, item in as_object(value).items():
-        if _FIELD.fullmatch(name):
+        if PLAIN_FIELD.fullmatch(name):
             yield from _lists(item, (*path, name))
 
 
@@ -113,7 +113,7 @@ def _other_fields_set(sample: Sample, changed: dict[ArgumentPath, str]) -> dict[
 def _adds_up(change: Change, given: dict[ArgumentPath, Json]) -> bool:
     """Whether the change is of a kind that another such write would make again, as a total or a longer list is."""
     if change.growth is None:
-        return change.before is None and isinstance(change.after, dict) and not _FIELD.fullmatch(change.path[-1])
+        return change.before is None and isinstance(change.after, dict) and not PLAIN_FIELD.fullmatch(change.path[-1])
     if isinstance(change.after, list):
         return not change.before
     return not change.before or not any(jsonvalue.same(change.after, value) for value in given.values())
@@ -138,16 +138,16 @@ def _differs(path: ArgumentPath, value: str, samples: Sequence[Sample]) -> str:
 
 def _scalars(value: JsonObject, path: ArgumentPath = ()) -> Iterator[tuple[ArgumentPath, Json]]:
     for name, item in value.items():
-        if _FIELD.fullmatch(name) and isinstance(item, dict):
+        if PLAIN_FIELD.fullmatch(name) and isinstance(item, dict):
             yield from _scalars(item, (*path, name))
-        elif _FIELD.fullmatch(name) and item is not None and not isinstance(item, list):
+        elif PLAIN_FIELD.fullmatch(name) and item is not None and not isinstance(item, list):
             yield (*path, name), item
 
 
 def _is_field_of(state: Json, path: ArgumentPath) -> bool:
     """False for a field inside a list, and for one whose name is not a plain word."""
     for name in path:
-        if not (_FIELD.fullmatch(name) and name in as_object(state)):
+        if not (PLAIN_FIELD.fullmatch(name) and name in as_object(state)):
             return False
         state = state[name]
     return True

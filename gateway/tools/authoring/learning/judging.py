@@ -12,6 +12,7 @@ from gateway.features.probes.state_rules import EXISTS, WHOLE, changes_between
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.times import SECOND, format_duration
 from gateway.tools.authoring.learning.absence import absence_condition
+from gateway.tools.authoring.learning.results import result_setting
 
 SHORTEST_WAIT = 15 * SECOND
 """No clean pass shows how late a commit can be. This is about the most for which a call can wait for the verdict."""
@@ -51,8 +52,10 @@ class Judgement:
     """For a good read, the fields that `verify` has besides the call."""
 
 
-def judge(evidence: Evidence, read: JsonObject | None, sensitive: Sequence[ArgumentPath]) -> Judgement:
-    """`read` is the probe's tool as its server lists it, if it does."""
+def judge(
+    evidence: Evidence, write: JsonObject, read: JsonObject | None, sensitive: Sequence[ArgumentPath]
+) -> Judgement:
+    """`write` and `read` are the two tools as their servers list them."""
     summary, seen = evidence.summary, describe(evidence.summary)
     samples = [sample for sample in evidence.samples if sample.observed.status == Sign.CHANGED]
     names = _volatile_fields(summary, samples)
@@ -69,6 +72,7 @@ def judge(evidence: Evidence, read: JsonObject | None, sensitive: Sequence[Argum
         "absent": absence_condition(samples, read, ignore, sensitive),
         "absent_after": format_duration(wait),
         "ignore": names,
+        "result": result_setting(samples, write, ignore),
     }
     return Judgement(seen, None, {name: value for name, value in settings.items() if value})
 
