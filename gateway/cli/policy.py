@@ -23,6 +23,7 @@ from gateway.cli.terminal import (
 from gateway.text import counted
 
 if TYPE_CHECKING:
+    from gateway.config.build import Overrides
     from gateway.config.config import Config
 
 app = typer.Typer(help="Check, explain, replay, pin and draft a policy.", no_args_is_help=True)
@@ -42,6 +43,14 @@ def _call_option(what: str) -> Any:
 
 def _file(given: Path | None) -> Path:
     return config_path(given) or fail("there is no onceward.yaml here: name the file")
+
+
+def _with_servers(path: Path, overrides: "Overrides | None" = None) -> "Config":
+    """Raises BadConfig."""
+    from gateway.config.load import load_file
+    from gateway.tools.install.client_servers import with_client_servers
+
+    return with_client_servers(load_file(path, overrides), path)
 
 
 def _chosen_upstream(config: "Config", upstream: str | None) -> str | None:
@@ -69,7 +78,7 @@ def check(
     if lone and live:
         fail(f"{path} names no server (for --live, give the gateway's configuration that uses it)")
     try:
-        config = load.load_rules(path) if lone else load.load_file(path)
+        config = load.load_rules(path) if lone else _with_servers(path) if live else load.load_file(path)
     except BadConfig as error:
         if not json:
             fail(error)
@@ -168,11 +177,10 @@ def pin(
     json: JsonOption = False,
 ) -> None:
     """Record each tool's definition. A pinned tool that changes is hidden and refused until it is pinned again."""
-    from gateway.config.load import load_file
     from gateway.tools.authoring import pinning, tool_listing
 
     with exit_on_bad_input():
-        settings = load_file(_file(config))
+        settings = _with_servers(_file(config))
         _chosen_upstream(settings, upstream)
         answers = tool_listing.list_tools_of(
             server for name, server in settings.upstreams.items() if upstream in (None, name)
@@ -220,7 +228,7 @@ def suggest(
     except ValueError as error:
         fail(f"--ledger: {error}")
     with exit_on_bad_input():
-        settings = load.load_file(path, overrides)
+        settings = _with_servers(path, overrides)
         _chosen_upstream(settings, upstream)
         suggester = Suggester(path, settings)
         suggester.suggest(upstream)
