@@ -19,6 +19,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A write has been unknown for 15 minutes. See onceward ops list.
+      - alert: OncewardDuplicate
+        expr: max by (upstream) (onceward_duplicated_operations) > 0
+        for: 0m
+        labels: {severity: critical}
+        annotations:
+          summary: A write has taken effect twice. See the console's inbox.
       - alert: OncewardBudgetStops
         expr: sum by (upstream) (increase(onceward_budget_stops_total[10m])) > 0
         for: 0m

@@ -9,6 +9,7 @@ from gateway.db.database import LedgerUnavailable
 from gateway.db.sql import Transaction
 from gateway.features.approvals import actions as approval_actions
 from gateway.features.probes import actions as probe_actions
+from gateway.features.probes import duplicate_actions
 from gateway.features.undo import actions as undo_actions
 from gateway.features.undo import store as undo_store
 from gateway.ledger import details, operations, schedule
@@ -63,5 +64,7 @@ async def _reconcile(gateway: Gateway, operation_id: str, lock: bytes) -> None:
         await gateway.ledger.write(
             lambda tx: operations.amend(tx, operations.reread(tx, stored.operation), due_at=None)
         )
+    elif stored and stored.operation.state is State.NOT_APPLIED:
+        await duplicate_actions.look_for_duplicate(gateway, stored)
     elif stored:
         await probe_actions.verify(gateway, operation_id)

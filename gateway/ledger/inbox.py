@@ -12,11 +12,11 @@ from sqlalchemy import BigInteger, ColumnElement, Select, Text, bindparam, exist
 from gateway.core.operation import State
 from gateway.db import shared_values
 from gateway.db.sql import Statement, Transaction
-from gateway.db.tables.operations import operations
+from gateway.db.tables.operations import events, operations
 from gateway.db.tables.reviews import approvals, undos
 from gateway.db.tables.runs import run_events
 from gateway.db.tables.runs import stops as stops_table
-from gateway.ledger import runs
+from gateway.ledger import duplicates, runs
 from gateway.times import DAY
 
 MOST_COUNTED = 100
@@ -30,6 +30,7 @@ class ItemKind(StrEnum):
     APPROVAL = "approval"
     UNKNOWN = "unknown"
     CONTRADICTED = "contradicted"
+    DUPLICATED = "duplicated"
     STOPPED = "stopped"
     EXHAUSTED = "exhausted"
     OVERDUE = "overdue"
@@ -79,8 +80,15 @@ _QUERIES = {
     ),
     ItemKind.CONTRADICTED: _ItemQuery(
         select(operations.c.id, operations.c.created_at, _NOTHING).where(
-            text("checked = 'contradicted' AND accepted_by IS NULL"), operations.c.state + "" != State.RELEASED.value
+            *duplicates.CONTRADICTED, ~exists().where(*duplicates.ITS_EVENT)
         )
+    ),
+    ItemKind.DUPLICATED: _ItemQuery(
+        select(
+            operations.c.id,
+            operations.c.created_at,
+            select(events.c.note).where(*duplicates.ITS_EVENT).limit(1).scalar_subquery(),
+        ).where(*duplicates.CONTRADICTED, exists().where(*duplicates.ITS_EVENT))
     ),
     # Only operators' stops: a contradiction is listed above. A run that was then compensated needs nothing more.
     ItemKind.STOPPED: _ItemQuery(

@@ -17,8 +17,9 @@ from gateway.db.tables.operations import SERVER, waiters
 from gateway.db.tables.operations import operations as operations_table
 from gateway.db.tables.operations import payloads as payloads_table
 from gateway.db.tables.runs import runs as runs_table
-from gateway.ledger import operations, outbox, runs, stops
+from gateway.ledger import duplicates, operations, outbox, runs, stops
 from gateway.ledger.operations import Payload
+from gateway.protocol.headers import CallerHeaders, Use
 
 RELEASE_LOOKS_BACK = 1000
 """How many of a tool's latest operations `released_by` is tried on."""
@@ -50,6 +51,14 @@ _BY_ATTEMPT = Statement(
         operations_table.c.attempt == bindparam("attempt"),
     )
 )
+_UNKNOWN_TRIES = Statement(
+    select(*operations.COLUMNS).where(
+        operations_table.c.tool == bindparam("tool"),
+        operations_table.c.state == State.UNKNOWN.value,
+        operations_table.c.content == bindparam("content"),
+        operations_table.c.effect == Effect.IDEMPOTENT.value,
+    )
+)
 _UNMOVED = Statement(
     select(operations_table.c.revision).where(
         operations_table.c.id == bindparam("id"), operations_table.c.revision == 0
@@ -67,15 +76,20 @@ class Waiter(Struct, frozen=True, gc=False):
     request: str
 
 
-def finish(tx: Transaction, sent: Operation, outcome: Outcome, releaser: Releaser | None = None) -> Operation:
-    """Records the outcome. `sent` is the operation as its claim left it. A second call changes nothing."""
+def finish(
+    tx: Transaction, sent: Operation, outcome: Outcome, releaser: Releaser | None = None, *, key_is_kept: bool = False
+) -> Operation:
+    """Records the outcome. `sent` is the operation as its claim left it. A second call changes nothing.
+
+    `key_is_kept`: the policy says that the server applies each forwarded key once.
+    """
     current = sent if _is_unchanged(tx, sent) else operations.get(tx, sent.id)
     if current is None:
         # The ledger has been set back since the claim. The sender is still told how the attempt ended.
         return replace(sent, state=outcome.state_of(sent), detail=outcome.detail)
     state = outcome.state_of(current)
     if current.attempt != sent.attempt or current.owner is None:
-        return _record_late_answer(tx, current, sent, outcome)
+        return _record_late_answer(tx, current, sent, outcome, key_is_kept=key_is_kept)
     repeated = state is current.state and (state is State.UNKNOWN or current.task == outcome.task)
     if current.state not in _UNDECIDED or repeated:
         return current
@@ -94,7 +108,9 @@ def _is_unchanged(tx: Transaction, sent: Operation) -> bool:
     return not (sent.revision or sent.probed) and tx.row(_UNMOVED, id=sent.id) is not None
 
 
-def _record_late_answer(tx: Transaction, current: Operation, sent: Operation, outcome: Outcome) -> Operation:
+def _record_late_answer(
+    tx: Transaction, current: Operation, sent: Operation, outcome: Outcome, *, key_is_kept: bool
+) -> Operation:
     """Notes an answer that came after an operator, a probe or a later attempt had decided. That decision stands."""
     if outcome.ending is not Ending.LOST:
         operations.add_event(tx, current, "late_answer", note=f"an earlier attempt ended as {outcome.state_of(sent)}")
@@ -104,11 +120,29 @@ def _record_late_answer(tx: Transaction, current: Operation, sent: Operation, ou
         # The sender is about to be given this result.
         operations.put_payload(tx, current, Payload.RESULT, outcome.answer.raw)
         return operations.amend(tx, current, has_result=True)
-    if current.state is State.NOT_APPLIED and current.checked is Verification.UNCHECKED:
-        current = operations.amend(tx, current, checked=Verification.CONTRADICTED, accepted_by=None)
-        operations.hold_for_unknown(tx, current)
-        contradict(tx, current, "the server reported success after it was settled as not_applied")
-    return current
+    if current.state is not State.NOT_APPLIED or current.checked is not Verification.UNCHECKED:
+        return current
+    if key_is_kept and duplicates.passed_on_its_key(tx, current):
+        # The server makes one effect of the two, and the later operation stands for it.
+        return current
+    return record_late_effect(tx, current, "the server reported success after it was settled as not_applied")
+
+
+def record_late_effect(tx: Transaction, freed: Operation, why: str) -> Operation:
+    """For a locked operation that was settled as not_applied, and has taken effect after all."""
+    late = operations.amend(tx, freed, checked=Verification.CONTRADICTED, accepted_by=None, looks=0)
+    operations.hold_for_unknown(tx, late)
+    contradict(tx, late, why)
+    return duplicates.report_if_doubled(tx, late)
+
+
+def settle_earlier_tries(tx: Transaction, done: Operation, headers: CallerHeaders) -> None:
+    """An idempotent write that has succeeded has set the state that its unanswered tries asked for."""
+    for earlier in map(operations.from_row, tx.rows(_UNKNOWN_TRIES, tool=done.tool, content=done.content)):
+        if earlier.sent_at <= done.sent_at and not headers.differing(earlier.headers, Use.ACCOUNT, Use.UNKNOWN):
+            changes = {"owner": None, "heard": True, "has_result": False, "due_at": None, "gate": False}
+            note = f"the same write has since succeeded, as {done.id}"
+            operations.move(tx, earlier, State.SUCCEEDED, "settled", actor=RETRY, note=note, **changes)
 
 
 def _record_outcome(tx: Transaction, current: Operation, state: State, outcome: Outcome) -> Operation:
@@ -172,6 +206,7 @@ def withdraw(tx: Transaction, waiter: Waiter, locks: Iterable[bytes]) -> None:
 
 PROBE = "probe"
 """The actor in events that a probe causes."""
+RETRY = "retry"
 
 
 def contradict(tx: Transaction, operation: Operation, why: str) -> None:

@@ -9,9 +9,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.config.rules import Effect, Rule
-from gateway.core.decide import Action, Decision, lost_reply, may_resend, outcome_for
+from gateway.core.decide import Action, Decision, lost_reply, outcome_for
 from gateway.core.identity import Call, Intent, RunContext
-from gateway.core.operation import ErrorKind, Operation, State
+from gateway.core.operation import Operation, State
 from gateway.core.outcome import Ending
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import LedgerUnavailable
@@ -24,7 +24,7 @@ from gateway.ledger import outcomes, queries
 from gateway.ledger.outcomes import Waiter
 from gateway.ledger.queries import StoredOperation
 from gateway.ledger.runs import CallRecord
-from gateway.pipeline import answers, notes
+from gateway.pipeline import answers, doubts, notes
 from gateway.pipeline.answers import Answer
 from gateway.pipeline.claim import Claim
 from gateway.pipeline.gateway import CachedRun, Gateway
@@ -315,9 +315,6 @@ class Delivery:
 
 _FIRST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 0.25
-_FIRST_RESEND_SECONDS = 0.1
-_LONGEST_RESEND_SECONDS = 5
-_RESENDS_AFTER_A_PROBE = 1
 
 SEND_AGAIN = Answer()
 """In place of an answer: the call is to be claimed afresh."""
@@ -343,70 +340,18 @@ async def wait_for_attempt(
     if attempt.outcome.session_gone and operation.state is State.UNKNOWN and sent.never_twice:
         # Without a 404 the client would stay in its dead session. When it sends the call again, it meets the doubt.
         return Answer(status=404, text=b"Session not found")
-    if operation.forwarded and await _pause_before_resend(gateway, delivery, claim, deadline, operation, attempt):
-        delivery.resends += 1
-        return SEND_AGAIN
-    # The policy's `no_effect` leaves no doubt, and its operation keeps its owner.
-    doubted = operation.probed and _is_doubt(attempt, sent) and (operation.state in DOUBTS or operation.owner is None)
-    if doubted and not claim.request.run_context.observing:
-        return await _after_verdict(gateway, delivery, claim, deadline, operation, attempt)
+    if (operation.forwarded or operation.probed) and _is_doubt(attempt, sent):
+        if (settled := await doubts.settle(gateway, delivery, claim, deadline, operation, attempt)) is None:
+            delivery.resends += 1
+            return SEND_AGAIN
+        operation = settled
     return await _told(gateway, delivery, claim, operation, attempt)
-
-
-async def _pause_before_resend(
-    gateway: Gateway,
-    delivery: Delivery,
-    claim: Claim,
-    deadline: float | None,
-    operation: Operation,
-    attempt: AttemptResult,
-) -> bool:
-    """Whether `forward_key.retries` has the call sent again now. Raises HungUp."""
-    call, key = claim.call, claim.call.rule.forward_key
-    doubt = operation.state is State.UNKNOWN or (
-        operation.state is State.ERRORED and operation.error is ErrorKind.IN_DOUBT
-    )
-    if not (key and delivery.resends < key.retries and doubt and _is_doubt(attempt, claim.decision.own)) or call.leg:
-        return False
-    pause = attempt.retry_after or _FIRST_RESEND_SECONDS * 2**delivery.resends
-    if pause > _LONGEST_RESEND_SECONDS or not may_resend(call, operation, gateway.clock()):
-        return False
-    with contextlib.suppress(TimeoutError):
-        async with delivery.client.waiting(deadline):
-            await asyncio.sleep(pause)
-        return await delivery.registration.is_still_wanted()
-    return False
 
 
 def _is_doubt(attempt: AttemptResult, sent: Operation) -> bool:
     if attempt.outcome.state_of(sent) is State.UNKNOWN:
         return _left_in_doubt(attempt, sent)
     return attempt.outcome.ending is Ending.ERRORED
-
-
-async def _after_verdict(
-    gateway: Gateway,
-    delivery: Delivery,
-    claim: Claim,
-    deadline: float | None,
-    operation: Operation,
-    attempt: AttemptResult,
-) -> Answer:
-    """Holds the sender of a doubt for its probe's verdict, and has the call sent again if it had no effect."""
-    # An error that turns the request away is for the model to act on now. Its retry waits for the verdict.
-    waits = not operation.was_turned_away
-    if waits:
-        operation = await delivery.wait_for_verdict(operation, deadline)
-    if operation.state in DOUBTS or not waits:
-        return await _told(gateway, delivery, claim, operation, attempt)
-    has_resends = operation.state is State.NOT_APPLIED and delivery.resends < _RESENDS_AFTER_A_PROBE
-    if await verdict_actions.may_be_reworded(gateway, operation):
-        # The other call takes this one's place: it is sent, or is told that this one happened.
-        delivery.registration.leave()
-    elif has_resends and not claim.call.leg and await delivery.registration.is_still_wanted():
-        delivery.resends += 1
-        return SEND_AGAIN
-    return await _told(gateway, delivery, claim, operation, attempt)
 
 
 async def _told(

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.config.conditions import CannotEvaluate
-from gateway.config.rules import Rule
+from gateway.config.rules import Effect, Rule
 from gateway.core.identity import Call, Intent, with_forwarded_key
 from gateway.core.operation import PROBED, Operation, State
 from gateway.core.outcome import Ending, Outcome, is_rejection, judge_final, judge_reply, releaser, with_no_effect
@@ -288,7 +288,11 @@ def record(
     config = gateway.config
 
     def save(tx: Transaction) -> Operation:
-        ended = outcomes.finish(tx, sent, judged, undoing)
+        ended = outcomes.finish(
+            tx, sent, judged, undoing, key_is_kept=bool(rule.forward_key and rule.forward_key.within)
+        )
+        if ended.effect is Effect.IDEMPOTENT and ended.state is State.SUCCEEDED:
+            outcomes.settle_earlier_tries(tx, ended, intent.headers)
         undoable = rule.undo and ended.state is State.SUCCEEDED and operations.get(tx, ended.id)
         if undoable and (undo_action := details.details_of(tx, ended.id).undo_action_in(config)):
             undo_store.store_action(tx, ended, undo_action)

@@ -94,6 +94,41 @@ async def test_probe_of_another_stdio_process_frees_nothing(gateways, tmp_path):
     assert stdio.book(tmp_path, "effects") == [1]
 
 
+FORGETFUL = """
+import json, os, sys
+status = "new"
+for line in sys.stdin:
+    it = json.loads(line)
+    name, result = it.get("params", {}).get("name"), {"content": []}
+    if it.get("method") == "initialize":
+        result = {"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": {"name": "s", "version": "1"}}
+    elif name == "pay":
+        status = "paid"
+    elif name == "refund":
+        os._exit(1)
+    elif name == "get_order":
+        result["structuredContent"] = {"status": status}
+    if "id" in it:
+        print(json.dumps({"jsonrpc": "2.0", "id": it["id"], "result": result}), flush=True)
+"""
+
+
+@pytest.mark.external
+async def test_state_that_a_stdio_server_lost_in_a_crash_is_no_effect(gateways, tmp_path):
+    (tmp_path / "child.py").write_text(FORGETFUL)
+    tools = {"get_order": "read", "refund": {"verify": {"tool": "get_order", "compare": True, "absent_after": "1m"}}}
+    server = {"command": [sys.executable, tmp_path / "child.py"], "tools": tools}
+    agent = await gateways.start(file=stdio.write_config(gateways, {"shop": server}))
+    session = await stdio.open_session(agent)
+    await agent.call("pay", ORDER, session=session)
+    gateways.clock.skip("61s")
+
+    lost = await agent.call("refund", ORDER, session=session)
+
+    shown = await agent.act(f"/v1/operations/{lost.operation}/check")
+    assert (shown["state"], shown["seen"]) == ("unknown", {"status": "new"})
+
+
 @pytest.mark.parametrize("way", ["resend", "leg"])
 async def test_approval_and_require_hold_when_the_effect_is_made_later(gateways, upstream, orders, way):
     agent = await gateways.start(rules(BEFORE, "approval: {expires: 10m}", "forward_key: {arg: key, within: 24h}"))

@@ -101,8 +101,8 @@ async def test_what_was_learned_counts_once_the_probe_compares(gateways, upstrea
 
 async def test_evidence_is_masked_encrypted_and_pruned(gateways, upstream, store, ledger_url):
     store.extra = lambda: {"secrets": {"hunter": len(upstream.effects)}}
-    top = "sensitive: [secrets]\nencryption_keys: ['${KEY}']"
-    agent = await gateways.start(LEARN, top=top, environment={"KEY": "k" * 44})
+    top = "sensitive: [secrets]"
+    agent = await gateways.start(LEARN, top=top, environment={"ONCEWARD_LEDGER_KEY": "k" * 43})
     await agent.call("cancel", ORDER)
 
     stored = dict(query(ledger_url, "SELECT kind, data FROM payloads"))

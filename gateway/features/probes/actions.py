@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gateway.config.conditions import CannotEvaluate
-from gateway.config.config import StdioServer
 from gateway.config.rules import Rule
 from gateway.core.identity import Intent
 from gateway.core.operation import PROBED, Operation, State, Verification
@@ -16,7 +15,7 @@ from gateway.features.plans.settings import Condition
 from gateway.features.probes import comparison_actions, observation_store
 from gateway.features.probes import store as probe_store
 from gateway.features.probes.observation_store import Reading
-from gateway.features.probes.read_actions import ask, read
+from gateway.features.probes.read_actions import ask, is_stdio, read
 from gateway.features.probes.rules import (
     Finding,
     Preflight,
@@ -31,11 +30,12 @@ from gateway.features.probes.rules import (
 )
 from gateway.features.undo import store as undo_store
 from gateway.features.undo.settings import UndoKind
-from gateway.ledger import details
+from gateway.ledger import details, operations
 from gateway.ledger.details import OperationDetails
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol.headers import SESSION, CallerHeaders
 from gateway.telemetry import logs
+from gateway.times import SECOND
 from gateway.upstreams.sessions import UpstreamSession
 
 
@@ -104,6 +104,9 @@ async def verify(gateway: Gateway, operation_id: str, callers_session: UpstreamS
         if compared:
             observation_store.record(tx, probed, compared)
         checked = probe_store.record(tx, probed, finding)
+        if compared and checked.state is State.NOT_APPLIED and checked.revision == probed.revision + 1:
+            # It may land yet, and its retry would then make two.
+            checked = operations.amend(tx, checked, due_at=tx.now + SECOND, looks=2)
         if (
             undo_action
             and checked.state is State.SUCCEEDED
@@ -115,7 +118,7 @@ async def verify(gateway: Gateway, operation_id: str, callers_session: UpstreamS
 
     checked = await gateway.ledger.write(record, [probed.content], brief=True)
     # An HTTP server has many ways of saying that the caller's session has ended.
-    failed = finding.verify and finding.seen is None and callers_session and not _is_stdio(callers_session)
+    failed = finding.verify and finding.seen is None and callers_session and not is_stdio(callers_session)
     if checked.due_at is None or failed:
         gateway.probe_sessions.pop(checked.id, None)
     if checked.checked is Verification.CONTRADICTED and probed.checked is Verification.UNCHECKED:
@@ -134,14 +137,10 @@ def _write_of(gateway: Gateway, stored: OperationDetails, callers_session: Upstr
 
 def remember_session(gateway: Gateway, operation: Operation, rule: Rule, session: UpstreamSession) -> None:
     """Another session may show another state. A stdio server's often does, and a comparison would see a change."""
-    if SESSION in session.headers and (rule.comparisons or _is_stdio(session)):
+    if SESSION in session.headers and (rule.comparisons or is_stdio(session)):
         gateway.probe_sessions[operation.id] = session
         if len(gateway.probe_sessions) > _MOST_REMEMBERED:
             del gateway.probe_sessions[next(iter(gateway.probe_sessions))]
-
-
-def _is_stdio(session: UpstreamSession) -> bool:
-    return isinstance(session.upstream.config.server, StdioServer)
 
 
 async def verify_briefly(gateway: Gateway, operation: Operation, callers_session: UpstreamSession) -> Operation:

@@ -45,18 +45,19 @@ _POLL_SECONDS = 0.1
 _CLOCK_TICK_SECONDS = 1.1
 
 
-async def _read_state(
+async def read_state(
     gateway: Gateway, intent: Intent, probe: Comparison, session: UpstreamSession | None
 ) -> ProbeReading:
     """A record that is not found is a state too, which is None."""
     reading = await ask(gateway, intent, probe, intent.variables, session)
     if reading.failure:
-        return ProbeReading() if reading.not_found else reading
+        return ProbeReading(process=reading.process) if reading.not_found else reading
     if not is_comparable(reading.state):
         return ProbeReading(failure=f"{probe.tool} gave too much to compare")
     if error := error_in(reading.state):
-        return ProbeReading(failure=None if says_not_found(error) else f"{probe.tool} answered with an error")
-    return ProbeReading(unwrapped(reading.state))
+        failure = None if says_not_found(error) else f"{probe.tool} answered with an error"
+        return replace(reading, state=None, failure=failure)
+    return replace(reading, state=unwrapped(reading.state))
 
 
 def _lag(probe: Comparison) -> int:
@@ -72,7 +73,7 @@ def _target_of(probe: Comparison, intent: Intent) -> JsonObject:
     return target
 
 
-def _search(gateway: Gateway, intent: Intent, probe: Comparison, baseline: Baseline) -> rival_store.Search:
+def search_for(gateway: Gateway, intent: Intent, probe: Comparison, baseline: Baseline) -> rival_store.Search:
     read_on = gateway.config.upstreams.get(probe.upstream or intent.upstream)
     servers = (intent.server_id, read_on.id if read_on else intent.server_id)
     target = Target(baseline.target, baseline.state)
@@ -102,12 +103,12 @@ async def _baseline(gateway: Gateway, intent: Intent, probe: Comparison, session
         now = await gateway.ledger.read_inline(lambda tx: tx.now)
     except LedgerUnavailable:
         return Baseline(failure="the ledger did not answer")
-    one, other = await asyncio.gather(*(_read_state(gateway, intent, probe, session) for _ in range(2)))
+    one, other = await asyncio.gather(*(read_state(gateway, intent, probe, session) for _ in range(2)))
     if one.failure and other.failure:
         return Baseline(now, failure=one.failure)
     one, other = other if one.failure else one, one if other.failure else other
     unstable = {it.field(intent.arguments) for it in changes_between(one.state, other.state, probe.ignore)}
-    return Baseline(now, one.state, target=_target_of(probe, intent), unstable=sorted(unstable))
+    return Baseline(now, one.state, target=_target_of(probe, intent), unstable=sorted(unstable), process=one.process)
 
 
 async def _settled_baseline(
@@ -115,7 +116,7 @@ async def _settled_baseline(
 ) -> Baseline:
     """Waits for the target's earlier successes to show, since one that showed later would pass for this write."""
     baseline, lag = await _baseline(gateway, intent, probe, session), _lag(probe)
-    search, waited = _search(gateway, intent, probe, baseline), False
+    search, waited = search_for(gateway, intent, probe, baseline), False
 
     def worth_waiting(tx: Transaction) -> bool:
         earlier = observation_store.earlier_successes(tx, intent.server_id, intent.tool, probe)
@@ -165,14 +166,18 @@ async def compare(
     if baseline is None or baseline.failure:
         why = f", because {baseline.failure}" if baseline else ""
         return Compared(cannot_tell(f"the state was not read before the write{why}"), reading=unclear)
-    after = await _read_state(gateway, intent, probe, session)
+    after = await read_state(gateway, intent, probe, session)
     if after.failure:
         return Compared(cannot_tell(after.failure, final=answered and ripe), reading=unclear if ripe else None)
 
-    difference = Difference(probe, intent.arguments, baseline, after.state)
+    difference = Difference(probe, intent, baseline, after.state)
     seen = {"state": after.state, "change": difference.as_json()}
     reading = Reading(name, after.state, bool(difference.changes))
-    search = replace(_search(gateway, intent, probe, baseline), own=operation.id)
+    search = replace(search_for(gateway, intent, probe, baseline), own=operation.id)
+    # A server that keeps its state in memory starts afresh in another process, which is a change too.
+    restarted = bool(difference.changes) and after.process != baseline.process
+    if restarted and answered:
+        return Compared(cannot_tell(_RESTARTED), reading=unclear)
 
     def judge_answered(tx: Transaction) -> Compared:
         rivals = rival_store.during(tx, search, for_verdict=False) if difference.changes else Overlap.ELSEWHERE
@@ -192,11 +197,15 @@ async def compare(
             _earlier_rivals(tx, search, probe, read_may_lag=not shows_at_once(earlier)),
         )
         result = judge_doubt(difference, rivals, earlier, ever_changed=baseline.changed, ripe=ripe)
-        return Compared(result, seen, reading, baseline, all(it.status != Sign.CHANGED for it in earlier))
+        is_first = all(it.status != Sign.CHANGED for it in earlier)
+        if restarted and result.answer is ProbeAnswer.APPLIED and not difference.is_this_writes(earlier):
+            result = cannot_tell(_RESTARTED)
+        return Compared(result, seen, reading, baseline, is_first)
 
     return await gateway.ledger.read(judge_answered if answered else judge_unanswered)
 
 
+_RESTARTED = "the state was read from another process of the server"
 # A success may rightly change nothing, so a comparison never contradicts one.
 _OF_SUCCESS = {
     Sign.CHANGED: ProbeResult(ProbeAnswer.APPLIED),
@@ -238,8 +247,8 @@ async def find(
     elif baseline and reading and result.answer is ProbeAnswer.APPLIED:
         # With no success to hold the change against, a field that ticks each second could be all of it.
         await asyncio.sleep(_CLOCK_TICK_SECONDS if compared.is_first else 0)
-        again = await _read_state(gateway, intent, probe, session)
-        moved = again.failure or Difference(probe, intent.arguments, Baseline(state=reading.state), again.state).changes
+        again = await read_state(gateway, intent, probe, session)
+        moved = again.failure or Difference(probe, intent, Baseline(state=reading.state), again.state).changes
         result = cannot_tell(again.failure or UNSTABLE, final=False) if moved else result
     return replace(finding, verify=result, seen=compared.seen, lag=_lag(probe)), reading
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from gateway.config.fields import ArgumentPath
+from gateway.core.identity import Intent
 from gateway.features.probes.rival_rules import Overlap
 from gateway.features.probes.rules import Baseline, ProbeAnswer, ProbeResult
 from gateway.features.probes.settings import Comparison
 from gateway.features.probes.state_rules import (
+    ANY_ID,
     Change,
     Mentions,
     as_fields,
@@ -23,6 +25,7 @@ from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject
 
 _WORD = re.compile(r"[A-Za-z_ -]{1,30}")
+_GAINED, _LOST = ["a list", "gained"], ["a list", "lost"]
 _MOST_FIELDS = 200
 _MOST_ITEMS = 1000
 
@@ -55,6 +58,11 @@ class ObservedChange:
     """How long after the answer a read still showed nothing. None if the first read showed it."""
     within: int | None = None
 
+    @property
+    def gained(self) -> list[str]:
+        """The lists that gained items."""
+        return [name for name, move in self.moves.items() if move == _GAINED]
+
     def ignoring(self, ignore: Sequence[ArgumentPath]) -> "ObservedChange":
         kept = [name for name in self.fields if not is_ignored(name.split("."), ignore)]
         return replace(self, fields=kept, status=Sign.UNCHANGED if self.fields and not kept else self.status)
@@ -63,8 +71,9 @@ class ObservedChange:
 class Difference:
     """How the state differs from its baseline, as far as that may be the write's doing."""
 
-    def __init__(self, probe: Comparison, arguments: JsonObject, baseline: Baseline, after: Json) -> None:
-        self.arguments, self.before, self.after = arguments, baseline.state, after
+    def __init__(self, probe: Comparison, write: Intent, baseline: Baseline, after: Json) -> None:
+        self.arguments = arguments = write.arguments
+        self.before, self.after, self._nouns = baseline.state, after, _singular_words(write.tool)
         unstable = {name for name in baseline.unstable if not is_ignored(name.split("."), probe.ignore)}
         self.all = changes_between(baseline.state, after, probe.ignore)
         self.changes = [it for it in self.all if it.field(arguments) not in unstable and not it.is_only_time(arguments)]
@@ -88,10 +97,30 @@ class Difference:
             self.unstable + self.clocks,
         )
 
+    def essential(self, fields: Sequence[str]) -> list[str]:
+        """Those that the tool is named for, if any is: `book_reservation` only sometimes changes a balance."""
+        named = [
+            name for name in fields if any(_singular_words(it) <= self._nouns for it in name.split(".") if it != ANY_ID)
+        ]
+        return named or list(fields)
+
+    def shows_own_values(self) -> bool:
+        """Whether a text from the arguments is there that was not before."""
+        before, came = Mentions(self.before), Mentions([it.after for it in self.changes])
+        texts = texts_in([value for _, value in leaves(self.arguments) if isinstance(value, str)][:_MOST_ITEMS])
+        return any(text in came and text not in before for text in texts)
+
+    def is_this_writes(self, successes: Sequence[ObservedChange]) -> bool:
+        """Whether the change bears a mark of the write, and is not merely in the right fields."""
+        moves = self.observed().moves.items()
+        return self.shows_own_values() or any(it.moves.get(name) == move for it in successes for name, move in moves)
+
     def _echoed(self) -> list[str]:
         """A number turns up anywhere, so it counts only under its own name."""
-        new = [{it.path[-1]: it.after} for it in self.changes]
-        texts, fields = Mentions([it.after for it in self.changes]), {(name, str(it)) for name, it in leaves(new)}
+        essential = self.essential(self.fields)
+        new = [(it.path[-1], it.after) for it in self.changes if it.field(self.arguments) in essential]
+        texts = Mentions([value for _, value in new])
+        fields = {(name, str(it)) for outer, value in new for name, it in leaves(value, outer)}
         return [
             name
             for name, value in self.arguments.items()
@@ -121,9 +150,14 @@ class Difference:
         return len(seen)
 
 
+def _singular_words(name: str) -> set[str]:
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+|[^A-Za-z_ .-]+", name) or [name]
+    return {word.lower().rstrip("s").removesuffix("e").rstrip("s") for word in words}
+
+
 def _move(change: Change) -> list[str] | None:
     if isinstance(change.after, list):
-        return ["a list", "gained" if change.after else "lost"]
+        return _GAINED if change.after else _LOST
     words = [str(it) for it in (change.before, change.after) if isinstance(it, str | bool | None)]
     return words if len(words) == 2 and all(map(_WORD.fullmatch, words)) else None
 
@@ -218,8 +252,13 @@ def _judge_change(
 
 
 def _changed_the_same_fields(difference: Difference, success: ObservedChange) -> bool:
-    untouched = set(success.fields).difference(difference.fields)
-    return len(untouched) < len(success.fields) and all(map(difference.already_as_asked, untouched))
+    essential = difference.essential(success.fields)
+    untouched = set(essential).difference(difference.fields)
+    if len(untouched) < len(essential) and all(map(difference.already_as_asked, untouched)):
+        return True
+    # Other parts of the same field will do, where they hold what this write gave.
+    outer, changed = ({name.partition(".")[0] for name in names} for names in (essential, difference.fields))
+    return outer <= changed and difference.shows_own_values()
 
 
 def _moved_otherwise(now: ObservedChange, successes: Sequence[ObservedChange]) -> bool:
@@ -253,6 +292,20 @@ def _grew_as_a_whole(size: int, now: ObservedChange, successes: Sequence[Observe
         return True
     batched = (it for it in successes if it.batches and not {str(it) for it in it.batches} & {*it.growth.values()})
     return any(it.growth == now.growth for it in batched)
+
+
+def shows_twice(since_first: Difference, retry: ObservedChange, successes: Sequence[ObservedChange]) -> bool:
+    """Whether a list has gained twice as many rows with this write's values as one success adds."""
+    arguments = since_first.arguments
+    texts = list(texts_in([arguments.get(name) for name in retry.echoed]))
+    # The late write may have been counted in with its retry. Only a batch adds more than other successes do.
+    measures = [retry] if any(_batches(arguments)) else [retry, *successes]
+    for change in since_first.changes:
+        if texts and isinstance(change.after, list) and (name := change.field(arguments)) in retry.gained:
+            rows = sum(all(text in row for text in texts) for row in map(Mentions, change.after))
+            if rows >= 2 * min(int(it.growth[name]) for it in measures if name in it.gained):
+                return True
+    return False
 
 
 def shows_at_once(earlier: Sequence[ObservedChange]) -> bool:

@@ -6,8 +6,9 @@ from functools import partial
 
 from gateway.config.cel_inputs import LIMIT
 from gateway.config.conditions import CannotEvaluate
+from gateway.config.config import StdioServer
 from gateway.config.rules import Effect
-from gateway.core.identity import Intent, case_for
+from gateway.core.identity import Intent, case_for, digest
 from gateway.core.outcome import Wording, wording_of
 from gateway.features.probes.rules import (
     ProbeReading,
@@ -17,6 +18,7 @@ from gateway.features.probes.settings import Probe
 from gateway.features.probes.state_rules import says_not_found
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol import messages
+from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.protocol.messages import TOOLS_CALL
 from gateway.telemetry import logs
@@ -63,7 +65,12 @@ async def _ask(gateway: Gateway, session: UpstreamSession, intent: Intent) -> Pr
         raise
     if answer.body.get("error") is not None:
         gateway.sessions.forget(session)
-    return _reading(intent.tool, answer.body)
+    process = digest(session.headers.get(SESSION)).hex()[:16] if is_stdio(session) else None
+    return replace(_reading(intent.tool, answer.body), process=process)
+
+
+def is_stdio(session: UpstreamSession) -> bool:
+    return isinstance(session.upstream.config.server, StdioServer)
 
 
 def _reading(tool: str, response: JsonObject) -> ProbeReading:

@@ -14,8 +14,10 @@ from gateway.features.probes import observation_store, store
 from gateway.features.probes.comparison_rules import Sign
 from gateway.features.probes.rival_rules import Overlap, Target
 from gateway.features.probes.rules import ProbeAnswer
+from gateway.features.probes.state_rules import Mentions, texts_in
 from gateway.ledger import operations
 from gateway.ledger.operations import Payload
+from gateway.protocol.jsonvalue import JsonObject
 from gateway.times import SECOND
 
 _MOST_EVENTS = 50_000
@@ -83,6 +85,13 @@ def during(tx: Transaction, search: Search, *, for_verdict: bool) -> Overlap:
     if others is None:
         return Overlap.SAME
     return max((_overlap(tx, search, it) for it in others), default=Overlap.ELSEWHERE)
+
+
+def any_with(tx: Transaction, search: Search, values: JsonObject) -> bool:
+    """Whether a write since the baseline may have had all these values, and so have added a row that looks alike."""
+    others, texts = _moved_since(tx, search, search.read_at, _OUT_OF_ORDER), list(texts_in(values))
+    given = (Mentions(operations.get_payload(tx, it, Payload.ARGUMENTS) or values) for it in others or ())
+    return others is None or any(all(text in mentions for text in texts) for mentions in given)
 
 
 def not_yet_shown(tx: Transaction, search: Search, lag: int, *, read_may_lag: bool) -> list[Operation] | None:

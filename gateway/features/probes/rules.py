@@ -24,6 +24,8 @@ class ProbeReading:
     """Why there is no answer, in the gateway's words."""
     not_found: bool = False
     """The failure is the tool's error that there is no such record."""
+    process: str | None = None
+    """Names the MCP session of a stdio server, since each has a process, and maybe a state, of its own."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Baseline:
     """The arguments that the read took from the write."""
     unstable: list[str] = field(default_factory=list)
     """The fields that differed between two reads at the same time."""
+    process: str | None = None
     changed: bool = False
     """Some later read has differed from it, and the latest such is `after`."""
     after: Json = None

@@ -35,7 +35,7 @@ _TIME = re.compile(
     r"(\d{4}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:?\d\d)?|\b1[5-9]\d{8}(\d{3}){0,3}(\.\d+)?\b"
 )
 _ID_KEY = re.compile(r"(.*[_-])?(id|uuid|sku)|.*[a-z]I[Dd]")
-_PLAIN_KEY = re.compile(r"[A-Za-z_][A-Za-z_ -]{0,60}")
+_PLAIN_KEY = re.compile(rf"[A-Za-z_][A-Za-z_ -]{{0,60}}|[A-Za-z_]{{3,60}}[A-Za-z]\d|{re.escape(EXISTS)}")
 
 
 def says_not_found(text: str) -> bool:

@@ -20,7 +20,7 @@ from gateway.db.sql import Statement, Transaction
 from gateway.db.tables.operations import operations
 from gateway.features.costs import span_store
 from gateway.features.costs.store import OTHERS, Total
-from gateway.ledger import stops
+from gateway.ledger import duplicates, stops
 from gateway.pipeline.gateway import Gateway
 from gateway.telemetry import export, logs
 from gateway.telemetry.otel import MOST_NAMES, OTHER, Metrics
@@ -55,6 +55,7 @@ class Monitor:
         self._registry = CollectorRegistry()
         self._up = self._in_doubt = False
         self._unknowns: dict[str, Unknowns] = {}
+        self._duplicated: dict[str, int] = {}
         self._spent: dict[str, Counter[str]] = {}
         self._summed_at = float("-inf")
         self._reading, self._rendering = asyncio.Lock(), asyncio.Lock()
@@ -76,6 +77,7 @@ class Monitor:
         )
         gauge("onceward.unknown.operations", "Writes whose outcome is unknown.", lambda: self._by_upstream("count"))
         gauge("onceward.unknown.oldest_age", "The age of the oldest.", lambda: self._by_upstream("oldest_seconds"), "s")
+        gauge("onceward.duplicated.operations", "Writes that took effect twice, until a person looks.", self._doubled)
         gauge("onceward.tokens", "Tokens that runs reported.", self._tokens)
         gauge("onceward.cost.usd", "What the priced model calls cost.", lambda: self._by_model("cost"))
         gauge("onceward.cache.saved.usd", "What caching saved.", lambda: self._by_model("saved"))
@@ -101,6 +103,8 @@ class Monitor:
             async with asyncio.timeout(_READ_TIMEOUT_SECONDS), self._reading:
                 found = await ledger.read(unknowns)
                 self._unknowns, up = dict.fromkeys(self._gateway.upstreams, Unknowns()) | found, True
+                doubled = await ledger.read(duplicates.open_by_upstream)
+                self._duplicated = dict.fromkeys(self._gateway.upstreams, 0) | doubled
                 self._in_doubt = await ledger.read(stops.ledger_doubt) is not None
                 # These sums are costly and anyone may scrape, so they are read less often.
                 if time.monotonic() - self._summed_at >= _REFRESH_SECONDS:
@@ -110,6 +114,9 @@ class Monitor:
 
     def _by_upstream(self, figure: str) -> list[Observation]:
         return [Observation(getattr(row, figure), {"upstream": name}) for name, row in self._unknowns.items()]
+
+    def _doubled(self) -> list[Observation]:
+        return [Observation(count, {"upstream": name}) for name, count in self._duplicated.items()]
 
     def _by_model(self, figure: str) -> list[Observation]:
         return [Observation(float(sums[figure]), {"model": model}) for model, sums in self._spent.items()]
