@@ -61,7 +61,7 @@ class ObservedChange:
     @property
     def gained(self) -> list[str]:
         """The lists that gained items."""
-        return [name for name, move in self.moves.items() if move == _GAINED]
+        return [name for name, move in self.moves.items() if move == _GAINED and name in self.growth]
 
     def ignoring(self, ignore: Sequence[ArgumentPath]) -> "ObservedChange":
         kept = [name for name in self.fields if not is_ignored(name.split("."), ignore)]
@@ -85,13 +85,13 @@ class Difference:
         return {".".join(it.path): {"from": it.before, "to": it.after} for it in self.all[:_MOST_FIELDS]}
 
     def observed(self) -> ObservedChange:
-        given = set(texts_in(self.arguments))
+        given, essential = set(texts_in(self.arguments)), self.essential(self.fields)
         named = [(it.field(self.arguments), it) for it in self.changes[:_MOST_FIELDS]]
         return ObservedChange(
             Sign.CHANGED if self.changes else Sign.PENDING,
             self.fields,
             {name: move for name, it in named if (move := _move(it)) and move[1].casefold() not in given},
-            {name: growth for name, it in named if (growth := it.growth)},
+            {name: growth for name, it in named if name in essential and (growth := it.growth)},
             self._echoed(),
             [len(batch) for batch in _batches(self.arguments) if not self.items_seen(batch)],
             self.unstable + self.clocks,

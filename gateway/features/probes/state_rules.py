@@ -109,8 +109,8 @@ class Change:
     before: Json
     after: Json
     """Of a list, `before` has only the items that went, and `after` only those that came."""
-    record: tuple[Json, ...] = ()
-    """The ids of the list's item that it is in."""
+    record: Json = None
+    """The list's item that it is in, as that was before."""
 
     def field(self, arguments: JsonObject) -> str:
         """The path, without the ids that differ from one write to the next."""
@@ -142,10 +142,10 @@ def _is_number(value: Json) -> bool:
 def changes_between(before: Json, after: Json, ignore: Sequence[ArgumentPath] = ()) -> list[Change]:
     if (before is None) != (after is None):
         return [Change((EXISTS,), before, after)]
-    return list(_changes((), as_fields(before, ignore), as_fields(after, ignore), ()))
+    return list(_changes((), as_fields(before, ignore), as_fields(after, ignore), None))
 
 
-def _changes(path: ArgumentPath, before: Json, after: Json, record: tuple[Json, ...]) -> Iterator[Change]:
+def _changes(path: ArgumentPath, before: Json, after: Json, record: Json) -> Iterator[Change]:
     if jsonvalue.same(before, after):
         return
     if isinstance(before, dict) and isinstance(after, dict):
@@ -158,7 +158,7 @@ def _changes(path: ArgumentPath, before: Json, after: Json, record: tuple[Json, 
         yield Change(path, before, after, record)
     elif len(before) == len(after) and all(map(_is_same_record, before, after)):
         for old, new in zip(before, after, strict=True):
-            yield from _changes(path, old, new, _ids_of(old))
+            yield from _changes(path, old, new, old)
     else:
         yield Change(path, _not_in(before, after), _not_in(after, before), record)
 
