@@ -158,6 +158,7 @@ def object_of(**types):
     return {"type": "object", "properties": {name: {"type": it} for name, it in types.items()}, "required": [*types]}
 
 
+@pytest.mark.external
 @pytest.mark.parametrize(
     ("schema", "result", "structure"),
     [
