@@ -4,7 +4,7 @@ import itertools
 import sys
 from typing import Any
 
-from gateway.cli.terminal import visible
+from gateway.cli.terminal import print_table, visible
 from gateway.config import yaml_text
 from gateway.text import counted
 
@@ -16,6 +16,10 @@ def print_suggestions(report: dict[str, Any]) -> None:
     for upstream, probes in itertools.groupby(report["probes"], lambda probe: probe["upstream"]):
         print(visible(f"What reads have shown of the writes to {upstream}:"), end="\n\n")
         print(*(visible(line) for probe in probes for line in _probe_lines(probe)), sep="\n", end="\n\n")
+    for upstream, pairs in itertools.groupby(report["pairs"], lambda pair: pair["upstream"]):
+        print(visible(f"Your own rules are not changed. To learn probes for those of {upstream}, add:"), end="\n\n")
+        print_table(((pair["tool"], f"learn: {yaml_text.flow(pair['learn'])}") for pair in pairs), indent="  ")
+        print()
     for problem in report["problems"]:
         print(visible(problem), file=sys.stderr)
     drafted = sum(draft["rule"] is not None for draft in report["drafts"])
@@ -28,7 +32,7 @@ def print_suggestions(report: dict[str, Any]) -> None:
     elif additions:
         print(f"Nothing was written. Run this with --write to add {additions}.")
     else:
-        print("There is nothing to add.")
+        print("There is nothing to write.")
     if counts["probe"]:
         print(
             "A probe lets a lost write be sent again after absent_after. Raise it for a server that can commit later."

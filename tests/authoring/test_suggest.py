@@ -36,7 +36,7 @@ async def test_drafts_are_shown_and_written_only_when_asked(config):
     assert effects() == {"get_order": "read", "send_invoice": "once"}
     written = FILE.read_text()
     assert written.startswith(before)
-    assert "nothing to add" in (await onceward("policy", "suggest", "--write")).stdout
+    assert "nothing to write" in (await onceward("policy", "suggest", "--write")).stdout
     assert FILE.read_text() == written
 
 
@@ -46,6 +46,14 @@ async def test_rules_of_patterns_and_policy_files_are_left_as_they_are(config, w
     report = json.loads((await onceward("policy", "suggest", "--write", "--json")).stdout)
     assert report["written"] == ["onceward.yaml"]
     assert effects() == {"get_order": "deny", "send_invoice": "once"}
+
+
+async def test_a_read_is_only_offered_for_a_rule_that_a_person_wrote(config, tools):
+    tools.append({"name": "list_invoices"})
+    config("    tools: {send_invoice: once, get_order: read, list_invoices: read}\n")
+    before = FILE.read_text()
+    assert "send_invoice  learn: {tool: list_invoices}" in (await onceward("policy", "suggest", "--write")).stdout
+    assert FILE.read_text() == before
 
 
 async def test_no_tool_is_let_through_where_the_default_denies_it(config):

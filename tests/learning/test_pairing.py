@@ -53,6 +53,7 @@ OTHERS = ("get_customer(customer_id)", "get_product(product_id)", "search_help(q
         ("send_sms(to, body)", ["list_messages(recipient)"], "list_messages(recipient=to)"),
         ("transfer(from_account, to_account)", ["get_balance(account_id)"], "get_balance(account_id=from_account)"),
         ("transfer(source, target)", ["get_account(account_id)"], "get_account(account_id=source)"),
+        ("post_review(isbn, stars)", ["get_reviews(book)"], "get_reviews(book=isbn)"),
         ("restock(sku, quantity)", [], "get_product(product_id=sku)"),
     ],
 )

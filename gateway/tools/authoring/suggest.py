@@ -4,14 +4,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gateway.config.config import Config
-from gateway.config.rules import Effect
+from gateway.config.load import PRESET
+from gateway.config.rules import Effect, Rule
 from gateway.db.database import BadLedger, LedgerUnavailable
 from gateway.features.probes.comparison_rules import summarize
+from gateway.features.probes.state_rules import EXISTS
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.tools.authoring.config_saving import save_config
 from gateway.tools.authoring.drafting.draft import rule_line
 from gateway.tools.authoring.learning.evidence import ToolName, read_evidence
 from gateway.tools.authoring.learning.judging import Evidence, judge
+from gateway.tools.authoring.learning.pairing import learn_setting, pair_reads, reads_among
 from gateway.tools.authoring.learning.promotion import promote
 from gateway.tools.authoring.suggestions import drafts_for, rule_lines
 from gateway.tools.authoring.tool_listing import Tools, list_tools_of
@@ -25,6 +28,8 @@ class Report:
 
     drafts: list[JsonObject] = field(default_factory=list)
     probes: list[JsonObject] = field(default_factory=list)
+    pairs: list[JsonObject] = field(default_factory=list)
+    """A `learn` for each `once` rule that has no probe. It is never written, since the rule may be a person's."""
     problems: list[str] = field(default_factory=list)
     written: list[str] = field(default_factory=list)
 
@@ -65,6 +70,13 @@ class Suggester:
         # New rules go beside their upstream, since other configurations may use the same policy file.
         lines = rule_lines({tool: draft for tool, draft in drafts.items() if draft})
         self._opened(self._path).add(("upstreams", upstream, "tools"), lines)
+        policy = self._config.upstreams[upstream].policy
+        unprobed = [tool for tool in tools if _lacks_a_probe(policy.rule_for(tool))]
+        self.report.pairs += (
+            {"upstream": upstream, "tool": tool, "learn": learn_setting(reads)}
+            for tool, reads in pair_reads(tools, unprobed, reads_among(tools, drafts, policy)).items()
+            if reads
+        )
 
     def _judge_probes(self, listed: dict[str, Tools]) -> None:
         rules = {
@@ -86,7 +98,8 @@ class Suggester:
         """The first of a tool's reads that is good enough becomes its probe."""
         upstream, tool = name
         entry: JsonObject = {"upstream": upstream, "tool": tool, "reads": [], "verify": None, "not_written": None}
-        for evidence in candidates:
+        # Where ids count up, a record of another kind can appear under the write's id by chance.
+        for evidence in sorted(candidates, key=lambda it: EXISTS in it.summary.changed):
             probe = evidence.summary.probe
             server = probe.upstream or upstream
             read = listed.get(server, {}).get(probe.tool, [None])[0]
@@ -103,3 +116,9 @@ class Suggester:
     def _is_read(self, upstream: str, tool: str) -> bool:
         server = self._config.upstreams.get(upstream)
         return server is not None and any(it.effect is Effect.READ for it in server.policy.rule_for(tool).variants)
+
+
+def _lacks_a_probe(rule: Rule) -> bool:
+    is_own = rule.origin is not None and not rule.origin.startswith(PRESET)
+    is_settled = rule.verify or rule.learn or (rule.forward_key and rule.forward_key.within)
+    return is_own and rule.effect is Effect.ONCE and not (is_settled or rule.cases)

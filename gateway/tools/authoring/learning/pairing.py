@@ -54,7 +54,7 @@ _CONTENT = _vocabulary(
     "limit page offset cursor sort format fields filter idempotency token request currency"
 )
 """Arguments that say what to write or how to list, and not which record."""
-_ROLES = _vocabulary("from to source destination target sender recipient payer payee")
+_ROLES = _vocabulary("from to source src destination dest dst target sender recipient payer payee")
 _HOLDERS = _vocabulary("account wallet")
 _SYNONYMS = {"to": "recipient", "sku": "product id"}
 _KINDRED = (
@@ -154,20 +154,26 @@ def with_probes(
 ) -> dict[str, Draft | None]:
     """Gives `learn` to each drafted `once` rule whose write has a read to pair with."""
 
-    def is_read(name: str) -> bool:
-        draft, rule = drafts.get(name), policy.rule_for(name)
-        return draft.effect is Effect.READ if draft else rule.effect is Effect.READ and rule.origin is not None
-
     writes = [
         name for name, draft in drafts.items() if draft and draft.effect is Effect.ONCE and "cases" not in draft.fields
     ]
-    paired = pair_reads(tools, writes, list(filter(is_read, tools)))
+    paired = pair_reads(tools, writes, reads_among(tools, drafts, policy))
     return {
         name: replace(draft, fields=draft.fields | {"learn": learn_setting(paired[name])})
         if draft and paired.get(name)
         else draft
         for name, draft in drafts.items()
     }
+
+
+def reads_among(tools: Iterable[str], drafts: Mapping[str, Draft | None], policy: Policy) -> list[str]:
+    """The tools that a rule or a draft calls reads."""
+
+    def is_read(name: str) -> bool:
+        draft, rule = drafts.get(name), policy.rule_for(name)
+        return draft.effect is Effect.READ if draft else rule.effect is Effect.READ and rule.origin is not None
+
+    return list(filter(is_read, tools))
 
 
 def learn_setting(reads: Sequence[PairedRead]) -> Json:
@@ -255,12 +261,20 @@ def _fit(wanted: _Argument, read: _Tool, given: _Argument, write: _Tool, things:
     if (role := given.words - _IDENTIFIERS) and role <= _ROLES:
         return int(bool(theirs & (given.described | _HOLDERS)))
     if wanted.thing and given.thing:
-        return 4 if theirs == given.thing else 3 if theirs < given.thing else 0
+        return (
+            4 if theirs == given.thing else 3 if theirs < given.thing else int(_may_be_one(wanted, read, given, write))
+        )
     ours = given.thing or given.described & things or write.nouns & things or write.described & things
     if theirs & ours:
         return 2 + (wanted.words == given.words)
     # Nothing says whose id it is, as in void(id).
     return int(not ours and all(kinds))
+
+
+def _may_be_one(wanted: _Argument, read: _Tool, given: _Argument, write: _Tool) -> bool:
+    """A listing of just what the write makes may call its key by another name: get_reviews(book), post_review(isbn)."""
+    lists_its_object = read.is_listing and read.nouns & write.object and not wanted.thing & read.nouns
+    return bool(wanted.required and lists_its_object and given.words & (_IDENTIFIERS | _ADDRESSES))
 
 
 def _kind(schema: JsonObject) -> str:
