@@ -3,10 +3,11 @@
 A pair is only a guess, and is written as `learn`, which settles nothing. A wrong one costs a few reads.
 """
 
+import heapq
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from gateway.config.config import Policy
 from gateway.config.rules import Effect
@@ -15,6 +16,8 @@ from gateway.tools.authoring.drafting.draft import Draft
 from gateway.tools.authoring.drafting.vocabulary import words_of
 
 MOST_READS = 3
+_MOST_TRIED = 40
+"""On a large server, only the reads that have most words in common with a write are tried."""
 
 _Words = frozenset[str]
 _ENDING = re.compile(r"(?<=...)(?:ments?|ings?|(?:ic)?ations?|ions?|als?|ies|ed|es|(?<!s)s|e|y)$")
@@ -24,6 +27,7 @@ _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _PLAIN_TOOL = re.compile(r"[\w./:-]{1,200}", re.ASCII)
 
 
+@lru_cache(4096)
 def _stem(word: str) -> str:
     """The same for a verb and the things that it makes: ship and shipments, book and booking."""
     stem = re.sub(r"(.)\1$", r"\1", _ENDING.sub("", word))
@@ -84,7 +88,7 @@ class PairedRead:
         return {"tool": self.tool} | ({"args": list(self.args) if same else self.args} if self.args else {})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Argument:
     name: str
     source: str
@@ -104,7 +108,7 @@ class _Argument:
     def described(self) -> _Words:
         return frozenset(_stems(self.schema.get("description")))
 
-    @property
+    @cached_property
     def is_content(self) -> bool:
         return bool(self.thing & _CONTENT) and not self.words & _IDENTIFIERS
 
@@ -119,6 +123,7 @@ class _Tool:
         self.is_listing = bool(_LISTING.search(self.name))
         self.schema = as_object(listed.get("inputSchema"))
         self.arguments = list(_arguments(self.schema, "args", required=True))
+        self.topic = self.nouns.union(*(it.thing for it in self.arguments if it.required))
 
     @cached_property
     def supplied(self) -> list[_Argument]:
@@ -200,6 +205,10 @@ def _shared_prefix(names: Iterable[str]) -> int:
 def _best_reads(write: _Tool, reads: list[_Tool], things: _Words) -> list[PairedRead]:
     if any(argument.name.lower() in _PROGRAMS for argument in write.arguments):
         return []
+    if len(reads) > _MOST_TRIED:
+        reads = heapq.nlargest(
+            _MOST_TRIED, reads, key=lambda read: len(read.topic & write.topic) / (len(read.topic) + 1)
+        )
     filled = {read: found for read in reads if (found := _fill(read, write, things)) is not None}
     # A listing of every order adds nothing to a read of the one order.
     narrow = frozenset(word for read, found in filled.items() if found for word in read.nouns)
