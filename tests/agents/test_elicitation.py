@@ -8,7 +8,7 @@ ORDER = {"order": "1042", "dollars": 40}
 
 
 class Person:
-    """Ticks the form's box or declines it, in the order given."""
+    """Sends each form back with its box ticked or not, in the order given."""
 
     def __init__(self, *choices):
         self.questions = []
@@ -16,9 +16,7 @@ class Person:
 
     def __call__(self, question, schema):
         self.questions.append(question)
-        if self._choices.pop(0) == "no":
-            return {"action": "decline"}
-        return {"action": "accept", "content": dict.fromkeys(schema["required"], True)}
+        return {"action": "accept", "content": dict.fromkeys(schema["required"], self._choices.pop(0) == "yes")}
 
 
 @pytest.fixture

@@ -219,7 +219,7 @@ async def test_joins_are_no_loop(agent, upstream):
     assert {fate(answer) for answer in [*await burst, await agent.call("pay", run="r")]} == {"ok"}
 
 
-@pytest.mark.parametrize(("outcome", "verdict"), [("applied", "already_applied"), ("not_applied", "executed")])
+@pytest.mark.parametrize(("outcome", "verdict"), [("applied", "replayed"), ("not_applied", "executed")])
 async def test_loop_does_not_withhold_what_an_operator_has_settled(agent, upstream, outcome, verdict):
     upstream.next("pay", lose_reply)
     assert await fates(agent, ["pay"] * 6) == LOOPED

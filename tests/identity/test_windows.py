@@ -7,7 +7,7 @@ import pytest
 
 from gateway.protocol.headers import WINDOW
 from tests.support.client import HEADERS, until
-from tests.support.faults import query
+from tests.support.faults import locked, query
 from tests.support.rejections import session_not_found
 from tests.support.upstream import Gate, lose_reply, saying
 
@@ -101,6 +101,14 @@ async def test_session_keeps_its_run_across_a_restart(agent, gateways):
     await agent.stop()
     one.agent = await gateways.start()
     assert await one.run() == before
+
+
+async def test_window_that_opens_while_the_ledger_is_locked_can_read(agent, gateways, monkeypatch):
+    monkeypatch.setattr("gateway.features.windows.actions._WAIT_SECONDS", 0.01)
+    async with locked(gateways.ledger_url):
+        opened = await window(agent)
+        assert (await opened.call("look")).text == "done 1"
+    assert (await opened.call("pay")).verdict == "executed"
 
 
 async def test_reworded_retry_is_held_for_a_client_with_a_session_for_each_call(agent, upstream):
