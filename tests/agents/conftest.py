@@ -6,6 +6,7 @@ from tests.agents.clients import ClaudeCode, Codex
 from tests.agents.home import Home
 from tests.agents.workshop import Workshop
 from tests.support.asgi import serving
+from tests.support.commands import onceward
 
 
 @pytest.fixture
@@ -33,8 +34,9 @@ def client(request, home, workshop):
 @pytest.fixture
 async def gateway(home, workshop, gateways, client):
     """A gateway in front of the workshop, with only what `init` writes. The client's config names it."""
-    await home.run("onceward", "init", workshop.url, "--name", "shop")
-    arguments = ["-c", str(home.project / "onceward.yaml"), "--listen", "127.0.0.1:0"]
-    gateway = await gateways.spawn(arguments=arguments, folder=home.project)
+    file = home.project / "onceward.yaml"
+    assert (await onceward("init", workshop.url, "--name", "shop", "-o", file)).exit_code == 0
+    file.write_text(file.read_text().replace("127.0.0.1:8484", "127.0.0.1:0"))
+    gateway = await gateways.start(file=file)
     client.add_server(f"{gateway.url}/mcp")
     return gateway
