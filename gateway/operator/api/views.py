@@ -15,7 +15,7 @@ from gateway.features.costs import span_store
 from gateway.features.plans import store as plan_store
 from gateway.features.plans.settings import Plan
 from gateway.features.probes import store as probe_store
-from gateway.ledger import details, runs, timelines
+from gateway.ledger import details, duplicates, runs, timelines
 from gateway.ledger.queries import StoredOperation
 from gateway.ledger.runs import CallRecord, Run, Spent
 from gateway.ledger.timelines import OperationEvent, RunEvent
@@ -69,6 +69,7 @@ def operation_in_full(
     return operation_in_brief(StoredOperation(operation, runs.get(tx, operation.run).name)) | {
         **(_contents(tx, operation, config, reader) if is_open else dict.fromkeys(_OPERATION_CONTENTS)),
         "drift": probe_store.has_drifted(operation, looks),
+        "duplicate_of": duplicates.twin_of(tx, operation),
         "looks": [record.probe_json(look) for look in looks],
         "approvals": [record.approval_json(request) for request in approval_store.rounds(tx, operation)],
         "duplicates": timeline.duplicates,
