@@ -1,5 +1,6 @@
 """The shared gateway's process, which gateways.py starts with a configuration file and a listening socket."""
 
+import contextlib
 import gc
 import os
 import socket
@@ -25,7 +26,8 @@ def main() -> None:
     # Some clients end a server by killing all of its descendants, and other clients still need this one.
     if os.fork():
         os._exit(0)
-    _log_to_file()
+    with contextlib.suppress(OSError):
+        _log_to_file()
     # Clients are waiting, and imports make next to no garbage.
     gc.disable()
     from gateway.connect import shared_gateway

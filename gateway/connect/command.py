@@ -1,6 +1,5 @@
 """Runs `onceward connect`. Its usual command line is read here, since importing typer would triple its start."""
 
-import argparse
 import os
 import signal
 import sys
@@ -15,20 +14,25 @@ _WRONG_CALL = 2
 
 
 def run_quickly(arguments: list[str]) -> int | None:
-    """Returns the exit status. None for --help or a mistake, which cli/connect.py answers."""
+    """Returns the exit status. None for --help, a mistake or another spelling, which cli/connect.py takes."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument("name", nargs="?")
-    parser.add_argument("-c", "--config", type=Path)
-    for option in ("--url-from", "--bearer-from"):
-        parser.add_argument(option)
-    for option in ("--env", "--header-from"):
-        parser.add_argument(option, action="append", default=[])
-    try:
-        options, unknown = parser.parse_known_args(arguments[:end])
-    except argparse.ArgumentError:
+    given: dict[str, list[str]] = {
+        option: [] for option in ("--config", "--env", "--url-from", "--bearer-from", "--header-from")
+    }
+    names, words = [], iter(arguments[:end])
+    for word in words:
+        option = "--config" if word == "-c" else word
+        if option in given and (value := next(words, None)) is not None:
+            given[option].append(value)
+        else:
+            names.append(word)
+    if len(names) != 1 or names[0].startswith("-"):
         return None
-    return None if unknown or options.name is None else run(command=arguments[end + 1 :], **vars(options))
+    config, url_from, bearer_from = (
+        [None, *given[option]][-1] for option in ("--config", "--url-from", "--bearer-from")
+    )
+    file = Path(config) if config else None
+    return run(names[0], arguments[end + 1 :], file, given["--env"], url_from, bearer_from, given["--header-from"])
 
 
 def run(

@@ -6,12 +6,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gateway.config.build import Overrides
-from gateway.config.config import Config, HttpServer, StdioServer
+from gateway.config.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, Config, HttpServer, StdioServer
 from gateway.config.document import Document, read_document
 from gateway.config.fields import Address
 from gateway.config.load import load_document
 from gateway.protocol.jsonvalue import JsonObject, as_object
 
+TOKEN_VARIABLE = "ONCEWARD_TOKEN"
+"""Where an entry gives its agent's token, if the configuration has agents."""
+
+_GATEWAYS_SECRETS = (TOKEN_VARIABLE, OPERATOR_TOKEN_VARIABLE, LEDGER_KEY_VARIABLE)
 _REACHING = ("url", "headers", "oauth", "sign_in", "ca", "command", "env", "cwd")
 """The fields of an upstream whose variables are each client's own."""
 _ANY_FREE_PORT = Overrides(Address("127.0.0.1", 0))
@@ -75,14 +79,14 @@ class ConfigurationFile:
             document.complain(location, "it is from_client, so the entry must give -- COMMAND or --url-from")
             section = {"command": ["-"]}
         document.data = {"ledger": "sqlite:///-", "upstreams": {entry.upstream: section}}
-        environment = {name: value for name, value in entry.environment.items() if not name.startswith("ONCEWARD_")}
+        environment = {name: value for name, value in entry.environment.items() if name not in _GATEWAYS_SECRETS}
         server = load_document(document, self.path.parent, None, environment).upstreams[entry.upstream].server
         if isinstance(server, HttpServer):
             return server
         return replace(
             server,
             command=tuple(entry.command) or server.command,
-            env={**entry.environment, **server.env},
+            env={**environment, **server.env},
             cwd=server.cwd if section.get("cwd") else Path(entry.folder),
         )
 

@@ -4,12 +4,10 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from mcp_types import PROTOCOL_VERSION_META_KEY
-
 from gateway.auth.authentication import Denied
 from gateway.config.config import HttpServer
 from gateway.config.document import BadConfig
-from gateway.connect.entries import Entry
+from gateway.connect.entries import TOKEN_VARIABLE, Entry
 from gateway.connect.link import LinkClient, OnMessage
 from gateway.connect.places import Place, Places
 from gateway.pipeline.gateway import Gateway
@@ -17,11 +15,10 @@ from gateway.pipeline.handle import handle
 from gateway.pipeline.request import HungUp, Request
 from gateway.protocol import headers as http
 from gateway.protocol import jsonvalue, messages
+from gateway.protocol.constants import PROTOCOL_VERSION_META_KEY
 from gateway.protocol.jsonvalue import Json, as_object
 from gateway.protocol.messages import NO_MESSAGE, Message, Rejected
 from gateway.upstreams.upstream import Upstream
-
-TOKEN_VARIABLE = "ONCEWARD_TOKEN"
 
 _HEADERS = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 30.0

@@ -22,6 +22,8 @@ from gateway.connect import frames
 
 FILE_NAME = "onceward.yaml"
 LOG_NAME = "gateway.log"
+SOCKETS_IN = Path("/tmp")
+"""Whatever the environment says, since clients strip it and a socket's path must be short."""
 _TRIES = 3
 
 
@@ -143,8 +145,7 @@ def socket_path(file: Path) -> Path:
 
 
 def _folder() -> Path:
-    """Under /tmp whatever the environment says, since clients strip it and a socket's path must be short."""
-    folder = Path(f"/tmp/onceward-{os.getuid()}")
+    folder = SOCKETS_IN / f"onceward-{os.getuid()}"
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
         found = folder.lstat()
@@ -195,8 +196,10 @@ def _connect_or_start(file: Path) -> socket.socket:
 def _spawn(file: Path, listener: socket.socket) -> None:
     import subprocess
 
-    # An entry's PYTHONPATH and the like are meant for its server.
-    environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONHOME", "PYTHONOPTIMIZE")}
+    # An entry's PYTHONPATH and the like are meant for its server. PYTHONUSERBASE may be where this is installed.
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith("PYTHON") or name == "PYTHONUSERBASE"
+    }
     subprocess.run(
         [sys.executable, "-P", "-m", "gateway.connect", str(real_path(file)), str(listener.fileno())],
         stdin=subprocess.DEVNULL,

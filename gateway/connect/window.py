@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from mcp_types import INVALID_REQUEST
-
 from gateway.config.config import StdioServer
 from gateway.connect import frames
 from gateway.connect.exchange import Exchange
 from gateway.connect.link import Link, LinkClient
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol import jsonvalue, messages
+from gateway.protocol.constants import INVALID_REQUEST
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.protocol.messages import Message, Rejected
 from gateway.telemetry import logs

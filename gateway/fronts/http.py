@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, cast
 
 import h11
-from mcp_types import INVALID_REQUEST
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -19,6 +18,7 @@ from gateway.pipeline.handle import handle
 from gateway.pipeline.request import JSON, Body, Client, HungUp, Request
 from gateway.protocol import headers as http
 from gateway.protocol import jsonvalue, messages
+from gateway.protocol.constants import INVALID_REQUEST
 from gateway.protocol.headers import RawHeaders
 from gateway.protocol.messages import NO_MESSAGE, Rejected
 from gateway.telemetry import logs

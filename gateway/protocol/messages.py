@@ -7,18 +7,18 @@ from collections.abc import AsyncIterator, Iterator
 from itertools import islice
 from types import NoneType
 
-from mcp_types import (
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway import slices
+from gateway.protocol import jsonvalue, large
+from gateway.protocol.constants import (
     CLIENT_CAPABILITIES_META_KEY,
     INVALID_PARAMS,
     INVALID_REQUEST,
     PARSE_ERROR,
     PROTOCOL_VERSION_META_KEY,
 )
-from msgspec import Struct
-from msgspec.structs import replace
-
-from gateway import slices
-from gateway.protocol import jsonvalue, large
 from gateway.protocol.jsonvalue import (
     BadJson,
     Json,

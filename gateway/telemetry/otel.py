@@ -5,7 +5,6 @@ import random
 import time
 from collections.abc import Callable, Iterable, Mapping
 
-from mcp_types import PROTOCOL_VERSION_META_KEY
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.metrics import Meter, NoOpMeter
@@ -13,6 +12,7 @@ from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, StatusC
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from gateway.protocol import jsonvalue, messages
+from gateway.protocol.constants import PROTOCOL_VERSION_META_KEY
 from gateway.protocol.headers import SESSION, VERSION
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.protocol.messages import TOOLS_CALL, Message

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 
 BOOK, ERAS = sys.argv[1], sys.argv[2]
@@ -21,14 +22,18 @@ def note(**entry):
         print(json.dumps(entry | {"folder": os.getcwd(), "pid": os.getpid(), "key": os.getenv("API_KEY")}), file=file)
 
 
+def release(*_):
+    while held:
+        answer(held.pop(), "released")
+
+
 def call(request, tool, arguments):
     note(tool=tool, id=request["id"])
     match tool:
-        case "hold" | "get_slowly":
+        case _ if tool.startswith(("hold", "get_slowly")):
             held.append(request)
         case "get_released":
-            while held:
-                answer(held.pop(), "released")
+            release()
             answer(request, "ok")
         case "crash":
             os._exit(3)
@@ -53,6 +58,7 @@ def call(request, tool, arguments):
             answer(request, arguments)
 
 
+signal.signal(signal.SIGUSR1, release)
 note(tool="(start)")
 for line in sys.stdin:
     message = json.loads(line)

@@ -1,8 +1,11 @@
 """Which windows' calls are the same write, and where that write's probes and undo run."""
 
+import os
+
 import httpx
 import pytest
 
+from gateway.connect import gateways as shared
 from gateway.connect.places import sort_variables
 from tests.support.client import Client, until
 from tests.support.stdio import write_config
@@ -176,3 +179,26 @@ async def test_port_gives_other_users_nothing(desk):
     assert status.url.startswith("http://127.0.0.1:")
     assert ([it.is_success for it in answers], with_token.status_code) == ([False] * 5, 404)
     assert ("sign-in" in console.headers["location"], desk.calls("(start)")) == (True, [])
+
+
+async def test_configuration_with_agents_needs_a_token_which_the_server_does_not_get(desk):
+    desk.write(principals={"ann": {"token": "ann-token"}})
+    await desk.serve()
+    assert "ONCEWARD_TOKEN" in (await (await desk.start()).initialize())["error"]["message"]
+    window = await desk.open(env={"ONCEWARD_TOKEN": "ann-token"})
+    assert "ONCEWARD_TOKEN" not in value(await window.call("get_environment"))["env"]
+
+
+@pytest.mark.parametrize("fault", ["open to others", "another user's", "a link"])
+def test_folder_of_the_sockets_must_be_the_users_alone(tmp_path, monkeypatch, fault):
+    monkeypatch.setattr(shared, "SOCKETS_IN", tmp_path)
+    if fault == "another user's":
+        monkeypatch.setattr(os, "getuid", lambda: os.geteuid() + 1)
+    folder = tmp_path / f"onceward-{os.getuid()}"
+    if fault == "a link":
+        folder.symlink_to(tmp_path)
+    else:
+        folder.mkdir()
+        folder.chmod(0o755 if fault == "open to others" else 0o700)
+    with pytest.raises(shared.NoGateway, match="no other user can enter"):
+        shared.start(tmp_path / "onceward.yaml")

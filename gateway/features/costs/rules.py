@@ -5,11 +5,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
 from gateway.core.identity import as_named
-from gateway.features.costs.otlp import ExportedSpan
 from gateway.features.costs.settings import Prices, Usage
 from gateway.protocol.messages import checked_name
+
+if TYPE_CHECKING:
+    # It imports protobuf, which a gateway that is sent no spans does without.
+    from gateway.features.costs.otlp import ExportedSpan
 
 DEEPEST = 32
 ROOT = ""
@@ -107,7 +111,7 @@ _TRACE_ID, _SPAN_ID = re.compile("(?!0{32})[0-9a-f]{32}"), re.compile("(?!0{16})
 _LATEST = 2**63 - 1
 
 
-def spans_with_usage(batch: Sequence[ExportedSpan], prices: Prices) -> tuple[list[UsageSpan], Counter[str]]:
+def spans_with_usage(batch: Sequence["ExportedSpan"], prices: Prices) -> tuple[list[UsageSpan], Counter[str]]:
     """The spans that report usage, parts ahead of their sums, and how many were rejected for each cause."""
     traces: dict[str, dict[str, ExportedSpan]] = {}
     for exported in batch:
@@ -128,7 +132,7 @@ def spans_with_usage(batch: Sequence[ExportedSpan], prices: Prices) -> tuple[lis
 
 
 def _read(
-    exported: ExportedSpan, line: tuple[str, ...], by_id: Mapping[str, ExportedSpan], prices: Prices
+    exported: "ExportedSpan", line: tuple[str, ...], by_id: Mapping[str, "ExportedSpan"], prices: Prices
 ) -> UsageSpan:
     if not (_TRACE_ID.fullmatch(exported.trace) and _SPAN_ID.fullmatch(exported.id)):
         raise ValueError("a trace id must be 16 bytes and a span id 8, not all zero, and in JSON written in hex")

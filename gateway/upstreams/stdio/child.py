@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, cast
 
-from gateway.config import credentials
+from gateway.config import credentials, network
 from gateway.config.config import StdioServer
 from gateway.protocol.jsonvalue import Json
 from gateway.telemetry import logs
@@ -21,7 +21,9 @@ from gateway.upstreams.stdio.reaper import signal_group
 from gateway.upstreams.stdio.reaper_process import REAPER
 from gateway.upstreams.transport import NotSent
 
-INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
+INHERITED: tuple[str, ...] = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
+# In a company's network, `npx` needs the proxy and the CA.
+INHERITED += network.VARIABLES
 
 SEE_THE_LOG = " (the gateway's log has its stderr)"
 
@@ -45,10 +47,15 @@ class OnBehalf:
     """What the gateway answers to roots/list in its own MCP sessions."""
 
 
+def _inherited() -> dict[str, str]:
+    """A proxy's login stays the gateway's secret."""
+    found = {name: os.environ[name] for name in INHERITED if name in os.environ}
+    return {name: value for name, value in found.items() if name not in network.VARIABLES or "@" not in value}
+
+
 def _start(server: StdioServer, behalf: OnBehalf | None) -> subprocess.Popen[bytes]:
     if not server.command:
-        raise NotSent("it is from_client, so only a client's `onceward connect` can start it")
-    inherited = {} if behalf else {name: os.environ[name] for name in INHERITED if name in os.environ}
+        raise NotSent("it is from_client, and no client has it open")
     try:
         REAPER.ensure_running()
         process = subprocess.Popen(
@@ -57,7 +64,7 @@ def _start(server: StdioServer, behalf: OnBehalf | None) -> subprocess.Popen[byt
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             cwd=server.cwd,
-            env=inherited | dict(server.env),
+            env=({} if behalf else _inherited()) | dict(server.env),
             umask=behalf.umask if behalf else -1,
             bufsize=0,
             # Its own process group holds whatever it starts, and does not get the terminal's Ctrl-C in mid-write.
@@ -146,6 +153,9 @@ class Child:
         try:
             # Its stdout closing is the usual sign, but a process that it started may hold that open.
             while self.alive:
+                with contextlib.suppress(OSError):
+                    # The reaper may have been killed.
+                    REAPER.ensure_running()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_SECONDS):
                         await self._ending.wait()

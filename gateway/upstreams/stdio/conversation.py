@@ -11,9 +11,8 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
-from mcp_types import INTERNAL_ERROR
-
 from gateway.protocol import jsonvalue, messages
+from gateway.protocol.constants import INTERNAL_ERROR
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.protocol.messages import Received
 from gateway.telemetry import logs

@@ -4,9 +4,8 @@ import asyncio
 import secrets
 import time
 
-from mcp_types import METHOD_NOT_FOUND
-
 from gateway.protocol import jsonvalue, messages
+from gateway.protocol.constants import METHOD_NOT_FOUND
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.protocol.messages import Received

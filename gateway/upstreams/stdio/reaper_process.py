@@ -51,7 +51,7 @@ class Reaper:
 
     def _send(self, line: bytes) -> None:
         if self._process and self._process.stdin and not self._process.stdin.closed:
-            # A reaper that has died is replaced, and told everything, before the next child starts.
+            # A reaper that has died is soon replaced, and told everything.
             with contextlib.suppress(BrokenPipeError):
                 self._process.stdin.write(line)
 

@@ -7,11 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from mcp_types import INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
-
 from gateway import slices
 from gateway.config.config import StdioServer, UpstreamConfig
 from gateway.protocol import jsonvalue
+from gateway.protocol.constants import INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.protocol.scanning import Scan

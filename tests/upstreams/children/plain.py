@@ -60,6 +60,11 @@ def call(request, tool, arguments):
         case "ask":
             asking.append(request)
             return say(id="question", method="elicitation/create", params={"message": "Sure?"})
+        case "sloppy":
+            line = (
+                b'\xef\xbb\xbf{"jsonrpc":"2.0","id":"%d","result":{"content":[{"type":"text","text":"caf\xe9"}]}}\r\n'
+            )
+            return os.write(1, line % request["id"])
         case "entrench":
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             return answer(request, f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}")
