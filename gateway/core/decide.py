@@ -34,7 +34,7 @@ from gateway.config.rules import Effect, OnRepeat, OnUnknown
 from gateway.core.identity import Call, Identity, IdentityKind, Leg
 from gateway.core.operation import Operation, State, Verification
 from gateway.core.refusals import Cause, Refusal
-from gateway.protocol.headers import Use
+from gateway.protocol.headers import ENVIRONMENT, Use
 from gateway.times import DAY, MINUTE
 
 MISSED_ANSWER_WAITS = DAY
@@ -328,6 +328,8 @@ def _stored_outcome(call: Call, found: Match, now: int) -> Decision:
 def _header_conflict(call: Call, earlier: Operation) -> Decision | None:
     """The refusal names no operation, since that may be another account's."""
     names = call.intent.headers.differing(earlier.headers, Use.ACCOUNT, Use.UNKNOWN)
+    if names == [ENVIRONMENT]:
+        return refuse(Cause.ENVIRONMENT_CONFLICT)
     return refuse(Cause.HEADER_CONFLICT, detail=", ".join(names)[:200]) if names else None
 
 

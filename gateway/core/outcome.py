@@ -9,7 +9,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 
-from mcp_types import (
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.config.conditions import CannotEvaluate, Expression
+from gateway.config.config import Policy
+from gateway.config.rules import Effect, OnRepeat, Rule
+from gateway.core import errors, identity
+from gateway.core.identity import Call, Intent
+from gateway.core.operation import ErrorKind, Operation, State
+from gateway.protocol import messages
+from gateway.protocol.constants import (
     CONNECTION_CLOSED,
     HEADER_MISMATCH,
     INTERNAL_ERROR,
@@ -21,16 +31,6 @@ from mcp_types import (
     UNSUPPORTED_PROTOCOL_VERSION,
     URL_ELICITATION_REQUIRED,
 )
-from msgspec import Struct
-from msgspec.structs import replace
-
-from gateway.config.conditions import CannotEvaluate, Expression
-from gateway.config.config import Policy
-from gateway.config.rules import Effect, OnRepeat, Rule
-from gateway.core import errors, identity
-from gateway.core.identity import Call, Intent
-from gateway.core.operation import ErrorKind, Operation, State
-from gateway.protocol import messages
 from gateway.protocol.headers import CallerHeaders, Use
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.protocol.messages import Received

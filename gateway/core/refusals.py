@@ -276,6 +276,14 @@ class Cause(Enum):
         f"cannot tell whether this is its retry. {_UNSENT} Report this. An operator must list the header under the "
         "upstream's `account_headers` if it picks an account, or under `ignore_headers` if it changes with each try.",
     )
+    ENVIRONMENT_CONFLICT = (
+        "key_conflict",
+        _OPERATOR,
+        "An earlier call could be this same one, but its server was started with other environment variables, so the "
+        f"gateway cannot tell whether this is its retry. {_UNSENT} Report this. If a variable picks the account, the "
+        "client's entry must name it with `--env`. If none does, an operator must list x-onceward-environment under "
+        "the upstream's `ignore_headers`.",
+    )
     AMBIGUOUS_HEADER = (
         "denied",
         _NEVER,

@@ -14,7 +14,6 @@ from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from mcp_types import CLIENT_CAPABILITIES_META_KEY
 from msgspec.structs import replace
 
 from gateway.auth.authentication import Authenticator
@@ -35,6 +34,7 @@ from gateway.ledger.replicas import Replica
 from gateway.ledger.runs import CallRecord, Run, Spent, Stop
 from gateway.pipeline.request import Client, Request
 from gateway.protocol import jsonvalue
+from gateway.protocol.constants import CLIENT_CAPABILITIES_META_KEY
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.telemetry import logs

@@ -3,7 +3,6 @@
 import dataclasses
 from functools import partial
 
-from mcp_types import INVALID_REQUEST
 from msgspec.structs import replace
 
 from gateway.catalog import cache
@@ -29,6 +28,7 @@ from gateway.pipeline.relay import relay, relay_listing
 from gateway.pipeline.request import Client, HungUp, Request, parse_call, with_key_and_step
 from gateway.pipeline.task_requests import about_task
 from gateway.protocol import messages
+from gateway.protocol.constants import INVALID_REQUEST
 from gateway.protocol.headers import SESSION
 from gateway.protocol.messages import Rejected
 from gateway.telemetry import logs
