@@ -5,7 +5,6 @@ import contextlib
 import re
 from collections.abc import Callable
 
-from mcp_types import INVALID_REQUEST
 from msgspec.structs import replace
 
 from gateway.core.decide import without_result
@@ -23,6 +22,7 @@ from gateway.pipeline.relay import relay, relay_listing
 from gateway.pipeline.request import Client, Request
 from gateway.pipeline.send import parse_event_id
 from gateway.protocol import jsonvalue, messages
+from gateway.protocol.constants import INVALID_REQUEST
 from gateway.protocol.headers import LAST_EVENT, SESSION
 from gateway.protocol.messages import Rejected
 from gateway.upstreams.transport import UpstreamFailure

@@ -5,7 +5,6 @@ from functools import lru_cache
 from typing import Any, Self
 from urllib.parse import parse_qs, unquote
 
-from mcp_types import CLIENT_INFO_META_KEY
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -16,6 +15,7 @@ from gateway.features.costs.settings import parse_usage
 from gateway.features.windows.rules import COMMON_LANE
 from gateway.protocol import headers as http
 from gateway.protocol import jsonvalue, messages
+from gateway.protocol.constants import CLIENT_INFO_META_KEY
 from gateway.protocol.headers import CallerHeaders, RawHeaders
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.protocol.messages import LONGEST_NAME, Message, checked_name
