@@ -6,6 +6,7 @@ import json
 
 import pytest
 
+from gateway.config.document import BadConfig
 from tests.support.client import until
 from tests.support.gateways import TWO_AGENTS
 from tests.support.shop import giving, until_it
@@ -96,6 +97,19 @@ async def test_write_that_was_in_flight_before_the_baseline_is_a_rival_too(gatew
     assert (await verdict_after(gateways, agent, lost, "1s"))[1] == "another write may have touched the same target"
     slow.open()
     await noting
+
+
+async def test_earlier_error_that_may_yet_commit_is_a_rival_too(gateways, upstream, store):
+    agent = await gateways.start(comparing())
+    await agent.call("cancel", OTHER)
+    upstream.next("cancel", failing("something went wrong"))
+    await agent.call("cancel", ORDER | {"part": 1})
+    upstream.next("cancel", lose_request)
+    lost = await agent.call("cancel", ORDER | {"part": 2})
+
+    upstream.requests("cancel")[1].commit()
+
+    assert await verdict_after(gateways, agent, lost) == ("unknown", "another write may have touched the same target")
 
 
 @pytest.mark.parametrize("ignored", [False, True])
@@ -280,3 +294,20 @@ async def test_what_was_seen_is_masked_for_the_model_and_the_operator(gateways, 
 
     texts = answer.text + json.dumps([shown["seen"], shown["change"]])
     assert ("cancelled" in texts, '"917"' in texts, '"927"' in texts) == (True, False, False)
+
+
+@pytest.mark.parametrize(
+    ("probe", "words"),
+    [
+        ("verify: {tool: get_order}", "needs `compare: true`"),
+        ("verify: {tool: get_order, compare: false}", "needs `compare: true`"),
+        ("verify: {tool: get_order, compare: true, applied: state.ok}", "remove one"),
+        ("verify: {tool: get_order, applied: state.ok, ignore: at}", "ignore is for a probe that compares"),
+        ("verify: {tool: get_order, compare: true, args: {id: result.id}}", "args.id cannot use `result`"),
+        ("learn: {tool: get_order, args: [args.id]}", "names of arguments"),
+        ("learn: ", "this is empty"),
+    ],
+)
+async def test_probe_that_cannot_work_is_refused_with_the_cause(gateways, probe, words):
+    with pytest.raises(BadConfig, match=words):
+        await gateways.start(f"get_order: read\ncancel: {{{probe}}}")

@@ -124,7 +124,7 @@ async def _settled_baseline(
         unshown = rival_store.not_yet_shown(
             tx, replace(search, read_at=at), lag, read_may_lag=not shows_at_once(earlier)
         )
-        if not unshown or any(it.in_doubt or it.landed_late for it in unshown):
+        if not unshown or any(it.state in DOUBTS or it.landed_late for it in unshown):
             return False
         in_time = max(it.changed_at for it in unshown) + lag <= baseline.read_at + most
         watched = all(observation_store.baselines_of(tx, it) or it.due_at for it in unshown)

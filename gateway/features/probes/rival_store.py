@@ -13,7 +13,7 @@ from gateway.db.tables.operations import operations as operations_table
 from gateway.features.probes import observation_store, store
 from gateway.features.probes.comparison_rules import Sign
 from gateway.features.probes.rival_rules import Overlap, Target
-from gateway.features.probes.rules import ProbeAnswer
+from gateway.features.probes.rules import DOUBTS, ProbeAnswer
 from gateway.features.probes.state_rules import Mentions, texts_in
 from gateway.ledger import operations
 from gateway.ledger.operations import Payload
@@ -105,10 +105,10 @@ def not_yet_shown(tx: Transaction, search: Search, lag: int, *, read_may_lag: bo
         return Sign.UNCHANGED in signs and Sign.CHANGED not in signs
 
     def may_be_missing(other: Operation) -> bool:
-        if other.in_doubt or other.landed_late:
-            return _overlap(tx, search, other) >= Overlap.RELATED
         if other.was_turned_away:
             return False
+        if other.state in DOUBTS or other.landed_late:
+            return _overlap(tx, search, other) >= Overlap.RELATED
         observed = observation_store.observed_of(tx, other).values()
         if any(it.within is not None and it.ended_at + it.within <= search.read_at for it in observed):
             return False
