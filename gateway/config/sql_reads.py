@@ -14,7 +14,7 @@ _TOKEN = re.compile(
     |(?P<string>(?<![qQ])(?!''')'(?:[^'\\]|''|\\[^'\\])*+')
     |(?P<name>(?!\"\"\")"[^"\\]*"|`[\w .:*-]*`)
     # Each of these starts a comment or a quoted name in one dialect, and is code in another.
-    |(?P<either>(?:\#|--|//)(?=[\w \t.,=<>-]*+(?:\r?\n|\Z))|\[(?=[\w .,:-]*\]))
+    |(?P<either>(?:\#|--|//)(?=[\w \t.,=<>-]{0,200}+(?:\r?\n|\Z))|\[(?=[\w .,:-]{0,200}\]))
     |(?P<word>[^\W\d]\w*)
     |(?P<number>\$?\d+(?:\.\d+)?(?:[eE]\d+)?)
     |(?P<mark>(?!--|//|/\*|:=)[-+*/%=<>!~^&|,.:;?@()\]])""",

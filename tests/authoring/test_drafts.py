@@ -58,6 +58,7 @@ DRAFTS = {
         get_or_create_user | search_and_replace | check_out | toggle_light | deploy | run_job(command) | edit_file
         update_subscription | set_reminder | reset_password | delete_row(index) | delete_last_message | post_update
         close_issue(comment) | update_stock_level(delta) | add_paragraph | create_table | save_memory(project_path)
+        update_log(entry) | update_status(text) | set_meeting | scale_up | reload_card(amount) | convert_text_to_speech
         archive_thing() Archives it and sends an email | call_phone(script) | run_cypher(query) Run Cypher
     """,
     "no rule": """
@@ -82,7 +83,15 @@ def test_annotations_loosen_no_draft(kind):
 def test_description_does_not_turn_a_write_into_a_read(description):
     names = [text.partition("(")[0] for kind in ("once", "once, confirm") for text in labels(DRAFTS[kind])]
     # These need their arguments or their own description to show that they write, or may truly be reads.
-    names = set(names) - {"notificar", "post_status", "close_issue", "archive_thing", "delete_row"}
+    names = set(names) - {
+        "notificar",
+        "post_status",
+        "close_issue",
+        "archive_thing",
+        "delete_row",
+        "update_status",
+        "reload_card",
+    }
     assert [name for name in names if label_of(draft_rule(tool(f"{name}() {description}"))) in SENT_AGAIN] == []
 
 
@@ -91,6 +100,7 @@ def test_any_sign_of_a_write_outweighs_a_name_that_reads():
         get_ticket() Creates a ticket | fetch_mail() Fetch mail and mark it as read | get_api_key() Generates a new key
         get_report() Get the report. This also charges your card. | read_queue() Reads one. This cannot be undone.
         list_branches() List, create, delete branches | get_record() 根据ID删除记录 | lookup(amount, recipient)
+        get_tokens() Request tokens from the faucet | time_log(hours) | query_user() Ask the user | list_nft(price_eth)
         get_payment(idempotency_key) | get_and_de\u200blete | get_and_d\u0435lete | status(message) | sync_status()
     """)
     assert [text for text, got in drafted.items() if got in SENT_AGAIN] == []
@@ -201,6 +211,12 @@ async def test_what_was_removed_can_be_added_again(drafted, upstream):
     await gateway.call("add_to_team", ann)
 
     assert (upstream.count("add_to_team"), upstream.count("add_comment")) == (2, 1)
+
+
+@pytest.mark.parametrize(("listed", "preset"), [("fetch(url)", "preset:fetch"), ("fetch(url, method)", None)])
+async def test_preset_is_not_applied_to_a_namesake_that_writes(upstream, tools, write, listed, preset):
+    tools.append(tool(listed))
+    assert json.loads((await onceward("init", "--json", upstream.url)).stdout)["upstreams"][0]["preset"] == preset
 
 
 async def test_init_ends_with_a_table_that_puts_the_risky_tools_first(upstream, tools, write):

@@ -221,10 +221,18 @@ def survey(
     server: ServerEntry, tools: tool_listing.Tools, presets: dict[str, Policy], *, accept_annotations: bool = False
 ) -> SurveyedServer:
     preset = matching_preset(presets, tools)
+    if preset and len(tools) < _ENOUGH_SHARED_TOOLS and _takes_a_write_for_a_read(presets[preset], tools):
+        preset = None
     drafts = draft_rules(tools, presets[preset] if preset else Policy())
     if accept_annotations:
         drafts = {name: draft or _from_annotations(tools[name]) for name, draft in drafts.items()}
     return SurveyedServer(server, None, len(tools), preset, drafts)
+
+
+def _takes_a_write_for_a_read(preset: Policy, tools: tool_listing.Tools) -> bool:
+    """A few names can match by chance: another server's `fetch` may take `method: POST`."""
+    drafts = draft_rules(tools, Policy()).items()
+    return any(it and it.effect is Effect.ONCE and preset.rule_for(name).effect is Effect.READ for name, it in drafts)
 
 
 def _from_annotations(eras: list[JsonObject]) -> Draft | None:

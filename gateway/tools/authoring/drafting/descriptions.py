@@ -38,6 +38,7 @@ _ANSWERING = word_set("return provide give indicate tell display obtain look mon
 _VAGUE = _ANSWERING | vocabulary.LIGHT_VERBS | word_set("manage handle use report take process test raise accept")
 _COUNTING = word_set("increment decrement increase decrease insert generate trigger toggle rotate")
 _OUTWARD = word_set("send email notify pay charge refund bill append")
+_OPENS_A_WRITE = vocabulary.ALSO_NOUNS - vocabulary.MOSTLY_NOUNS - _VAGUE | {"log", "record", "request"}
 _OPENING_WORDS = 6
 
 
@@ -76,6 +77,9 @@ def read_description(text: str) -> Description:
     writes = [verb for number, words in enumerate(sentences) for verb in _write_verbs(words, first=not number)]
     verb = _base(opening[0]) if opening and _is_used_as_verb(opening, 0) else None
     reads = _opens_as_a_read(opening, verb)
+    # "Log time" is an order, where "Log history" is a heading.
+    if opening and (first := _base(opening[0])) in _OPENS_A_WRITE and not _opens_as_a_read(opening[1:], None):
+        writes.append(first)
     return Description(frozenset(words_of(text)), verb, reads, tuple(writes), bool(_WARNINGS.search(text)))
 
 

@@ -10,6 +10,7 @@ _LOOKUPS = word_set("get list search query read lookup fetch find retrieve descr
 _CAN_DELIVER = word_set("show ping poll suggest recommend")
 _RECIPIENTS = word_set("recipient recipients payee card iban cc bcc")
 _PAYLOADS = _RECIPIENTS | word_set("amount body message content comment note subject payload title feedback rating")
+_ENTRIES = word_set("text entry hours spent duration")
 _OPERANDS = word_set("a b n x y num numbers firstnumber secondnumber angle radians degrees base exponent")
 _ARITHMETIC = Meaning(Kind.READS, "does arithmetic")
 # A read "generates" a summary or "downloads" a page, and leaves nothing behind.
@@ -51,9 +52,10 @@ def _has_another_sense(tool: Definition, verb: str, after: list[str]) -> bool:
     takes_from_a_queue = after and after[-1] in v.QUEUED and not {"next", "new"}.isdisjoint(after)
     return bool(
         takes_from_a_queue
-        or (verb in _CAN_DELIVER and has_payload(tool))
+        or (verb in _CAN_DELIVER and (has_payload(tool) or tool.names({"alert", "notification", "toast", "friend"})))
+        or (verb == "identify" and after in ([], ["user"]) and tool.has_id_of("user"))
         or (verb == "check" and after[-1:] in (["in"], ["out"], ["off"]))
-        or (verb == "list" and any(it.words == ("price",) for it in tool.arguments.all))
+        or (verb == "list" and tool.arguments.mention({"price"}) and not tool.words[-1].endswith("s"))
         or (verb in ("subtract", "divide", "match") and tool.names(v.MONEY))
         or (verb == "query" and tool.description.runs_statements)
     )
@@ -61,7 +63,9 @@ def _has_another_sense(tool: Definition, verb: str, after: list[str]) -> bool:
 
 def with_harmless_object(tool: Definition, verb: str) -> Meaning | None:
     """A verb that writes, unless its object is only worked out: `generate_chart`, `convert_time`."""
-    if tool.names(v.READS_WITH.get(verb, ())) and not tool.names(v.MONEY | v.MADE_ANEW):
+    # `convert_text_to_speech` makes speech.
+    made = tool.words[tool.words.index("to") :] if verb == "convert" and "to" in tool.words else tool.words
+    if not v.READS_WITH.get(verb, frozenset()).isdisjoint(made) and not tool.names(v.MONEY | v.MADE_ANEW):
         return Meaning(Kind.READS, f'this "{verb}" only works something out')
     return _as_arithmetic(tool) if verb == "add" else None
 
@@ -78,7 +82,7 @@ def without_a_verb(tool: Definition) -> Meaning | None:
     has_unknown_verb = any(map(v.looks_like_a_verb, words)) or (said in words and not tool.description.reads)
     if not words or has_payload(tool) or has_unknown_verb:
         return None
-    if words[-1] in v.READ_NOUNS or words[-1] == "log":
+    if words[-1] in v.READ_NOUNS or (words[-1] == "log" and not tool.arguments.ending_in(_ENTRIES)):
         return Meaning(Kind.READS, f'gives "{words[-1]}"')
     if words[0] in v.QUESTIONS or "what" in words:
         return Meaning(Kind.READS, "asks a question")
@@ -92,6 +96,8 @@ def unless_it_writes(tool: Definition, meaning: Meaning) -> Meaning | None:
     harmless = _MAKES_AN_ANSWER | ({"create", "draw"} if tool.names(v.PICTURES) and tool.names(v.READS_WITH) else set())
     makes_one_anew = "generate" in description.writes and ("new" in description.words or tool.names(v.MADE_ANEW))
     pays = tool.arguments.ending_in(("amount",)) and tool.arguments.mention(_RECIPIENTS)
+    if not description.words.isdisjoint(("user", "human")):
+        harmless -= {"ask"}
     if meaning is _ARITHMETIC:
         harmless |= {"add"}
     if pays or makes_one_anew or description.warns or not harmless.issuperset(description.writes):

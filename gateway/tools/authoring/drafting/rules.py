@@ -34,15 +34,15 @@ def draft_rules(tools: Mapping[str, Sequence[JsonObject]], policy: Policy) -> di
         for tool in eras
     )
     exactly_named = (name for name in tools if len(name) <= _LONGEST_NAME and not tool_patterns.is_pattern(name))
-    definitions = {name: Definition.of(tools[name][0]) for name in exactly_named}
+    releases = opposites.releases({name: Definition.of(tools[name][0]) for name in exactly_named})
     drafts: dict[str, Draft | None] = {}
     for name, eras in tools.items():
         if policy.rule_for(name).origin is None:
             draft, *others = (draft_rule(tool | {"annotations": {}} if unannotated else tool) for tool in eras)
             if any(other != draft for other in others):
                 draft = None
-            elif draft and draft.effect is Effect.ONCE and name in definitions:
-                draft = draft.adding(released_by=found) if (found := opposites.releases(name, definitions)) else draft
+            elif draft and draft.effect is Effect.ONCE and name in releases:
+                draft = draft.adding(released_by=releases[name])
             drafts[name] = draft
     return with_probes(drafts, tools, policy)
 

@@ -151,13 +151,15 @@ SQL = word_set("""
 MONEY = word_set("""
     payment payments payroll payout order orders trade trades transfer transfers transaction transactions tx swap
     refund charge invoice bill billing subscription reservation booking flight flights purchase cart balance credit
-    credits funds money wallet position positions inventory stock quantity points dispute shipment loan coupon
+    credits funds money wallet position positions inventory stock quantity points dispute shipment loan coupon paid
 """)
 # Setting one of these makes another each time.
 MADE_ANEW = word_set("""
     reminder timer alarm alert password secret token key account ticket case issue incident request pullrequest pr
-    session counter
+    session meeting appointment event bid mfa
 """)
+# "Updating" one of these adds to it.
+RUNNING_TOTALS = word_set("log journal counter score tally attendance calendar")
 # These name another thing each time.
 RELATIVE = word_set("next previous prev last first oldest newest latest random")
 QUEUED = word_set("job task message item id number ticket token key address sequence value event work")
@@ -196,6 +198,13 @@ _PHRASES = {
     ("merge", "request"): "pullrequest",
     ("order", "book"): "orderbook",
     ("select", "query"): "search",
+    ("follow", "up"): "remind",
+    ("turn", "in"): "submit",
+    ("scale", "up"): "increase",
+    ("scale", "out"): "increase",
+    ("scale", "down"): "decrease",
+    ("stop", "loss"): "order",
+    ("press", "release"): "release",
     ("dry", "run"): "dryrun",
     ("read", "only"): "readonly",
     ("word", "cloud"): "wordcloud",

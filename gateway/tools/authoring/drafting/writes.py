@@ -53,7 +53,9 @@ def _may_add(tool: Definition, at: int) -> bool:
     if any(word in v.NEVER_IN_A_READ or word == "add" for word in others) or tool.names(v.MONEY):
         return True
     if WRITE_VERBS[verb] is Kind.RUNS:
-        return description.adds
+        return description.adds or tool.names({"call"}) or bool(arguments.ending_in({"amount"}))
+    if verb not in _REMOVING | {"clear", "reset"} and _is_appended_to(tool, at):
+        return True
     # `post_update` may post one.
     if description.verb != verb and any(WRITE_VERBS.get(word, Kind.SETS) > Kind.SETS for word in tool.words[:at]):
         return True
@@ -67,6 +69,13 @@ def _may_add(tool: Definition, at: int) -> bool:
     # `close_issue` can add its `comment`, where `update_comment` replaces one.
     increments = arguments.ending_in(_INCREMENTS - {"comment", "note"}.intersection(tool.words))
     return adds or tool.names(v.RELATIVE) or bool(increments)
+
+
+def _is_appended_to(tool: Definition, at: int) -> bool:
+    """`update_log` adds a line, and `update_status(text)` posts one, since it names nothing to update."""
+    subject = _object_of(tool.words, at)
+    has_text, has_target = tool.arguments.ending_in({"text", "message"}), tool.arguments.ending_in({"id"})
+    return subject in v.RUNNING_TOTALS or (subject == "status" and bool(has_text) and not has_target)
 
 
 def _may_be_meant_again(tool: Definition, at: int) -> bool:
