@@ -1,6 +1,4 @@
 # For mcp-server-sqlite. Tested against 2025.4.25.
-# The server reports a failure as ordinary text, with no isError.
-error_when: "text.matches('^(Database error|Error): ')"
 tools:
   # The server refuses anything here but one SELECT.
   read_query: read
@@ -11,6 +9,8 @@ tools:
   write_query: &writes
     effect: once
     on_repeat: confirm
+    # The server reports a failure as ordinary text, with no isError.
+    error_when: "text.matches('^(Database error|Error): ')"
     # A call is one statement, which is rolled back if it fails. Other servers have these tools' names too, so this
     # takes only SQLite's own words for a refusal.
     no_effect: >-

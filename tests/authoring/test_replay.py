@@ -12,6 +12,7 @@ look: read
 drop: deny
 click: repeatable
 mail: once
+send: {learn: {tool: look}}
 refund: {key: order, no_effect: "text.contains('later')"}
 book: {released_by: {cancel: "args.id == earlier.result.id"}}
 """
@@ -107,6 +108,11 @@ async def test_record_of_a_confirmed_repeat_replays_as_one(replay):
     decisions = [{"decision": "executed"}, {"decision": "refused", "reason": "repeat_unconfirmed"}] * 2
     result = await replay([{"type": "call", "tool": "frob", "content": "c0"} | it for it in decisions], "--json")
     assert json.loads(result.stdout)["decisions"] == {"executed": 2, "repeat_unconfirmed": 2}
+
+
+async def test_rule_that_learns_is_replayed_without_its_probe(replay):
+    result = await replay([{"tool": "send"}] * 2, "--json")
+    assert json.loads(result.stdout)["decisions"] == {"executed": 1, "replayed": 1}
 
 
 async def test_error_with_no_effect_lets_the_retry_through(replay):

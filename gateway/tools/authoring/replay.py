@@ -88,7 +88,7 @@ def _decide(tx: Transaction, config: Config, recorded: Recorded, waiter: Waiter)
     run_context = msgspec.structs.replace(run_context, traffic=traffic)
     if isinstance(call, Call):
         # A recording holds no state for a probe to read.
-        call = msgspec.structs.replace(call, rule=replace(call.rule, before=None, expect=(), verify=None))
+        call = msgspec.structs.replace(call, rule=replace(call.rule, before=None, expect=(), verify=None, learn=()))
         replicas.renew_lease(tx, _REPLICA)
         request = ClaimRequest(call, run_context, waiter, loop=loops.blocking, ceiling=upstream.autonomy)
         decided, answer = _decide_write(tx, config, recorded, request)
