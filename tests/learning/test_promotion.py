@@ -7,6 +7,7 @@ import textwrap
 import pytest
 
 from tests.learning.shop import Shop
+from tests.support.commands import onceward
 
 PAY = ("pay_order", {"order_id": "O1"})
 LEARN = "{tool: get_order, args: {id: args.order_id}}"
@@ -113,3 +114,21 @@ async def test_one_tools_evidence_makes_no_probe_for_others(trial, shop, name, w
         await agent.call(*PAY, path="/mcp/shop")
     assert why in await trial.suggest("--write", "--upstream", "shop")
     assert own.read_text() == rules
+
+
+async def test_check_finds_a_learned_read_that_can_never_be_made(trial, shop):
+    rules = """
+        tools:
+          get_order: read
+          refund: {learn: [{tool: pay_order, args: [order_id]}, {tool: get_order, upstream: gone}]}
+          pay_order: {learn: {tool: get_order, args: {id: args.order}}}
+          add_item: {verify: {tool: get_order, args: {id: args.order_id}, compare: true,
+                              absent: before.total > 0, absent_after: 1m}}
+    """
+    configure(trial, rules)
+    findings = json.loads((await onceward("policy", "check", trial.file, "--live", "--json")).stdout)["findings"]
+    assert [finding["text"].partition(",")[0] for finding in findings] == [
+        "learn calls pay_order",
+        'learn: there is no upstream "gone"',
+        "learn names the argument order",
+    ]

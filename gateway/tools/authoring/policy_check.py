@@ -11,18 +11,15 @@ from gateway.config import tool_patterns
 from gateway.config.conditions import Expression
 from gateway.config.config import Config, Policy, UpstreamConfig
 from gateway.config.fields import ArgumentPath
-from gateway.config.load import PRESET
+from gateway.config.load import LONE_POLICY, PRESET
 from gateway.config.rules import Effect, OnUnknown, Rule
 from gateway.features.approvals.settings import Tier
 from gateway.features.probes.settings import Probe
 from gateway.features.undo.settings import Undo
 from gateway.protocol.jsonvalue import Json, as_object
 from gateway.tools.authoring.explain import CEL_STRING, as_written, settings_of, variables_in
-from gateway.tools.authoring.suggestions import is_unclassified
+from gateway.tools.authoring.suggestions import is_read_in, is_unclassified
 from gateway.tools.authoring.tool_listing import ListingFailure, Tools, list_tools_of
-
-_CALL_FIELDS = ("before", "verify", "undo")
-"""The fields that name a call which the gateway makes."""
 
 _NO_OPERATION = {Effect.READ, Effect.DENY}
 _FOR_EVERY_CALL = ("mode", "poll", "capture", "sensitive", "tier", "allow", "owners")
@@ -43,7 +40,10 @@ class PolicyFinding:
 
 
 def check_files(config: Config) -> list[PolicyFinding]:
-    found = {name: list(_check_policy(upstream.policy)) for name, upstream in config.upstreams.items()}
+    found = {
+        name: [*_check_policy(upstream.policy), *_idle_learning(config, upstream)]
+        for name, upstream in config.upstreams.items()
+    }
     return _actionable(config, found)
 
 
@@ -87,8 +87,15 @@ def _expressions_of(rule: Rule) -> Iterator[tuple[str, Expression]]:
     yield from ((field, condition) for field, condition in conditions if condition)
     for field in ("expect", "shadow_result"):
         yield from ((field, value) for _, value in getattr(rule, field))
-    for field in _CALL_FIELDS:
-        yield from ((field, value) for _, value in getattr(getattr(rule, field), "args", ()))
+    yield from (("verify", value) for _, value in (verify.result if verify else ()))
+    yield from ((field, value) for field, call in _calls_of(rule) for _, value in call.args)
+
+
+def _calls_of(rule: Rule) -> Iterator[tuple[str, Probe | Undo]]:
+    """Each call that the gateway makes for one variant, with the field that names it."""
+    calls = (("before", rule.before), ("verify", rule.verify), ("undo", rule.undo))
+    yield from ((field, call) for field, call in calls if call)
+    yield from (("learn", probe) for probe in rule.learn)
 
 
 def _check_policy(policy: Policy) -> Iterator[PolicyFinding]:
@@ -145,10 +152,24 @@ def _unread_states(name: str, rule: Rule) -> Iterator[PolicyFinding]:
             sources = {"before": "before", "state": "verify" if field in ("verify", "undo") else "before"}
             # With no `verify`, `expect` has the `before` probe read the state again after the write.
             given = {"before": variant.before, "verify": variant.verify or (variant.expect and variant.before)}
+            if variant.verify and variant.verify.compare and expression is variant.verify.absent:
+                continue
             for variable in sorted(variables_in(expression) & sources.keys()):
                 if not given[probe := sources[variable]]:
                     texts.setdefault(f"{field} uses `{variable}`, which no probe reads (add {probe})", variant.origin)
     return (PolicyFinding("no_probe", origin, name, text) for text, origin in texts.items())
+
+
+def _idle_learning(config: Config, upstream: UpstreamConfig) -> Iterator[PolicyFinding]:
+    """A gateway starts with a `learn` that it may not call, and then sees nothing."""
+    for name, rule in named_rules(upstream.policy):
+        for probe in dict.fromkeys(probe for variant in rule.variants for probe in variant.learn):
+            target = config.upstreams.get(probe.upstream or upstream.name)
+            if target is None and LONE_POLICY not in config.upstreams:
+                yield PolicyFinding("cannot_call", rule.origin, name, f'learn: there is no upstream "{probe.upstream}"')
+            elif target and not is_read_in(target, probe.tool):
+                text = f"learn calls {probe.tool}, which is not a read (if it changes nothing, give it that effect)"
+                yield PolicyFinding("cannot_call", rule.origin, name, text)
 
 
 def _useless_releases(name: str, rule: Rule, policy: Policy) -> Iterator[PolicyFinding]:
@@ -219,8 +240,7 @@ def _uncallable(config: Config, upstream: str, reached: Mapping[str, Tools]) -> 
     for name, rule in named_rules(policy):
         if not any(policy.rule_for(tool) is rule for tool in reached[upstream]):
             continue
-        calls = ((field, getattr(variant, field)) for variant in rule.variants for field in _CALL_FIELDS)
-        for field, call in dict.fromkeys(pair for pair in calls if pair[1]):
+        for field, call in dict.fromkeys(pair for variant in rule.variants for pair in _calls_of(variant)):
             if (target := call.upstream or upstream) in reached:
                 faults = _call_problems(call, config.upstreams[target], reached[target])
                 yield from (PolicyFinding("cannot_call", rule.origin, name, f"{field} {fault}") for fault in faults)

@@ -16,7 +16,7 @@ from gateway.tools.authoring.learning.evidence import ToolName, read_evidence
 from gateway.tools.authoring.learning.judging import Evidence, judge
 from gateway.tools.authoring.learning.pairing import learn_setting, pair_reads, reads_among
 from gateway.tools.authoring.learning.promotion import promote
-from gateway.tools.authoring.suggestions import drafts_for, rule_lines
+from gateway.tools.authoring.suggestions import drafts_for, is_read_in, rule_lines
 from gateway.tools.authoring.tool_listing import Tools, list_tools_of
 from gateway.tools.authoring.yaml_editing import YamlFile
 from gateway.tools.input_files import BadInput
@@ -115,7 +115,7 @@ class Suggester:
 
     def _is_read(self, upstream: str, tool: str) -> bool:
         server = self._config.upstreams.get(upstream)
-        return server is not None and any(it.effect is Effect.READ for it in server.policy.rule_for(tool).variants)
+        return server is not None and is_read_in(server, tool)
 
 
 def _lacks_a_probe(rule: Rule) -> bool:

@@ -17,6 +17,11 @@ def is_unclassified(upstream: UpstreamConfig, tool: JsonObject) -> bool:
     return rule is upstream.policy.default and rule.effect is not Effect.DENY
 
 
+def is_read_in(upstream: UpstreamConfig, tool: str) -> bool:
+    """Whether a probe may call the tool, with some arguments at least."""
+    return any(variant.effect is Effect.READ for variant in upstream.policy.rule_for(tool).variants)
+
+
 def drafts_for(upstream: UpstreamConfig, tools: Tools) -> dict[str, Draft | None]:
     """A draft, or None, for each unclassified tool. The risky ones come first."""
     # A tool that is left to its annotations has no rule, and so cannot be a draft's probe either.
