@@ -132,6 +132,9 @@ def _ignored_fields(name: str, rule: Rule) -> Iterator[PolicyFinding]:
             if value is OnUnknown.HOLD_RUN and variant.tier is Tier.HIGH:
                 # The tier set it, so there may be nothing to remove.
                 continue
+            if field == "error_when":
+                # An upstream's goes to each of its rules, reads included.
+                continue
             cases = rule.variants if variant is rule else [variant]
             inheriting = [case for case in cases if getattr(case, field) == value]
             if value != getattr(Rule(), field) and all(_ignores(case.effect, field) for case in inheriting):
