@@ -1,6 +1,10 @@
 """With no line written by hand, a shop's lost replies and lost requests settle themselves."""
 
+import pytest
+
 from tests.learning.shop import Shop, each_write
+
+pytestmark = pytest.mark.external
 
 
 async def test_init_one_clean_pass_and_suggest_settle_every_lost_reply_and_request(trial):
