@@ -37,7 +37,7 @@ test-conformance: $(READY)
 	$(EXTERNAL) tests/external/test_conformance.py
 
 test-clients: $(READY)
-	$(EXTERNAL) tests/external/test_sdks.py tests/external/test_nginx.py tests/pipeline tests/upstreams
+	$(EXTERNAL) tests/external/test_sdks.py tests/external/test_nginx.py tests/pipeline tests/upstreams tests/learning
 
 test-servers: $(READY)
 	$(EXTERNAL) tests/external/test_real_servers.py tests/external/test_init.py

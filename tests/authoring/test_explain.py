@@ -79,7 +79,8 @@ async def test_call_that_would_be_denied_or_held_is_told_why(write, tool, amount
 async def test_checks_are_shown_as_they_were_written(write):
     write("onceward.yaml", CHECKED)
     charge, refund = await explain("charge", '{"token": "made up"}'), (await explain("refund"))["settings"]
-    assert charge["settings"] == {"forward_key": {"arg": "token", "header": None, "within": "1h"}, "autonomy": "draft"}
+    key = {"arg": "token", "header": None, "within": "1h", "retries": 0, "replays_errors": False}
+    assert charge["settings"] == {"forward_key": key, "autonomy": "draft"}
     assert charge["content"] == {}
     assert (refund["verify"]["args"], refund["verify"]["absent_after"]) == ({"id": "args.id"}, "30s")
     assert (refund["approval"]["by"], refund["undo"]["kind"]) == (["lead"], "manual")
