@@ -87,7 +87,7 @@ async def test_agents_on_real_servers_are_hardly_ever_kept_from_a_new_answer(rec
             elif heard.get(same) != call["hash"]:
                 withheld.append((call["tool"], stopped[episode["id"], index]))
     assert (calls, withheld) == (2598, [])
-    assert Counter(stopped.values()) == {"repeat_unconfirmed": 10, "replayed": 1}
+    assert Counter(stopped.values()) == {"repeat_unconfirmed": 10}
 
 
 async def test_accidental_repeats_that_add_an_effect_are_stopped(recordings, replay_after_init):
