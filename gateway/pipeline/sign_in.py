@@ -11,7 +11,6 @@ import shlex
 import time
 from urllib.parse import urlsplit
 
-from mcp_types import URL_ELICITATION_REQUIRED
 from msgspec.structs import replace
 
 from gateway.auth.authentication import Seal
@@ -21,6 +20,7 @@ from gateway.links import Links
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Client, Request, deadline_in
 from gateway.protocol import jsonvalue, messages
+from gateway.protocol.constants import URL_ELICITATION_REQUIRED
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.times import SECOND, new_id
 from gateway.upstreams.transport import SIGN_IN_NEEDED, SIGN_IN_RENEWED

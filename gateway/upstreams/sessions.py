@@ -5,11 +5,15 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mcp_types import CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY, PROTOCOL_VERSION_META_KEY
-from mcp_types.version import LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
-
 from gateway import __version__
 from gateway.protocol import jsonvalue, messages
+from gateway.protocol.constants import (
+    CLIENT_CAPABILITIES_META_KEY,
+    CLIENT_INFO_META_KEY,
+    LATEST_HANDSHAKE_VERSION,
+    LATEST_MODERN_VERSION,
+    PROTOCOL_VERSION_META_KEY,
+)
 from gateway.protocol.headers import SESSION, VERSION, Pairs, routing_headers
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.protocol.messages import Received

@@ -11,6 +11,7 @@ from gateway.catalog.listing import named_tools, rule_for_listed
 from gateway.config.config import UpstreamConfig
 from gateway.config.rules import Effect
 from gateway.db.database import BadLedger, LedgerUnavailable
+from gateway.protocol.headers import Pairs
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.protocol.messages import Received
 from gateway.telemetry import logs
@@ -55,22 +56,34 @@ async def list_tools(config: UpstreamConfig) -> list[list[JsonObject]]:
         raise SignInRequired from None
 
 
+async def list_tools_as_clients_see_them(upstream: Upstream) -> list[list[JsonObject]]:
+    """Like `list_tools`, from where a client of `connect` last ran the server, if one has."""
+    if not (place := upstream.windows.latest_place):
+        return await list_tools(upstream.config)
+    storage = upstream.config.sign_in_storage
+    return await _list_each_era(upstream, storage.lister if storage else _GATEWAY_PRINCIPAL, place)
+
+
 async def _list_tools(upstream: Upstream, principal: str) -> list[list[JsonObject]]:
-    lists: list[list[JsonObject]] = []
-    failures: list[UpstreamFailure] = []
     try:
-        for era in (sessions.legacy, sessions.modern):
-            try:
-                async with asyncio.timeout(_LIST_SECONDS if not lists else _LIST_SECONDS / 12):
-                    session = await era(upstream, principal)
-                    lists.append(await all_pages(partial(session.ask, "tools/list")))
-                    await session.hang_up()
-            except UpstreamFailure as error:
-                failures.append(error)
-            except TimeoutError:
-                failures.append(MaybeSent("it did not list its tools in time"))
+        return await _list_each_era(upstream, principal)
     finally:
         await upstream.close()
+
+
+async def _list_each_era(upstream: Upstream, principal: str, account: Pairs = ()) -> list[list[JsonObject]]:
+    lists: list[list[JsonObject]] = []
+    failures: list[UpstreamFailure] = []
+    for era in (sessions.legacy, sessions.modern):
+        try:
+            async with asyncio.timeout(_LIST_SECONDS if not lists else _LIST_SECONDS / 12):
+                session = await era(upstream, principal, account)
+                lists.append(await all_pages(partial(session.ask, "tools/list")))
+                await session.hang_up()
+        except UpstreamFailure as error:
+            failures.append(error)
+        except TimeoutError:
+            failures.append(MaybeSent("it did not list its tools in time"))
     if not lists:
         raise failures[0]
     return lists

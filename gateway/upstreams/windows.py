@@ -6,7 +6,7 @@ A window is one `connect` process. A place is the folder and the account that wi
 import asyncio
 from collections.abc import Callable, Mapping
 
-from gateway.protocol.headers import ENVIRONMENT, PLACE, WINDOW
+from gateway.protocol.headers import ENVIRONMENT, PLACE, WINDOW, Pairs
 from gateway.upstreams.transport import NotSent, SessionGone, Transport
 
 PlaceKey = tuple[str, str | None]
@@ -20,6 +20,8 @@ class WindowTransports:
         self.by_window: dict[str, Transport] = {}
         self.open_place: Callable[[PlaceKey], Transport | None] = lambda _: None
         """Gives a transport for the gateway's own calls in a place, if this gateway has seen a window there."""
+        self.latest_place: Pairs = ()
+        """The headers of the place that a window was last used in."""
         self._by_place: dict[PlaceKey, Transport] = {}
 
     def route(self, headers: Mapping[str, str]) -> tuple[Transport, dict[str, str]]:

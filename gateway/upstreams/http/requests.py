@@ -11,11 +11,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from mcp_types import CLIENT_CAPABILITIES_META_KEY, PROTOCOL_VERSION_META_KEY
-
 from gateway.config.config import HttpServer
 from gateway.core.outcome import is_rejection
 from gateway.protocol import jsonvalue, messages
+from gateway.protocol.constants import CLIENT_CAPABILITIES_META_KEY, PROTOCOL_VERSION_META_KEY
 from gateway.protocol.headers import SESSION, VERSION, is_outage
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.times import new_id

@@ -10,9 +10,8 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from mcp_types import INVALID_REQUEST
-
 from gateway.protocol import jsonvalue, sse
+from gateway.protocol.constants import INVALID_REQUEST
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.protocol.messages import Received
