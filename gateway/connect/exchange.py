@@ -7,9 +7,11 @@ from collections.abc import Callable
 from gateway.auth.authentication import Denied
 from gateway.config.config import HttpServer
 from gateway.config.document import BadConfig
+from gateway.config.rules import Effect
 from gateway.connect.entries import TOKEN_VARIABLE, Entry
 from gateway.connect.link import LinkClient, OnMessage
 from gateway.connect.places import Place, Places
+from gateway.db.database import LedgerUnavailable
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.handle import handle
 from gateway.pipeline.request import HungUp, Request
@@ -56,12 +58,20 @@ class Exchange:
             request = await self._request(message, method, last_event)
             self._sessions.add(request.session)
             await handle(self._gateway, request, client)
+            await self._commit_delivery(request)
         except HungUp:
             return
         except Rejected as rejection:
             await client.send_message(jsonvalue.encode(rejection.response), rejection.status)
         finally:
             self._gateway.clients.discard(client)
+
+    async def _commit_delivery(self, request: Request) -> None:
+        """A gateway that was killed before it noted that a write's answer was heard would hold the next write up."""
+        message, policy = request.message, request.upstream.config.policy
+        if message.method == messages.TOOLS_CALL and policy.rule_for(message.params["name"]).effect is not Effect.READ:
+            with contextlib.suppress(LedgerUnavailable):
+                await self._gateway.ledger.flush()
 
     async def listen(self, on_message: OnMessage) -> None:
         """Keeps the GET stream open, for as long as the server has one for this session."""

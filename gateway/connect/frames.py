@@ -6,10 +6,10 @@ unchanged, and both sides count them from 0. Each line of the gateway's starts w
 A `connect` that was started before an upgrade talks to the gateway of after it, so only add to this.
 """
 
-ATTACH, STATUS, STOP = "attach", "status", "stop"
+ATTACH, STATUS, STOP, TOOLS = "attach", "status", "stop", "tools"
 
 READY = b"R"
-"""The answer to the caller's first line. For ATTACH the window's name follows, and for STATUS JSON."""
+"""The answer to the caller's first line. For ATTACH the window's name follows, and for STATUS and TOOLS JSON."""
 ENDED = b"X"
 """Why the caller must give up, as a JSON string."""
 

@@ -67,7 +67,7 @@ def program() -> list[str]:
 
 def find(file: Path) -> Status | None:
     """Of the running gateway, with the windows of any from before an upgrade too. Raises NoGateway."""
-    found = [_status(connection) for connection in _greet_all(file, frames.STATUS)]
+    found = [_status(connection) for connection in _greet_all(file, {"wants": frames.STATUS})]
     return found[0]._replace(windows=[window for status in found for window in status.windows]) if found else None
 
 
@@ -78,11 +78,22 @@ def start(file: Path) -> Status:
 
 def stop(file: Path) -> bool:
     """Ends the gateway, its servers and its `connect`s, and waits for that. False if none ran. Raises NoGateway."""
-    stopping = list(_greet_all(file, frames.STOP))
+    stopping = list(_greet_all(file, {"wants": frames.STOP}))
     for connection in stopping:
         with contextlib.closing(connection), contextlib.suppress(OSError):
             connection.lines.read()
     return bool(stopping)
+
+
+def tools_of(file: Path, upstream: str) -> bytes | None:
+    """As JSON, a list of tools for each era, from where a client last ran the server. Raises NoGateway.
+
+    None if no gateway runs.
+    """
+    for connection in _greet_all(file, {"wants": frames.TOOLS, "upstream": upstream}):
+        with contextlib.closing(connection):
+            return connection.greeting
+    return None
 
 
 def reach(file: Path, hello: dict[str, Any]) -> Connection:
@@ -105,14 +116,13 @@ def _status(connection: Connection) -> Status:
         return Status(*(said[name] for name in Status._fields))
 
 
-def _greet_all(file: Path, wants: str) -> Iterator[Connection]:
+def _greet_all(file: Path, hello: dict[str, Any]) -> Iterator[Connection]:
     """This program's gateway comes first."""
     own = socket_path(file)
-    with _locked(own.parent):
-        paths = sorted(own.parent.glob(f"{own.name.partition('-')[0]}-*"), key=lambda path: path != own)
-        peers = [peer for path in paths if (peer := _connect(path))]
-    for peer in peers:
-        if connection := _greet(peer, file, {"wants": wants}):
+    for path in sorted(own.parent.glob(f"{own.name.partition('-')[0]}-*"), key=lambda path: path != own):
+        with _locked(own.parent):
+            peer = _connect(path)
+        if peer and (connection := _greet(peer, file, hello)):
             yield connection
 
 

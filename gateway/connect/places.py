@@ -121,6 +121,7 @@ class Places:
         if PLACE not in place.headers:
             return
         kept = upstream.config.caller_headers.of(place.headers).for_probes
+        upstream.windows.latest_place = tuple(kept.items())
         self._known[upstream.name, (kept[PLACE], kept.get(ENVIRONMENT))] = place
         if len(self._known) > _MOST_PLACES:
             del self._known[next(iter(self._known))]

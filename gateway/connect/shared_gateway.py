@@ -35,7 +35,10 @@ from gateway.connect.link import Link
 from gateway.connect.places import Places
 from gateway.connect.window import Window
 from gateway.pipeline.gateway import Gateway
+from gateway.protocol import jsonvalue
 from gateway.telemetry import logs
+from gateway.upstreams import survey
+from gateway.upstreams.transport import UpstreamFailure
 
 if TYPE_CHECKING:
     from gateway.operator.api.monitor import Monitor
@@ -146,7 +149,7 @@ class SharedGateway:
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(reader, writer)
-        with self._needed(), contextlib.closing(link), logs.log_and_continue("window_failed"):
+        with self._needed(), contextlib.closing(link), logs.log_and_continue("request_failed"):
             if not (hello := await link.hello()):
                 return
             if hello["file"] != str(self._file.path):
@@ -159,9 +162,20 @@ class SharedGateway:
                 link.put(frames.READY)
                 self._stopped_by_user = True
                 self.stop.set()
-            else:
+            elif hello["wants"] == frames.TOOLS:
+                await self._list_tools(link, hello["upstream"])
+            elif hello["wants"] == frames.STATUS:
                 await self._reload()
                 link.put(frames.READY, json.dumps(self._status()).encode())
+
+    async def _list_tools(self, link: Link, name: str) -> None:
+        await self._reload()
+        if (upstream := self._gateway.upstreams.get(name)) is None:
+            return link.end("the running gateway does not have it")
+        try:
+            return link.put(frames.READY, jsonvalue.encode(await survey.list_tools_as_clients_see_them(upstream)))
+        except UpstreamFailure as error:
+            return link.end(str(error))
 
     def _status(self) -> dict[str, object]:
         operators = (it for it in with_an_operator(self._gateway.config) if it.role is Role.OPERATOR and it.token)

@@ -25,7 +25,7 @@ _INITIALIZE, _INITIALIZED, _LISTEN = "initialize", "notifications/initialized", 
 _HARMLESS = (_INITIALIZE, _LISTEN, "ping", "/discover", "/list", "/get", "/read", "/complete", "/setLevel", "subscribe")
 """How the methods end that may be sent again if the gateway dies."""
 _DIED = "Onceward's gateway stopped before it answered. The same request is safe to repeat."
-_OWN_ID = "onceward/roots/"
+_OWN_ID = "onceward-roots-"
 _ROOTS_SECONDS = 10
 _RESUME_SECONDS = 1.0
 _RESUME_TRIES = 5
@@ -94,6 +94,10 @@ class Window:
         except Rejected as rejection:
             self.link.put(frames.TAKEN)
             self.link.put(frames.MESSAGE, jsonvalue.encode(rejection.response))
+            return
+        if message.is_request and self._gateway.stopping:
+            # It stays open, and `connect` takes it to the next gateway.
+            self.link.put(frames.OPENED)
             return
         if message.is_request:
             died = messages.error_response(message.id, messages.GATEWAY_FAULT, _DIED)

@@ -1,5 +1,7 @@
 """Which windows' calls are the same write, and where that write's probes and undo run."""
 
+import asyncio
+import json
 import os
 
 import httpx
@@ -53,6 +55,7 @@ async def test_installed_entry_is_told_apart_by_folder_credentials_and_first_roo
     assert made == [("a", "1"), ("b", "1"), ("a", "2"), ("a", "1")]
 
 
+@pytest.mark.external
 async def test_hand_written_file_takes_each_clients_variables(desk, upstream):
     shop = {"command": desk.command(), "env": {"API_KEY": "${WHO}"}}
     desk.write({"shop": shop, "mail": {"url": upstream.url, "headers": {"Authorization": "${WHO}"}}})
@@ -89,6 +92,7 @@ def test_variables_of_an_entry_that_names_none(name, text, kind):
     assert ("account" if account else "doubt" if doubt else None) == kind
 
 
+@pytest.mark.external
 async def test_write_outlives_its_window_and_the_next_window_collects_it(desk, upstream):
     desk.write({"shop": {"url": upstream.url}})
     await desk.serve()
@@ -112,6 +116,19 @@ async def test_probe_runs_in_the_writers_folder_and_environment(desk):
     assert {(it["folder"][-1], it["key"]) for it in desk.calls("get_effects")} == {("a", "1")}
 
 
+@pytest.mark.external
+async def test_probe_on_another_upstream_runs_in_the_writers_folder(desk):
+    elsewhere = {"crash": {"verify": PROBED["crash"]["verify"] | {"upstream": "books"}}}
+    books = {"command": desk.command(), "tools": {"get_*": "read"}}
+    desk.write({"shop": {"from_client": True, "tools": elsewhere}, "books": books})
+    await desk.serve()
+    await desk.open("books", project="b")
+
+    assert receipt(await (await desk.open()).call("crash"))["state"] == "succeeded"
+    assert {it["folder"][-1] for it in desk.calls("get_effects")} == {"a"}
+
+
+@pytest.mark.external
 async def test_probe_in_a_process_of_its_own_gets_the_writers_roots(desk):
     asking = {"tool": "get_asked", "args": {"method": "'roots/list'"}, "applied": "state.roots[0].uri == 'file:///p'"}
     desk.write(tools={"crash": {"verify": asking}})
@@ -119,6 +136,7 @@ async def test_probe_in_a_process_of_its_own_gets_the_writers_roots(desk):
     assert receipt(await (await desk.open(roots=["file:///p"])).call("crash"))["state"] == "succeeded"
 
 
+@pytest.mark.external
 async def test_gateway_that_has_not_seen_the_writers_place_does_not_probe(desk, gateways):
     unanswered = {"crash": {"verify": {"tool": "get_nothing", "applied": "false"}}}
     desk.write({"shop": {"command": desk.command(), "tools": {"get_*": "read"} | unanswered}})
@@ -136,6 +154,7 @@ async def test_gateway_that_has_not_seen_the_writers_place_does_not_probe(desk, 
     assert ((await other.operation(operation))["state"], desk.calls("get_effects")) == ("unknown", [])
 
 
+@pytest.mark.external
 async def test_undo_runs_in_the_writers_folder_after_its_window_has_closed(desk):
     desk.write(tools={"charge": {"undo": {"tool": "refund"}}})
     await desk.serve()
@@ -153,6 +172,7 @@ async def test_undo_runs_in_the_writers_folder_after_its_window_has_closed(desk)
     assert [(it["folder"][-1], it["key"]) for it in desk.calls("refund")] == [("a", "1")]
 
 
+@pytest.mark.external
 async def test_each_window_has_its_own_process_and_run(desk):
     await desk.serve()
     windows = [await desk.open(modern=True) for _ in range(2)]
@@ -202,3 +222,16 @@ def test_folder_of_the_sockets_must_be_the_users_alone(tmp_path, monkeypatch, fa
         folder.chmod(0o755 if fault == "open to others" else 0o700)
     with pytest.raises(shared.NoGateway, match="no other user can enter"):
         shared.start(tmp_path / "onceward.yaml")
+
+
+@pytest.mark.external
+async def test_tools_are_listed_where_a_client_last_ran_the_server(desk):
+    await desk.serve()
+    with pytest.raises(shared.NoGateway, match="no client has it open"):
+        await asyncio.to_thread(shared.tools_of, desk.file, "shop")
+    await desk.open(project="b")
+    eras = json.loads(await asyncio.to_thread(shared.tools_of, desk.file, "shop"))
+    assert ([tool["name"] for tool in eras[0]], {it["folder"][-1] for it in desk.calls("(start)")}) == (
+        ["charge"],
+        {"b"},
+    )

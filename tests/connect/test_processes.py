@@ -79,6 +79,20 @@ async def test_killing_each_process_in_a_write_doubles_nothing_and_the_next_call
     assert states == {"gateway": unknown, "reaper": succeeded, "server": unknown, "connect": succeeded}
 
 
+async def test_gateway_that_is_told_to_stop_finishes_its_write_and_leaves_new_calls_to_the_next(desk, state_folder):
+    desk.write(stop_grace="1m")
+    window = await desk.open()
+    first = window.begin("tools/call", {"name": "hold"})
+    (held,) = await until(partial(desk.calls, "hold"))
+
+    os.kill((await desk.status()).pid, signal.SIGTERM)
+    await until(lambda: '"stopping"' in (state_folder / gateways.LOG_NAME).read_text())
+    second = window.begin("tools/call", {"name": "charge"})
+    os.kill(held["pid"], signal.SIGUSR1)
+
+    assert [receipt(await window.answer(sent))["state"] for sent in (first, second)] == ["succeeded"] * 2
+
+
 async def test_call_that_a_killed_gateway_took_is_not_sent_again_even_as_a_read(desk, upstream):
     desk.write({"shop": {"url": upstream.url, "default": "read"}})
     gate, window = upstream.next("charge", Gate()), await desk.open("shop")

@@ -23,6 +23,7 @@ from gateway.tools.authoring.tool_listing import Tools
 from gateway.tools.input_files import BadInput
 from gateway.upstreams import survey
 from gateway.upstreams.transport import UpstreamFailure
+from gateway.upstreams.upstream import Upstream
 
 PER_PAGE = 200
 
@@ -95,16 +96,20 @@ def _tool_listings(request: PageRequest) -> dict[str, _ToolListing]:
 
     def survey_of(upstream: UpstreamConfig) -> _ToolListing:
         kept: _ToolListing | None = getattr(state, "surveys", {}).get(upstream.name)
-        return kept if kept and kept.serves_for(upstream) else _ToolListing(upstream, gateway.spawn(_list(upstream)))
+        return (
+            kept
+            if kept and kept.serves_for(upstream)
+            else _ToolListing(upstream, gateway.spawn(_list(gateway.upstreams[upstream.name])))
+        )
 
     state.surveys = surveys = {name: survey_of(upstream) for name, upstream in gateway.config.upstreams.items()}
     return surveys
 
 
-async def _list(upstream: UpstreamConfig) -> Tools | str:
+async def _list(upstream: Upstream) -> Tools | str:
     tools: Tools = {}
     try:
-        for era in await survey.list_tools(upstream):
+        for era in await survey.list_tools_as_clients_see_them(upstream):
             for tool in era:
                 tools.setdefault(tool["name"], []).append(tool)
     except (UpstreamFailure, OSError) as error:
