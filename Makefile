@@ -40,7 +40,7 @@ test-clients: $(READY)
 	$(EXTERNAL) tests/external/test_sdks.py tests/external/test_nginx.py tests/pipeline tests/upstreams tests/learning
 
 test-servers: $(READY)
-	$(EXTERNAL) tests/external/test_real_servers.py tests/external/test_init.py
+	$(EXTERNAL) tests/external/test_real_servers.py tests/external/test_init.py tests/connect
 
 test-frameworks: $(READY)
 	$(EXTERNAL) tests/external/test_frameworks.py tests/external/test_usage_export.py \
