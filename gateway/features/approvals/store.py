@@ -2,11 +2,12 @@
 
 import hashlib
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from enum import StrEnum
 
 import msgspec
-from sqlalchemy import bindparam, select, text, update
+from sqlalchemy import and_, bindparam, or_, select, text, update
 
 from gateway.config.config import Topic
 from gateway.core.operation import Operation, State
@@ -103,6 +104,19 @@ def latest(tx: Transaction, operation: Operation) -> ApprovalRequest | None:
 
 def rounds(tx: Transaction, operation: Operation) -> list[ApprovalRequest]:
     return [from_row(row) for row in tx.rows(_ALL, operation=operation.id)]
+
+
+def approved_among(tx: Transaction, among: Sequence[Operation]) -> set[str]:
+    """The ids of the operations that were sent on a person's approval, or have one that has not expired."""
+    if not among:
+        return set()
+    status = approvals.c.status
+    stands = and_(status == ApprovalStatus.APPROVED.value, approvals.c.expires_at > tx.now)
+    query = select(approvals.c.operation).where(
+        approvals.c.operation.in_([bindparam(None, operation.id) for operation in among]),
+        or_(status == ApprovalStatus.USED.value, stands),
+    )
+    return {operation for (operation,) in tx.rows(Statement(query))}
 
 
 def waiting(tx: Transaction, after: str | None, limit: int) -> list[Operation]:

@@ -15,7 +15,7 @@ from gateway.ledger import operations, queries
 from gateway.ledger.queries import StoredOperation
 from gateway.operator import actions, resolutions
 from gateway.operator.actions import ALL_ROLES, APPROVAL, OPERATION
-from gateway.operator.api import views
+from gateway.operator.api import views, waiting
 from gateway.operator.api.routing import PAGING, ApiError, ApiRequest, NoteBody, Route
 from gateway.operator.api.runs import find_run
 from gateway.protocol.jsonvalue import JsonObject
@@ -51,9 +51,16 @@ async def list_operations(request: ApiRequest) -> JsonObject:
         run = find_run(tx, request, request.query["run"])
         return queries.list_operations(tx, equal, run.id, page) if run else []
 
-    return request.listed(
-        await request.gateway.ledger.read(search), views.operation_in_brief, lambda stored: stored.operation.id
-    )
+    def listed(tx: Transaction) -> JsonObject:
+        found = search(tx)
+        approved = approval_store.approved_among(tx, [stored.operation for stored in found])
+        return request.listed(
+            found,
+            lambda stored: views.operation_in_brief(stored, approved=stored.operation.id in approved),
+            lambda stored: stored.operation.id,
+        )
+
+    return await request.gateway.ledger.read(listed)
 
 
 def find(tx: Transaction, request: ApiRequest, operation_id: str) -> Operation:
@@ -69,6 +76,8 @@ async def _operation_in_path(request: ApiRequest) -> Operation:
 
 async def show_operation(request: ApiRequest) -> JsonObject:
     """One operation, with its arguments, its result, what probes saw, its approvals and its events."""
+    if seconds := waiting.seconds_in(request.query.get("wait", "0")):
+        await waiting.while_pending(request, await _operation_in_path(request), seconds)
     config, reader = request.gateway.config, request.principal
     return await request.gateway.ledger.read(
         lambda tx: views.operation_in_full(
@@ -152,11 +161,11 @@ def _evidence(tx: Transaction, api_request: ApiRequest, held: Operation) -> _Evi
 
 async def _record_as_shown(api_request: ApiRequest, shown: list[_Evidence]) -> None:
     def write(tx: Transaction) -> None:
-        for evidence in waiting:
+        for evidence in undecided:
             approval_store.show(tx, evidence.held, evidence.approval, api_request.principal.name)
 
-    if waiting := [evidence for evidence in shown if evidence.view["status"] is ApprovalStatus.WAITING]:
-        await api_request.gateway.ledger.write(write, [evidence.held.content for evidence in waiting])
+    if undecided := [evidence for evidence in shown if evidence.view["status"] is ApprovalStatus.WAITING]:
+        await api_request.gateway.ledger.write(write, [evidence.held.content for evidence in undecided])
 
 
 async def list_approvals(api_request: ApiRequest) -> JsonObject:
@@ -199,7 +208,7 @@ async def decide(api_request: ApiRequest) -> JsonObject:
 
 ROUTES = [
     Route("GET", "/v1/operations", list_operations, ALL_ROLES, query=(*_FILTERS, "run", "principal", *PAGING)),
-    Route("GET", OPERATION, show_operation, ALL_ROLES),
+    Route("GET", OPERATION, show_operation, ALL_ROLES, query=("wait",)),
     Route.of(actions.RESOLVE_APPLIED, resolve, body=ResolveBody),
     Route.of(actions.RELEASE, release, body=OperationBody),
     Route.of(actions.ACCEPT, accept, body=AcceptBody),

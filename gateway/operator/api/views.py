@@ -32,7 +32,7 @@ _OPEN_IN_A_PLAN = ("variant", "group", "owners", "steps", "allowed", "forbidden"
 _OPEN_IN_A_PART = ("id", "tool", "upstream", "after", "require")
 
 
-def operation_in_brief(stored: StoredOperation) -> JsonObject:
+def operation_in_brief(stored: StoredOperation, *, approved: bool) -> JsonObject:
     operation = stored.operation
     return {
         "id": operation.id,
@@ -41,6 +41,7 @@ def operation_in_brief(stored: StoredOperation) -> JsonObject:
         "tool": operation.tool,
         "effect": operation.effect,
         "state": operation.state,
+        "approved": approved,
         "revision": resolutions.revision_of(operation),
         "detail": operation.detail,
         "check": operation.checked,
@@ -66,7 +67,8 @@ def operation_in_full(
 ) -> JsonObject:
     looks, timeline = probe_store.history_of(tx, operation), timelines.of_operation(tx, operation.id, most_events)
     is_open = sees_contents(reader)
-    return operation_in_brief(StoredOperation(operation, runs.get(tx, operation.run).name)) | {
+    stored = StoredOperation(operation, runs.get(tx, operation.run).name)
+    return operation_in_brief(stored, approved=bool(approval_store.approved_among(tx, [operation]))) | {
         **(_contents(tx, operation, config, reader) if is_open else dict.fromkeys(_OPERATION_CONTENTS)),
         "drift": probe_store.has_drifted(operation, looks),
         "duplicate_of": duplicates.twin_of(tx, operation),
