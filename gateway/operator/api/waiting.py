@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from decimal import Decimal
 
 from gateway.core.operation import Operation, State
 from gateway.db.sql import Transaction
@@ -19,7 +18,7 @@ _POLL_SECONDS = 0.2
 def seconds_in(wait: str) -> float:
     """Reads `?wait=`. A longer wait is cut to the longest. Raises ApiError."""
     if number := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)|(0)(?:ms|[smhd])", wait):
-        return float(min(Decimal(number[1] or number[2]), LONGEST_SECONDS))
+        return min(float(number[1] or number[2]), LONGEST_SECONDS)
     try:
         return min(parse_duration(wait) / SECOND, LONGEST_SECONDS)
     except ValueError:
