@@ -125,25 +125,33 @@ def _with_sign_in(upstream: "UpstreamConfig", work: Callable[["SignIn"], Awaitab
 
 
 def _chosen(
-    name: str, principal: str | None, url: str | None, path: Path | None, ledger: str | None
+    name: str, principal: str | None, url: str | None, given: Path | None, ledger: str | None
 ) -> tuple["UpstreamConfig", str]:
     from gateway.config import fields
-    from gateway.config.config import StdioServer
+    from gateway.config.config import HttpServer
 
-    config = _load(config_path(path), name, url, ledger)
+    path = config_path(given)
+    config = _load(path, name, url, ledger)
+    if url and not given and name not in config.upstreams:
+        # As for `serve --upstream`, which reads no file.
+        config = _load(None, name, url, ledger)
     if (upstream := config.upstreams.get(name)) is None:
         fail(f'there is no upstream "{name}" ({fields.suggestion(name, config.upstreams, "the upstreams are")})')
-    if isinstance(upstream.server, StdioServer) and upstream.server.command:
+    server = upstream.server
+    if not isinstance(server, HttpServer) and server.command:
         fail(f"{name} is a stdio server, which takes no sign-in from the gateway")
-    if isinstance(upstream.server, StdioServer):
+    if url:
+        at_url = _load(None, name, url, ledger).upstreams[name].server
+        server = replace(server, url=url) if isinstance(server, HttpServer) else at_url
+    if not isinstance(server, HttpServer):
         fail(f"only the client's entry has the URL of {name} (give it with --url)")
-    return upstream, _principal_named(config, principal)
+    return replace(upstream, server=server), _principal_named(config, principal)
 
 
 def _load(path: Path | None, name: str, url: str | None, ledger: str | None) -> "Config":
+    """The file, or with none a configuration of only that server."""
     from gateway.config import fields, load
     from gateway.config.build import Overrides
-    from gateway.config.config import HttpServer, StdioServer
     from gateway.config.document import BadConfig
 
     if path is None and url is None:
@@ -153,19 +161,13 @@ def _load(path: Path | None, name: str, url: str | None, ledger: str | None) -> 
     except ValueError as error:
         fail(f"--ledger: {error}")
     try:
-        lone = load.load_values({"upstreams": {name: {"url": url}}}, overrides) if url else None
-        config = load.load_file(path, overrides) if path else lone
+        return (
+            load.load_file(path, overrides)
+            if path
+            else load.load_values({"upstreams": {name: {"url": url}}}, overrides)
+        )
     except BadConfig as error:
         fail(str(error).replace(f"command line: upstreams.{name}.url", "--url"))
-    assert config
-    if not (lone and name in config.upstreams):
-        return config
-    upstream, server = config.upstreams[name], lone.upstreams[name].server
-    if isinstance(upstream.server, HttpServer):
-        server = replace(upstream.server, url=str(url))
-    elif isinstance(upstream.server, StdioServer) and upstream.server.command:
-        return config
-    return replace(config, upstreams={name: replace(upstream, server=server)})
 
 
 def _principal_named(config: "Config", given: str | None) -> str:

@@ -24,6 +24,7 @@ from gateway.upstreams.upstream import Upstream
 _CLIENT = {"name": "onceward", "version": __version__}
 _HEADERS = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
 _MAX_SESSIONS = 64
+_LONGEST_CAUSE = 1000
 _PING_OR_CLOSE_SECONDS = 2
 _OPEN_SECONDS = 30
 
@@ -87,6 +88,9 @@ async def legacy(upstream: Upstream, principal: str, account: Pairs = ()) -> Ups
     async with upstream.send(principal, "POST", headers, jsonvalue.encode(hello)) as reply:
         answer = await reply.answer_to(hello["id"])
     if answer is None or messages.failed(answer.body):
+        # Where the server is `onceward connect`, its refusal names the cause. Another server's words may hold a secret.
+        if answer and (said := str(as_object(answer.body.get("error")).get("message"))).startswith("[onceward:"):
+            raise NoHandshake(said[:_LONGEST_CAUSE])
         refused = answer is not None or reply.status in (400, 404)
         raise (NoHandshake if refused else MaybeSent)(f"it did not accept initialize (HTTP {reply.status})")
     version = as_object(answer.body["result"]).get("protocolVersion")

@@ -28,7 +28,8 @@ class Reply:
     """An upstream's HTTP response. Reading it raises MaybeSent."""
 
     def __init__(self, response: Response, largest: int) -> None:
-        self.status = response.status
+        # The official clients read a body under any success, and some frameworks answer each POST with 201.
+        self.status = 200 if response.status in (201, 203) else response.status
         self.headers = to_caller(response.headers)
         """The headers that may go on to the caller."""
         content_type = b", ".join([value for name, value in self.headers if name == b"content-type"])
@@ -62,7 +63,7 @@ class Reply:
             body += chunk
             if len(body) > self._largest:
                 raise TooLarge(await self._skip_rest(await _excerpt_of(body)))
-        return await messages.scan_answer(body) if jsonvalue.needs_scan(body) else bytes(body)
+        return await messages.scan_answer(body) if jsonvalue.needs_scan(body) else _out_of_array(bytes(body))
 
     async def _skip_rest(self, excerpt: Excerpt) -> Excerpt:
         while chunk := await self._response.chunk():
@@ -109,6 +110,14 @@ class Reply:
             async with asyncio.timeout(_LINGER_SECONDS):
                 while await self._response.chunk():
                     pass
+
+
+def _out_of_array(body: bytes) -> bytes:
+    """The TypeScript client takes an answer that comes in an array, as 2025-03-26 allowed."""
+    if not body.lstrip().startswith(b"["):
+        return body
+    responses = [it.raw for it in map(messages.receive, messages.split_batch(body)) if it and it.is_response]
+    return responses[0] if len(responses) == 1 else body
 
 
 async def _messages_in(event: sse.Event, data: bytes) -> AsyncIterator[tuple[sse.Event, Received | None]]:

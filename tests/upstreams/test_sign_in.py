@@ -16,6 +16,7 @@ from tests.support.commands import onceward
 from tests.support.faults import query
 from tests.support.gateways import TWO_AGENTS
 from tests.support.hosted import Hosted, allow, browser_of, new_browser
+from tests.support.windows import desk_in, receipt
 
 RULES = """
 get_order: read
@@ -35,9 +36,9 @@ async def hosted(request):
 
 @pytest.fixture
 def login(monkeypatch):
-    async def run(file, user, *options, command="login", **environment):
+    async def run(file, user, *options, command="login", name="shop", **environment):
         monkeypatch.setattr(webbrowser, "open", browser_of(user))
-        return await onceward(command, "shop", *(["-c", file] if file else []), *options, **environment)
+        return await onceward(command, name, *(["-c", file] if file else []), *options, **environment)
 
     return run
 
@@ -377,3 +378,32 @@ async def test_link_or_url_that_is_passed_on_takes_nobody_s_account(gateways, ho
 
     verdicts = [(await charge(agent, 1, token=token)).verdict for token in ("ann-token", "bob-token")]
     assert (verdicts, hosted.books) == (["executed", "sign_in_required"], [("charge", "Ann", 1)])
+
+
+@slow
+@pytest.mark.parametrize(("hosted", "in_file"), [({}, True), ({"sse": True}, False)], indirect=["hosted"])
+async def test_sign_in_serves_the_windows_of_connect(hosted, login, tmp_path, ledger_url, in_file):
+    async with desk_in(tmp_path, ledger_url) as desk:
+        desk.write({"shop": {"url": hosted.url} if in_file else {"from_client": True}})
+        window = await desk.start("shop", "--url-from", "SHOP", env={"SHOP": hosted.url})
+        refused = (await window.initialize(**URL_MODE))["error"]
+        if in_file:
+            await allow(refused["data"]["elicitations"][0]["url"], "una")
+        else:
+            assert "`onceward login shop --url SERVER_URL`" in refused["message"]
+            assert (await login(desk.file, "una", "--url", hosted.url)).exit_code == 0
+
+        assert "result" in await window.initialize()
+        hosted.issuer.expire()
+        assert receipt(await window.call("charge", {"order": 1}))["decision"] == "executed"
+    assert (hosted.books, len(hosted.arrived)) == ([("charge", "una", 1)], 1)
+
+
+@slow
+@pytest.mark.sqlite
+async def test_gateway_with_no_file_and_the_user_s_own_ledger_takes_a_sign_in(gateways, hosted, login):
+    assert (await login(None, "una", "--url", hosted.url, name="default")).exit_code == 0
+    agent = await gateways.spawn(
+        arguments=("--upstream", hosted.url, "--listen", "127.0.0.1:0"), folder=gateways.folder
+    )
+    assert (await charge(agent, 1)).verdict == "executed"

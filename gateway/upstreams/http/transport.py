@@ -13,6 +13,7 @@ from gateway.upstreams.oauth.store import SignInStore
 from gateway.upstreams.transport import RepeatsReads, Response, decoded
 
 _MAY_BE_SSE = (400, 404, 405)
+_LARGEST_INITIALIZE = 1 << 20
 
 
 class HttpTransport(RepeatsReads):
@@ -36,9 +37,8 @@ class HttpTransport(RepeatsReads):
         """Raises NotSent or MaybeSent."""
         if headers.get(SESSION, "").startswith(SESSION_PREFIX):
             return await self._sse.send(principal, method, headers, body, is_read=is_read)
-        begins = (
-            SESSION not in headers and b"initialize" in body and (await decoded(body)).get("method") == "initialize"
-        )
+        may_begin = SESSION not in headers and len(body) < _LARGEST_INITIALIZE and b"initialize" in body
+        begins = may_begin and (await decoded(body)).get("method") == "initialize"
         own_headers = dict(headers)
         route = self._routes.find(principal, own_headers, begins_session=begins)
         request = Outgoing(route, principal, method, own_headers, body)

@@ -120,8 +120,9 @@ class SignInStore:
 async def opened(storage: SignInStorage, *, create: bool = False) -> AsyncGenerator[SignInStore]:
     """For a command, whether or not a gateway is running. Raises BadLedger or LedgerUnavailable."""
     if create:
-        # A default ledger is in the same folder.
-        storage.key_file.parent.mkdir(0o700, parents=True, exist_ok=True)
+        # A default ledger is in the same folder. With a ledger and a key from elsewhere, no folder is needed.
+        with contextlib.suppress(OSError):
+            storage.key_file.parent.mkdir(0o700, parents=True, exist_ok=True)
     database = database_at(storage.ledger, storage.ledger_keys)
     if create:
         await asyncio.to_thread(database.prepare)
