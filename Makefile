@@ -62,7 +62,7 @@ test-ledger: $(READY)
 	$(EXTERNAL) tests/ledger
 
 test-install: $(READY)
-	$(EXTERNAL) tests/external/test_install.py
+	$(EXTERNAL) tests/external/test_install.py tests/install
 
 test-bench: $(READY)
 	$(EXTERNAL) tests/bench
