@@ -6,12 +6,15 @@ import logging
 from collections import deque
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
-from gateway.config.config import UpstreamConfig
+from gateway.config.config import StdioServer, UpstreamConfig
+from gateway.connect import gateways
+from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.upstreams import survey
 from gateway.upstreams.stdio.child import SEE_THE_LOG
-from gateway.upstreams.transport import UpstreamFailure
+from gateway.upstreams.transport import NotSent, UpstreamFailure
 
 # Node prints its cause above a stack and a version.
 _MOST_LINES = 20
@@ -62,11 +65,24 @@ class ListingFailure:
         return f"{self.cause}, and its stderr ends: {said}" if said else self.cause
 
 
-def list_tools_of(upstreams: Iterable[UpstreamConfig]) -> dict[str, Tools | ListingFailure]:
+async def _list(upstream: UpstreamConfig, file: Path | None) -> list[list[JsonObject]]:
+    """Only the gateway that clients have attached to knows how a `from_client` server is started."""
+    if file and isinstance(upstream.server, StdioServer) and not upstream.server.command:
+        try:
+            if listed := await asyncio.to_thread(gateways.tools_of, file, upstream.name):
+                return list(jsonvalue.decode(listed))
+        except gateways.NoGateway as error:
+            raise NotSent(str(error)) from None
+    return await survey.list_tools(upstream)
+
+
+def list_tools_of(upstreams: Iterable[UpstreamConfig], file: Path | None = None) -> dict[str, Tools | ListingFailure]:
+    """`file` is the configuration that they are from."""
+
     async def list_one(upstream: UpstreamConfig, slots: asyncio.Semaphore) -> tuple[str, Tools | UpstreamFailure]:
         try:
             async with slots:
-                eras = await survey.list_tools(upstream)
+                eras = await _list(upstream, file)
         except UpstreamFailure as error:
             return upstream.name, error
         tools: Tools = {}
