@@ -9,9 +9,10 @@ from gateway.cli.terminal import fail
 @contextlib.contextmanager
 def exit_on_bad_input() -> Generator[None]:
     from gateway.config.document import BadConfig
+    from gateway.connect.gateways import NoGateway
     from gateway.tools.input_files import BadInput
 
     try:
         yield
-    except (BadConfig, BadInput) as error:
+    except (BadConfig, BadInput, NoGateway) as error:
         fail(error)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gateway.cli.bad_input import exit_on_bad_input
 from gateway.cli.install import label_of
 from gateway.cli.operating import connected
 from gateway.cli.terminal import ConfigOption, JsonOption, json_text, print_table, project_config, short_path, visible
@@ -63,7 +64,8 @@ def _gateway(given: Path | None, *, in_use: bool) -> dict[str, Any] | None:
     from gateway.cli.remote import URL_VARIABLE, is_personal
     from gateway.connect import gateways
 
-    running = gateways.find(gateways.personal_file()) if is_personal(given) else None
+    with exit_on_bad_input():
+        running = gateways.find(gateways.personal_file()) if is_personal(given) else None
     if not (running or in_use or project_config(given) or os.environ.get(URL_VARIABLE)):
         return None
     with connected(given) as gateway:

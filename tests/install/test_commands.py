@@ -4,18 +4,22 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import stat
+import webbrowser
 from pathlib import Path
 
 import httpx
 import pytest
 from mcp import Client, StdioServerParameters
 
+from gateway.cli import install
 from gateway.connect import gateways
 from gateway.tools.clients import files
 from gateway.tools.install import trial
 from tests.install.configs import SECRET, every_config, till
 from tests.support.commands import onceward
+from tests.support.hosted import Hosted, browser_of
 from tests.support.stdio import book, is_running
 
 pytestmark = [pytest.mark.external, pytest.mark.timeout(600)]
@@ -56,6 +60,7 @@ async def test_every_client_is_protected_and_comes_back_as_it_was(home, write, u
 
     assert sorted(await upstreams()) == ["shop"] * 5 + ["till"] * 6
     assert {seen.headers["authorization"] for seen in upstream.requests("tools/list")} == {f"Bearer {SECRET}"}
+    assert "get_balance: read" in gateways.personal_file().read_text()
     installed = [path.read_bytes() for path in paths]
     assert "Protected already: 11 servers." in await run("install", "--yes")
     assert [path.read_bytes() for path in paths] == installed
@@ -87,7 +92,7 @@ async def test_second_install_adds_what_is_new_and_a_failing_server_keeps_its_en
     assert (entries(path)["failing"], stat.S_IMODE(path.stat().st_mode)) == (failing, 0o640)
     policy = gateways.personal_file()
     policy.write_text(
-        policy.read_text().replace("send_payment: once", '# Mine\n      send_payment: {approval: {when: "true"}}')
+        re.sub("send_payment: .*", 'send_payment: {approval: {when: "true"}}  # Mine', policy.read_text())
     )
     other = write(".gemini/settings.json", till=till(tmp_path / "two", "get_receipts"))
 
@@ -150,3 +155,36 @@ async def test_crash_between_files_is_finished_or_undone_and_a_moved_program_is_
     assert await upstreams() == ["till", "till"]
     await run("uninstall", "--yes")
     assert [path.read_bytes() for path in paths] == before
+
+
+async def test_server_that_cannot_start_is_reported_with_the_cause(write):
+    write(".cursor/mcp.json", gone={"command": "./no-such-program", "args": ["--token", SECRET]})
+
+    assert 'its command "no-such-program" was not found' in await run("install", "--yes")
+
+    assert not gateways.personal_file().exists()
+
+
+@pytest.mark.parametrize("at_a_terminal", [True, False])
+async def test_hosted_server_keeps_its_entry_until_the_user_has_signed_in(write, monkeypatch, at_a_terminal):
+    monkeypatch.setattr(webbrowser, "open", browser_of("ann"))
+    async with Hosted().serving() as hosted:
+        path = write(".claude.json", shop={"type": "http", "url": hosted.url})
+        before = path.read_bytes()
+        if at_a_terminal:
+            monkeypatch.setattr(install, "confirmed", lambda question: True)
+            await run("install")
+        else:
+            assert "run `onceward login shop`" in await run("install", "--yes")
+            assert path.read_bytes() == before
+            await run("login", "shop")
+            await run("install", "--yes")
+
+        async with window(entries(path)["shop"]) as client:
+            for _ in range(2):
+                await client.call_tool("charge", {"order": 1})
+
+        assert [effect for effect in hosted.books if effect[0] != "get_order"] == [("charge", "ann", 1)]
+        assert "get_order: read" in gateways.personal_file().read_text()
+        await run("uninstall", "--yes")
+    assert path.read_bytes() == before

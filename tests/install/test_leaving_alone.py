@@ -79,3 +79,11 @@ async def test_nothing_to_uninstall_is_no_error(write):
     result = await onceward("uninstall")
 
     assert (result.exit_code, result.stdout) == (0, "No entry that install wrote was found.\n")
+
+
+async def test_folder_that_the_user_has_not_trusted_is_not_looked_in(home, write):
+    projects = {str(home / name): {"hasTrustDialogAccepted": name == "mine"} for name in ("mine", "download")}
+    write(".claude.json", json.dumps({"projects": projects}))
+    write("mine/.mcp.json", mine=LOCAL), write("download/.mcp.json", theirs=LOCAL)
+
+    assert [server["name"] for server in json.loads((await onceward("status", "--json")).stdout)["servers"]] == ["mine"]

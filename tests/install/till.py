@@ -1,4 +1,4 @@
-"""A stdio server that starts at once: `till.py BOOK [TOOL...]`. It writes each call in BOOK, and needs TILL_KEY."""
+"""A stdio server that starts at once: `till.py BOOK [TOOL...]`. It writes each payment in BOOK, and needs TILL_KEY."""
 
 import json
 import os
@@ -17,6 +17,8 @@ for request in map(json.loads, sys.stdin):
         reads = [{"name": name, "inputSchema": {"type": "object"}} for name in ("get_balance", *more)]
         pay = {"name": "send_payment", "inputSchema": {"type": "object", "properties": {"to": {"type": "string"}}}}
         answer = {"result": {"tools": [pay, *reads]}}
+    elif method == "tools/call" and params["name"] != "send_payment":
+        answer = {"result": {"content": [{"type": "text", "text": "Nothing"}]}}
     elif method == "tools/call":
         with open(book, "a") as file:
             call = {"to": params["arguments"].get("to"), "key": os.environ["TILL_KEY"], "folder": os.getcwd()}

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -41,6 +41,8 @@ class Entry:
     project: Path | None = None
     switched_off: bool = False
     """A setting elsewhere in the file disables it."""
+    defaults: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """What the file's `inputs` offer, by reference: `input:key`."""
 
     @property
     def name(self) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.tools.authoring.file_saving import exact_encoding, replace_file
 from gateway.tools.clients import jsonc, known, toml
-from gateway.tools.clients.entries import Entry, describes_a_server
+from gateway.tools.clients.entries import Entry, as_text, describes_a_server
 from gateway.tools.clients.known import Client
 from gateway.tools.input_files import BadInput, read_bytes
 
@@ -35,8 +35,11 @@ class ClientFile:
         return (self.mark + self.text.replace("\n", self.newline)).encode(self.encoding)
 
     def entries(self) -> list[Entry]:
+        inputs = self.at(("inputs",)) or self.at(("mcp", "inputs"))
+        inputs = map(as_object, inputs if isinstance(inputs, list) else ())
+        defaults = {f"input:{it.get('id')}": as_text(it["default"]) for it in inputs if it.get("default")}
         return [
-            Entry(self.path, self.client, (*section, name), fields, project, _is_switched_off(name, around))
+            Entry(self.path, self.client, (*section, name), fields, project, _is_switched_off(name, around), defaults)
             for section, project, around in self._sections()
             for name, fields in as_object(self.at(section)).items()
             if describes_a_server(fields) or (isinstance(fields, dict) and section not in ((), ("mcp",)))

@@ -9,6 +9,7 @@ from pathlib import Path
 import platformdirs
 
 from gateway.protocol.jsonvalue import JsonObject, as_object
+from gateway.tools.input_files import BadInput, read_json
 
 _BRACED = r"\$\{(?P<inner>[^${}]+)\}"
 
@@ -46,14 +47,32 @@ def _folder(variable: str, otherwise: Path) -> Path:
     return Path(os.environ.get(variable) or otherwise)
 
 
-def claude_code_file() -> Path:
+def _claude_code_file() -> Path:
     return _folder("CLAUDE_CONFIG_DIR", Path.home()) / ".claude.json"
+
+
+def claude_code_projects() -> JsonObject:
+    """What Claude Code has noted of each folder that it has run in."""
+    return as_object(_settings(_claude_code_file()).get("projects"))
+
+
+def claude_code_settings(project: Path) -> list[JsonObject]:
+    """The later ones win."""
+    user = _folder("CLAUDE_CONFIG_DIR", Path.home() / ".claude") / "settings.json"
+    return list(map(_settings, (user, project / ".claude/settings.json", project / ".claude/settings.local.json")))
+
+
+def _settings(path: Path) -> JsonObject:
+    try:
+        return as_object(read_json(path))
+    except BadInput:
+        return {}
 
 
 def user_files() -> Iterator[tuple[Client, Path]]:
     """Where the clients look for servers that all of the user's projects have. The files need not exist."""
     home, applications = Path.home(), platformdirs.user_config_path()
-    yield CLAUDE_CODE, claude_code_file()
+    yield CLAUDE_CODE, _claude_code_file()
     yield CLAUDE_DESKTOP, applications / "Claude/claude_desktop_config.json"
     yield CURSOR, home / ".cursor/mcp.json"
     editors = [applications / name / "User" for name in ("Code", "Code - Insiders", "VSCodium")]

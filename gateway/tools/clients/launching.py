@@ -8,8 +8,9 @@ from pathlib import Path
 
 from dotenv import dotenv_values
 
+from gateway.protocol.jsonvalue import as_object
 from gateway.tools.clients import known
-from gateway.tools.clients.entries import BEARER_FIELD, HEADER_VARIABLES_FIELD, Entry, editor_variables
+from gateway.tools.clients.entries import BEARER_FIELD, HEADER_VARIABLES_FIELD, Entry, as_text, editor_variables
 
 Unknown = Callable[[str], str]
 """Gives a value for a reference that only the client can fill in, such as `input:key` or an unset variable."""
@@ -58,7 +59,7 @@ def _value_of(reference: str, entry: Entry, loaded: dict[str, str], unknown: Unk
         with contextlib.suppress(OSError, UnicodeError):
             return (entry.file.parent / os.path.expanduser(reference.removeprefix("file:"))).read_text().strip()
     name, has_default, default = reference.removeprefix("env:").partition(":-")
-    value = os.environ.get(name, loaded.get(name))
+    value = os.environ.get(name, loaded.get(name, entry.defaults.get(name)))
     if has_default:
         return value or default
     return unknown(name) if value is None else value
@@ -71,7 +72,11 @@ def env_file_values(entry: Entry) -> dict[str, str] | None:
 
 
 def _loaded_variables(entry: Entry) -> dict[str, str]:
-    """Gemini CLI loads the nearest env file, and its own environment wins over it."""
+    """What a client adds to its own environment: Claude Code from its settings, and Gemini CLI from an env file."""
+    if entry.client is known.CLAUDE_CODE:
+        settings = known.claude_code_settings(entry.workspace)
+        added = {name: as_text(value) for it in settings for name, value in as_object(it.get("env")).items()}
+        return added | {"CLAUDE_PROJECT_DIR": str(entry.workspace)}
     if entry.client is not known.GEMINI:
         return {}
     workspace = entry.workspace

@@ -10,7 +10,7 @@ from gateway.config.document import BadConfig
 from gateway.config.load import load_values
 from gateway.tools.clients import wrapping
 from gateway.tools.clients.entries import Entry
-from gateway.tools.clients.launching import Launch, launch_of, request_of
+from gateway.tools.clients.launching import Launch, Unknown, launch_of, request_of
 from gateway.tools.install import finding
 from gateway.tools.install.record import read_record
 
@@ -24,17 +24,17 @@ def with_client_servers(config: Config, path: Path) -> Config:
             continue
         if (name := connection.upstream) in upstreams.keys() - done and direct != entry:
             with contextlib.suppress(ValueError, BadConfig):
-                upstreams[name] = replace(upstreams[name], server=_server(direct, upstreams[name]))
+                upstreams[name] = replace(upstreams[name], server=server_of(direct, upstreams[name], _cannot_know))
                 done.add(name)
     return replace(config, upstreams=upstreams)
 
 
-def _server(entry: Entry, upstream: UpstreamConfig) -> HttpServer | StdioServer:
-    """Raises ValueError for an entry that needs a value which only its client has."""
+def _cannot_know(reference: str) -> str:
+    raise ValueError(f"only the client has {reference}")
 
-    def unknown(reference: str) -> str:
-        raise ValueError(reference)
 
+def server_of(entry: Entry, upstream: UpstreamConfig, unknown: Unknown) -> HttpServer | StdioServer:
+    """Raises ValueError or BadConfig."""
     if entry.command:
         return stdio_upstream(upstream.name, launch_of(entry, unknown)).server
     url, headers = request_of(entry, unknown)

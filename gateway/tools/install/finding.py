@@ -1,6 +1,5 @@
 """Finds the config files of the user's clients, and says which of their entries are not to be touched."""
 
-import contextlib
 import os
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +10,7 @@ from gateway.protocol.jsonvalue import as_object
 from gateway.tools.clients import known, wrapping
 from gateway.tools.clients.entries import CONNECTION_FIELDS, Entry
 from gateway.tools.clients.files import ClientFile, read_client_file
-from gateway.tools.input_files import BadInput, read_json
+from gateway.tools.input_files import BadInput
 from gateway.tools.install.record import Record
 
 
@@ -57,14 +56,11 @@ def _usual_paths(record: Record) -> Iterator[Path]:
     root = next((depth for depth, folder in enumerate(folders) if os.path.exists(folder / ".git")), 0)
     for folder in folders[: root + 1]:
         yield from (path for _, path in known.project_files(folder))
-    yield from (Path(folder, ".mcp.json") for folder in as_object(_settings(known.claude_code_file()).get("projects")))
+    for project, noted in known.claude_code_projects().items():
+        # Trying a server runs its command, which a folder that the user has not trusted must not bring about.
+        if as_object(noted).get("hasTrustDialogAccepted") is not False:
+            yield Path(project, ".mcp.json")
     yield from (Path(edit.file) for edit in record.edits)
-
-
-def _settings(path: Path) -> dict[str, object]:
-    with contextlib.suppress(BadInput):
-        return as_object(read_json(path))
-    return {}
 
 
 def obstacle(entry: Entry, found: Found) -> str | None:
@@ -85,9 +81,9 @@ def obstacle(entry: Entry, found: Found) -> str | None:
 
 
 def _refused_in_claude_code(project: Path) -> list[object]:
-    own = as_object(as_object(_settings(known.claude_code_file()).get("projects")).get(str(project)))
-    files = (Path.home() / ".claude/settings.json", *(project / ".claude").glob("settings*.json"))
-    lists = [own.get("disabledMcpServers"), *(it.get("disabledMcpjsonServers") for it in (own, *map(_settings, files)))]
+    noted = as_object(known.claude_code_projects().get(str(project)))
+    lists = [it.get("disabledMcpjsonServers") for it in (noted, *known.claude_code_settings(project))]
+    lists.append(noted.get("disabledMcpServers"))
     return [name for names in lists if isinstance(names, list) for name in names]
 
 

@@ -1,10 +1,12 @@
 """Tries servers through the gateway, by running the very entries that `install` would write."""
 
+import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gateway.config.config import UpstreamConfig
 from gateway.connect import gateways
 from gateway.tools.authoring import tool_listing
 from gateway.tools.authoring.client_config import ServerEntry, upstream_name
@@ -13,13 +15,13 @@ from gateway.tools.authoring.tool_listing import ListingFailure, Tools
 from gateway.tools.clients import wrapping
 from gateway.tools.clients.entries import Entry
 from gateway.tools.clients.launching import Launch, launch_of
-from gateway.tools.install.client_servers import stdio_upstream
+from gateway.tools.install.client_servers import server_of, stdio_upstream
 from gateway.tools.install.policy import FROM_CLIENT, Policy, new_file_text, plain_url
 
 Ask = Callable[[str], str | None]
 """Asks the user for the value of something that only their client has, such as `input:key`."""
 
-_GATEWAY_TOOL = "onceward_repeat"
+_FOR_THE_MODEL = re.compile(r"^\[onceward:\w+\] (The server \S+ is unavailable: )?|\. This call changed nothing.*")
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class _Trial:
         self._answers: dict[str, str | None] = {}
         self._names: dict[object, str] = {}
         self._launches: dict[str, Launch] = {}
+        self._known: dict[str, UpstreamConfig] = {}
+        """Those that are tried with the user's own file, because its ledger may have their sign-in."""
         self._guessed: dict[str, list[str]] = {}
 
     def prepare(self, entry: Entry) -> str | Failure:
@@ -73,6 +77,8 @@ class _Trial:
                 name = self._names[same] = upstream_name(entry.name, self._launches)
                 known = self._policy.upstream_at(entry.name, url) if url else None
                 self._launches[name] = launch(known.name, self._policy.path) if known else launch(name, self._file)
+                if known:
+                    self._known[name] = replace(known, server=server_of(entry, known, unknown))
                 self._guessed[name] = list(dict.fromkeys(guessed))
         except ValueError as error:
             return Failure(str(error))
@@ -81,7 +87,8 @@ class _Trial:
     def run(self) -> Mapping[str, Tools | Failure]:
         if not self._launches:
             return {}
-        upstreams = [SurveyedServer(ServerEntry(name, FROM_CLIENT)) for name in self._launches]
+        # Only a gateway that observes lists a tool with the server's own annotations, which its draft goes by.
+        upstreams = [SurveyedServer(ServerEntry(name, FROM_CLIENT | {"mode": "observe"})) for name in self._launches]
         self._file.write_text(new_file_text(upstreams, self._file.parent), encoding="utf-8")
         try:
             listed = tool_listing.list_tools_of(stdio_upstream(name, launch) for name, launch in self._launches.items())
@@ -91,8 +98,15 @@ class _Trial:
 
     def _judged(self, name: str, result: Tools | ListingFailure) -> Tools | Failure:
         if isinstance(result, dict):
-            return {tool: eras for tool, eras in result.items() if tool != _GATEWAY_TOOL}
-        cause = f"it did not work through the gateway: {result.cause}"
+            # The user's own gateway enforces, and so has rewritten the annotations.
+            known = self._known.get(name)
+            result = tool_listing.list_tools_of([known])[known.name] if known else result
+        if isinstance(result, dict):
+            return result
+        cause = f"it did not work through the gateway: {_FOR_THE_MODEL.sub('', result.cause)}"
         if guessed := self._guessed[name]:
             cause += f", perhaps for lack of {' and '.join(guessed)} (run install in a terminal, and it will ask)"
-        return Failure(cause, result.stderr)
+        stderr = list(result.stderr)
+        for typed in filter(None, self._answers.values()):
+            stderr = [line.replace(typed, "***") for line in stderr]
+        return Failure(cause, tuple(stderr))
