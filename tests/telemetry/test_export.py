@@ -141,6 +141,7 @@ async def test_planted_secret_is_in_no_span_metric_or_log(gateways, upstream):
         scrape = (await agent.http.get("/metrics")).text
         await stop(agent)
 
-    assert len(upstream.seen) == 2 * len(behaviours) < len(agent.log("decision")) < len(collector.spans())
+    # The read follows its redirect.
+    assert len(upstream.seen) - 1 == 2 * len(behaviours) < len(agent.log("decision")) < len(collector.spans())
     assert b"onceward.decisions" in collector.bodies["metrics"] and "onceward_decisions_total" in scrape
     assert SECRET not in f"{collector.bodies} {scrape} {agent.log()}"
