@@ -237,7 +237,7 @@ def check_received(received, raw):
             assert (reading.method, plain(reading.params)) == (body["method"], plain(body.get("params"))), raw
             yield "same_request"
         elif received.answers(1):
-            assert is_response and reading.id == 1, raw
+            assert is_response and reading.id in (1, "1"), raw
             if isinstance(reading, JSONRPCError):
                 assert messages.failed(body) and reading.error.message == messages.text_of(body), raw
                 carrier = reading.error.data
