@@ -45,7 +45,7 @@ class Suggester:
 
     def suggest(self, only: str | None) -> None:
         """For one upstream, or for all."""
-        answers = list_tools_of(upstream for name, upstream in self._config.upstreams.items() if only in (None, name))
+        answers = list_tools_of((it for name, it in self._config.upstreams.items() if only in (None, name)), self._path)
         listed = {name: tools for name, tools in answers.items() if isinstance(tools, dict)}
         self.report.problems += (f"cannot list the tools of {it}: {answers[it]}" for it in answers if it not in listed)
         self._judge_probes(listed)
