@@ -233,6 +233,23 @@ async def test_earlier_success_that_shows_late_does_not_pass_for_a_lost_write(ga
     assert await verdict_after(gateways, agent, lost) == ("unknown", "another write may have touched the same target")
 
 
+async def test_lost_reply_waits_for_a_read_that_is_known_to_lag(gateways, upstream, store):
+    agent = await gateways.start(comparing())
+    store.shown = 0
+    first = await agent.call("cancel", OTHER)
+    gateways.clock.skip("10s")
+    store.shown = 1
+    await until_it(agent, first.operation, check="confirmed")
+    upstream.next("cancel", lose_reply)
+    reads = len(upstream.requests("get_order"))
+    call = asyncio.create_task(agent.call("cancel", ORDER))
+    await until(lambda: len(upstream.requests("get_order")) > reads + 3)
+
+    store.shown = None
+
+    assert (await call).state == "succeeded"
+
+
 async def test_write_waits_for_an_earlier_one_to_show_in_a_lagging_text(gateways, upstream):
     async def list_effects(seen):
         shown = upstream.effects if len(upstream.requests("list_effects")) > 5 else []

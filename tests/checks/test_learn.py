@@ -50,6 +50,21 @@ async def test_change_that_shows_late_is_timed(gateways, store):
     assert await until(seen) >= 4000
 
 
+async def test_quick_writes_that_show_together_count_only_by_their_own_rows(gateways, store):
+    agent = await gateways.start(LEARN + "\nnote: {learn: {tool: get_order, args: [order_id]}}")
+    store.shown = 0
+    for tool, text in (("note", "one"), ("cancel", "late"), ("note", "two")):
+        await agent.call(tool, ORDER | {"text": text})
+
+    store.shown = None
+
+    async def all_seen():
+        (notes,), (cancels,) = await summaries(agent, "note"), await summaries(agent)
+        return (notes.changed, cancels.changed) if (notes.successes, cancels.unclear) == (2, 1) else None
+
+    assert await until(all_seen) == ({"notes": 2}, {})
+
+
 @pytest.mark.parametrize(
     ("fault", "state", "words"),
     [

@@ -183,12 +183,17 @@ async def compare(
         rivals = rival_store.during(tx, search, for_verdict=False) if difference.changes else Overlap.ELSEWHERE
         if difference.changes and so_far.hidden_for is not None:
             rivals = max(rivals, _earlier_rivals(tx, search, probe, read_may_lag=True))
-        observed = replace(judge_success(difference, rivals, ripe=ripe), ended_at=operation.changed_at)
+        if crowded := rivals >= Overlap.RELATED:
+            # Where the read lags, quick writes show together. A row with values that no other had is still this one's.
+            own, since = difference.narrow_to_own_rows(), baseline.read_at - _lag(probe)
+            crowded = not own or rival_store.any_with(tx, replace(search, read_at=since), own)
+        observed = replace(judge_success(difference, crowded=crowded, ripe=ripe), ended_at=operation.changed_at)
         if observed.status == Sign.CHANGED:
             observed = replace(observed, within=tx.now - operation.changed_at)
-        elif not difference.changes:
+        elif not difference.changes and (so_far.hidden_for is not None or not crowded):
             observed = replace(observed, hidden_for=max(age, 0))
-        return Compared(_OF_SUCCESS[Sign(observed.status)], seen, replace(reading, observed=observed))
+        result = _OF_SUCCESS[Sign.UNCLEAR if crowded else Sign(observed.status)]
+        return Compared(replace(result, final=ripe), seen, replace(reading, observed=observed))
 
     def judge_unanswered(tx: Transaction) -> Compared:
         earlier = _earlier_successes(tx, operation, probe)
@@ -210,7 +215,7 @@ _RESTARTED = "the state was read from another process of the server"
 _OF_SUCCESS = {
     Sign.CHANGED: ProbeResult(ProbeAnswer.APPLIED),
     Sign.PENDING: ProbeResult(ProbeAnswer.UNCHANGED),
-    Sign.UNCHANGED: ProbeResult(ProbeAnswer.UNCHANGED, final=True),
+    Sign.UNCHANGED: ProbeResult(ProbeAnswer.UNCHANGED),
     Sign.UNCLEAR: cannot_tell("another write may have touched the same target"),
 }
 
@@ -224,7 +229,7 @@ def _earlier_successes(tx: Transaction, doubt: Operation, probe: Comparison) -> 
     """One that stayed hidden for longer than the probe waits counts as one that changed nothing."""
     found = observation_store.earlier_successes(tx, doubt.server, doubt.tool, probe)
     return [
-        ObservedChange(Sign.UNCHANGED) if (it.hidden_for or 0) >= _lag(probe) else it
+        ObservedChange(Sign.UNCHANGED) if (it.hidden_for or 0) >= _lag(probe) and not it.crowded else it
         for it in found
         if it.status != Sign.PENDING or it.ended_at <= doubt.changed_at
     ]

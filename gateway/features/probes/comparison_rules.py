@@ -53,6 +53,8 @@ class ObservedChange:
     batches: list[int] = field(default_factory=list)
     """The sizes of the lists in the arguments whose items did not show one by one."""
     unstable: list[str] = field(default_factory=list)
+    crowded: bool = False
+    """The state has changed, and that may be another write's doing."""
     ended_at: int = 0
     hidden_for: int | None = None
     """How long after the answer a read still showed nothing. None if the first read showed it."""
@@ -110,6 +112,17 @@ class Difference:
         texts = texts_in([value for _, value in leaves(self.arguments) if isinstance(value, str)][:_MOST_ITEMS])
         return any(text in came and text not in before for text in texts)
 
+    def narrow_to_own_rows(self) -> JsonObject:
+        """Leaves only the new rows that hold the write's values. Gives those values, if there are any such rows."""
+        given = [(name, str(value).casefold()) for name, value in leaves(self.arguments)]
+        kept, values = [], list[str]()
+        for change in (it for it in self.changes if isinstance(it.after, list)):
+            rows = [(row, own) for row in change.after[:_MOST_ITEMS] if (own := _values_from(given, row))]
+            kept += [replace(change, before=[], after=[row for row, _ in rows])] if rows else []
+            values += [text for _, own in rows for text in own]
+        self.changes, self.fields = kept, sorted({it.field(self.arguments) for it in kept})
+        return {"values": values} if values else {}
+
     def is_this_writes(self, successes: Sequence[ObservedChange]) -> bool:
         """Whether the change bears a mark of the write, and is not merely in the right fields."""
         moves = self.observed().moves.items()
@@ -150,6 +163,16 @@ class Difference:
         return len(seen)
 
 
+def _values_from(given: Sequence[tuple[str, str]], row: Json) -> list[str]:
+    """The arguments that a row holds. Empty if it has another value under one of their names."""
+    if isinstance(row, dict):
+        names = {name for name, _ in given}
+        shared = [(name, str(value).casefold()) for name, value in leaves(row) if name in names]
+        return [text for _, text in shared] if set(shared) <= set(given) else []
+    texts, line = [text for _, text in given], Mentions(row)
+    return texts if all(text in line for text in texts) else [text for text in texts_in(row) if text in texts]
+
+
 def _singular_words(name: str) -> set[str]:
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+|[^A-Za-z_ .-]+", name) or [name]
     return {word.lower().rstrip("s").removesuffix("e").rstrip("s") for word in words}
@@ -183,12 +206,12 @@ def _marks(batch: list[Json]) -> list[set[str]]:
     ]
 
 
-def judge_success(difference: Difference, rivals: Overlap, *, ripe: bool) -> ObservedChange:
-    """`ripe`: the change has had all the time that it may take to show."""
+def judge_success(difference: Difference, *, crowded: bool, ripe: bool) -> ObservedChange:
+    """`crowded`: another write may have made the change. `ripe`: it has had all the time that it may take to show."""
+    if crowded:
+        return ObservedChange(Sign.UNCLEAR if ripe else Sign.PENDING, crowded=True)
     observed = difference.observed()
-    if not difference.changes:
-        return replace(observed, status=Sign.UNCHANGED if ripe else Sign.PENDING)
-    return ObservedChange(Sign.UNCLEAR) if rivals >= Overlap.RELATED else observed
+    return replace(observed, status=Sign.UNCHANGED) if ripe and not difference.changes else observed
 
 
 def cannot_tell(why: str, *, final: bool = True) -> ProbeResult:
@@ -219,7 +242,7 @@ def judge_doubt(
         return cannot_tell("the state changed, and then changed back", final=ripe)
     if any(it.status == Sign.UNCHANGED for it in earlier):
         return cannot_tell(_SHOWED_NOTHING, final=ripe)
-    if ripe and not changed and any(it.status == Sign.PENDING for it in earlier):
+    if ripe and not changed and any(it.status == Sign.PENDING and not it.crowded for it in earlier):
         return cannot_tell("an earlier success has not shown in this read yet", final=False)
     return ProbeResult(ProbeAnswer.ABSENT)
 
@@ -325,6 +348,8 @@ class Summary:
     unchanged: int
     within: int | None
     """The longest time from an answer to the read that showed its change."""
+    hidden_for: int | None
+    """The longest that a change is known to have stayed hidden. Unlike `within`, a busy gateway cannot inflate it."""
     unstable: list[str]
     pending: int
     unclear: int
@@ -338,13 +363,15 @@ def summarize(probe: Comparison, observed: Sequence[ObservedChange], sensitive: 
         return ".".join(path[: next(ends, len(path))])
 
     statuses = Counter(it.status for it in observed)
+    crowded = sum(it.crowded and it.status == Sign.PENDING for it in observed)
     return Summary(
         probe,
         statuses[Sign.CHANGED] + statuses[Sign.UNCHANGED],
         dict(Counter(name for it in observed for name in sorted(set(map(shown, it.fields)))).most_common()),
         statuses[Sign.UNCHANGED],
         max((it.within or 0 for it in observed if it.status == Sign.CHANGED), default=None),
+        max((it.hidden_for or 0 for it in observed if it.status == Sign.CHANGED), default=None),
         sorted({shown(name) for it in observed for name in it.unstable}),
-        statuses[Sign.PENDING],
-        statuses[Sign.UNCLEAR],
+        statuses[Sign.PENDING] - crowded,
+        statuses[Sign.UNCLEAR] + crowded,
     )

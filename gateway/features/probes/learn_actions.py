@@ -63,5 +63,5 @@ async def _look(gateway: Gateway, operation: Operation, session: UpstreamSession
 
         if found:
             await gateway.ledger.write(record, [operation.content], brief=True)
-        return any(not it.result.final and it not in changed for it in found)
+        return any(not it.result.final and it.result.answer is not ProbeAnswer.APPLIED for it in found)
     return False

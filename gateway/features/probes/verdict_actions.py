@@ -7,9 +7,11 @@ from gateway.config.config import Config
 from gateway.core.identity import Call
 from gateway.core.operation import Operation
 from gateway.db.database import LedgerUnavailable
+from gateway.db.sql import Transaction
 from gateway.features.probes import store as probe_store
 from gateway.features.probes.actions import verify_briefly
 from gateway.features.probes.comparison_actions import LONGEST_HOLD
+from gateway.features.probes.observation_store import earlier_successes
 from gateway.features.probes.rules import DOUBTS
 from gateway.ledger import details
 from gateway.ledger.details import OperationDetails
@@ -29,6 +31,14 @@ def seconds_to_verdict(config: Config, stored: OperationDetails) -> float | None
     if not (verify and verify.absent_after and operation.state in DOUBTS and operation.may_settle):
         return None
     return (operation.changed_at + verify.absent_after + stored.overcount - stored.read_at) / 1000
+
+
+def _seconds_to_show(tx: Transaction, config: Config, stored: OperationDetails) -> float | None:
+    """Until the effect would show, if it is there, in a read that has been seen to lag."""
+    doubt, probes = stored.operation, stored.rule_in(config).comparisons
+    earlier = (it for probe in probes for it in earlier_successes(tx, doubt.server, doubt.tool, probe))
+    lags = [it.within for it in earlier if it.within is not None and it.hidden_for is not None]
+    return (doubt.changed_at + max(lags) - tx.now) / 1000 if lags else None
 
 
 class Hold:
@@ -53,6 +63,8 @@ class Hold:
         with contextlib.suppress(LedgerUnavailable, TimeoutError):
             stored = await gateway.ledger.read_inline(lambda tx: details.details_of(tx, doubt.id))
             revision, doubt, left = doubt.revision, stored.operation, seconds_to_verdict(gateway.config, stored)
+            if left is not None and loop.time() + left > self._ends:
+                left = await gateway.ledger.read(lambda tx: _seconds_to_show(tx, gateway.config, stored))
             if left is None or (ripe_at := loop.time() + left) > self._ends:
                 return doubt
             async with self._client.waiting(min(ripe_at + _LAST_LOOKS_SECONDS, self._ends + _OVERTIME_SECONDS)):
