@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -34,7 +35,7 @@ def install(files: _Files = None, yes: _Yes = False) -> None:
 
     with exit_on_bad_input(), locked_record() as record:
         found = finding.find_files(files or [], record)
-        _say(*found.unreadable)
+        _say(*found.unreadable.values())
         if not (entries := found.entries()):
             fail("no client with an MCP server was found (name its config file: onceward install FILE)", FAILED)
         unprotected = [entry for entry in entries if not installing.is_protected(entry)]
@@ -47,7 +48,8 @@ def install(files: _Files = None, yes: _Yes = False) -> None:
         if plan.changes or plan.policy.drafted:
             _require_consent(yes)
         problems = _carried_out(plan, record)
-        if signed_in := [entry for entry, upstream in plan.sign_ins if _signs_in(entry, upstream, plan, yes)]:
+        upstreams = [name for name in dict.fromkeys(name for _, name in plan.sign_ins) if _signs_in(name, plan, yes)]
+        if signed_in := [entry for entry, upstream in plan.sign_ins if upstream in upstreams]:
             problems += _carried_out(_planned(signed_in, found, record, may_ask=False), record)
     if problems:
         fail("\n".join(problems), FAILED)
@@ -70,8 +72,6 @@ def _planned(entries: list["Entry"], found: "Found", record: "Record", *, may_as
 
 
 def _print_plan(plan: "Plan") -> None:
-    from dataclasses import replace
-
     rows = [
         (change.entry, _before_and_after(change.entry, replace(change.entry, fields=change.fields)))
         for change in plan.changes
@@ -144,14 +144,14 @@ def _carried_out(plan: "Plan", record: "Record") -> list[str]:
     return problems
 
 
-def _signs_in(entry: "Entry", upstream: str, plan: "Plan", yes: bool) -> bool:
+def _signs_in(upstream: str, plan: "Plan", yes: bool) -> bool:
     from gateway.config.load import load_file
 
-    if not yes and confirmed(f"Sign in to {visible(entry.name)} now, in your browser?"):
+    if not yes and confirmed(f"Sign in to {upstream} now, in your browser?"):
         if (problem := login.sign_in(load_file(plan.policy.path).upstreams[upstream])) is None:
             return True
         _say(f"Signing in failed: {problem}")
-    _say(f"To protect {entry.name}, run `onceward login {upstream}`, and then `onceward install` again.")
+    _say(f"To protect {upstream}, run `onceward login {upstream}`, and then `onceward install` again.")
     return False
 
 
@@ -163,7 +163,8 @@ def uninstall(files: _Files = None, yes: _Yes = False) -> None:
 
     with exit_on_bad_input(), locked_record() as record:
         found = finding.find_files(files or [], record)
-        problems = list(found.unreadable)
+        edited = {Path(edit.file) for edit in record.edits}
+        problems = [problem for path, problem in found.unreadable.items() if path in edited]
         if entries := uninstalling.installed(found.entries()):
             _print_by_file((entry, _before_and_after(entry, wrapping.direct(entry))) for entry in entries)
             print()
@@ -173,12 +174,11 @@ def uninstall(files: _Files = None, yes: _Yes = False) -> None:
         stopped = uninstalling.stop_if_unused(record)
     if not entries:
         _say("No entry that install wrote was found.")
-    elif problems == found.unreadable:
+    elif not problems:
         _say(f"Restored {counted(len(entries), 'server')}. Restart your clients to take up the change.")
     if stopped:
         _say("The gateway and its servers have stopped.")
-    edited = {edit.file for edit in record.edits}
-    if problems != found.unreadable or any(problem.startswith(tuple(edited)) for problem in problems):
+    if problems:
         fail("\n".join(problems), FAILED)
 
 

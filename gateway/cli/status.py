@@ -34,11 +34,12 @@ def status(config: ConfigOption = None, json: JsonOption = False) -> None:
 
     found = finding.find_files([], read_record())
     servers = [_server(entry, found) for entry in found.entries()]
+    unreadable = list(found.unreadable.values())
     if not json:
-        _print_servers(servers, found.unreadable)
+        _print_servers(servers, unreadable)
     gateway = _gateway(config, in_use=any(server["protected"] for server in servers))
     if json:
-        print(json_text({"servers": servers, "unreadable": found.unreadable, "gateway": gateway}))
+        print(json_text({"servers": servers, "unreadable": unreadable, "gateway": gateway}))
     elif gateway:
         _print_gateway(gateway)
 

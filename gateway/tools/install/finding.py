@@ -17,7 +17,7 @@ from gateway.tools.install.record import Record
 @dataclass(frozen=True)
 class Found:
     files: list[ClientFile]
-    unreadable: list[str]
+    unreadable: dict[Path, str]
     """A message for each file that is there and cannot be read."""
     named: bool
     """The user has named the files."""
@@ -32,13 +32,13 @@ def find_files(given: Sequence[Path], record: Record) -> Found:
         files = [read_client_file(path) for path in _distinct(given)]
         for file in files:
             file.require_entries()
-        return Found(files, [], named=True)
-    found = Found([], [], named=False)
+        return Found(files, {}, named=True)
+    found = Found([], {}, named=False)
     for path in _distinct(filter(os.path.isfile, _usual_paths(record))):
         try:
             found.files.append(read_client_file(path))
         except BadInput as error:
-            found.unreadable.append(str(error))
+            found.unreadable[path] = str(error)
     return found
 
 

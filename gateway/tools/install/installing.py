@@ -18,7 +18,7 @@ from gateway.tools.input_files import BadInput
 from gateway.tools.install import finding, trial, uninstalling
 from gateway.tools.install.client_servers import lone_upstream
 from gateway.tools.install.finding import Found
-from gateway.tools.install.policy import Policy, plain_url, upstreams_in
+from gateway.tools.install.policy import PersonalPolicy, plain_url, upstreams_in
 from gateway.tools.install.record import Edit, Record
 from gateway.tools.install.trial import Failure
 from gateway.tools.install.undoing import undo_of
@@ -35,7 +35,7 @@ class Change:
 
 @dataclass
 class Plan:
-    policy: Policy
+    policy: PersonalPolicy
     changes: list[Change] = field(default_factory=list)
     kept: list[tuple[Entry, Failure]] = field(default_factory=list)
     sign_ins: list[tuple[Entry, str]] = field(default_factory=list)
@@ -72,7 +72,7 @@ def make_plan(
     entries: Sequence[Entry], found: Found, record: Record, ask: trial.Ask, lacks_sign_in: SignInCheck
 ) -> Plan:
     """Starts the entries' servers, and changes nothing. Raises BadConfig."""
-    plan, candidates = Plan(Policy(gateways.personal_file(), record)), []
+    plan, candidates = Plan(PersonalPolicy(gateways.personal_file(), record)), []
     for entry in entries:
         edit = record.edit_of(entry)
         direct = wrapping.direct(entry, edit.outline if edit else None)
@@ -93,7 +93,7 @@ def make_plan(
     return plan
 
 
-def _may_be_signed_in_to(entry: Entry, policy: Policy) -> UpstreamConfig | None:
+def _may_be_signed_in_to(entry: Entry, policy: PersonalPolicy) -> UpstreamConfig | None:
     """The entry's server, if the entry has no credential for it, so that its client may hold a sign-in instead.
 
     Such a server may list its tools to anyone, and `connect` would then quietly sign the user out.
@@ -133,7 +133,7 @@ def carry_out(plan: Plan, record: Record) -> list[str]:
     return problems
 
 
-def _require_a_working_gateway(policy: Policy) -> None:
+def _require_a_working_gateway(policy: PersonalPolicy) -> None:
     """The servers were tried with a scratch ledger, and the user's own may be one that cannot be opened."""
     if gateways.find(policy.path) is None:
         try:

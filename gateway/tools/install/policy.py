@@ -1,12 +1,13 @@
 """The personal configuration, as `install` adds to it: which upstream each server is, and its drafted rules."""
 
+import functools
 import os
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
 
 from gateway import state
-from gateway.config.config import UpstreamConfig
+from gateway.config.config import Policy, UpstreamConfig
 from gateway.config.document import BadConfig, read_document
 from gateway.config.fields import SQLITE_PREFIX
 from gateway.config.load import load_file
@@ -47,7 +48,7 @@ def plain_url(entry: Entry) -> str | None:
     return url if Variables(entry.workspace, {}).url(url, "", "") == url else None
 
 
-class Policy:
+class PersonalPolicy:
     def __init__(self, path: Path, record: Record) -> None:
         """Raises BadConfig."""
         self.path = path
@@ -55,8 +56,11 @@ class Policy:
         """The upstreams that are to be added, and those that are to get their first rules."""
         self._record = record
         self._written = upstreams_in(path)
-        self._presets = initial_config.load_presets()
         self._loaded = load_file(path).upstreams if path.exists() else {}
+
+    @functools.cached_property
+    def _presets(self) -> dict[str, Policy]:
+        return initial_config.load_presets()
 
     def upstream_at(self, label: str, url: str) -> UpstreamConfig | None:
         """The upstream that the file has for this server, if any. It may have been signed in to."""

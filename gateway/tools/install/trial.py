@@ -16,7 +16,7 @@ from gateway.tools.clients import wrapping
 from gateway.tools.clients.entries import Entry
 from gateway.tools.clients.launching import Launch, launch_of
 from gateway.tools.install.client_servers import server_of, stdio_upstream
-from gateway.tools.install.policy import FROM_CLIENT, Policy, new_file_text, plain_url
+from gateway.tools.install.policy import FROM_CLIENT, PersonalPolicy, new_file_text, plain_url
 
 Ask = Callable[[str], str | None]
 """Asks the user for the value of something that only their client has, such as `input:key`."""
@@ -34,7 +34,7 @@ def connect_command(upstream: str, config: Path) -> list[str]:
     return [*gateways.program(), "connect", upstream, "-c", str(config)]
 
 
-def try_entries(entries: Sequence[Entry], policy: Policy, ask: Ask) -> list[Tools | Failure]:
+def try_entries(entries: Sequence[Entry], policy: PersonalPolicy, ask: Ask) -> list[Tools | Failure]:
     """The tools that each entry's server lists through the gateway. Nothing of the user's is changed."""
     with tempfile.TemporaryDirectory(prefix="onceward-") as scratch:
         trial = _Trial(Path(scratch), policy, ask)
@@ -46,7 +46,7 @@ def try_entries(entries: Sequence[Entry], policy: Policy, ask: Ask) -> list[Tool
 class _Trial:
     """A new upstream is tried in a scratch file, with a gateway and a ledger of its own."""
 
-    def __init__(self, scratch: Path, policy: Policy, ask: Ask) -> None:
+    def __init__(self, scratch: Path, policy: PersonalPolicy, ask: Ask) -> None:
         self._file, self._policy, self._ask = scratch / "onceward.yaml", policy, ask
         self._answers: dict[str, str | None] = {}
         self._names: dict[object, str] = {}
