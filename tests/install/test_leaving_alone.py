@@ -3,8 +3,6 @@
 import json
 import subprocess
 
-import pytest
-
 from tests.support.commands import onceward
 
 LOCAL, REMOTE = {"command": "./missing"}, {"url": "https://shop.invalid/mcp"}
@@ -20,9 +18,8 @@ async def reasons(home):
     return [server["problem"] for server in servers]
 
 
-@pytest.mark.parametrize(
-    ("entry", "reason"),
-    [
+async def test_entries_that_would_lose_something(home, write):
+    cases = [
         (LOCAL | {"disabled": True}, "disabled"),
         (LOCAL | {"enabled": False}, "disabled"),
         (LOCAL | {"sandboxEnabled": True}, "sandbox"),
@@ -34,12 +31,10 @@ async def reasons(home):
         (REMOTE | {"headersHelper": "./sign"}, '"headersHelper"'),
         ({"url": "wss://shop.invalid"}, "stdio and HTTP"),
         ({"comand": "x"}, "neither"),
-    ],
-)
-async def test_entry_that_would_lose_something(home, write, entry, reason):
-    write(".cursor/mcp.json", shop=entry)
+    ]
+    write(".cursor/mcp.json", **{f"s{number}": entry for number, (entry, _) in enumerate(cases)})
 
-    assert reason in (await reasons(home))[0]
+    assert [said for said, (_, reason) in zip(await reasons(home), cases, strict=True) if reason not in said] == []
 
 
 async def test_servers_that_are_switched_off_elsewhere(home, write):
