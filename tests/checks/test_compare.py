@@ -6,6 +6,7 @@ import json
 
 import pytest
 
+from gateway.background.retention import prune_all
 from gateway.config.document import BadConfig
 from tests.support.client import until
 from tests.support.gateways import TWO_AGENTS
@@ -69,7 +70,7 @@ async def test_without_absent_after_no_change_frees_nothing(gateways, upstream, 
         ("refund", {"payment": "pay-o-1"}, True),
         ("close_the_day", {}, True),
         ("note", OTHER | {"text": "hello"}, False),
-        ("mail", {"to": "ann"}, False),
+        ("mail", {"to": "ann", "subject": "paid"}, False),
     ],
 )
 async def test_another_write_on_the_target_leaves_no_verdict(gateways, upstream, store, tool, arguments, touches):
@@ -81,6 +82,18 @@ async def test_another_write_on_the_target_leaves_no_verdict(gateways, upstream,
 
     crowded = ("unknown", "another write may have touched the same target")
     assert await verdict_after(gateways, agent, lost) == (crowded if touches else ("not_applied", "absent"))
+
+
+async def test_rival_that_has_been_pruned_still_leaves_no_verdict(gateways, upstream, store):
+    agent = await gateways.start(comparing(), top="retention: 1h")
+    upstream.next("cancel", lose_request)
+    lost = await agent.call("cancel", ORDER)
+    await agent.call("note", ORDER | {"text": "hello"})
+    gateways.clock.skip("2d")
+
+    await prune_all(agent.gateway.ledger, agent.gateway.config.retention)
+
+    assert (await verdict_after(gateways, agent, lost))[0] == "unknown"
 
 
 async def test_write_that_was_in_flight_before_the_baseline_is_a_rival_too(gateways, upstream, store):

@@ -7,6 +7,10 @@ from gateway.features.probes.state_rules import Mentions, leaves, texts_in
 from gateway.protocol.jsonvalue import Json, JsonObject
 
 _QUANTITY = re.compile(r"amount|quantity|qty|count|price|total|limit|cents", re.I)
+_DESCRIBES = re.compile(
+    r"note|memo|comment|text|body|content|message|subject|description|reason|currency|language|locale|unit"
+)
+"""Arguments whose values many records share, and which pick none of them."""
 _MOST_VALUES = 500
 
 
@@ -46,7 +50,8 @@ class Target:
             return Overlap.RELATED if any(text in self._state for text in ids) else Overlap.ELSEWHERE
         if named:
             return Overlap.SAME
-        return Overlap.RELATED if any(text in self._state for _, text in given) else Overlap.UNRELATED
+        names = (text for name, text in given if not _DESCRIBES.fullmatch(name))
+        return Overlap.RELATED if any(text in self._state for text in names) else Overlap.UNRELATED
 
 
 def _plain(name: str) -> str:

@@ -61,7 +61,9 @@ class Search:
 
 
 def _moved_since(tx: Transaction, search: Search, since: int, slack: int) -> list[Operation] | None:
-    """None if there are too many."""
+    """None if there are too many, or if some may have been pruned."""
+    if since < tx.now - search.config.retention:
+        return None
     event, at = tx.row(_LAST_EVENT_BEFORE, since=since - slack) or (0, 0)
     if at >= since - slack:
         return None

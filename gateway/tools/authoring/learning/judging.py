@@ -40,7 +40,7 @@ class Evidence:
     def is_overdue(self) -> bool:
         """Whether a success has gone unseen for longer than the others did. A busy gateway always has a new one."""
         waiting = (sample.observed for sample in self.samples if sample.observed.status == Sign.PENDING)
-        return any(self.read_at - it.ended_at >= 2 * (self.summary.within or 0) for it in waiting)
+        return any(self.read_at - it.ended_at >= 2 * (self.summary.within or 0) for it in waiting if not it.crowded)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,9 @@ def judge(
         return Judgement(seen, "what the write changes in this read also changes by itself")
     if read is None:
         return Judgement(seen, "its server does not list this read")
-    wait = max(SHORTEST_WAIT, math.ceil(_MARGIN * (summary.within or 0) / SECOND) * SECOND)
+    # `within` also has the time that a busy gateway took to look, so the wider margin is on what was seen to lag.
+    lag = max(_MARGIN * (summary.hidden_for or 0), 2 * (summary.within or 0))
+    wait = max(SHORTEST_WAIT, math.ceil(lag / SECOND) * SECOND)
     settings = {
         "compare": True,
         "absent": absence_condition(samples, read, ignore, sensitive),
