@@ -25,6 +25,17 @@ KINDS = {
         "Table 'shop.orders' doesn't exist",
         "channel_not_found",
         "Error: user not found",
+        "Rate limit exceeded. Please try again after a few seconds.",
+        "429 Too Many Requests: https://api.example/send?timeout=30",
+        "POST https://api.example/repos/a/b/issues: 403 Resource not accessible by integration []",
+        "An API error occurred: missing_scope",
+        "An API error occurred: invalid_auth",
+        "Could not find page with ID: 1",
+        "Error: no such table: sent_messages",
+        'column "created_at" of relation "booked_rooms" does not exist',
+        "Unknown column 'total' in 'field list'",
+        "1 validation error for create_orderArguments\namount\n  Field required",
+        "1 validation error for call[create_order]\namount\n  Field required",
     ],
     "in_doubt": [
         "Request timed out",
@@ -35,6 +46,17 @@ KINDS = {
         "read ECONNRESET",
         "503: rate limit service unavailable",
         "Timed out waiting for the order: not found",
+        "POST https://api.example/repos/a/b/issues: 502 No such upstream []",
+        "Remote end closed connection without response",
+        "TypeError: fetch failed",
+        'Post "https://api.example/pay": EOF',
+        "httpx.ReadError",
+        "Lost connection to MySQL server during query",
+        "Connection terminated unexpectedly",
+        "This operation was aborted",
+        "AxiosError: Network Error",
+        "context canceled",
+        "upstream connect error or disconnect/reset before headers. reset reason: rate limited",
     ],
     "other": [
         "insufficient funds",
@@ -45,6 +67,20 @@ KINDS = {
         "404 while reading the record after saving",
         "Inserted 3 of 5 rows: rate limit",
         "Output validation error: 'id' is required",
+        "1 validation error for Order\nid\n  Field required",
+        'Invalid input: [{"code":"invalid_type","expected":"string","received":"null","path":["user"]}]',
+        'Invalid tools/call result: [{"message":"Invalid input"}]',
+        "SyntaxError: Unexpected end of JSON input",
+        "Invalid response from server: id is required",
+        "Transaction with hash: '0xabc' not found.",
+        "Error while polling job 12: 429 Too Many Requests",
+        "Failed to fetch the new issue: 404 Not Found",
+        "Added the comment. Failed to add label: 404 Not Found",
+        "Transferred $50. Could not notify the payee: 429 Too Many Requests",
+        "Table created; permission denied for the grant",
+        "Row 4: email is required",
+        '{"results":[{"ok":true},{"ok":false,"error":"not_found"}]}',
+        '{"id":7,"created_at":"2026-01-01","error":"rate limit"}',
         "not found " + "x" * 5000,
         "",
     ],
@@ -54,6 +90,41 @@ KINDS = {
 @pytest.mark.parametrize(("kind", "text"), [(kind, text) for kind, texts in KINDS.items() for text in texts])
 def test_kind_of_an_error(kind, text):
     assert kind_of(text) == kind
+
+
+def committing_then(text):
+    async def fail(seen):
+        seen.commit()
+        return seen.tool_error(text)
+
+    return fail
+
+
+async def test_answer_that_the_server_could_not_read_is_no_reason_to_pay_again(gateways, upstream):
+    agent = await gateways.start("pay: once")
+    upstream.next(
+        "pay", committing_then("Error executing tool pay: 1 validation error for Charge\nid\n  Field required")
+    )
+    await agent.call("pay")
+    if "confirm" in (again := await agent.call("pay")).receipt:
+        await confirm(agent, again)
+    assert upstream.count("pay") == 1
+
+
+async def test_broken_connection_behind_the_server_holds_a_restarted_agents_retry(gateways, upstream):
+    agent = await gateways.start("pay: once")
+    upstream.next("pay", committing_then("Remote end closed connection without response"))
+    for run in "ab":
+        await agent.call("pay", run=run)
+    assert upstream.count("pay") == 1
+
+
+async def test_table_whose_name_sounds_like_an_effect_can_be_made_and_inserted_into(gateways, upstream):
+    agent = await gateways.start("insert: once")
+    upstream.next("insert", failing("no such table: sent_messages"))
+    await agent.call("insert")
+    await confirm(agent, await agent.call("insert"))
+    assert upstream.count("insert") == 1
 
 
 @pytest.mark.parametrize(
