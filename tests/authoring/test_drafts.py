@@ -39,6 +39,7 @@ DRAFTS = {
         get_news() Get news and updates. Does not create or delete anything. Set `limit` to get more.
         tianqi() 根据城市查询天气 | tenki() 天気を取得する | buscar_pedidos | wetter() Liefert das Wetter
         query_logs(query) | run_search(text) Runs a search | search_audit_log(action) | 获取订单
+        http_get(url) Make an HTTP GET request | http_head(url) | query_contract(id) Responds with the details
     """,
     "idempotent": """
         set_light | turn_off | updateContact | issue_update() Update an issue | delete_event(id) | mark_as_read
@@ -185,6 +186,46 @@ async def test_identical_call_is_sent_again_only_where_its_arguments_make_that_h
         await gateway.call(name, arguments)
 
     assert upstream.effects == sent_twice + sent_once + sent_twice
+
+
+async def test_write_that_is_worded_like_a_harmless_call_is_sent_once(drafted, upstream):
+    listed = [
+        tool("graph_query(query) Execute an AQL query"),
+        tool("query_resources(code_snippet) Execute a code snippet to query resources"),
+        tool("pg_psql(command, app) Execute SQL queries"),
+        tool("update_document(collection, filter, update) Update documents in a collection"),
+        tool("update_item(key, update_expression)"),
+        tool("batch_update(document_id, requests)"),
+        tool("update_cards(answers)"),
+        tool("http_patch(url, body) Make an HTTP PATCH request"),
+        tool("playwright_patch(url, value) Perform an HTTP PATCH request"),
+        tool("multi_turn_chat(messages)"),
+        tool("turn_left(degrees)"),
+        tool("delete_range() Delete a range of cells and shift remaining cells"),
+        tool("delete_task(name) Delete a task by searching for it by name"),
+        tool("download_asset(id) Download and import an asset"),
+        tool("web_crawl(url) Crawls a site into the knowledge base"),
+    ]
+    gateway = await drafted(*listed)
+    for it in listed * 2:
+        await gateway.call(it["name"], dict.fromkeys(it["inputSchema"]["properties"], "INSERT 1"))
+
+    assert [it["name"] for it in listed if upstream.count(it["name"]) != 1] == []
+
+
+async def test_call_that_is_meant_again_always_has_a_way_on(drafted, upstream):
+    listed = [
+        *map(tool, ("map_place_details(uid)", "order_history", "transfer_status(id)", "latest_email", "my_schedule")),
+        tool("publish_entry(entry_id) Publish an entry"),
+        tool("add_label(issue, labels)"),
+    ]
+    gateway = await drafted(*listed, tool("remove_label(issue, name)"))
+    for it in listed:
+        await gateway.call(it["name"])
+        if token := (await gateway.call(it["name"])).receipt.get("confirm"):
+            await gateway.call("onceward_repeat", {"confirm": token})
+
+    assert [it["name"] for it in listed if upstream.count(it["name"]) != 2] == []
 
 
 async def test_idempotency_key_is_forwarded_and_not_vouched_for(drafted, upstream):

@@ -14,9 +14,10 @@ from gateway.tools.authoring.drafting.draft import CONFIRMED, FIELDS, Draft
 from gateway.tools.authoring.drafting.meaning import meaning_of
 from gateway.tools.authoring.drafting.vocabulary import Kind, word_set, words_of
 
-_QUERYING = v.LIGHT_VERBS | word_set("query write sql graphql")
+_QUERYING = v.LIGHT_VERBS | word_set("query write sql psql graphql")
 # `explain_query` can run its statement, but `search_database` and `read_query` say that they do not write.
 _LOOKING = v.READ_VERBS - {"explain"} | word_set("search list readonly select")
+_OTHER_WRITING_LANGUAGES = word_set("cypher gremlin sparql aql surrealql edgeql n1ql partiql fql")
 _ACTION_ARGUMENTS = word_set("action method operation op command subcommand verb mode")
 _MANY_JOBS = word_set("manage handle request call")
 _USUAL_ACTIONS = ("get", "list", "read", "search")
@@ -28,6 +29,8 @@ _WRITING_SWITCHES = word_set("create delete send mark consume ack acknowledge no
 def for_queries(tool: Definition, meaning: Meaning | None) -> Draft | None:
     """The rule for a tool that runs whatever SQL or GraphQL it is given."""
     named = tool.arguments.ending_in(("sql", "query", "statement"))
+    if tool.names({"sql", "psql"}) and not tool.names(v.SHELLS):
+        named += tool.arguments.ending_in({"command"})
     texts = [it for it in tool.arguments.all if it.is_free_text and (it in named or it.words == ("sql", "text"))]
     if not texts or not tool.names(_QUERYING) or (meaning and meaning.kind is Kind.ADDS):
         return None
@@ -36,7 +39,7 @@ def for_queries(tool: Definition, meaning: Meaning | None) -> Draft | None:
         only_reads = tool.names({"readonly", "select"}) and not writes and not tool.description.writes
         return Draft(FIELDS[Kind.READS], "runs only queries that read") if only_reads else None
     said = tool.description.words.union(tool.words, *(text.words for text in texts))
-    if said & {"cypher", "gremlin", "sparql"} or not all(text.can_be_named for text in texts):
+    if said & _OTHER_WRITING_LANGUAGES or not all(text.can_be_named for text in texts):
         return Draft(CONFIRMED, "runs queries that can write")
     if "graphql" in said:
         test, reason = "!string({}).contains('mutation')", "runs GraphQL, where only a mutation writes"

@@ -78,7 +78,7 @@ def _as_shell_or_browser(tool: Definition, verb: str | None) -> Meaning | None:
     in_a_browser = tool.names(v.BROWSERS)
     if verb and is_read_verb(verb) and not tool.names({"navigate"}) and not (verb == "check" and in_a_browser):
         return None
-    if tool.names(v.MONEY) or (tool.names(v.JOBS) and verb != "exec"):
+    if tool.names(v.MONEY) or (tool.names(v.JOBS) and verb != "exec") or verb == "patch":
         return None
     if verb in ("send", "write") and tool.names(v.SHELLS | v.BROWSERS) and tool.names(_TYPED):
         return Meaning(Kind.RUNS, "types into a terminal or a page")

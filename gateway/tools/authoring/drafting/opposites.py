@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from gateway.tools.authoring.drafting.definition import Definition
+from gateway.tools.authoring.drafting.reads import has_payload
 from gateway.tools.authoring.drafting.vocabulary import MONEY, PREPOSITIONS
 
 _ADDING, _REMOVING = ("add", "create"), ("remove", "delete")
@@ -20,6 +21,17 @@ def releases(tools: Mapping[str, Definition]) -> dict[str, dict[str, str]]:
                 same = (f"args.{it.name} == earlier.args.{it.name}" for it in target)
                 found.setdefault(adder, {})[name] = " && ".join(same)
     return found
+
+
+def removable(tools: Mapping[str, Definition]) -> set[str]:
+    """The tools that add a member or a mark which another tool removes. They make nothing new, so they take no text."""
+    removed = {_subject(tool, ("remove",)) for tool in tools.values()} - {()}
+    adders = {name: tool for name, tool in tools.items() if _subject(tool, ("add",)) in removed}
+    return {
+        name
+        for name, tool in adders.items()
+        if not (tool.names(MONEY) or has_payload(tool) or tool.arguments.ending_in({"text"}))
+    }
 
 
 def _subject(tool: Definition, verbs: tuple[str, ...]) -> tuple[str, ...]:

@@ -58,6 +58,8 @@ def _has_another_sense(tool: Definition, verb: str, after: list[str]) -> bool:
         or (verb == "list" and tool.arguments.mention({"price"}) and not tool.words[-1].endswith("s"))
         or (verb in ("subtract", "divide", "match") and tool.names(v.MONEY))
         or (verb == "query" and tool.description.runs_statements)
+        or (tool.description.verb in v.LIGHT_VERBS and tool.arguments.ending_in({"script", "snippet"}))
+        or (verb == "crawl" and {"into", "knowledge"} <= tool.description.words)
     )
 
 
@@ -98,6 +100,8 @@ def unless_it_writes(tool: Definition, meaning: Meaning) -> Meaning | None:
     pays = tool.arguments.ending_in(("amount",)) and tool.arguments.mention(_RECIPIENTS)
     if not description.words.isdisjoint(("user", "human")):
         harmless -= {"ask"}
+    if tool.words[-1] == "get" and {"get", "request"} <= description.words:
+        harmless |= {"make"}
     if meaning is _ARITHMETIC:
         harmless |= {"add"}
     if pays or makes_one_anew or description.warns or not harmless.issuperset(description.writes):

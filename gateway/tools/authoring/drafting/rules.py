@@ -34,7 +34,8 @@ def draft_rules(tools: Mapping[str, Sequence[JsonObject]], policy: Policy) -> di
         for tool in eras
     )
     exactly_named = (name for name in tools if len(name) <= _LONGEST_NAME and not tool_patterns.is_pattern(name))
-    releases = opposites.releases({name: Definition.of(tools[name][0]) for name in exactly_named})
+    definitions = {name: Definition.of(tools[name][0]) for name in exactly_named}
+    releases, removable = opposites.releases(definitions), opposites.removable(definitions)
     drafts: dict[str, Draft | None] = {}
     for name, eras in tools.items():
         if policy.rule_for(name).origin is None:
@@ -43,6 +44,8 @@ def draft_rules(tools: Mapping[str, Sequence[JsonObject]], policy: Policy) -> di
                 draft = None
             elif draft and draft.effect is Effect.ONCE and name in releases:
                 draft = draft.adding(released_by=releases[name])
+            elif draft and draft.effect is Effect.ONCE and name in removable:
+                draft = draft.adding("it may be wanted again after a removal", on_repeat="confirm")
             drafts[name] = draft
     return with_probes(drafts, tools, policy)
 

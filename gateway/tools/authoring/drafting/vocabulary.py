@@ -145,7 +145,7 @@ BROWSERS = word_set("browser playwright puppeteer selenium webdriver mouse keybo
 JOBS = word_set("job jobs workflow pipeline task container pod instance migration migrations campaign scheduled cron")
 SQL = word_set("""
     sql sqlite postgres postgresql pg mysql mariadb mssql tsql oracle duckdb clickhouse bigquery snowflake redshift
-    athena trino databricks database db
+    psql athena trino databricks database db
 """)
 # A change to one of these can cost money, or be counted, each time.
 MONEY = word_set("""
@@ -184,6 +184,9 @@ _PHRASES = {
     ("get", "rid"): "delete",
     ("for", "sale"): "sell",
     ("look", "up"): "lookup",
+    ("http", "head"): "get",
+    ("http", "options"): "get",
+    ("responds", "with"): "returns",
     ("log", "in"): "login",
     ("log", "out"): "logout",
     ("sign", "up"): "signup",

@@ -4,6 +4,7 @@ import itertools
 
 from gateway.tools.authoring.drafting import vocabulary as v
 from gateway.tools.authoring.drafting.definition import Definition, Meaning
+from gateway.tools.authoring.drafting.reads import has_payload
 from gateway.tools.authoring.drafting.vocabulary import WRITE_VERBS, Kind, word_set
 
 _DOES = {
@@ -14,7 +15,9 @@ _DOES = {
 }
 _REMOVING = word_set("delete remove drop erase close")
 _POSITIONS = word_set("index indexes indices idx position row rows line number count range cell")
-_INCREMENTS = word_set("delta increment amount quantity adjustment append comment note notify children")
+_INCREMENTS = word_set("delta increment amount quantity adjustment append comment note notify children answers")
+# These hold steps to carry out, such as MongoDB's `$inc` or a document's `insertText`, and not the state to reach.
+_STEPS = word_set("expression operations ops requests")
 _FILE_ARGUMENTS = v.PLACES | word_set("file_path output_path directory_path")
 
 
@@ -61,14 +64,26 @@ def _may_add(tool: Definition, at: int) -> bool:
         return True
     if verb in _REMOVING and arguments.ending_in(_POSITIONS) and tool.names(v.REMADE | {"range", "item", "element"}):
         return True
+    if _is_relative(tool, verb):
+        return True
     if verb in ("set", "reset", "open") and v.MADE_ANEW & {tool.words[-1], _object_of(tool.words, at)}:
         return True
     # Writing a file "creates" it, and a removal is "destructive". Neither happens twice.
     is_expected = verb in _REMOVING | {"upsert", "download"} or WRITE_VERBS[verb] > Kind.SETS
-    adds = description.sends or (description.adds and not is_expected)
+    adds = description.sends or "import" in description.writes or (description.adds and not is_expected)
     # `close_issue` can add its `comment`, where `update_comment` replaces one.
     increments = arguments.ending_in(_INCREMENTS - {"comment", "note"}.intersection(tool.words))
     return adds or tool.names(v.RELATIVE) or bool(increments)
+
+
+def _is_relative(tool: Definition, verb: str) -> bool:
+    """Whether what the call does depends on the state that it finds, which a first call has changed."""
+    arguments, said = tool.arguments, tool.description.words
+    if verb in _REMOVING:
+        return not said.isdisjoint(("shift", "shifts", "searching"))
+    has_steps = arguments.ending_in(_STEPS) or (arguments.ending_in({"update"}) and arguments.mention({"filter"}))
+    is_http_patch = verb == "patch" and (tool.names({"http"}) or "http" in said)
+    return bool(has_steps) or is_http_patch or (verb == "turn" and not tool.names({"on", "off"}))
 
 
 def _is_appended_to(tool: Definition, at: int) -> bool:
@@ -81,11 +96,23 @@ def _is_appended_to(tool: Definition, at: int) -> bool:
 def _may_be_meant_again(tool: Definition, at: int) -> bool:
     """Under plain `once` a model has no way to repeat a call, so a tool gets that only where a repeat is a mistake."""
     verb = tool.words[at]
+    if verb in v.ALSO_NOUNS and _may_be_a_read(tool):
+        return True
     if tool.names(v.MONEY):
         return False
+    # An entry is published again after each edit.
+    if verb == "publish" and tool.arguments.ending_in({"id"}) and not has_payload(tool):
+        return not tool.arguments.ending_in({"text", "data"})
     if verb in ("create", "add", "append"):
         return _object_of(tool.words, at) in v.REMADE or tool.arguments.mention(("slide", "paragraph"))
     return verb in v.ALSO_NOUNS and tool.description.reads
+
+
+def _may_be_a_read(tool: Definition) -> bool:
+    """`place_details` and `latest_email` name what they give, unless they are given something to write."""
+    first, last = tool.words[0], tool.words[-1]
+    names_an_answer = last in v.READ_NOUNS or first in v.QUESTIONS | v.RELATIVE
+    return names_an_answer and not (has_payload(tool) or tool.arguments.ending_in({last, "text"}))
 
 
 def _object_of(words: list[str], at: int) -> str:
