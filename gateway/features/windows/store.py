@@ -21,7 +21,9 @@ _LATEST = Statement(
     .order_by(mcp_sessions.c.changed_at.desc())
     .limit(_COMPARED)
 )
-_IN_LANE = Statement(select(mcp_sessions.c.id).where(_OF_PRINCIPAL, mcp_sessions.c.lane == bindparam("lane")).limit(1))
+_ONE_OF_LANE = select(mcp_sessions.c.id).where(_OF_PRINCIPAL, mcp_sessions.c.lane == bindparam("lane")).limit(1)
+_IN_LANE = Statement(_ONE_OF_LANE)
+_WITH_SERVER = Statement(_ONE_OF_LANE.where(mcp_sessions.c.server == bindparam("server")))
 _ADD = inserting(mcp_sessions)
 _SET = Statement(update(mcp_sessions).where(_THIS).values(state=bindparam("state"), changed_at=bindparam("now")))
 _PRUNE = Statement(delete(mcp_sessions).where(_OF_PRINCIPAL, mcp_sessions.c.changed_at < bindparam("before")))
@@ -44,7 +46,12 @@ def enter(tx: Transaction, new: Session) -> str:
     # A client that has not listed the tools was there before, perhaps with no session. Only one can be taken for it.
     was_sessionless = not new.listed and tx.row(_IN_LANE, principal=new.principal, lane=COMMON_LANE) is None
     new = replace(new, lane=COMMON_LANE if was_sessionless else new.lane, changed_at=tx.now)
-    lane = lane_for(new, [_from_row(row) for row in tx.rows(_LATEST, principal=new.principal, program=new.program)])
+    others = [_from_row(row) for row in tx.rows(_LATEST, principal=new.principal, program=new.program)]
+    lane = lane_for(new, others)
+    # Only the latest sessions were compared. The lane may have an older one with this server, and so be another window.
+    is_next_server = not any((other.lane, other.server) == (lane, new.server) for other in others)
+    if is_next_server and tx.row(_WITH_SERVER, principal=new.principal, lane=lane, server=new.server):
+        lane = new.lane
     tx.run(_ADD, **asdict(new) | {"lane": lane})
     return lane
 
