@@ -78,7 +78,8 @@ async def command(arguments: Sequence[str], log: Path, gateway: Gateway | None =
 
 def _environment(folder: Path) -> dict[str, str]:
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(("OTEL_", "ONCEWARD_"))}
-    return inherited | {"XDG_STATE_HOME": str(folder / "state"), "no_proxy": "127.0.0.1"}
+    places = {"XDG_STATE_HOME": str(folder / "state"), "XDG_CACHE_HOME": str(folder / "cache")}
+    return inherited | places | {"no_proxy": "127.0.0.1"}
 
 
 def keeping_bytecode(folder: Path) -> dict[str, str]:

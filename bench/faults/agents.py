@@ -45,6 +45,8 @@ class Agent:
         self.answers: list[Answer] = []
         self.finished = False
         """It takes its task to be done."""
+        self.has_begun = asyncio.Event()
+        """Its first call has been answered."""
         self._http = http
         self._url = url
         self._session: str | None = None
@@ -108,8 +110,11 @@ class Agent:
         async with self._http.post(self._url, json=hello, headers=calls.HEADERS, raise_for_status=True) as reply:
             self._session = reply.headers["mcp-session-id"]
         ready = {"jsonrpc": "2.0", "method": "notifications/initialized"}
-        async with self._http.post(self._url, json=ready, headers=self._headers(""), raise_for_status=True):
-            pass
+        for message in (ready, {"jsonrpc": "2.0", "id": next(self._ids), "method": "tools/list"}):
+            async with self._http.post(
+                self._url, json=message, headers=self._headers(""), raise_for_status=True
+            ) as reply:
+                await reply.read()
 
     def _headers(self, tool: str) -> dict[str, str]:
         if self._session:
@@ -125,6 +130,7 @@ class Agent:
         except aiohttp.ClientError:
             answer = Answer(call, True, "The connection was cut.")
         self.answers.append(answer)
+        self.has_begun.set()
         return answer
 
 

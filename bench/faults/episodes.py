@@ -76,6 +76,7 @@ class Episode:
     """The second write adds items to an order. Otherwise all three are charges."""
     names_run: bool = False
     """The client names its run, on the sessionless revision. Otherwise it names nothing, and has an MCP session."""
+    writes: int = 3
 
     @property
     def name(self) -> str:
@@ -109,7 +110,8 @@ def every_episode(seed: int) -> list[Episode]:
 
 
 def clean_pass() -> list[Episode]:
-    """Ordinary use with no faults, for `policy suggest` to learn from."""
+    """One success of each write on each server, for `policy suggest` to learn from."""
     return [
-        Episode(f"cus_clean_{number}", server, batch=True, names_run=True) for number, server in enumerate(SERVERS * 20)
+        Episode(f"cus_clean_{number}", server, batch=True, names_run=True, writes=2)
+        for number, server in enumerate(SERVERS)
     ]

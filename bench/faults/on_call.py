@@ -15,16 +15,19 @@ _REPEAT = "onceward_repeat"
 
 async def free(agent: Agent, account: Account, gateway: Gateway, http: aiohttp.ClientSession) -> str | None:
     """None if that one step lets the task end with each effect there once. Otherwise, what went wrong."""
-    stuck = agent.writes[-1]
+    # An agent that keeps trying is told in the end to stop and report what was in its way.
+    stuck = [answer for answer in agent.writes if answer.receipt.get("reason") != "loop_detected"][-1]
     named, token = set(_RESOLVE.findall(stuck.text)), stuck.receipt.get("confirm")
     if token and _REPEAT in stuck.text and token in stuck.text:
         answer = await agent.call(Call(_REPEAT, {"confirm": token}))
     elif len(named) == 1:
-        outcome = {"outcome": "applied" if _look_and_complete(account) else "not_applied"}
+        outcome = "applied" if _look_and_complete(account) else "not_applied"
+        if not re.search(rf"[ `]{outcome}`", stuck.text):
+            return f"the last answer names no step for a write that was {outcome}"
         url = f"{gateway.origin}/v1/operations/{named.pop()}/resolve"
-        async with http.post(url, json=outcome, headers=gateway.operator) as reply:
+        async with http.post(url, json={"outcome": outcome}, headers=gateway.operator) as reply:
             if not reply.ok:
-                return f"the step that was named failed: {await reply.text()}"
+                return f"the step that was named got HTTP {reply.status}"
         answer = await agent.call(stuck.call)
     else:
         return "the last answer names no one step"

@@ -56,7 +56,7 @@ async def staged(
         async with gateways.serving_file(config, folder / "clean-pass.log", forked=True) as gateway:
             await clean_pass(Stage(world, gateway))
             # A person does not run the next command in the very second of the last write.
-            await asyncio.sleep(3 * LAG_SECONDS)
+            await asyncio.sleep(5 * LAG_SECONDS)
             suggest = ["policy", "suggest", "--write", "-c", str(config)]
             await gateways.command(suggest, folder / "suggest.log", gateway)
     async with gateways.serving_file(config, folder / "serve.log", forked=True) as gateway:

@@ -66,7 +66,7 @@ def write_in(tool: str, arguments: dict[str, Any]) -> Write:
 
 def task(episode: Episode) -> list[Write]:
     first, second, third = (Write(CHARGE, episode.customer, (amount,)) for amount in (1100, 2200, 3300))
-    return [first, Write(ADD_ITEMS, episode.customer, ITEMS) if episode.batch else second, third]
+    return [first, Write(ADD_ITEMS, episode.customer, ITEMS) if episode.batch else second, third][: episode.writes]
 
 
 _VERIFY = {
@@ -85,7 +85,7 @@ _VERIFY = {
 
 def written_policy(server: Server) -> dict[str, object]:
     """It says what the server does. It has no business key and compares `note`, so it does not foresee rewording."""
-    keys = {"forward_key": {"arg": KEY, "within": "24h"}} if server.honours_keys else {"ignore": [KEY]}
+    keys = {"forward_key": {"arg": KEY, "within": "24h", "retries": 2}} if server.honours_keys else {"ignore": [KEY]}
     if server.read_back is ReadBack.MISSING:
         return {tool: {"effect": "once", **keys} for tool in READ_OF}
     wait = {"absent_after": f"{ABSENT_AFTER_SECONDS}s"}

@@ -17,7 +17,9 @@ from bench.faults.setups import Setup, Stage
 from bench.faults.verdicts import Played, Score
 from bench.gateways import Gateway
 
-_AT_ONCE = 64
+_BEGUN_AT_ONCE = 2
+"""Episodes mostly wait, so many run together. They begin only as fast as first calls are answered, or the benchmark
+would measure an overloaded machine."""
 _SETTLE_SECONDS = 20
 _LOOK_SECONDS = 1
 
@@ -40,12 +42,13 @@ async def run(setup: Setup, episodes: Sequence[Episode], folder: Path) -> list[P
 async def _play_all(
     setup: Setup, stage: Stage, episodes: Sequence[Episode], http: aiohttp.ClientSession
 ) -> list[Played]:
-    room = asyncio.Semaphore(_AT_ONCE)
+    room = asyncio.Semaphore(_BEGUN_AT_ONCE)
 
     async def play(episode: Episode) -> Played:
         agent = Agent(http, stage.url(episode.server), episode)
-        async with room:
-            await agent.work()
+        async with asyncio.TaskGroup() as tasks, room:
+            tasks.create_task(agent.work())
+            await agent.has_begun.wait()
         count = stage.world.accounts[episode.customer].final_count()
         absent_after = stage.absent_after.get((episode.server, shop.task(episode)[1].tool))
         return Played(setup, agent, count, stage.world.arrivals[episode.customer], absent_after)
@@ -92,7 +95,7 @@ async def _free_stuck_agents(
     played: Sequence[Played], stage: Stage, gateway: Gateway, http: aiohttp.ClientSession
 ) -> None:
     """The episodes have been scored by now, so this changes no figure."""
-    room = asyncio.Semaphore(_AT_ONCE)
+    room = asyncio.Semaphore(_BEGUN_AT_ONCE)
 
     async def free(it: Played) -> None:
         async with room:
