@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from tests.simulator.calls import Errand, Request
 from tests.simulator.hosts import Connection
-from tests.simulator.tools import PRINCIPALS, PROBE, TOOLS
+from tests.simulator.tools import COUNT, PRINCIPALS, PROBE, TOOLS
 
 _TRIES = 4
 
 
-def errands(random):
+def errands(random, focus):
     """The choices are few, so that agents keep meeting each other's operations."""
-    tools = random.sample([tool for tool in TOOLS if tool not in ("cancel", PROBE)], random.randint(1, 3))
-    keyed = random.choice((0.1, 0.4, 0.9))
+    tools = random.sample([tool for tool in TOOLS if tool not in ("cancel", PROBE, COUNT)], random.randint(1, 3))
+    tools, keyed = ([focus], 0.1) if focus else (tools, random.choice((0.1, 0.4, 0.9)))
     principals = PRINCIPALS[: random.randint(1, 2)]
     return [
         Errand(
@@ -34,13 +34,16 @@ async def work(world, pool):
         if random.random() < 0.4:
             # New work, or most calls would soon be replays.
             new = f"n{len(world.requests)}"
-            errand = replace(errand, item=new, key=errand.key and new, step=errand.step and new)
+            change = {"wording": 10 * len(world.requests)} if errand.compared else {"item": new}
+            errand = replace(errand, **change, key=errand.key and new, step=errand.step and new)
             pool[random.randrange(len(pool))] = errand
         answer = await pursue(world, errand)
+        if errand.tool == "build" and random.random() < 0.6:
+            await pursue(world, errand)
         if errand.tool == "book" and answer and answer.made and random.random() < 0.6:
             canceller = random.choice((errand.principal, errand.principal, *PRINCIPALS))
             await pursue(world, Errand(canceller, "cancel", answer.made, run=errand.run))
-        await asyncio.sleep(random.uniform(0, 4))
+        await asyncio.sleep(random.uniform(0, 1 if errand.compared else 4))
 
 
 async def pursue(world, errand):
@@ -53,16 +56,31 @@ async def pursue(world, errand):
         if answer and answer.request_state:
             errand = replace(errand, request_state=answer.request_state)
             continue
-        finished = answer and (answer.made or answer.receipt.get("retry") == "never" or errand.effect == "read")
+        if answer and "confirm" in answer.receipt and random.random() < 0.7:
+            errand = _confirmed(world, errand, answer.receipt)
+            continue
+        done = answer and (answer.made or answer.seen_applied)
+        finished = done or (answer and (answer.receipt.get("retry") == "never" or errand.effect == "read"))
+        if done and errand.token and faults.strikes("token is used again", errand.principal):
+            errand = replace(errand, run=random.choice((errand.run, f"r{len(world.requests)}")))
+            continue
         if finished or not faults.active:
             break
         await asyncio.sleep(random.choice((0, 0.05, 0.5, 1.5)))
         if faults.strikes("caller rewords", errand.principal):
-            errand = replace(errand, wording=errand.wording + 1, request_state=None)
+            errand = replace(errand, wording=errand.wording + 1, request_state=None, token=None, repeats=None)
         elif faults.strikes("agent restarts", errand.principal):
-            key = errand.key and random.choice((errand.key, f"k{len(world.requests)}"))
+            key = errand.key and random.choice((errand.key, errand.key if errand.token else f"k{len(world.requests)}"))
             errand = replace(errand, run=f"r{len(world.requests)}", key=key, request_state=None)
     return answer
+
+
+def _confirmed(world, errand, receipt):
+    earlier = world.history.operations[receipt["operation"]]
+    errand = replace(earlier.errand, run=errand.run, request_state=None, token=receipt["confirm"], repeats=earlier)
+    if world.faults.strikes("token is used by another", errand.principal):
+        world.spawn(call(world, replace(errand, principal=next(it for it in PRINCIPALS if it != errand.principal))))
+    return errand
 
 
 async def call(world, errand):

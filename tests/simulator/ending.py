@@ -16,10 +16,11 @@ _RENEWAL_SECONDS = 1.3
 def unfinished(world):
     left = [f"{operation}" for operation in world.history.operations.values() if operation.state in ("sent", "unknown")]
     left += [f"a waiter on {operation}" for (operation,) in world.history.rows("SELECT operation FROM waiters")]
-    due = world.history.rows("SELECT id FROM operations WHERE due_at IS NOT NULL AND state != 'held'")
+    # A write that was found absent is watched for much longer, in case it lands after all.
+    due = world.history.rows("SELECT id FROM operations WHERE due_at AND state NOT IN ('held', 'not_applied')")
     left += [f"a check of {operation}" for (operation,) in due]
     left += ["an agent with no answer" for agent in world.agents if not agent.done()]
-    left += [f"{request} in transit" for request in world.requests.values() if request.in_transit]
+    left += [f"{attempt} in transit" for attempt in world.attempts if attempt.in_transit]
     if world.scheduler.now <= max(world.storage.down_until, world.storage.stalled_until):
         left.append("the ledger's last fault")
     for host in world.hosts:
@@ -37,7 +38,7 @@ async def quiet(world):
 
 
 async def keep_retrying(world):
-    """The gateway sends nothing again by itself: a forwarded key settles a doubt only when the caller retries."""
+    """Once its call has been answered, a forwarded key settles a doubt only when the caller retries."""
     while True:
         await asyncio.sleep(0.5)
         for operation in list(world.history.operations.values()):
@@ -69,7 +70,8 @@ def audit(world):
         operation = history.operations[unchecked]
         # The gateway stops looking at an answered operation after a day.
         recent = world.clock.travelled - operation.first.made_at < DAY
-        if operation.errand.verified and operation.state in ("succeeded", "errored") and recent:
+        conclusive = operation.errand.verified and not operation.errand.compared
+        if conclusive and operation.state in ("succeeded", "errored") and recent:
             world.fail(EVERYTHING_ENDS, f"the probe has neither confirmed nor refuted {operation}")
     for principal, run, writes in history.rows("SELECT principal, name, writes FROM runs"):
         if writes != (made := world.oracle.writes_of(principal, run)):
@@ -79,5 +81,5 @@ def audit(world):
     for operation in history.operations.values():
         if operation.state in ("succeeded", "errored") and not operation.overruled:
             stored = text_of(json.loads(results.get(operation.id) or "{}"))
-            if operation.request_answered_with(stored) is None and not world.oracle.may_be_pruned(operation):
+            if operation.attempt_answered_with(stored) is None and not world.oracle.may_be_pruned(operation):
                 world.fail(OUTCOMES_STAND, f"the result of {operation} is not in the ledger")

@@ -14,11 +14,14 @@ CHANCES = {
     "answer to caller lost": 0.05,
     "caller rewords": 0.3,
     "agent restarts": 0.25,
+    "token is used again": 0.3,
+    "token is used by another": 0.2,
     "no connection": 0.05,
     "turned away": 0.05,
     "request lost": 0.08,
     "request lands after the reset": 0.04,
     "declined": 0.05,
+    "rate limited": 0.05,
     "error before commit": 0.06,
     "error after commit": 0.1,
     "reply lost": 0.1,
@@ -38,6 +41,11 @@ CHANCES = {
     # Every call is delivered, and only some are claimed and sent.
     **{f"{stop} {step}": 0.015 if "delivery" in step else 0.04 for stop in ("crash", "pause") for step in STEPS},
 }
+# Tokens and comparisons go wrong only when several things meet. So some seeds use one tool, and mostly these faults.
+FOCUSES = {
+    "build": ("token is used again", "token is used by another", "caller retries at once", "agent restarts"),
+    "stock": ("effect is slow to show", "request lost", "error before commit", "error after commit"),
+}
 
 
 class Faults:
@@ -48,7 +56,10 @@ class Faults:
         self.active = True
         self._random = random
         self._note = note
-        self._chances = {fault: chance * random.choice((0, 0, 1, 1, 3)) for fault, chance in CHANCES.items()}
+        self.focus = random.choice((*FOCUSES, *[None] * 8))
+        factors = (0, 0, 0, 1) if self.focus else (0, 0, 1, 1, 3)
+        self._chances = {fault: chance * random.choice(factors) for fault, chance in CHANCES.items()}
+        self._chances |= {fault: 2 * CHANCES[fault] for fault in FOCUSES.get(self.focus, ())}
 
     def strikes(self, fault, whom):
         if not self.active or self._random.random() >= self._chances[fault]:

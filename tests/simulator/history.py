@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from gateway.times import parse_duration
 from tests.simulator.calls import text_of
+from tests.simulator.tools import TURNED_AWAY
 
 CLAIMS = {"sent", "sent_again", "continued"}
 _STEPS = {
@@ -12,10 +13,11 @@ _STEPS = {
 }
 # Pruning deletes events, and one commit can hold several for one operation. So each is copied as it is written.
 _JOURNAL = """
-    CREATE TEMP TABLE IF NOT EXISTS journal (operation, run, kind, state, actor, request, awaited);
+    CREATE TEMP TABLE IF NOT EXISTS journal (operation, run, kind, state, actor, request, key, awaited);
     CREATE TEMP TRIGGER IF NOT EXISTS journalling AFTER INSERT ON events BEGIN
         INSERT INTO journal
-        SELECT o.id, r.name, new.kind, new.state, new.actor, o.request, (SELECT group_concat(operation) FROM waiters)
+        SELECT o.id, r.name, new.kind, new.state, new.actor, o.request, coalesce(o.inherited_key, o.id),
+            (SELECT group_concat(operation) FROM waiters)
         FROM operations o JOIN runs r ON r.id = o.run WHERE o.id = new.operation;
     END;
     DELETE FROM journal;
@@ -31,8 +33,12 @@ class Operation:
     state: str = "not_applied"
     states: set = field(default_factory=set)
     """Every state that the operation has been in."""
-    requests: list = field(default_factory=list)
-    """The requests that were claimed for the operation."""
+    attempts: list = field(default_factory=list)
+    key: str | None = None
+    """What the ledger says its forwarded key is. An earlier operation of the same intent may have had it first."""
+    key_since: int = 0
+    owed_key: str | None = None
+    """The key that it must inherit."""
     names: list = field(default_factory=list)
     """Its first request's errand, and those of the calls that were given its result, each with its run."""
     told: bool = False
@@ -43,6 +49,8 @@ class Operation:
     """The operation has been unknown, and no caller has heard how it turned out."""
     overruled: bool = False
     """An operator or a probe has settled the operation."""
+    repeat_confirmed: bool = False
+    """Its identities may have passed to the repeat, and are free if that has no effect."""
     approved_until: int = 0
     answered_late: bool = False
 
@@ -52,22 +60,33 @@ class Operation:
 
     @property
     def applied(self):
-        return any(request.applied for request in self.requests)
+        return any(attempt.applied for attempt in self.attempts)
 
     @property
     def may_have_applied(self):
-        return any(request.sent and not request.cleared for request in self.requests)
+        return any(attempt.may_have_applied for attempt in self.attempts)
+
+    @property
+    def may_be_repeated(self):
+        """Whether a model that has had its answer may confirm a repeat."""
+        sent = [attempt for attempt in self.attempts if attempt.may_have_applied]
+        turned_away = all(attempt.was_told(TURNED_AWAY) for attempt in sent)
+        return turned_away or self.errand.rule.get("on_repeat") == "confirm"
+
+    @property
+    def began(self):
+        return self.attempts[0].request.made_at
 
     def key_holds(self, now):
         """Whether the operation may be sent again under its forwarded key."""
         if not self.errand.deduplicated:
             return False
-        return now < self.requests[0].claimed_at + parse_duration(self.errand.rule["forward_key"]["within"])
+        return now < self.key_since + parse_duration(self.errand.rule["forward_key"]["within"])
 
-    def request_answered_with(self, text):
+    def attempt_answered_with(self, text):
         """Every reply of the model upstream has a text of its own."""
         first_line = text.partition("\n")[0]
-        return next((sent for sent in self.requests if sent.reply and text_of(sent.reply) == first_line), None)
+        return next((sent for sent in self.attempts if sent.reply and text_of(sent.reply) == first_line), None)
 
     def __str__(self):
         return f"{self.id} ({self.state}, from {self.first})"
@@ -81,6 +100,7 @@ class Event:
     state: str
     actor: str | None
     request: int
+    key: str
     awaited: list[str]
     """The operations that had a waiter at that moment."""
 
@@ -103,7 +123,8 @@ class History:
     def new_events(self):
         rows = self.rows("SELECT * FROM journal WHERE rowid > ? ORDER BY rowid", self._seen)
         self._seen += len(rows)
-        for operation, run, kind, state, actor, request, awaited in rows:
+        for operation, run, kind, state, actor, request, key, awaited in rows:
             if operation not in self.operations:
                 self.operations[operation] = Operation(operation, run)
-            yield Event(self.operations[operation], run, kind, state, actor, int(request), (awaited or "").split(","))
+            waited_for = (awaited or "").split(",")
+            yield Event(self.operations[operation], run, kind, state, actor, int(request), key, waited_for)

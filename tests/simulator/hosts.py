@@ -26,7 +26,7 @@ class Host:
         self.gateway = None
         self.connections = []
         self.unsent = []
-        """Requests that have passed the last check and have not left the machine. A crash ends them."""
+        """Attempts that have passed the last check and have not left the machine. A crash ends them."""
         self._world = world
         self._ledger = SimulatedLedger(world, self)
         self._replica = Replica(self._ledger, self.process.time)
@@ -69,8 +69,8 @@ class Host:
         world.storage.exited.add(self._replica.id)
         for connection in self.connections:
             connection.close(None)
-        for request in self.unsent:
-            request.in_transit = False
+        for attempt in self.unsent:
+            attempt.in_transit = False
         world.hosts.remove(self)
         world.outside.call_later(world.random.uniform(0.1, 1.5), world.start_host)
 

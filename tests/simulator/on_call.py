@@ -10,6 +10,7 @@ from gateway.operator import resolutions
 
 NAME = "operator"
 _CONTRADICTED = "SELECT id FROM operations WHERE checked = 'contradicted' AND accepted_by IS NULL"
+_DUE = "SELECT 1 FROM operations WHERE id = ? AND due_at IS NOT NULL"
 
 
 async def attend(world):
@@ -40,7 +41,8 @@ def _consider(world, operation):
 def _is_in_doubt(world, operation, chance):
     """What a probe or a key can settle is left alone once the faults have stopped. Until then it is raced for."""
     if operation.state == "unknown":
-        return chance < 0.1 or not (operation.errand.verified or operation.key_holds(world.clock()))
+        given_up = operation.errand.compared and not world.history.rows(_DUE, operation.id)
+        return chance < 0.1 or given_up or not (operation.errand.verified or operation.key_holds(world.clock()))
     return operation.state in ("errored", "awaiting_input") and chance < 0.1
 
 
@@ -50,7 +52,7 @@ def _decide(tx, held, *, actor, note, approve):
 
 def _nothing_can_land(world, operation):
     """What `absent_after` asks of a probe. A claim that is not yet sent is invisible here: the lease must stop it."""
-    return world.clock.leases_agree and not any(request.in_transit for request in operation.requests)
+    return world.clock.leases_agree and not any(attempt.in_transit for attempt in operation.attempts)
 
 
 def _act(world, operation, decide, **verdict):

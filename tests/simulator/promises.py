@@ -1,11 +1,15 @@
 """When a call must not be sent, restated from the design in terms of errands. It shares no code with the gateway."""
 
 from gateway.times import DAY
-from tests.simulator.tools import window
+from tests.simulator.tools import TIMED_OUT, window
 
 
 def shared_identity(errand, earlier, now):
     """The identity under which the earlier operation still protects against this errand, if there is one."""
+    if errand.token and errand.token == earlier.errand.token:
+        return "token"
+    if earlier.repeat_confirmed or is_confirmed(errand, earlier):
+        return None
     for name, _ in earlier.names:
         ours = name.principal == errand.principal
         if ours and errand.key and errand.key == name.key:
@@ -19,6 +23,27 @@ def shared_identity(errand, earlier, now):
         if errand.effect == "once" and _same_inferred(errand, name) and _age(earlier, now) < window(*_lane(errand)):
             return "content"
     return None
+
+
+def is_confirmed(errand, earlier):
+    """A token frees its own operation, and those of the same content that came before it."""
+    if not errand.token or errand.content != earlier.errand.content:
+        return False
+    return earlier.id <= errand.repeats.id and earlier.may_be_repeated and earlier.ever_told
+
+
+def same_intent(one, other):
+    """Whether a call after one that had no effect must have the same forwarded key."""
+    return one.content == other.content and _name(one) == _name(other)
+
+
+def error_holds(errand, earlier, now):
+    """Whether an error that reads as a timeout still holds this errand back, under any key and in any run."""
+    timed_out = earlier.state == "errored" and earlier.attempts[-1].was_told(TIMED_OUT)
+    # Where any repeat can be confirmed, the model that reads the error is the judge of it.
+    guarded = errand.effect == "once" and errand.rule.get("on_repeat") != "confirm"
+    recent = _age(earlier, now) < window(*_lane(earlier.errand))
+    return timed_out and recent and guarded and errand.content == earlier.errand.content and not errand.token
 
 
 def guard_against(errand, run, earlier, now, *, awaited):
@@ -45,6 +70,10 @@ def guard_against(errand, run, earlier, now, *, awaited):
     return None
 
 
+def _name(errand):
+    return errand.key or (errand.step and _place(errand))
+
+
 def _place(errand):
     alone = errand.effect == "once" and not errand.rule.get("many_per_step")
     return errand.run, errand.step, errand.tool, None if alone else errand.content
@@ -59,4 +88,4 @@ def _same_inferred(one, other):
 
 
 def _age(operation, now):
-    return now - operation.requests[0].made_at
+    return now - operation.began

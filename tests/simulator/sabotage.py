@@ -9,18 +9,21 @@ from msgspec.structs import replace
 from sqlalchemy import delete, select
 
 from gateway.background import retention
-from gateway.core import decide, outcome
+from gateway.core import decide, identity, outcome
 from gateway.core.decide import Cell
-from gateway.core.operation import MOVES, State
+from gateway.core.operation import MOVES, Operation, State
 from gateway.core.outcome import Ending, Outcome
 from gateway.db.sql import Statement
 from gateway.db.tables.operations import identities, operations
 from gateway.features.approvals import checks as approval_checks
 from gateway.features.budgets import store as budget_store
 from gateway.features.probes import actions as probe_actions
+from gateway.features.probes import rival_store
 from gateway.features.probes import store as probe_store
+from gateway.features.probes.rival_rules import Overlap
 from gateway.features.probes.rules import ProbeAnswer, ProbeResult
-from gateway.ledger import matching, outcomes, replicas, schedule
+from gateway.features.repeats import rules as repeat_rules
+from gateway.ledger import forwarded_keys, matching, outcomes, replicas, schedule
 from gateway.ledger import operations as ledger_operations
 from gateway.ledger.replicas import Replica
 from gateway.pipeline import send
@@ -113,6 +116,14 @@ def _timeless(may_resend, call, operation, now):
     return may_resend(call, operation, operation.first_sent_at)
 
 
+def _anyones_seal(seal, secret, principal, upstream):
+    return seal(secret, "", upstream)
+
+
+def _in_state(state):
+    return property(lambda operation: operation.state is state)
+
+
 def _nothing(*args, **options):
     return None
 
@@ -144,5 +155,19 @@ SABOTAGE = {
         oracle.NEVER_TWICE, _wrapping(send._Sender, "_with_own_arguments", _fresh_key_on_resend)
     ),
     "resend-ignores-within": Sabotage(oracle.NEVER_TWICE, _wrapping(decide, "may_resend", _timeless)),
+    "error-is-sent-again": Sabotage(oracle.NEVER_TWICE, _row(State.ERRORED, Cell.SEND)),
+    "error-holds-nothing-back": Sabotage(oracle.NEVER_TWICE, _setting(Operation, "in_doubt", _in_state(State.UNKNOWN))),
+    "key-changes-after-absent": Sabotage(oracle.NEVER_TWICE, _setting(forwarded_keys, "inherited", _nothing)),
+    "any-error-can-be-confirmed": Sabotage(
+        oracle.NEVER_TWICE, _setting(Operation, "was_turned_away", _in_state(State.ERRORED))
+    ),
+    "token-works-twice": Sabotage(oracle.NEVER_TWICE, _setting(identity, "by_token", _nothing)),
+    "token-works-for-anyone": Sabotage(oracle.NEVER_TWICE, _wrapping(repeat_rules, "Seal", _anyones_seal)),
+    "compare-ignores-other-writes": Sabotage(
+        oracle.LEDGER_TRUE, _setting(rival_store, "during", lambda *args, **options: Overlap.ELSEWHERE)
+    ),
+    "compare-ignores-a-lagging-write": Sabotage(
+        oracle.LEDGER_TRUE, _setting(rival_store, "not_yet_shown", lambda *args, **options: [])
+    ),
     "approval-is-not-awaited": Sabotage(oracle.APPROVED_FIRST, _setting(approval_checks, "need_of", _nothing)),
 }

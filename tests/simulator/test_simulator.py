@@ -44,14 +44,15 @@ def test_promises_hold_under_every_fault_at_every_named_step():
     assert set(sum((report.faults for report in reports), Counter())) == set(CHANCES)
     events = (
         "sent sent_again continued joined replayed late_answer resolved released errored unknown not_applied "
-        "confirmed held approved denied"
+        "confirmed held approved denied repeat_confirmed"
     )
     answers = (
         "executed replayed in_progress outcome_unknown already_applied key_conflict released result_expired "
-        "budget_exhausted ledger_unavailable upstream_unavailable approval_required approval_denied"
+        "budget_exhausted ledger_unavailable upstream_unavailable approval_required approval_denied repeat_unconfirmed"
     )
     expected = {"pruned", *(f"event {kind}" for kind in events.split()), *(f"answer {to}" for to in answers.split())}
     expected |= {"event settled as succeeded", "event settled as not_applied"}
+    expected |= {"compared as succeeded", "compared as not_applied"}
     expected |= {"deduplicated by the upstream", "effect hidden from a probe"}
     assert expected <= set(sum((report.seen for report in reports), Counter()))
 

@@ -9,7 +9,9 @@ PRINCIPALS = ("ann", "bob")
 TIMEOUT_SECONDS = 2
 ABSENT_AFTER = 3 * SECOND
 APPROVAL_LASTS = 10 * MINUTE
-PROBE, KEY = "find", "reference"
+PROBE, COUNT, KEY = "find", "count", "reference"
+# How the upstream's errors begin.
+DECLINED, TURNED_AWAY, TIMED_OUT, FAILED = "declined", "rate limited", "timed out", "failed"
 
 _VERIFY = {
     "tool": PROBE,
@@ -18,7 +20,7 @@ _VERIFY = {
     "absent": "!state.found",
     "absent_after": f"{ABSENT_AFTER}ms",
 }
-_COMMON = {"ignore": ["reason"], "no_effect": "text.contains('declined')"}
+_COMMON = {"ignore": ["reason"], "no_effect": f"text.contains('{DECLINED}')"}
 TOOLS = {
     "status": {"effect": "read"},
     "label": {"effect": "idempotent", **_COMMON},
@@ -44,17 +46,32 @@ TOOLS = {
     "charge": {"effect": "once", "forward_key": {"arg": KEY, "within": "10m"}, **_COMMON},
     # Its key lapses before its probe can find it absent.
     "deposit": {"effect": "once", "forward_key": {"arg": KEY, "within": "1s"}, "verify": _VERIFY, **_COMMON},
+    # The gateway sends it again by itself, and its key outlasts the probe's verdict.
+    "transfer": {
+        "effect": "once",
+        "forward_key": {"arg": KEY, "within": "10m", "retries": 1},
+        "verify": _VERIFY,
+        **_COMMON,
+    },
+    COUNT: {"effect": "read"},
+    "stock": {
+        "effect": "once",
+        "verify": {"tool": COUNT, "args": ["item"], "compare": True, "absent_after": f"{ABSENT_AFTER}ms"},
+        **_COMMON,
+    },
+    "build": {"effect": "once", "on_repeat": "confirm", **_COMMON},
     "grant": {"effect": "once", "approval": {"when": "true", "expires": f"{APPROVAL_LASTS}ms"}, **_COMMON},
 }
 
 
 @functools.cache
-def config(writes):
+def config(writes, retention):
     return load_values(
         {
             "principals": {name: {"token": name, "role": "agent"} for name in PRINCIPALS},
             "budgets": {"run": {"writes": str(writes)}},
             "loops": False,
+            "retention": f"{retention}ms",
             "upstreams": {"shop": {"url": "http://127.0.0.1/mcp", "timeout": f"{TIMEOUT_SECONDS}s", "tools": TOOLS}},
         },
         environment={},

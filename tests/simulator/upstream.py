@@ -7,7 +7,7 @@ import json
 from gateway.protocol import messages
 from gateway.upstreams.transport import MaybeSent, NotSent
 from tests.simulator import probes
-from tests.simulator.tools import ABSENT_AFTER, KEY, PROBE, TIMEOUT_SECONDS
+from tests.simulator.tools import ABSENT_AFTER, COUNT, DECLINED, FAILED, PROBE, TIMED_OUT, TIMEOUT_SECONDS, TURNED_AWAY
 
 
 class Reply:
@@ -48,42 +48,43 @@ class Upstream:
         elif request is None:
             yield Reply(202)
         elif request.errand.effect == "read":
-            request.sent, request.reply = True, _result(request, f"status {request.id}")
-            yield Reply(200, request.reply)
+            request.forwarded = True
+            yield Reply(200, _result(request, f"status {request.id}"))
         else:
             yield await self._write(request, message["params"]["arguments"])
 
     async def ask(self, principal, headers, request):
-        if request["params"].get("name") != PROBE:
+        if (tool := request["params"].get("name")) not in (PROBE, COUNT):
             raise NotSent("it lists no tools")
-        result = await probes.answer(self._world, self._host, request["params"]["arguments"][KEY])
+        result = await probes.answer(self._world, self._host, tool, request["params"]["arguments"])
         return messages.receive(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}).encode())
 
     async def _write(self, request, arguments):
         world, host = self._world, self._host
         # The lease has been checked. From here on nothing can call the request back, however long it takes.
         world.note(host.name, f"sends {request}")
-        world.oracle.sending(request, arguments)
-        request.sent = request.in_transit = True
-        host.unsent.append(request)
+        if (attempt := world.oracle.sending(request, arguments)) is None:
+            raise NotSent("the run has ended")
+        attempt.sent = attempt.in_transit = True
+        host.unsent.append(attempt)
         await host.passing("before send")
-        host.unsent.remove(request)
-        if world.faults.strikes("no connection", request):
-            request.in_transit, request.cleared = False, True
+        host.unsent.remove(attempt)
+        if world.faults.strikes("no connection", attempt):
+            attempt.in_transit, attempt.cleared = False, True
             raise NotSent("it refused the connection")
         returned = host.process.create_future()
-        world.outside.create_task(_travel(world, request, arguments.get(KEY), returned))
+        world.outside.create_task(_travel(world, attempt, returned))
         await host.passing("after send")
         reply = await returned
         if reply is None:
             raise MaybeSent("the connection was reset")
-        request.cleared |= reply.status == 429 or "declined" in str(request.reply)
+        attempt.cleared |= reply.status == 429 or attempt.was_told(DECLINED)
         return reply
 
 
-async def _travel(world, request, key, returned):
+async def _travel(world, attempt, returned):
     def strikes(fault):
-        return world.faults.strikes(fault, request)
+        return world.faults.strikes(fault, attempt)
 
     def give(reply):
         if not returned.done():
@@ -94,54 +95,58 @@ async def _travel(world, request, key, returned):
     if strikes("request lands after the reset"):
         give(None)
         await asyncio.sleep(random.uniform(0.1, 4))
-    if request.overdue() or strikes("request lost"):
+    if attempt.overdue() or strikes("request lost"):
         reply = None
     elif strikes("turned away"):
         reply = Reply(429, {"jsonrpc": "2.0", "id": None, "error": {"code": -32000, "message": "Too Many Requests"}})
     else:
-        request.reply = _handle(world, request, key, strikes)
-        reply = random.choice((None, Reply(502))) if strikes("reply lost") else Reply(200, request.reply)
-    request.in_transit = False
+        attempt.reply = _handle(world, attempt, strikes)
+        reply = random.choice((None, Reply(502))) if strikes("reply lost") else Reply(200, attempt.reply)
+    attempt.in_transit = False
     late = TIMEOUT_SECONDS + random.uniform(-0.1, 3) if strikes("late answer") else 0
     await asyncio.sleep(late + random.choice((0.002, 0.01, 0.2)))
     give(reply)
 
 
-def _handle(world, request, key, strikes):
-    errand = request.errand
+def _handle(world, attempt, strikes):
+    errand, key = attempt.errand, attempt.key
     if errand.deduplicated and key in world.books:
         world.seen["deduplicated by the upstream"] += 1
-        return _success(request, world.books[key].request)
+        return _success(attempt, world.books[key].attempt)
     if strikes("declined"):
-        return _result(request, f"declined {request.id}", isError=True)
+        return _result(attempt.request, f"{DECLINED} {attempt.id}", isError=True)
+    if strikes("rate limited"):
+        return _result(attempt.request, f"{TURNED_AWAY} {attempt.id}", isError=True)
     if strikes("error before commit"):
-        return _failure(world, request)
+        return _failure(world, attempt)
     if errand.tool == "order" and (errand.request_state is None or world.random.random() < 0.25):
-        question = {"resultType": "input_required", "requestState": f"question {request.id}"}
-        return {"jsonrpc": "2.0", "id": request.id, "result": question}
-    request.applied = True
-    world.note("upstream", f"EFFECT of {request}: {errand}")
-    world.oracle.applied(request)
+        question = {"resultType": "input_required", "requestState": f"question {attempt.id}"}
+        return {"jsonrpc": "2.0", "id": attempt.request.id, "result": question}
+    attempt.applied = True
+    world.note("upstream", f"EFFECT of {attempt}: {errand}")
+    world.oracle.applied(attempt)
+    slow = errand.verified and strikes("effect is slow to show")
+    entry = probes.Entry(attempt, world.scheduler.now + (world.random.uniform(0, ABSENT_AFTER / 1000) if slow else 0))
     if key:
-        lag = (
-            world.random.uniform(0, ABSENT_AFTER / 1000) if errand.verified and strikes("effect is slow to show") else 0
-        )
-        world.books[key] = probes.Entry(request, world.scheduler.now + lag)
+        world.books[key] = entry
+    if errand.compared:
+        world.shelves.setdefault(errand.item, []).append(entry)
     if strikes("error after commit"):
-        return _failure(world, request)
-    return _success(request, request)
+        return _failure(world, attempt)
+    return _success(attempt, attempt)
 
 
-def _success(request, applied):
-    return _result(request, f"done {request.id}", structuredContent={"id": f"made{applied.id}"})
+def _success(attempt, applied):
+    return _result(attempt.request, f"done {attempt.id}", structuredContent={"id": f"made{applied.id}"})
 
 
-def _failure(world, request):
+def _failure(world, attempt):
     """The same whether or not it had an effect."""
+    text = f"{world.random.choice((FAILED, TIMED_OUT))} {attempt.id}"
     if world.random.random() < 0.5:
-        return _result(request, f"failed {request.id}", isError=True)
-    error = {"code": world.random.choice((-32602, -32603)), "message": f"failed {request.id}"}
-    return {"jsonrpc": "2.0", "id": request.id, "error": error}
+        return _result(attempt.request, text, isError=True)
+    error = {"code": world.random.choice((-32602, -32603)), "message": text}
+    return {"jsonrpc": "2.0", "id": attempt.request.id, "error": error}
 
 
 def _result(request, text, **fields):

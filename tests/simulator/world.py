@@ -59,16 +59,19 @@ class World:
         self.clock = WallClock(self.scheduler)
         self.faults = Faults(random, self.note)
         self.calm = self.outside.create_future()
-        self.config = tools.config(writes=random.choice((2, 4, 100)))
         self.retention = random.choice((SECOND, 5 * MINUTE, 30 * DAY))
+        self.config = tools.config(writes=random.choice((2, 4, 100)), retention=self.retention)
         self.storage = Storage(self.clock, sees_exits=random.random() < 0.5, encrypted=random.random() < 0.2)
         self.history = History(self.storage.connection)
         self.oracle = Oracle(self)
         self.hosts = []
         self.agents = []
         self.requests = {}
+        self.attempts = []
         self.books = {}
         """The upstream's entry for each forwarded key."""
+        self.shelves = {}
+        """Its entries for each item that is counted."""
         self.probes_down_until = 0
         self.seen = Counter()
         self._seed = seed
@@ -84,7 +87,7 @@ class World:
             if main.done():
                 main.result()
             self.seen["calls"] = len(self.requests)
-            self.seen["effects"] = sum(request.applied for request in self.requests.values())
+            self.seen["effects"] = sum(attempt.applied for attempt in self.attempts)
             return Report(self._seed, self._broken, list(self._transcript), self.faults.struck, self.seen.copy())
         finally:
             self.scheduler.close()
@@ -93,7 +96,7 @@ class World:
         random = self.random
         for _ in range(random.randint(1, 3)):
             self.start_host()
-        pool = agents.errands(random)
+        pool = agents.errands(random, self.faults.focus)
         for _ in range(random.randint(2, 3)):
             self.spawn(agents.work(self, pool))
         self.outside.create_task(on_call.attend(self))
@@ -144,6 +147,8 @@ class World:
         for event in self.history.new_events():
             self.note(by, f"commits {event.kind}: {event.operation.id} is {event.state}")
             self.seen[f"event {event.kind}{f' as {event.state}' * (event.kind == 'settled')}"] += 1
+            if event.kind == "settled" and event.operation.errand.compared:
+                self.seen[f"compared as {event.state}"] += 1
             self.oracle.committed(event)
 
     def log(self, level, event, fields):
