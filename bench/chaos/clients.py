@@ -24,11 +24,13 @@ _HANG_UP_SECONDS = (0.001, 0.1)
 _MOST_TRIES = 100
 _GIVE_UP_SECONDS = 120
 _MOST_GIVING_UP = 100
+_NOTE = "[onceward:"
 
 
 class Told(StrEnum):
     RESULT = "a result"
-    APPLIED = "already_applied"
+    APPLIED = "a probe's finding"
+    ERROR = "the server's error"
     UNKNOWN = "outcome_unknown"
     UNEXPECTED = "something unexpected"
     NOTHING = "no final answer"
@@ -45,8 +47,16 @@ class Answer:
 
 
 class Clients:
-    def __init__(self, http: aiohttp.ClientSession, doors: Callable[[], dict[int, str]], count: int, seed: int) -> None:
-        """`doors` gives the URLs that can be connected to now."""
+    def __init__(
+        self,
+        http: aiohttp.ClientSession,
+        doors: Callable[[], dict[int, str]],
+        count: int,
+        seed: int,
+        *,
+        errors_settle: bool = False,
+    ) -> None:
+        """`doors` gives the URLs that can be connected to now. Unless `errors_settle`, a replayed error is final."""
         self.begun = 0
         self.answers: dict[str, Answer] = {}
         self.calls = 0
@@ -56,6 +66,7 @@ class Clients:
         self._doors = doors
         self._seed = seed
         self._count = count
+        self._errors_settle = errors_settle
         self._room = asyncio.Semaphore(count * _OPEN_PER_CLIENT)
         self._in_doubt: list[Intent] = []
         self._gave_up = 0
@@ -66,7 +77,7 @@ class Clients:
                 tasks.create_task(self._client(tasks, operations, home=number % doors))
 
     async def ask_again(self) -> None:
-        """One late retry of each intent whose outcome is unknown, against the advice that its caller was given."""
+        """One late retry of each intent whose outcome is in doubt, against the advice that its caller was given."""
         late, self._in_doubt = self._in_doubt, []
         async with asyncio.TaskGroup() as tasks:
             for intent in late:
@@ -93,6 +104,8 @@ class Clients:
                 door = home if tries == 0 and home is not None and home in doors else chance.choice(list(doors))
                 hang_up = chance.uniform(*_HANG_UP_SECONDS) if chance.random() < _HANG_UP_SHARE else None
                 got = await self._call(doors[door], intent, first + tries, hang_up, _nth(_TIMEOUTS, tries))
+                if isinstance(got, Answer) and got.told is Told.ERROR and self._errors_settle:
+                    got = got.told
                 if isinstance(got, Answer):
                     answer = got
                     break
@@ -102,7 +115,7 @@ class Clients:
                 break
             await asyncio.sleep(_nth(_PAUSES, tries) * chance.uniform(0.5, 1.5))
         self.answers[intent.item] = answer
-        if answer.told is Told.UNKNOWN:
+        if answer.told in (Told.UNKNOWN, Told.ERROR):
             self._in_doubt.append(intent)
         self._room.release()
         self._gave_up += answer.told is Told.NOTHING
@@ -127,16 +140,20 @@ class Clients:
 
 
 def understand(status: int, body: bytes) -> Answer | str:
-    """A final answer, or the reason of a refusal that says to retry."""
+    """A final answer, or the cause of a retry: the server's error, or a refusal that says to."""
     try:
         result = json.loads(body)["result"]
         text, receipt = result["content"][0]["text"], result.get("_meta", {}).get("onceward/receipt", {})
         if status == 200 and not result.get("isError"):
-            return Answer(Told.RESULT, text, receipt.get("operation"))
+            return Answer(Told.APPLIED if text.startswith(_NOTE) else Told.RESULT, text, receipt.get("operation"))
+        if status == 200 and "reason" not in receipt:
+            return (
+                Answer(Told.ERROR, text, receipt["operation"]) if receipt.get("decision") == "replayed" else Told.ERROR
+            )
         if receipt["retry"] == "later":
             return str(receipt["reason"])
-        if receipt["reason"] in (Told.UNKNOWN, Told.APPLIED):
-            return Answer(Told(receipt["reason"]), text, receipt.get("operation"))
+        if receipt["reason"] == Told.UNKNOWN:
+            return Answer(Told.UNKNOWN, text, receipt.get("operation"))
     except (ValueError, LookupError, TypeError):
         pass
     return Answer(Told.UNEXPECTED, f"HTTP {status}: {body[:400]!r}")

@@ -1,10 +1,11 @@
-"""The policies that a run can be made under: at most once, or exactly once in either of two ways."""
+"""The policies that a run can be made under: at most once, or exactly once in one of three ways."""
 
 from collections.abc import Mapping
 
 from bench import intents
 
-ONCE, VERIFY, FORWARD_KEY = POLICIES = ("once", "verify", "forward_key")
+ONCE, VERIFY, COMPARE, FORWARD_KEY = POLICIES = ("once", "verify", "compare", "forward_key")
+PROBING = (VERIFY, COMPARE)
 PROBE, KEY = "find", "idempotency_key"
 
 # A replica can be paused between its lease check and its send. That write lands up to 6 s after the lease has ended.
@@ -20,6 +21,7 @@ _FIELDS: dict[str, dict[str, object]] = {
             "absent_after": _ABSENT_AFTER,
         }
     },
+    COMPARE: {"verify": {"tool": PROBE, "args": ["item"], "compare": True, "absent_after": _ABSENT_AFTER}},
     FORWARD_KEY: {"forward_key": {"arg": KEY, "within": "24h"}},
 }
 

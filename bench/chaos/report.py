@@ -19,6 +19,7 @@ def figures(trial: Trial) -> dict[str, float | None]:
         "Operations": trial.operations,
         "Calls, retries included": trial.calls,
         "Effects at the upstream": trial.effects,
+        "Tool errors, about half of them after the effect": trial.errors,
         "Duplicate effects": trial.duplicates,
         "Acknowledged outcomes lost": len(found.lost) if found else None,
         "Effects missing from the ledger": len(found.missing) if found else None,

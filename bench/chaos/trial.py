@@ -54,6 +54,8 @@ class Trial:
     oddities: list[str]
     """Errors that a gateway logged, and answers that no caller should end with."""
     policy: str = policies.ONCE
+    errors: int = 0
+    """Writes that the upstream answered with a tool error."""
 
     @property
     def name(self) -> str:
@@ -72,16 +74,17 @@ async def run(setup: str, policy: str, load: Load, folder: Path) -> Trial:
         _staged(setup, policy, folder, books, load.seed) as (stage, ledger),
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()) as http,
     ):
-        clients = Clients(http, lambda: _open_doors(stage), load.clients, load.seed)
+        settles = policy != policies.ONCE
+        clients = Clients(http, lambda: _open_doors(stage), load.clients, load.seed, errors_settle=settles)
         await _storm(stage, clients, load.operations, schedule(load.operations, load.kills, load.seed))
         await _settle(stage, ledger)
-        if policy == policies.ONCE:
+        if not settles:
             await clients.ask_again()
             await _settle(stage, ledger)
         # While the gateways still run: a clean stop would tidy up what they should have recovered by now.
         entries = await asyncio.to_thread(audit.read_ledger, ledger) if ledger else None
     effects, answers = upstream.read_books(books), clients.answers
-    expected = (Told.RESULT, Told.UNKNOWN, *[Told.APPLIED] * (policy == policies.VERIFY))
+    expected = (Told.RESULT, Told.UNKNOWN, Told.APPLIED if policy in policies.PROBING else Told.ERROR)
     odd = [f"{item} got {it.told}: {it.text}" for item, it in answers.items() if it.told not in expected]
     return Trial(
         setup=setup,
@@ -97,6 +100,7 @@ async def run(setup: str, policy: str, load: Load, folder: Path) -> Trial:
         findings=None if entries is None else audit.audit(effects, answers, entries),
         oddities=replicas.logged_errors(folder) + odd,
         policy=policy,
+        errors=stage.upstream.errors,
     )
 
 

@@ -1,4 +1,4 @@
-"""An MCP server that is sometimes slow, deduplicates only by a forwarded key, and writes each effect in its books."""
+"""An MCP server that is sometimes slow or fails, deduplicates only by a forwarded key, and books each effect."""
 
 import asyncio
 import contextlib
@@ -19,6 +19,8 @@ _USUAL_SECONDS = (0.002, 0.02)
 _SLOW_SECONDS = (0.2, 2.0)
 _SLOW_SHARE = 0.01
 _FAILED_PROBE_SHARE = 0.02
+_ERROR_SHARE = 0.01
+_ERROR = "The request timed out."
 
 
 class Upstream:
@@ -26,6 +28,8 @@ class Upstream:
 
     def __init__(self, books: BinaryIO, seed: int) -> None:
         self.origin = ""
+        self.errors = 0
+        """How many writes it has answered with a tool error. About half of them took effect."""
         self._books = books
         self._random = random.Random(f"upstream/{seed}")
         self._serials = itertools.count()
@@ -61,21 +65,24 @@ class Upstream:
             return web.Response(status=503)
         else:
             text = json.dumps({"found": arguments["item"] in self._items})
-        return web.json_response(calls.response(message["id"], text))
+        return web.json_response(calls.response(message["id"], text, error=text == _ERROR))
 
     async def _write(self, request: web.Request, item: str, key: str | None) -> str:
         serial = next(self._serials)
         seconds = self._random.uniform(*_SLOW_SECONDS if self._random.random() < _SLOW_SHARE else _USUAL_SECONDS)
         # The effect may come at any point of the wait, and it comes whether or not the sender is still there.
         before = self._random.uniform(0, seconds)
+        fails = self._random.random() < _ERROR_SHARE
+        commits = not fails or self._random.random() < 0.5
+        self.errors += fails
         self._open[serial] = request
         try:
             await asyncio.sleep(before)
-            effect = self._apply(item, key, f"effect-{serial}")
+            effect = self._apply(item, key, f"effect-{serial}") if commits else _ERROR
             await asyncio.sleep(seconds - before)
         finally:
             del self._open[serial]
-        return effect
+        return _ERROR if fails else effect
 
     def _apply(self, item: str, key: str | None, effect: str) -> str:
         """Under a key that has been seen, it gives the earlier effect and makes none."""

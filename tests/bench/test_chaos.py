@@ -134,10 +134,13 @@ def chaos(options, pytestconfig):
 
 @pytest.mark.external
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("ledger", "policy"), [("postgres", "verify"), ("sqlite", "forward_key")])
+@pytest.mark.parametrize(
+    ("ledger", "policy"), [("postgres", "verify"), ("sqlite", "compare"), ("sqlite", "forward_key")]
+)
 def test_nothing_is_left_for_an_operator_after_crashes(ledger, policy, pytestconfig):
     (figures,) = chaos(f"--ledger {ledger} --policy {policy} --operations 1000 --kills 2", pytestconfig)
     assert (figures["Effects at the upstream"], figures["Left for an operator"], figures[Fault.KILL]) == (1000, 0, 2)
+    assert figures["Tool errors, about half of them after the effect"]
 
 
 @pytest.mark.external
