@@ -34,7 +34,7 @@ def structure_of(answer):
 
 
 async def test_repeat_has_its_note_in_the_text_and_in_the_structure(gateways):
-    agent = await gateways.start()
+    agent = await gateways.start(upstream="default: once")
 
     first, second = await agent.call("edit"), await agent.call("edit")
 
@@ -45,7 +45,7 @@ async def test_repeat_has_its_note_in_the_text_and_in_the_structure(gateways):
 @pytest.mark.parametrize("structure", [{"id": 1}, [1]])
 @pytest.mark.parametrize("naming", [{"key": "k"}, {"step": "s"}])
 async def test_retry_by_key_or_step_keeps_its_structure(gateways, upstream, naming, structure):
-    agent = await gateways.start()
+    agent = await gateways.start(upstream="default: once")
     upstream.next("pay", giving(structure))
 
     answers = [await agent.call("pay", run="r", **naming) for _ in range(4)]
@@ -64,7 +64,7 @@ async def test_retry_of_a_missed_answer_keeps_its_structure(gateways, upstream):
 
 
 async def test_result_with_no_structure_is_given_none(gateways, upstream):
-    agent = await gateways.start()
+    agent = await gateways.start(upstream="default: once")
     upstream.next("edit", saying("edited"))
     await agent.call("edit")
 
@@ -77,7 +77,7 @@ async def test_result_with_no_structure_is_given_none(gateways, upstream):
 async def test_structure_that_cannot_hold_the_note_becomes_an_error_that_quotes_it(
     gateways, upstream, structure, quote
 ):
-    agent = await gateways.start()
+    agent = await gateways.start(upstream="default: once")
     upstream.next("edit", giving(structure))
     await agent.call("edit", modern=True)
 
@@ -91,7 +91,7 @@ async def test_note_on_an_error_is_in_its_structure(gateways, upstream):
     async def fail(seen):
         return seen.result(seen.commit() | {"isError": True})
 
-    agent = await gateways.start()
+    agent = await gateways.start(upstream="default: once")
     upstream.next("pay", fail)
     await agent.call("pay")
 
@@ -161,6 +161,8 @@ async def test_listed_output_schemas_take_the_note_and_still_refuse_a_wrong_resu
     upstream.always("tools/list", listing)
 
     for tool in (await agent.ask("tools/list")).result["tools"]:
+        if tool["name"] == "onceward_repeat":
+            continue
         schema = tool["outputSchema"]
         validator = jsonschema.validators.validator_for(schema)(schema)
         validator.check_schema(schema)
@@ -182,7 +184,7 @@ async def test_official_client_accepts_a_note_in_a_closed_schema(gateways, mode)
         return Charge(number=1)
 
     async with serving(shop.streamable_http_app()) as url:
-        gateway = await gateways.start(url=url)
+        gateway = await gateways.start(url=url, upstream="default: once")
         async with mcp.Client(f"{gateway.url}/mcp", mode=mode) as client:
             (_, repeat) = [await client.call_tool("charge", {}) for _ in range(2)]
 

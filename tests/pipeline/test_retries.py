@@ -39,12 +39,12 @@ async def test_retry_after_lost_reply_does_not_charge_again(gateways, upstream):
 async def test_impatient_client_gets_the_real_result_in_a_new_session(gateways, upstream, effect):
     agent = await gateways.start(f"send: {effect}")
     slow = upstream.always("send", Gate())
-    impatient = asyncio.create_task(agent.call("send", {"to": "a"}, session="one"))
+    impatient = asyncio.create_task(agent.call("send", {"to": "a"}, session="one", run="r"))
     await slow.reached.wait()
     impatient.cancel()
     await until(lambda: not agent.gateway.clients_in_tool_call)
 
-    retry = asyncio.create_task(agent.call("send", {"to": "a"}, session="two", request_id="retry"))
+    retry = asyncio.create_task(agent.call("send", {"to": "a"}, session="two", run="r", request_id="retry"))
     await agent.until_joined()
     slow.open()
 

@@ -34,7 +34,7 @@ MARK = "onceward/question/"
 """Starts the id of a question on a stream, and the requestState of one in a result."""
 
 _WAITS = 10 * MINUTE
-_NAME = "onceward/question"
+_NAME = "onceward_question"
 _DECLINED = "[onceward:declined] The user was asked about this call, and said no."
 
 
