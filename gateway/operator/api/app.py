@@ -1,5 +1,6 @@
 """Serves the health checks, the routes under /v1, and the console."""
 
+import asyncio
 import json
 from functools import cache, partial
 
@@ -15,7 +16,7 @@ from gateway.config.config import ANONYMOUS, Principal, Role
 from gateway.db.database import LedgerUnavailable
 from gateway.operator.api import console_routes, costs, openapi, operations, runs, switches
 from gateway.operator.api.monitor import Monitor
-from gateway.operator.api.routing import ApiError, ApiRequest, Route, as_api_error, require_name
+from gateway.operator.api.routing import ApiError, ApiRequest, Route, as_api_error, check_answer, require_name
 from gateway.operator.console import app
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol import jsonvalue
@@ -43,7 +44,7 @@ def build(gateway: Gateway, monitor: Monitor) -> Starlette:
         return JSONResponse({"status": "ready"})
 
     async def described(_: Request) -> Response:
-        return Response(_description(), media_type="application/json")
+        return Response(await asyncio.to_thread(_description), media_type="application/json")
 
     async def protected_resource(request: Request) -> Response:
         """RFC 9728. The gateway is the resource: an upstream's own metadata is never shown."""
@@ -82,6 +83,8 @@ async def _answer(gateway: Gateway, route: Route, request: Request) -> Response:
         answer = await route.handler(api_request)
         if isinstance(answer, Response):
             return answer
+        if route.gives:
+            check_answer(route.gives, answer)
         return Response(b"".join(jsonvalue.texts(answer)), media_type="application/json")
     except ClientDisconnect:
         return Response(status_code=400)

@@ -2,6 +2,7 @@
 
 from gateway.ledger import inbox
 from gateway.links import Links
+from gateway.operator.api.models.gateways import ConsoleLink, InboxCounts
 from gateway.operator.api.routing import ApiRequest, Route
 from gateway.operator.console import sessions
 from gateway.protocol.jsonvalue import JsonObject
@@ -18,4 +19,7 @@ async def make_console_link(request: ApiRequest) -> JsonObject:
     return {"path": Links().to("sign-in", ticket=sessions.ticket_for(request.gateway, token))}
 
 
-ROUTES = [Route("GET", "/v1/inbox", count_waiting), Route("POST", "/v1/console/link", make_console_link)]
+ROUTES = [
+    Route("GET", "/v1/inbox", count_waiting, gives=InboxCounts),
+    Route("POST", "/v1/console/link", make_console_link, gives=ConsoleLink),
+]

@@ -17,6 +17,7 @@ from gateway.ledger.queries import Page
 from gateway.ledger.runs import Run
 from gateway.operator.actions import ALL_ROLES, OPERATORS_AND_AGENTS, RUN
 from gateway.operator.api import traces, views
+from gateway.operator.api.models.runs import CostList, RunInBrief
 from gateway.operator.api.routing import PAGING, ApiError, ApiRequest, Route
 from gateway.operator.api.runs import owner_of
 from gateway.protocol.jsonvalue import JsonObject
@@ -96,7 +97,9 @@ def _summed(models: list[Total]) -> JsonObject:
 
 
 ROUTES = [
-    Route("POST", f"{RUN}/usage", report_usage, OPERATORS_AND_AGENTS, query=("principal",), body=Usage),
-    Route("POST", "/v1/traces", traces.receive_traces, OPERATORS_AND_AGENTS, query=("principal",)),
-    Route("GET", "/v1/costs", show_costs, ALL_ROLES, query=("by", "run", "principal", *PAGING)),
+    Route(
+        "POST", f"{RUN}/usage", report_usage, OPERATORS_AND_AGENTS, query=("principal",), body=Usage, gives=RunInBrief
+    ),
+    traces.ROUTE,
+    Route("GET", "/v1/costs", show_costs, ALL_ROLES, query=("by", "run", "principal", *PAGING), gives=CostList),
 ]

@@ -16,6 +16,7 @@ from gateway.ledger.queries import StoredOperation
 from gateway.operator import actions, resolutions
 from gateway.operator.actions import ALL_ROLES, APPROVAL, OPERATION
 from gateway.operator.api import views, waiting
+from gateway.operator.api.models.operations import ApprovalEvidence, ApprovalList, OperationInFull, OperationList
 from gateway.operator.api.routing import PAGING, ApiError, ApiRequest, NoteBody, Route
 from gateway.operator.api.runs import find_run
 from gateway.protocol.jsonvalue import JsonObject
@@ -207,13 +208,20 @@ async def decide(api_request: ApiRequest) -> JsonObject:
 
 
 ROUTES = [
-    Route("GET", "/v1/operations", list_operations, ALL_ROLES, query=(*_FILTERS, "run", "principal", *PAGING)),
-    Route("GET", OPERATION, show_operation, ALL_ROLES, query=("wait",)),
-    Route.of(actions.RESOLVE_APPLIED, resolve, body=ResolveBody),
-    Route.of(actions.RELEASE, release, body=OperationBody),
-    Route.of(actions.ACCEPT, accept, body=AcceptBody),
-    Route.of(actions.CHECK, check),
-    Route("GET", "/v1/approvals", list_approvals, query=("brief", *PAGING)),
-    Route("GET", APPROVAL, show_approval),
-    Route.of(actions.APPROVE, decide, body=DecisionBody),
+    Route(
+        "GET",
+        "/v1/operations",
+        list_operations,
+        ALL_ROLES,
+        query=(*_FILTERS, "run", "principal", *PAGING),
+        gives=OperationList,
+    ),
+    Route("GET", OPERATION, show_operation, ALL_ROLES, query=("wait",), gives=OperationInFull),
+    Route.of(actions.RESOLVE_APPLIED, resolve, body=ResolveBody, gives=OperationInFull),
+    Route.of(actions.RELEASE, release, body=OperationBody, gives=OperationInFull),
+    Route.of(actions.ACCEPT, accept, body=AcceptBody, gives=OperationInFull),
+    Route.of(actions.CHECK, check, gives=OperationInFull),
+    Route("GET", "/v1/approvals", list_approvals, query=("brief", *PAGING), gives=ApprovalList),
+    Route("GET", APPROVAL, show_approval, gives=ApprovalEvidence),
+    Route.of(actions.APPROVE, decide, body=DecisionBody, gives=ApprovalEvidence),
 ]

@@ -1,11 +1,12 @@
 """What every route under /v1 shares: its declaration, who may call it, and how its input is read."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import functools
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -14,6 +15,7 @@ from gateway.config.config import Principal, Role
 from gateway.db.database import LedgerUnavailable, WrongState
 from gateway.ledger.queries import Page
 from gateway.operator.actions import OPERATORS_AND_APPROVERS, OperatorAction
+from gateway.operator.api.models.common import ProblemDocument
 from gateway.operator.resolutions import Forbidden
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol import jsonvalue
@@ -25,8 +27,9 @@ _Body = TypeVar("_Body", bound=BaseModel)
 _Item = TypeVar("_Item")
 
 PAGING = ("limit", "cursor")
+JSON, JSON_LINES, PROBLEM_JSON = "application/json", "application/jsonl", "application/problem+json"
 _LARGEST_BODY = 1024 * 1024
-_USUAL_PAGE, _LARGEST_PAGE = 100, 1000
+_USUAL_PAGE, LARGEST_PAGE = 100, 1000
 
 
 class ApiError(Exception):
@@ -37,14 +40,14 @@ class ApiError(Exception):
         self.status = status
 
     def response(self) -> Response:
-        body = {
+        body: ProblemDocument = {
             "type": "about:blank",
             "title": HTTPStatus(self.status).phrase,
             "status": self.status,
             "detail": str(self),
         }
         headers = {"www-authenticate": "Bearer"} if self.status == 401 else None
-        return Response(jsonvalue.encode(body), self.status, headers, "application/problem+json")
+        return Response(jsonvalue.encode(body), self.status, headers, PROBLEM_JSON)
 
 
 def as_api_error(error: Exception, route: str) -> ApiError:
@@ -114,8 +117,8 @@ class ApiRequest:
     def page(self) -> Page:
         """The page that was asked for, with room for one more item, which shows whether another page follows."""
         limit = self.query.get("limit", str(_USUAL_PAGE))
-        if not (limit.isascii() and limit.isdigit() and 1 <= int(limit) <= _LARGEST_PAGE):
-            raise ApiError(400, f"limit must be a whole number from 1 to {_LARGEST_PAGE}")
+        if not (limit.isascii() and limit.isdigit() and 1 <= int(limit) <= LARGEST_PAGE):
+            raise ApiError(400, f"limit must be a whole number from 1 to {LARGEST_PAGE}")
         return Page(int(limit) + 1, self.query.get("cursor"))
 
     def listed(
@@ -141,19 +144,47 @@ class ApiRequest:
             raise ApiError(400, "; ".join(problems)) from None
 
 
+@functools.cache
+def adapter_for(model: Any) -> TypeAdapter[Any]:
+    """Built at first use, so that a gateway starts without any."""
+    return TypeAdapter(model)
+
+
+def by_media_type(body: Any) -> Mapping[str, Any]:
+    """The models of a route's `body`, `gives` or `errors`."""
+    return body if isinstance(body, Mapping) else {} if body is None else {JSON: body}
+
+
+def check_answer(model: Any, answer: JsonObject) -> None:
+    """Logs an answer that /v1/openapi.json does not describe. It is still given, since its change has been made."""
+    try:
+        adapter_for(model).validate_python(answer, extra="forbid")
+    except ValidationError as error:
+        # Only the places are logged, since the values may be what calls carried.
+        places = [f"{'.'.join(map(str, item['loc']))}: {item['type']}" for item in error.errors()[:20]]
+        logs.fault("answer_unlike_schema", TypeError(), schema=model.__name__, places=places)
+
+
 Handler = Callable[[ApiRequest], Awaitable[JsonObject | Response]]
 
 
 @dataclass(frozen=True)
 class Route:
-    """The handler's docstring describes the route in /v1/openapi.json."""
+    """The handler's docstring describes the route in /v1/openapi.json, and the models describe its bodies.
+
+    Where a body is not plain JSON, give its models by media type, as in `{JSON_LINES: RecordLine}`.
+    """
 
     method: str
     path: str
     handler: Handler
     roles: tuple[str, ...] = OPERATORS_AND_APPROVERS
     query: tuple[str, ...] = ()
-    body: type[BaseModel] | None = None
+    body: type[BaseModel] | Mapping[str, Any] | None = None
+    gives: Any = None
+    """The model of its answer, from `models/`. What the handler returns as JSON is checked against it."""
+    errors: Mapping[str, Any] | None = None
+    """The errors that it gives in another form than a problem document."""
     public: bool = False
     needs_a_token: bool = False
     """The route's answer holds what calls carried, so anonymous callers are refused even where they may call tools."""

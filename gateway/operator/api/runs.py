@@ -21,7 +21,10 @@ from gateway.ledger.runs import Run
 from gateway.operator import actions, resolutions
 from gateway.operator.actions import ALL_ROLES, GROUP, RUN
 from gateway.operator.api import views
-from gateway.operator.api.routing import PAGING, ApiError, ApiRequest, NoteBody, Route
+from gateway.operator.api.models import sheets
+from gateway.operator.api.models.records import RecordLine
+from gateway.operator.api.models.runs import CallList, FailureList, GroupSwitch, RunInFull, RunList
+from gateway.operator.api.routing import JSON_LINES, PAGING, ApiError, ApiRequest, NoteBody, Route, check_answer
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject, Number
 from gateway.runs import certificates, compensation, envelopes, failures, record, settlement
@@ -247,11 +250,12 @@ async def export_record(request: ApiRequest) -> Response:
 
     def shown(line: JsonObject) -> JsonObject:
         """Hides a planned change from a caller who may not call the probes, since it may quote their answers."""
+        check_answer(RecordLine, line)
         hidden = line.get("planned_change") and not config.may_see_probe_answers(reader, line["upstream"], line["tool"])
         return line | {"planned_change": None} if hidden else line
 
     body = await asyncio.to_thread(b"".join, (jsonvalue.encode(shown(line)) + b"\n" for line in lines))
-    return Response(body, media_type="application/jsonl")
+    return Response(body, media_type=JSON_LINES)
 
 
 async def list_failures(request: ApiRequest) -> JsonObject:
@@ -327,24 +331,32 @@ async def rotate_key(request: ApiRequest) -> JsonObject:
 
 # A run's name may have slashes, so the routes under a run come before the run's own.
 ROUTES = [
-    Route("GET", f"{RUN}/settlement", show_settlement, ALL_ROLES, query=_WHOSE),
-    Route.of(actions.SETTLE_RUN, settle, query=_WHOSE),
-    Route("GET", f"{RUN}/checkpoints", list_checkpoints, ALL_ROLES, query=_WHOSE),
-    Route.of(actions.COMPENSATE, compensate, query=_WHOSE, body=CompensateBody),
-    Route.of(actions.CERTIFY, certify, query=_WHOSE),
-    Route("GET", f"{RUN}/record", export_record, ALL_ROLES, needs_a_token=True, query=(*_WHOSE, "contents")),
-    Route("GET", f"{RUN}/failures", list_failures, ALL_ROLES, query=_WHOSE),
-    Route.of(actions.CLASSIFY_FAILURE, classify, query=_WHOSE, body=ClassifyBody),
-    Route.of(actions.DECLARE_PLAN, declare_plan, query=_WHOSE, body=Plan),
-    Route("GET", "/v1/runs", list_runs, ALL_ROLES, query=("group", "principal", *PAGING)),
-    Route("GET", f"{RUN}/calls", list_calls, ALL_ROLES, query=("principal", *PAGING)),
-    Route.of(actions.STOP_RUN, stop_run, query=_WHOSE, body=NoteBody),
-    Route.of(actions.RESUME_RUN, resume_run, query=_WHOSE, body=ResumeBody),
-    Route("GET", RUN, show_run, ALL_ROLES, query=_WHOSE),
-    Route("GET", f"{GROUP}/settlement", show_group_settlement, ALL_ROLES, query=_WHOSE),
-    Route.of(actions.SETTLE_GROUP, settle_group, query=_WHOSE),
-    Route.of(actions.STOP_GROUP, stop_group, body=NoteBody),
-    Route.of(actions.RESUME_GROUP, resume_group, body=NoteBody),
-    Route("GET", "/v1/keys", list_keys, public=True),
-    Route.of(actions.ROTATE_KEY, rotate_key),
+    Route("GET", f"{RUN}/settlement", show_settlement, ALL_ROLES, query=_WHOSE, gives=sheets.RunSheet),
+    Route.of(actions.SETTLE_RUN, settle, query=_WHOSE, gives=sheets.RunSheet),
+    Route("GET", f"{RUN}/checkpoints", list_checkpoints, ALL_ROLES, query=_WHOSE, gives=sheets.CheckpointList),
+    Route.of(actions.COMPENSATE, compensate, query=_WHOSE, body=CompensateBody, gives=sheets.CompensationReport),
+    Route.of(actions.CERTIFY, certify, query=_WHOSE, gives=sheets.CertificateEnvelope),
+    Route(
+        "GET",
+        f"{RUN}/record",
+        export_record,
+        ALL_ROLES,
+        needs_a_token=True,
+        query=(*_WHOSE, "contents"),
+        gives={JSON_LINES: RecordLine},
+    ),
+    Route("GET", f"{RUN}/failures", list_failures, ALL_ROLES, query=_WHOSE, gives=FailureList),
+    Route.of(actions.CLASSIFY_FAILURE, classify, query=_WHOSE, body=ClassifyBody, gives=FailureList),
+    Route.of(actions.DECLARE_PLAN, declare_plan, query=_WHOSE, body=Plan, gives=RunInFull),
+    Route("GET", "/v1/runs", list_runs, ALL_ROLES, query=("group", "principal", *PAGING), gives=RunList),
+    Route("GET", f"{RUN}/calls", list_calls, ALL_ROLES, query=("principal", *PAGING), gives=CallList),
+    Route.of(actions.STOP_RUN, stop_run, query=_WHOSE, body=NoteBody, gives=RunInFull),
+    Route.of(actions.RESUME_RUN, resume_run, query=_WHOSE, body=ResumeBody, gives=RunInFull),
+    Route("GET", RUN, show_run, ALL_ROLES, query=_WHOSE, gives=RunInFull),
+    Route("GET", f"{GROUP}/settlement", show_group_settlement, ALL_ROLES, query=_WHOSE, gives=sheets.GroupSheet),
+    Route.of(actions.SETTLE_GROUP, settle_group, query=_WHOSE, gives=sheets.GroupSheet),
+    Route.of(actions.STOP_GROUP, stop_group, body=NoteBody, gives=GroupSwitch),
+    Route.of(actions.RESUME_GROUP, resume_group, body=NoteBody, gives=GroupSwitch),
+    Route("GET", "/v1/keys", list_keys, public=True, gives=sheets.JwkSet),
+    Route.of(actions.ROTATE_KEY, rotate_key, gives=sheets.JwkSet),
 ]

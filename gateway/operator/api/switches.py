@@ -8,6 +8,7 @@ from gateway.db.sql import Transaction
 from gateway.features.modes import store as mode_store
 from gateway.ledger import replicas, runs, stops
 from gateway.operator import actions, resolutions
+from gateway.operator.api.models.gateways import ObservedStopList, WriteStopList
 from gateway.operator.api.routing import ApiError, ApiRequest, NoteBody, Route
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.telemetry import logs
@@ -89,9 +90,9 @@ async def list_observations(request: ApiRequest) -> JsonObject:
 
 
 ROUTES = [
-    Route("GET", "/v1/writes", list_switches),
-    Route.of(actions.STOP_WRITES, stop_writes, body=SwitchBody),
-    Route.of(actions.RESUME_WRITES, resume_writes, body=SwitchBody),
-    Route.of(actions.ACCEPT_LEDGER, accept_ledger, body=NoteBody),
-    Route("GET", "/v1/observations", list_observations),
+    Route("GET", "/v1/writes", list_switches, gives=WriteStopList),
+    Route.of(actions.STOP_WRITES, stop_writes, body=SwitchBody, gives=WriteStopList),
+    Route.of(actions.RESUME_WRITES, resume_writes, body=SwitchBody, gives=WriteStopList),
+    Route.of(actions.ACCEPT_LEDGER, accept_ledger, body=NoteBody, gives=WriteStopList),
+    Route("GET", "/v1/observations", list_observations, gives=ObservedStopList),
 ]

@@ -15,8 +15,11 @@ from gateway.features.costs import rules as cost_rules
 from gateway.features.costs import settings as cost_settings
 from gateway.features.costs.otlp import BadExport
 from gateway.features.costs.rules import UsageSpan
+from gateway.operator.actions import OPERATORS_AND_AGENTS
 from gateway.operator.api import export_decoding
-from gateway.operator.api.routing import ApiRequest
+from gateway.operator.api.models.common import Binary
+from gateway.operator.api.models.gateways import TraceExport, TraceExportAnswer, TraceExportFailure
+from gateway.operator.api.routing import ApiRequest, Route
 from gateway.telemetry import logs
 
 # Tool calls wait for the same writer, so a large export goes in several transactions.
@@ -108,3 +111,15 @@ async def _store(request: ApiRequest, principal: str, found: list[UsageSpan]) ->
         receive = partial(span_store.receive, principal=principal, batch=batch, allowance=allowance)
         dropped += await ledger.write(receive, locks)
     return dropped
+
+
+ROUTE = Route(
+    "POST",
+    "/v1/traces",
+    receive_traces,
+    OPERATORS_AND_AGENTS,
+    query=("principal",),
+    body={otlp.JSON: TraceExport, otlp.PROTOBUF: Binary},
+    gives={otlp.JSON: TraceExportAnswer, otlp.PROTOBUF: Binary},
+    errors={otlp.JSON: TraceExportFailure, otlp.PROTOBUF: Binary},
+)
