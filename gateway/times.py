@@ -7,7 +7,8 @@ import re
 import sys
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 
@@ -20,6 +21,11 @@ def new_id(prefix: str, now: int | None = None) -> str:
     high, low = divmod(system_clock() if now is None else now, 1024)
     digits = _digits_of(high) + bytes(divmod(low, 32)) + os.urandom(16)
     return f"{prefix}_{digits.translate(_CROCKFORD).decode()}"
+
+
+def start_of_ids(prefix: str, moment: int) -> str:
+    """Sorts before every id of this moment, and after those of earlier ones."""
+    return new_id(prefix, moment)[:-16]
 
 
 @functools.lru_cache(1)
@@ -37,6 +43,8 @@ DAY = 24 * HOUR
 _UNITS = {"d": DAY, "h": HOUR, "m": MINUTE, "s": SECOND, "ms": 1}
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(ms|s|m|h|d)")
 _LONGEST = 36_500 * DAY
+_LAST_MOMENT = 253_402_300_799_999
+"""The end of the year 9999."""
 # Each goes on counting while its machine is suspended.
 if sys.platform == "linux":
     _UPTIME = time.CLOCK_BOOTTIME
@@ -76,6 +84,37 @@ def parse_duration(text: str) -> int:
 
 def format_duration(length: int) -> str:
     return next(f"{length // size}{unit}" for unit, size in _UNITS.items() if length % size == 0)
+
+
+@dataclass(frozen=True, slots=True)
+class TimeRange:
+    """From `since` up to, and without, `until`. It is false if it has neither."""
+
+    since: int | None = None
+    until: int | None = None
+
+    def __bool__(self) -> bool:
+        return self.since is not None or self.until is not None
+
+    def __contains__(self, moment: int) -> bool:
+        return (self.since is None or self.since <= moment) and (self.until is None or moment < self.until)
+
+
+def parse_time(text: str) -> int:
+    """Reads an ISO 8601 time or date, in UTC unless it names an offset. Raises ValueError."""
+    # In a URL, an offset's plus sign that was not escaped arrives as a space.
+    found = datetime.fromisoformat(re.sub(r"(?<=[0-9]:[0-9]{2})(\.[0-9]+)? (?=[0-9])", r"\1+", text.strip().upper()))
+    elapsed = found.replace(tzinfo=found.tzinfo or UTC) - datetime.fromtimestamp(0, UTC)
+    return max(-(-elapsed // timedelta(milliseconds=1)), 0)
+
+
+def parse_moment(text: str, now: int) -> int:
+    """Reads a time, a date, or a duration ago. Raises ValueError."""
+    with contextlib.suppress(ValueError):
+        return max(now - parse_duration(text), 0)
+    with contextlib.suppress(ValueError):
+        return min(parse_time(text), _LAST_MOMENT)
+    raise ValueError(f'"{text}" is not a time (write it like 2026-03-01T09:30:00Z, 2026-03-01, or 24h for a day ago)')
 
 
 @functools.lru_cache(16)

@@ -15,6 +15,7 @@ from gateway.cli.terminal import (
     print_items,
     visible,
 )
+from gateway.cli.time_ranges import SinceOption, UntilOption
 from gateway.operator import actions
 
 app = typer.Typer(help="See the calls that wait for approval, and decide them.", no_args_is_help=True)
@@ -39,11 +40,20 @@ def _print_evidence(found: dict[str, Any]) -> None:
 
 @app.command("list")
 def list_approvals(
-    limit: LimitOption = 50, cursor: CursorOption = None, config: ConfigOption = None, json: JsonOption = False
+    limit: LimitOption = 50,
+    cursor: CursorOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    config: ConfigOption = None,
+    json: JsonOption = False,
 ) -> None:
     """List the calls that are waiting, oldest first."""
     with connected(config) as gateway:
-        page = gateway.call("GET", _PATH, given(cursor=cursor, limit=str(limit), brief=None if json else "true"))
+        page = gateway.call(
+            "GET",
+            _PATH,
+            given(since=since, until=until, cursor=cursor, limit=str(limit), brief=None if json else "true"),
+        )
     print_page(page, lambda items: print_items(items, _COLUMNS), "Nothing is waiting for approval.", json=json)
 
 

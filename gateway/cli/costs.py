@@ -8,6 +8,7 @@ import typer
 from gateway.cli.operating import CursorOption, LimitOption, connected, given, print_page
 from gateway.cli.runs import PrincipalOption
 from gateway.cli.terminal import ConfigOption, JsonOption, print_table, visible
+from gateway.cli.time_ranges import SinceOption, UntilOption
 
 _COUNTS = {
     "MODEL_CALLS": "model_calls",
@@ -41,11 +42,13 @@ def costs(
     principal: PrincipalOption = None,
     limit: LimitOption = 50,
     cursor: CursorOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
     config: ConfigOption = None,
     json: JsonOption = False,
 ) -> None:
     """Show tokens, cost and what caching saved, by model, run or principal."""
-    query = given(run=run, principal=principal, cursor=cursor)
+    query = given(run=run, principal=principal, since=since, until=until, cursor=cursor)
     with connected(config) as gateway:
         page = gateway.call("GET", "/v1/costs", query | {"by": by.value, "limit": str(limit)})
     names, total = ["run", "principal"] if by is By.RUN else [by.value], page["total"]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gateway.cli.bad_input import exit_on_bad_input
-from gateway.cli.operating import connected
+from gateway.cli.operating import connected, given
 from gateway.cli.terminal import (
     FAILED,
     WRONG_CALL,
@@ -20,6 +20,7 @@ from gateway.cli.terminal import (
     print_table,
     visible,
 )
+from gateway.cli.time_ranges import SinceOption, UntilOption
 from gateway.text import counted
 
 if TYPE_CHECKING:
@@ -258,10 +259,15 @@ def schema(
 
 
 @app.command()
-def observed(config: ConfigOption = None, json: JsonOption = False) -> None:
+def observed(
+    since: SinceOption = None, until: UntilOption = None, config: ConfigOption = None, json: JsonOption = False
+) -> None:
     """Show what a running gateway in observe mode would have stopped."""
     with connected(config) as gateway:
-        items = sorted(gateway.call("GET", "/v1/observations")["items"], key=lambda item: -item["count"])
+        items = sorted(
+            gateway.call("GET", "/v1/observations", given(since=since, until=until))["items"],
+            key=lambda item: -item["count"],
+        )
     if json:
         print(json_text({"items": items, "next": None}))
     else:

@@ -13,6 +13,7 @@ from gateway.cli.bad_input import exit_on_bad_input
 from gateway.cli.operating import connected, given
 from gateway.cli.runs import GroupOption, PrincipalOption, SettleOption, fetch_record
 from gateway.cli.terminal import FAILED, JsonOption, fail, json_text, owner_only, print_table, visible
+from gateway.cli.time_ranges import SinceOption, UntilOption
 
 if TYPE_CHECKING:
     from gateway.config.config import Config
@@ -72,6 +73,8 @@ def report(
     ] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one page with plots.")] = None,
     every: Annotated[bool, typer.Option("--all", help=f"Print every row of a table, not {_MOST_ROWS}.")] = False,
+    since: SinceOption = None,
+    until: UntilOption = None,
     config: Annotated[
         Path | None,
         typer.Option("--config", "-c", metavar="FILE", help="The gateway's configuration, whose rules it amends."),
@@ -88,6 +91,8 @@ def report(
 
     if files and settle:
         fail("--settle asks the gateway, so it does not go with files")
+    if (times := given(since=since, until=until)) and files:
+        fail("--since and --until ask the gateway, so they do not go with files (give them to `runs export`)")
     if max_cost is not None and not math.isfinite(max_cost):
         fail("--max-cost must be an amount of dollars")
     limits: dict[str, Any] = {"min_success": min_success, "min_pass": _by_k(min_pass), "min_trials": min_trials}
@@ -99,9 +104,9 @@ def report(
     filters = given(group=group, task=task, variant=variant, principal=principal)
     rules = _rules(config) if config else None
     with exit_on_bad_input():
-        read = read_trials(files) if files else _fetch_trials(config, filters, settle=settle)
+        read = read_trials(files) if files else _fetch_trials(config, filters, times, settle=settle)
         trials = [trial for trial in read if _matches(trial, filters)]
-    chosen = [f"{name} {value}" for name, value in filters.items()]
+    chosen = [f"{name} {value}" for name, value in (filters | times).items()]
     if not trials:
         fail(f"no run matches {', '.join(chosen)}" if chosen else "there are no runs yet", FAILED)
     found = report_on(trials, Thresholds(**limits) if limits else None, rules)
@@ -136,11 +141,13 @@ def _matches(trial: "Trial", filters: dict[str, str]) -> bool:
     return all(getattr(trial, name) == value for name, value in filters.items())
 
 
-def _fetch_trials(config: Path | None, filters: dict[str, str], *, settle: bool) -> Iterator["Trial"]:
+def _fetch_trials(
+    config: Path | None, filters: dict[str, str], times: dict[str, str], *, settle: bool
+) -> Iterator["Trial"]:
     from gateway.tools.reliability.records import EndState
     from gateway.tools.reliability.trials import trial_of
 
-    query = {name: value for name, value in filters.items() if name in ("group", "principal")}
+    query = {name: value for name, value in filters.items() if name in ("group", "principal")} | times
     with connected(config) as gateway:
         for row in reversed(list(gateway.every("/v1/runs", query))):
             run = (gateway, row["run"], row["principal"])

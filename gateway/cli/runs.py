@@ -20,6 +20,7 @@ from gateway.cli.terminal import (
     save,
     visible,
 )
+from gateway.cli.time_ranges import SinceOption, UntilOption
 from gateway.operator import actions
 
 if TYPE_CHECKING:
@@ -83,11 +84,13 @@ def list_runs(
     principal: PrincipalOption = None,
     limit: LimitOption = 50,
     cursor: CursorOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
     config: ConfigOption = None,
     json: JsonOption = False,
 ) -> None:
     """List runs, newest first. A ~ marks an estimate."""
-    query = given(group=group, principal=principal, cursor=cursor)
+    query = given(group=group, principal=principal, since=since, until=until, cursor=cursor)
     with connected(config) as gateway:
         page = gateway.call("GET", "/v1/runs", query | {"limit": str(limit)})
     print_page(page, _print_runs, "No runs match." if query else "No runs yet.", json=json)
@@ -129,12 +132,18 @@ def calls(
     principal: PrincipalOption = None,
     limit: LimitOption = 200,
     cursor: CursorOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
     config: ConfigOption = None,
     json: JsonOption = False,
 ) -> None:
     """List a run's tool calls, oldest first. --json adds what the policy captures."""
     with connected(config) as gateway:
-        page = gateway.call("GET", path_of(run, "/calls"), given(principal=principal, cursor=cursor, limit=str(limit)))
+        page = gateway.call(
+            "GET",
+            path_of(run, "/calls"),
+            given(principal=principal, since=since, until=until, cursor=cursor, limit=str(limit)),
+        )
     columns = ("at", "upstream", "tool", "decision", "reason", "loop", "operation")
     print_page(page, lambda items: print_items(items, columns), "No calls are on record.", json=json)
 
@@ -244,11 +253,16 @@ def _print_listed(page: dict[str, Any], names: str, if_empty: str, *, json: bool
 
 @app.command()
 def checkpoints(
-    run: RunArgument, principal: PrincipalOption = None, config: ConfigOption = None, json: JsonOption = False
+    run: RunArgument,
+    principal: PrincipalOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    config: ConfigOption = None,
+    json: JsonOption = False,
 ) -> None:
     """Show for each step where a retry may start, what is fixed, and how to go back."""
     with connected(config) as gateway:
-        page = gateway.call("GET", path_of(run, "/checkpoints"), given(principal=principal))
+        page = gateway.call("GET", path_of(run, "/checkpoints"), given(principal=principal, since=since, until=until))
     _print_listed(
         page, "step status retry_from fixed may_resend duplicate_key undo must_check", "It has no steps.", json=json
     )
@@ -344,26 +358,34 @@ def export(
     contents: Annotated[bool, typer.Option("--contents", help="Add the arguments and results of the writes.")] = False,
     output: _Output = None,
     principal: PrincipalOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Print the record of runs, as JSON Lines."""
+    """Print the record of runs, as JSON Lines.
+
+    Of runs that are named, --since and --until keep the lines of that time. Else they choose runs by their start.
+    """
     from gateway.protocol import jsonvalue
 
-    if bool(runs) == (group is not None):
+    times = given(since=since, until=until)
+    if runs and group is not None:
         fail("name runs, or give --group, but not both")
+    if not (runs or times or group is not None):
+        fail("name runs, or give --group, --since or --until")
     with connected(config) as gateway:
         wanted = [(run, principal) for run in runs or ()]
-        if group is not None:
+        if not runs:
             wanted = [
                 (run["run"], run["principal"])
-                for run in gateway.every("/v1/runs", given(group=group, principal=principal))
+                for run in gateway.every("/v1/runs", given(group=group, principal=principal) | times)
             ][::-1]
-        query = {"contents": "true"} if contents else {}
+        query = ({"contents": "true"} if contents else {}) | (times if runs else {})
         data = b"".join(
             gateway.fetch("GET", path_of(run, "/record"), query | given(principal=whose)) for run, whose in wanted
         )
     if not data:
-        fail(f"no run is in the group {group}", FAILED)
+        fail("no run matches" if times else f"no run is in the group {group}", FAILED)
     if output:
         save(output, data)
     else:
@@ -375,11 +397,16 @@ _FAILURE = "id step tool class corrected_by evidence"
 
 @app.command()
 def failures(
-    run: RunArgument, principal: PrincipalOption = None, config: ConfigOption = None, json: JsonOption = False
+    run: RunArgument,
+    principal: PrincipalOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    config: ConfigOption = None,
+    json: JsonOption = False,
 ) -> None:
     """List what went wrong in a run, each with its class."""
     with connected(config) as gateway:
-        page = gateway.call("GET", path_of(run, "/failures"), given(principal=principal))
+        page = gateway.call("GET", path_of(run, "/failures"), given(principal=principal, since=since, until=until))
     _print_listed(page, _FAILURE, "Nothing went wrong.", json=json)
 
 

@@ -6,6 +6,7 @@ import typer
 
 from gateway.cli.operating import NoteOption, connected, given, print_page
 from gateway.cli.terminal import ConfigOption, JsonOption, print_table
+from gateway.cli.time_ranges import SinceOption, UntilOption
 from gateway.operator import actions
 
 app = typer.Typer(help="Stop or resume all writes, to one upstream or everywhere.", no_args_is_help=True)
@@ -22,10 +23,12 @@ def _print_stops(page: dict[str, Any], *, json: bool) -> None:
 
 
 @app.command()
-def status(config: ConfigOption = None, json: JsonOption = False) -> None:
+def status(
+    since: SinceOption = None, until: UntilOption = None, config: ConfigOption = None, json: JsonOption = False
+) -> None:
     """Show where writes are stopped."""
     with connected(config) as gateway:
-        _print_stops(gateway.call("GET", "/v1/writes"), json=json)
+        _print_stops(gateway.call("GET", "/v1/writes", given(since=since, until=until)), json=json)
 
 
 @app.command()

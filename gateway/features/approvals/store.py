@@ -16,10 +16,10 @@ from gateway.db.tables.operations import operations as operations_table
 from gateway.db.tables.reviews import approvals, showings
 from gateway.features.approvals.rules import ApprovalNeed
 from gateway.features.approvals.settings import AfterApproval
-from gateway.ledger import operations, outbox, schedule
+from gateway.ledger import operations, outbox, schedule, time_ranges
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.times import format_time
+from gateway.times import TimeRange, format_time
 
 
 class ApprovalStatus(StrEnum):
@@ -78,7 +78,7 @@ _EVIDENCE = Statement(select(approvals.c.sealed_by, approvals.c.evidence).where(
 _ADD = inserting(approvals)
 _SAVE = Statement(update(approvals).where(*_ONE).values({name: bindparam(name) for name in _CHANGING}))
 _FORGET = Statement(update(approvals).where(_OF).values(sealed_by=None, evidence=None))
-_WAITING = Statement(
+_WAITING = (
     select(*operations.COLUMNS)
     .select_from(approvals.join(operations_table))
     .where(text("status = 'waiting'"), approvals.c.expires_at > bindparam("now"))
@@ -119,9 +119,10 @@ def approved_among(tx: Transaction, among: Sequence[Operation]) -> set[str]:
     return {operation for (operation,) in tx.rows(Statement(query))}
 
 
-def waiting(tx: Transaction, after: str | None, limit: int) -> list[Operation]:
+def waiting(tx: Transaction, after: str | None, limit: int, asked: TimeRange) -> list[Operation]:
     """Oldest first."""
-    return [operations.from_row(row) for row in tx.rows(_WAITING, now=tx.now, after=after or "", limit=limit)]
+    query = Statement(_WAITING.where(*time_ranges.conditions_on(approvals.c.asked_at, asked)))
+    return [operations.from_row(row) for row in tx.rows(query, now=tx.now, after=after or "", limit=limit)]
 
 
 def evidence_of(tx: Transaction, request: ApprovalRequest) -> JsonObject | None:

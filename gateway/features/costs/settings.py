@@ -25,7 +25,7 @@ def _as_int(value: object) -> object:
     return int(value.canonical()) if isinstance(value, Number) and value.canonical().isdigit() else value
 
 
-_Count = Annotated[int, BeforeValidator(_as_int), Field(strict=True, ge=0, le=10**12)]
+_Count = Annotated[int, Field(strict=True, ge=0, le=10**12), BeforeValidator(_as_int)]
 _Name = Annotated[str, BeforeValidator(lambda value: checked_name(value, "it"))]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
-from sqlalchemy import Select, Table, bindparam, delete, select, update
+from sqlalchemy import ColumnElement, Select, Table, bindparam, delete, select, update
 
 from gateway import amounts
 from gateway.db.sql import Row, Statement, Transaction, inserting
@@ -13,10 +13,10 @@ from gateway.db.tables.runs import runs as runs_table
 from gateway.db.tables.usage import principal_costs, run_costs, usages
 from gateway.features.budgets.settings import Allowance
 from gateway.features.costs.settings import COUNTS, Bill, Usage
-from gateway.ledger import meters, queries, runs
+from gateway.ledger import meters, queries, runs, time_ranges
 from gateway.ledger.queries import Page
 from gateway.ledger.runs import Run, Spent
-from gateway.times import new_id
+from gateway.times import TimeRange, new_id
 
 MOST_MODELS = 200
 OTHERS = "(other)"
@@ -128,14 +128,28 @@ def of_run(tx: Transaction, run_id: str) -> list[Total]:
 
 
 def of_principals(tx: Transaction, only: str | None = None) -> dict[str, list[Total]]:
+    return _by_principal(tx.rows(_OF_PRINCIPAL, principal=only) if only else tx.rows(_ALL))
+
+
+def _by_principal(rows: Iterable[Row]) -> dict[str, list[Total]]:
     shares: dict[str, list[Total]] = {}
-    for row in tx.rows(_OF_PRINCIPAL, principal=only) if only else tx.rows(_ALL):
+    for row in rows:
         shares.setdefault(row[-1], []).append(_from_row(row))
     return {principal: models for principal, parts in shares.items() if (models := by_model(parts))}
 
 
-def runs_with_usage(tx: Transaction, equal: dict[str, str], page: Page) -> list[Run]:
-    return queries.RUNS.page(tx, [runs_table.c.reports > 0, *queries.equal_filters(runs_table, equal)], page)
+def _chosen_runs(equal: dict[str, str], started: TimeRange) -> list[ColumnElement[bool]]:
+    return queries.equal_filters(runs_table, equal) + time_ranges.conditions_on(runs_table.c.started_at, started)
+
+
+def of_runs(tx: Transaction, equal: dict[str, str], started: TimeRange) -> dict[str, list[Total]]:
+    """The sums of these runs, by principal."""
+    query = _select(run_costs).add_columns(runs_table.c.principal).select_from(run_costs.join(runs_table))
+    return _by_principal(tx.rows(Statement(query.where(*_chosen_runs(equal, started)))))
+
+
+def runs_with_usage(tx: Transaction, equal: dict[str, str], started: TimeRange, page: Page) -> list[Run]:
+    return queries.RUNS.page(tx, [runs_table.c.reports > 0, *_chosen_runs(equal, started)], page)
 
 
 _USAGE = ("id", "model", *COUNTS)

@@ -13,16 +13,13 @@ from gateway.features.costs import store as cost_store
 from gateway.features.costs.settings import COUNTS, Usage, parse_usage
 from gateway.features.costs.store import Total
 from gateway.ledger import runs
-from gateway.ledger.queries import Page
 from gateway.ledger.runs import Run
 from gateway.operator.actions import ALL_ROLES, OPERATORS_AND_AGENTS, RUN
 from gateway.operator.api import traces, views
 from gateway.operator.api.models.runs import CostList, RunInBrief
-from gateway.operator.api.routing import PAGING, ApiError, ApiRequest, Route
+from gateway.operator.api.routing import PAGING, TIMES, ApiError, ApiRequest, Route
 from gateway.operator.api.runs import owner_of
 from gateway.protocol.jsonvalue import JsonObject
-
-_MOST_OF_A_NAME = 10_000
 
 
 async def report_usage(request: ApiRequest) -> JsonObject:
@@ -58,17 +55,18 @@ async def show_costs(request: ApiRequest) -> JsonObject:
     if by not in ("model", "run", "principal"):
         raise ApiError(400, "by must be model, run or principal")
     equal = whose | ({"name": name} if name else {})
+    # Most model calls are kept only in their run's sums, so a range of time chooses whole runs.
+    started = request.time_range
 
     def query(tx: Transaction) -> JsonObject:
-        if name:
-            found = cost_store.runs_with_usage(tx, equal, Page(_MOST_OF_A_NAME))
-            principals = {run.principal: cost_store.of_run(tx, run.id) for run in found}
+        if name or started:
+            principals = cost_store.of_runs(tx, equal, started)
         else:
             principals = cost_store.of_principals(tx, whose.get("principal"))
         models = cost_store.by_model(itertools.chain.from_iterable(principals.values()))
         if by == "run":
             listed = request.listed(
-                cost_store.runs_with_usage(tx, equal, page),
+                cost_store.runs_with_usage(tx, equal, started, page),
                 lambda run: {"run": run.name, "principal": run.principal} | _summed(cost_store.of_run(tx, run.id)),
                 lambda run: run.id,
             )
@@ -101,5 +99,5 @@ ROUTES = [
         "POST", f"{RUN}/usage", report_usage, OPERATORS_AND_AGENTS, query=("principal",), body=Usage, gives=RunInBrief
     ),
     traces.ROUTE,
-    Route("GET", "/v1/costs", show_costs, ALL_ROLES, query=("by", "run", "principal", *PAGING), gives=CostList),
+    Route("GET", "/v1/costs", show_costs, ALL_ROLES, query=("by", "run", "principal", *TIMES, *PAGING), gives=CostList),
 ]

@@ -8,16 +8,17 @@ from pydantic import Field, StrictBool
 
 from gateway.core.operation import Operation, State
 from gateway.db.sql import Transaction
+from gateway.db.tables.operations import operations as operations_table
 from gateway.features.approvals import store as approval_store
 from gateway.features.approvals.store import ApprovalRequest, ApprovalStatus
 from gateway.features.probes import actions as probe_actions
-from gateway.ledger import operations, queries
+from gateway.ledger import operations, queries, time_ranges
 from gateway.ledger.queries import StoredOperation
 from gateway.operator import actions, resolutions
 from gateway.operator.actions import ALL_ROLES, APPROVAL, OPERATION
 from gateway.operator.api import views, waiting
 from gateway.operator.api.models.operations import ApprovalEvidence, ApprovalList, OperationInFull, OperationList
-from gateway.operator.api.routing import PAGING, ApiError, ApiRequest, NoteBody, Route
+from gateway.operator.api.routing import PAGING, TIMES, ApiError, ApiRequest, NoteBody, Route
 from gateway.operator.api.runs import find_run
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.runs import record
@@ -45,12 +46,13 @@ async def list_operations(request: ApiRequest) -> JsonObject:
     if equal.get("state", State.SENT) not in list(State):
         raise ApiError(400, f"state must be one of {', '.join(State)}")
     page = request.page
+    filters = queries.equal_filters(operations_table, equal) + time_ranges.of_operations(request.time_range)
 
     def search(tx: Transaction) -> list[StoredOperation]:
         if "run" not in request.query:
-            return queries.list_operations(tx, equal, None, page)
+            return queries.operations_in(None).page(tx, filters, page)
         run = find_run(tx, request, request.query["run"])
-        return queries.list_operations(tx, equal, run.id, page) if run else []
+        return queries.operations_in(run.id).page(tx, filters, page) if run else []
 
     def listed(tx: Transaction) -> JsonObject:
         found = search(tx)
@@ -171,9 +173,11 @@ async def _record_as_shown(api_request: ApiRequest, shown: list[_Evidence]) -> N
 
 async def list_approvals(api_request: ApiRequest) -> JsonObject:
     """The calls that wait for approval, oldest first, with their evidence and its digest, unless `brief=true`."""
-    page, brief = api_request.page, api_request.query.get("brief") == "true"
+    page, asked, brief = api_request.page, api_request.time_range, api_request.query.get("brief") == "true"
     found = await api_request.gateway.ledger.read(
-        lambda tx: [_evidence(tx, api_request, held) for held in approval_store.waiting(tx, page.after, page.limit)]
+        lambda tx: [
+            _evidence(tx, api_request, held) for held in approval_store.waiting(tx, page.after, page.limit, asked)
+        ]
     )
     if not brief:
         await _record_as_shown(api_request, found[: page.limit - 1])
@@ -213,7 +217,7 @@ ROUTES = [
         "/v1/operations",
         list_operations,
         ALL_ROLES,
-        query=(*_FILTERS, "run", "principal", *PAGING),
+        query=(*_FILTERS, "run", "principal", *TIMES, *PAGING),
         gives=OperationList,
     ),
     Route("GET", OPERATION, show_operation, ALL_ROLES, query=("wait",), gives=OperationInFull),
@@ -221,7 +225,7 @@ ROUTES = [
     Route.of(actions.RELEASE, release, body=OperationBody, gives=OperationInFull),
     Route.of(actions.ACCEPT, accept, body=AcceptBody, gives=OperationInFull),
     Route.of(actions.CHECK, check, gives=OperationInFull),
-    Route("GET", "/v1/approvals", list_approvals, query=("brief", *PAGING), gives=ApprovalList),
+    Route("GET", "/v1/approvals", list_approvals, query=("brief", *TIMES, *PAGING), gives=ApprovalList),
     Route("GET", APPROVAL, show_approval, gives=ApprovalEvidence),
     Route.of(actions.APPROVE, decide, body=DecisionBody, gives=ApprovalEvidence),
 ]

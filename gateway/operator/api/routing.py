@@ -22,11 +22,13 @@ from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import BadJson, Json, JsonObject
 from gateway.protocol.messages import checked_name
 from gateway.telemetry import logs
+from gateway.times import TimeRange, parse_moment
 
 _Body = TypeVar("_Body", bound=BaseModel)
 _Item = TypeVar("_Item")
 
 PAGING = ("limit", "cursor")
+TIMES = ("since", "until")
 JSON, JSON_LINES, PROBLEM_JSON = "application/json", "application/jsonl", "application/problem+json"
 _LARGEST_BODY = 1024 * 1024
 _USUAL_PAGE, LARGEST_PAGE = 100, 1000
@@ -120,6 +122,18 @@ class ApiRequest:
         if not (limit.isascii() and limit.isdigit() and 1 <= int(limit) <= LARGEST_PAGE):
             raise ApiError(400, f"limit must be a whole number from 1 to {LARGEST_PAGE}")
         return Page(int(limit) + 1, self.query.get("cursor"))
+
+    @property
+    def time_range(self) -> TimeRange:
+        now, bounds = self.gateway.clock(), {}
+        for name in (name for name in TIMES if name in self.query):
+            try:
+                bounds[name] = parse_moment(self.query[name], now)
+            except ValueError as error:
+                raise ApiError(400, f"{name}: {error}") from None
+        if len(bounds) == 2 and bounds["since"] > bounds["until"]:
+            raise ApiError(400, "since is later than until")
+        return TimeRange(**bounds)
 
     def listed(
         self, items: Sequence[_Item], view: Callable[[_Item], JsonObject], id_of: Callable[[_Item], str]

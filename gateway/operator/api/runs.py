@@ -11,20 +11,22 @@ from gateway.config.config import ANONYMOUS, Config, Principal, Role
 from gateway.config.rules import Effect
 from gateway.core.identity import RunContext, as_named
 from gateway.db.sql import Transaction
+from gateway.db.tables.runs import runs as runs_table
 from gateway.features.budgets.settings import UNLIMITED, RunBudgetSection
 from gateway.features.plans import store as plan_store
 from gateway.features.plans.settings import Condition, Plan, Step
 from gateway.features.undo.store import CompensationScope
-from gateway.ledger import call_log, queries, runs, stops
+from gateway.ledger import queries, runs, stops
 from gateway.ledger.queries import Page
 from gateway.ledger.runs import Run
+from gateway.ledger.time_ranges import conditions_on
 from gateway.operator import actions, resolutions
 from gateway.operator.actions import ALL_ROLES, GROUP, RUN
-from gateway.operator.api import views
+from gateway.operator.api import time_ranges, views
 from gateway.operator.api.models import sheets
 from gateway.operator.api.models.records import RecordLine
 from gateway.operator.api.models.runs import CallList, FailureList, GroupSwitch, RunInFull, RunList
-from gateway.operator.api.routing import JSON_LINES, PAGING, ApiError, ApiRequest, NoteBody, Route, check_answer
+from gateway.operator.api.routing import JSON_LINES, PAGING, TIMES, ApiError, ApiRequest, NoteBody, Route, check_answer
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject, Number
 from gateway.runs import certificates, compensation, envelopes, failures, record, settlement
@@ -90,10 +92,11 @@ async def list_runs(request: ApiRequest) -> JsonObject:
     equal = request.whose | ({"group_name": request.query["group"]} if "group" in request.query else {})
     equal |= {"name": request.query["run"]} if "run" in request.query else {}
     page, config = request.page, request.gateway.config
+    filters = queries.equal_filters(runs_table, equal) + conditions_on(runs_table.c.started_at, request.time_range)
     await request.gateway.call_recorder.flush()
     return await request.gateway.ledger.read(
         lambda tx: request.listed(
-            queries.list_runs(tx, equal, page), lambda run: views.run_in_brief(tx, run, config), lambda run: run.id
+            queries.RUNS.page(tx, filters, page), lambda run: views.run_in_brief(tx, run, config), lambda run: run.id
         )
     )
 
@@ -106,11 +109,11 @@ async def show_run(request: ApiRequest) -> JsonObject:
 
 async def list_calls(request: ApiRequest) -> JsonObject:
     """A run's tool calls, oldest first, with their contents where the policy captures them."""
-    page = request.page
+    page, within = request.page, request.time_range
     after = page.after or "0"
     if not (after.isascii() and after.isdigit() and len(after) < 19):
         raise ApiError(400, "cursor must be the `next` of an earlier page")
-    found = await read_run(request, lambda tx, run: call_log.entries(tx, run, int(after), page.limit))
+    found = await read_run(request, lambda tx, run: time_ranges.calls_in(tx, run, within, int(after), page.limit))
     listed = request.listed(found, lambda item: views.call(*item, request.principal), lambda item: str(item[0]))
     captured = any(entry.captured for _, entry in found[: page.limit - 1])
     return listed | (WITHHELD if captured and not sees_contents(request.principal) else {})
@@ -220,8 +223,17 @@ async def settle(request: ApiRequest) -> JsonObject:
 
 async def list_checkpoints(request: ApiRequest) -> JsonObject:
     """For each step: where a retry may start, what is fixed, and how to go back."""
-    sheet = await show_settlement(request)
-    rows = (*sheet["steps"], *sheet["unplanned"])
+    within, gateway = request.time_range, request.gateway
+    history = await settlement.history_of(gateway, await run_in_path(request), afresh=False)
+
+    def rows_within() -> list[JsonObject]:
+        sheet, tried_at = (
+            settlement.draw_up_sheet(history, gateway.config, request.principal),
+            time_ranges.step_times(history),
+        )
+        return [row for row in (*sheet["steps"], *sheet["unplanned"]) if tried_at[row["id"]] in within]
+
+    rows = await asyncio.to_thread(rows_within)
     return {"items": [{"step": row["id"], "status": row["status"], **row["checkpoint"]} for row in rows], "next": None}
 
 
@@ -247,6 +259,8 @@ async def export_record(request: ApiRequest) -> Response:
     found = await record.record_of(request.gateway, await run_in_path(request))
     config, reader = request.gateway.config, request.principal
     lines = record.lines_of(found, config, contents=contents == "true")
+    if within := request.time_range:
+        lines = iter(await asyncio.to_thread(time_ranges.lines_in, found, lines, within))
 
     def shown(line: JsonObject) -> JsonObject:
         """Hides a planned change from a caller who may not call the probes, since it may quote their answers."""
@@ -260,7 +274,8 @@ async def export_record(request: ApiRequest) -> Response:
 
 async def list_failures(request: ApiRequest) -> JsonObject:
     """What went wrong in the run, each with its class."""
-    return {"items": (await record.record_of(request.gateway, await run_in_path(request))).failures, "next": None}
+    within, found = request.time_range, await record.record_of(request.gateway, await run_in_path(request))
+    return {"items": await asyncio.to_thread(time_ranges.failures_in, found, within), "next": None}
 
 
 async def classify(request: ApiRequest) -> JsonObject:
@@ -333,7 +348,9 @@ async def rotate_key(request: ApiRequest) -> JsonObject:
 ROUTES = [
     Route("GET", f"{RUN}/settlement", show_settlement, ALL_ROLES, query=_WHOSE, gives=sheets.RunSheet),
     Route.of(actions.SETTLE_RUN, settle, query=_WHOSE, gives=sheets.RunSheet),
-    Route("GET", f"{RUN}/checkpoints", list_checkpoints, ALL_ROLES, query=_WHOSE, gives=sheets.CheckpointList),
+    Route(
+        "GET", f"{RUN}/checkpoints", list_checkpoints, ALL_ROLES, query=(*_WHOSE, *TIMES), gives=sheets.CheckpointList
+    ),
     Route.of(actions.COMPENSATE, compensate, query=_WHOSE, body=CompensateBody, gives=sheets.CompensationReport),
     Route.of(actions.CERTIFY, certify, query=_WHOSE, gives=sheets.CertificateEnvelope),
     Route(
@@ -342,14 +359,14 @@ ROUTES = [
         export_record,
         ALL_ROLES,
         needs_a_token=True,
-        query=(*_WHOSE, "contents"),
+        query=(*_WHOSE, "contents", *TIMES),
         gives={JSON_LINES: RecordLine},
     ),
-    Route("GET", f"{RUN}/failures", list_failures, ALL_ROLES, query=_WHOSE, gives=FailureList),
+    Route("GET", f"{RUN}/failures", list_failures, ALL_ROLES, query=(*_WHOSE, *TIMES), gives=FailureList),
     Route.of(actions.CLASSIFY_FAILURE, classify, query=_WHOSE, body=ClassifyBody, gives=FailureList),
     Route.of(actions.DECLARE_PLAN, declare_plan, query=_WHOSE, body=Plan, gives=RunInFull),
-    Route("GET", "/v1/runs", list_runs, ALL_ROLES, query=("group", "principal", *PAGING), gives=RunList),
-    Route("GET", f"{RUN}/calls", list_calls, ALL_ROLES, query=("principal", *PAGING), gives=CallList),
+    Route("GET", "/v1/runs", list_runs, ALL_ROLES, query=("group", "principal", *TIMES, *PAGING), gives=RunList),
+    Route("GET", f"{RUN}/calls", list_calls, ALL_ROLES, query=("principal", *TIMES, *PAGING), gives=CallList),
     Route.of(actions.STOP_RUN, stop_run, query=_WHOSE, body=NoteBody, gives=RunInFull),
     Route.of(actions.RESUME_RUN, resume_run, query=_WHOSE, body=ResumeBody, gives=RunInFull),
     Route("GET", RUN, show_run, ALL_ROLES, query=_WHOSE, gives=RunInFull),

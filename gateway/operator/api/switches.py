@@ -9,7 +9,7 @@ from gateway.features.modes import store as mode_store
 from gateway.ledger import replicas, runs, stops
 from gateway.operator import actions, resolutions
 from gateway.operator.api.models.gateways import ObservedStopList, WriteStopList
-from gateway.operator.api.routing import ApiError, ApiRequest, NoteBody, Route
+from gateway.operator.api.routing import TIMES, ApiError, ApiRequest, NoteBody, Route
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.telemetry import logs
 from gateway.times import format_time
@@ -21,7 +21,8 @@ class SwitchBody(NoteBody, title="Switching"):
 
 async def list_switches(request: ApiRequest) -> JsonObject:
     """Where writes are stopped. An `upstream` of null is all of them. The `cause` says why."""
-    found = await request.gateway.ledger.read(stops.switches)
+    within = request.time_range
+    found = [stop for stop in await request.gateway.ledger.read(stops.switches) if stop.at in within]
     items = [
         {
             "upstream": stop.upstream,
@@ -85,14 +86,15 @@ async def accept_ledger(request: ApiRequest) -> JsonObject:
 async def list_observations(request: ApiRequest) -> JsonObject:
     """What enforcing would have stopped in observe mode, by tool and cause, the most frequent first."""
     await request.gateway.ledger.flush()
-    found = await request.gateway.ledger.read(mode_store.summary)
+    within = request.time_range
+    found = [item for item in await request.gateway.ledger.read(mode_store.summary) if item.last_at in within]
     return {"items": [asdict(item) | {"last_at": format_time(item.last_at)} for item in found], "next": None}
 
 
 ROUTES = [
-    Route("GET", "/v1/writes", list_switches, gives=WriteStopList),
+    Route("GET", "/v1/writes", list_switches, query=TIMES, gives=WriteStopList),
     Route.of(actions.STOP_WRITES, stop_writes, body=SwitchBody, gives=WriteStopList),
     Route.of(actions.RESUME_WRITES, resume_writes, body=SwitchBody, gives=WriteStopList),
     Route.of(actions.ACCEPT_LEDGER, accept_ledger, body=NoteBody, gives=WriteStopList),
-    Route("GET", "/v1/observations", list_observations, gives=ObservedStopList),
+    Route("GET", "/v1/observations", list_observations, query=TIMES, gives=ObservedStopList),
 ]

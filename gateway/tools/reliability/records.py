@@ -73,6 +73,8 @@ class RunLine(Struct, frozen=True):
     outcome: str | None = None
     usage: RunUsage = RunUsage()
     lines: _Count | None = None
+    since: str | None = None
+    until: str | None = None
 
     @property
     def identity(self) -> tuple[str, str, str]:
@@ -197,6 +199,8 @@ def record_from(lines: Iterable[JsonObject]) -> ParsedRecord:
     if len(found["run"]) != 1:
         raise BadRecord('a record has one line of the type "run", and it comes first')
     head = found["run"][0]
+    if head.since or head.until:
+        raise BadRecord(f"the record of {head.run} is only a part (export the run by name without --since and --until)")
     if head.lines not in (None, count):
         raise BadRecord(
             f"the record of {head.run} was written with {head.lines} lines, and has {count} (export it again)"

@@ -5,11 +5,17 @@ from typing import Annotated, Any, NotRequired
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from gateway.config.rules import Effect
 from gateway.core.operation import State, Verification
-from gateway.features.approvals.settings import AfterApproval
 from gateway.features.approvals.store import ApprovalStatus
-from gateway.operator.api.models.common import Contents, OwnersByRole, Paged, Time, Withheld
+from gateway.operator.api.models.common import (
+    AfterApprovalName,
+    Contents,
+    EffectName,
+    OwnersByRole,
+    Paged,
+    Time,
+    Withheld,
+)
 
 
 class OperationInBrief(TypedDict):
@@ -19,7 +25,7 @@ class OperationInBrief(TypedDict):
     principal: str
     upstream: str
     tool: str
-    effect: Effect
+    effect: EffectName
     state: State
     approved: Annotated[bool, Field(description="It was sent on a person's approval, or has one that still stands.")]
     revision: Annotated[str, Field(description="Give it with a decision, which is then refused if this has changed.")]
@@ -69,7 +75,7 @@ class ApprovalRound(TypedDict):
     expires_at: Time
     shown_at: Time | None
     decided_at: Time | None
-    then: AfterApproval
+    then: AfterApprovalName
     approvers: list[str]
 
 

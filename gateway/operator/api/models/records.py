@@ -5,9 +5,8 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import Field
 from typing_extensions import TypeAliasType, TypedDict
 
-from gateway.config.rules import Effect
 from gateway.core.operation import State, Verification
-from gateway.operator.api.models.common import Contents, OwnersByRole, Time
+from gateway.operator.api.models.common import Contents, EffectName, OwnersByRole, Time
 from gateway.operator.api.models.operations import ApprovalRound, EventOfOperation, ProbeLook
 from gateway.operator.api.models.runs import CallFacts, EventOfRun, RunFailure, UsageCounts
 from gateway.operator.api.models.sheets import EndReading, OutstandingItem, RunOutcome
@@ -97,7 +96,7 @@ class RecordOperation(TypedDict):
     id: str
     upstream: str
     tool: str
-    effect: Effect
+    effect: EffectName
     state: State
     detail: str | None
     key: str | None

@@ -6,9 +6,15 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from gateway.core.operation import State, Verification
-from gateway.features.undo.settings import UndoKind
 from gateway.features.undo.store import UndoStatus
-from gateway.operator.api.models.common import Contents, OwnersByRole, Paged, Time, Withheld
+from gateway.operator.api.models.common import (
+    Contents,
+    OwnersByRole,
+    Paged,
+    Time,
+    UndoKindName,
+    Withheld,
+)
 from gateway.runs.steps import StepStatus
 
 RunOutcome = Literal["complete", "compensated", "incomplete"]
@@ -39,7 +45,7 @@ class CompensatingAct(TypedDict):
 
 class StepCompensation(TypedDict):
     operation: str
-    kind: UndoKind
+    kind: UndoKindName
     tool: str | None
     task: str | None
     status: UndoStatus
@@ -158,7 +164,7 @@ class GroupSheet(TypedDict):
 
 
 class ChosenUndo(TypedDict):
-    kind: UndoKind
+    kind: UndoKindName
     within: str
     upstream: str | None
     tool: str | None
