@@ -184,7 +184,7 @@ def pin(
         settings = _with_servers(_file(config))
         _chosen_upstream(settings, upstream)
         answers = tool_listing.list_tools_of(
-            server for name, server in settings.upstreams.items() if upstream in (None, name)
+            (server for name, server in settings.upstreams.items() if upstream in (None, name)), _file(config)
         )
         listed = {name: tools for name, tools in answers.items() if isinstance(tools, dict)}
         unreachable = {name: str(error) for name, error in answers.items() if name not in listed}

@@ -195,7 +195,7 @@ def _ties(rules: Mapping[str, Rule], policy: Policy) -> Iterator[PolicyFinding]:
 
 
 def check_live(config: Config) -> list[PolicyFinding]:
-    found, listed = {}, list_tools_of(config.upstreams.values())
+    found, listed = {}, list_tools_of(config.upstreams.values(), next(iter(config.files)))
     reached = {name: tools for name, tools in listed.items() if not isinstance(tools, ListingFailure)}
     for name, tools in listed.items():
         upstream = config.upstreams[name]
