@@ -8,6 +8,7 @@ import typer
 
 from gateway.cli.bad_input import exit_on_bad_input
 from gateway.cli.operating import connected, given
+from gateway.cli.policy_diff import diff
 from gateway.cli.terminal import (
     FAILED,
     WRONG_CALL,
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from gateway.config.build import Overrides
     from gateway.config.config import Config
 
-app = typer.Typer(help="Check, explain, replay, pin and draft a policy.", no_args_is_help=True)
+app = typer.Typer(help="Check, explain, compare, replay, pin and draft a policy.", no_args_is_help=True)
 
 _FILE_HELP = "A gateway's configuration, a policy file, or preset:NAME."
 _Upstream = Annotated[str | None, typer.Option(metavar="NAME", help="Which upstream, if there are several.")]
@@ -67,11 +68,12 @@ def check(
     live: Annotated[bool, typer.Option("--live", help="Also hold the rules against the servers' tools.")] = False,
     json: JsonOption = False,
 ) -> None:
-    """Find errors, and rules that can never apply."""
+    """Find errors, and rules that can never apply. Only --live needs the secrets."""
     from dataclasses import asdict
 
     from gateway.config import load
     from gateway.config.document import BadConfig
+    from gateway.config.without_secrets import load_without_secrets
     from gateway.tools.authoring.policy_check import check_files
 
     path = _file(file)
@@ -79,7 +81,7 @@ def check(
     if lone and live:
         fail(f"{path} names no server (for --live, give the gateway's configuration that uses it)")
     try:
-        config = load.load_rules(path) if lone else _with_servers(path) if live else load.load_file(path)
+        config, unset = (_with_servers(path), []) if live else load_without_secrets(path)
     except BadConfig as error:
         if not json:
             fail(error)
@@ -90,6 +92,8 @@ def check(
         from gateway.tools.authoring.policy_check import check_live
 
         findings += check_live(config)
+    if unset:
+        typer.echo(f"Not set here, so the values that use them were not checked: {', '.join(unset)}.", err=True)
     if json:
         print(json_text({"errors": [], "findings": [asdict(finding) for finding in findings]}))
     else:
@@ -165,6 +169,9 @@ def replay(
     else:
         _print_replay(report)
     raise typer.Exit(FAILED if report["mismatches"] else 0)
+
+
+app.command()(diff)
 
 
 @app.command()

@@ -90,7 +90,9 @@ def _decide(tx: Transaction, config: Config, recorded: Recorded, waiter: Waiter)
         # A recording holds no state for a probe to read.
         call = msgspec.structs.replace(call, rule=replace(call.rule, before=None, expect=(), verify=None, learn=()))
         replicas.renew_lease(tx, _REPLICA)
-        request = ClaimRequest(call, run_context, waiter, loop=loops.blocking, ceiling=upstream.autonomy)
+        agent = config.agent_named(intent.principal)
+        ceiling = upstream.ceiling_for(agent) if agent else upstream.autonomy
+        request = ClaimRequest(call, run_context, waiter, loop=loops.blocking, ceiling=ceiling)
         decided, answer = _decide_write(tx, config, recorded, request)
     else:
         decided, answer = _decide_read(tx, recorded, run_context, call, loops.blocking)
