@@ -88,6 +88,8 @@ async def test_real_answers_of_every_route_fit_the_document(gateways, upstream, 
     await tour.call("POST", "/v1/operations/{id}/release", {}, id=made.unknown)
     await tour.call("PUT", "/v1/runs/{run}", PLAN, run="planned", query={"principal": "bot"})
     await tour.call("POST", "/v1/runs/{run}/usage", scenery.USAGE)
+    await tour.call("POST", "/v1/runs/{run}/turns", {"turn": "t1"})
+    await tour.call("POST", "/v1/runs/{run}/turns", run="looping")
     await tour.call("POST", "/v1/runs/{run}/compensate", {"dry_run": True})
     await tour.call("POST", "/v1/runs/{run}/stop", {})
     await tour.call("POST", "/v1/runs/{run}/resume", {"budget": {"cost": 1.5, "duration": "2h"}})

@@ -113,6 +113,12 @@ class FailureList(Paged):
     items: list[RunFailure]
 
 
+class TurnAnswer(TypedDict):
+    allowed: bool
+    reason: Literal["budget_exhausted", "run_stopped"] | None
+    detail: str | None
+
+
 class GroupSwitch(TypedDict):
     group: str
     stopped: bool
