@@ -17,6 +17,7 @@ from gateway.cli.terminal import (
     print_table,
     visible,
 )
+from gateway.cli.time_ranges import SinceOption, UntilOption
 from gateway.operator import actions
 
 if TYPE_CHECKING:
@@ -66,12 +67,23 @@ def list_operations(
     principal: _Principal = None,
     limit: LimitOption = 50,
     cursor: CursorOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
     config: ConfigOption = None,
     json: JsonOption = False,
 ) -> None:
     """List operations, newest first."""
     query = given(
-        state=state, run=run, upstream=upstream, tool=tool, key=key, step=step, principal=principal, cursor=cursor
+        state=state,
+        run=run,
+        upstream=upstream,
+        tool=tool,
+        key=key,
+        step=step,
+        principal=principal,
+        since=since,
+        until=until,
+        cursor=cursor,
     )
     with connected(config) as gateway:
         page = gateway.call("GET", _PATH, query | {"limit": str(limit)})
