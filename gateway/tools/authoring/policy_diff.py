@@ -187,8 +187,8 @@ def rule_changes(old: Rule, new: Rule) -> list[SettingChange]:
         return []
     found = list(_changes(_rule(old), _rule(new)))
     inherited = [asdict(change) for change in found]
-    conditions = ([when.source for when, _ in rule.cases] for rule in (old, new))
-    for _, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, *conditions).get_opcodes():
+    was, now = ([when.source for when, _ in rule.cases] for rule in (old, new))
+    for _, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, was, now).get_opcodes():
         for before, after in itertools.zip_longest(range(old_start, old_end), range(new_start, new_end)):
             path = f"cases[{before if after is None else after}]"
             if before is None or after is None:
