@@ -107,6 +107,8 @@ class Authenticator:
         claims, config = await verifier.claims(token), verifier.config
         subject = checked_name(claims.get(config.principal_claim), f"its claim {config.principal_claim}")
         run = claims.get(config.run_claim)
+        if subject not in self._by_subject and not config.grant.tools:
+            raise Denied(403, "no principal has its JWT's subject (add one, or list under jwt.tools what any may call)")
         # The prefix keeps a subject from passing for a principal of the same name in the configuration.
         principal = self._by_subject.get(subject) or Principal(JWT_PREFIX + subject, Role.AGENT, grant=config.grant)
         return principal if run is None else replace(principal, run=checked_name(run, f"its claim {config.run_claim}"))

@@ -287,7 +287,8 @@ def _jwt(document: Document, folder: Path, file: ConfigFile) -> Jwt | None:
     if section is None:
         return None
     ca = document.existing_path(folder, section.ca, ("jwt", "ca")) if section.ca else None
-    grant = _grant(document, file, section, ("jwt",))
+    # An issuer signs people's tokens too, so a subject that no principal names has no tools unless they are listed.
+    grant = replace(_grant(document, file, section, ("jwt",)), tools=section.tools or ())
     return Jwt(
         section.issuer, section.audience, section.jwks_url, ca, section.principal_claim, section.run_claim, grant
     )

@@ -30,7 +30,7 @@ class Issuer:
         claims = {name: value for name, value in claims.items() if value is not None}
         return jwt.encode(claims, key or self.keys[kid], "ES256", {"kid": kid})
 
-    def section(self, more=""):
+    def section(self, more="tools: '*'"):
         return f"jwt: {{issuer: '{self.url}', audience: '{AUDIENCE}', {more}}}\n"
 
     async def answer(self, seen):
@@ -136,3 +136,17 @@ async def test_subject_gets_a_principals_rights_only_where_the_configuration_say
     assert verdicts == ["executed", "denied", "denied"]
     assert (await agent.api("GET", "/v1/observations", token=issuer.token("operator"))).status_code == 403
     assert (await agent.call("pay", headers={"authorization": "Bearer"})).status == 401
+
+
+@pytest.mark.parametrize("more", ["", "upstreams: [shop]"])
+async def test_subject_that_nobody_named_can_do_nothing_by_default(gateways, upstream, issuer, more):
+    agent = await gateways.start(top=issuer.section(more) + "principals: {bot: {subject: svc-1}}")
+    person = issuer.token("ann")
+
+    called = await agent.call("pay", token=person)
+    read = await agent.ask("resources/list", headers={"authorization": f"Bearer {person}"})
+    reported = await agent.api("POST", "/v1/runs/r/usage", {"input_tokens": 1}, token=person)
+
+    assert (called.status, read.status, reported.status_code, upstream.seen) == (403, 403, 403, [])
+    assert "jwt.tools" in called.error["message"]
+    assert (await agent.call("pay", token=issuer.token("svc-1"))).verdict == "executed"

@@ -227,7 +227,7 @@ async def test_operator_exports_for_whoever_has_the_run(gateways):
 
 
 async def test_pinned_jwt_stays_in_its_run(gateways, issuer):  # noqa: F811
-    agent = await gateways.start(top=issuer.section("run_claim: run"))
+    agent = await gateways.start(top=issuer.section("tools: pay, run_claim: run"))
     await export(agent, agent_span(1000, run="other"), token=issuer.token())
 
     sent = span(1, parent=AGENT), span(10, conversation="other"), span(100, run="other")
