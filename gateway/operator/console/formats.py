@@ -11,37 +11,24 @@ from markupsafe import Markup, escape
 
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json
+from gateway.text import revealed
 from gateway.times import DAY, HOUR, MINUTE, SECOND
 
-_UNUSUAL = re.compile(r"[^ -~]")
-# Unicode counts these as letters, marks or symbols, and they draw nothing.
-_BLANK = re.compile(
-    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc\U00016fe4\U0001d159"
-    r"\U000e0100-\U000e01ef]"
-)
 _THOUSANDS = ((10**9, "B"), (10**6, "M"), (1000, "k"))
 _UNITS = ((DAY, "d"), (HOUR, "h"), (MINUTE, "min"), (SECOND, "s"))
 _MOST_SHOWN = 1024 * 1024
-
-
-def _revealed(text: str, form: str, kept: str = "") -> str:
-    def reveal(found: re.Match[str]) -> str:
-        seen = found[0] in kept or (found[0].isprintable() and not _BLANK.match(found[0]))
-        return found[0] if seen else form.format(ord(found[0]))
-
-    return _UNUSUAL.sub(reveal, text)
 
 
 def printed(value: object) -> object:
     """Every expression in a template passes through here, and is escaped afterwards."""
     if isinstance(value, Markup | int):
         return value
-    return "" if value is None else _revealed(str(value), "⟨U+{:04X}⟩")
+    return "" if value is None else revealed(str(value))
 
 
 def prose(value: object) -> Markup:
     """For text between tags. Line breaks stay, and what would be invisible stands out."""
-    return Markup(_revealed(str(escape(value)), '<mark class="unseen">⟨U+{:04X}⟩</mark>', kept="\n"))
+    return Markup(revealed(str(escape(value)), '<mark class="unseen">⟨U+{:04X}⟩</mark>', kept="\n"))
 
 
 def as_json(value: Json, longest: int | None = None) -> Markup:
