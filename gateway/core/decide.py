@@ -301,8 +301,9 @@ def _is_repeat(call: Call, found: Match, now: int) -> bool:
     if found.identity.kind is IdentityKind.CALL_ID:
         return earlier.heard or earlier.maybe_heard
     asked_back = earlier.invited and (earlier.state is State.SENT or now < earlier.changed_at + _PROMPT_RETRY)
-    # Identical calls of a tool that is not `once` are normal, so this may be a new one and the answer out of date.
-    may_be_new = not call.exclusive_identities and not asked_back
+    # Where identical calls are normal, or can be confirmed, this may be a new one and the answer out of date.
+    confirmable = call.inferred and call.rule.on_repeat is OnRepeat.CONFIRM and earlier.has_result
+    may_be_new = (confirmable or not call.exclusive_identities) and not asked_back
     return may_be_new or earlier.maybe_heard or not (earlier.missed and found.in_run)
 
 

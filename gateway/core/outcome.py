@@ -18,7 +18,7 @@ from gateway.config.rules import Effect, OnRepeat, Rule
 from gateway.core import errors, identity
 from gateway.core.identity import Call, Intent
 from gateway.core.operation import ErrorKind, Operation, State
-from gateway.protocol import messages
+from gateway.protocol import jsonvalue, messages
 from gateway.protocol.constants import (
     CONNECTION_CLOSED,
     HEADER_MISMATCH,
@@ -299,7 +299,8 @@ def with_no_effect(intent: Intent, rule: Rule, operation: Operation, outcome: Ou
     if rule.no_effect and whole and holds(rule.no_effect):
         detail = "its error matched the policy's no_effect"
         return replace(outcome, ending=Ending.NO_EFFECT, detail=detail, error=ErrorKind.TURNED_AWAY)
-    kind = errors.kind_of(text or messages.quote(response, errors.LONGEST))
+    given = () if jsonvalue.is_wide(intent.arguments) else intent.arguments.values()
+    kind = errors.kind_of(text or messages.quote(response, errors.LONGEST), given)
     return replace(outcome, ending=Ending.ERRORED, error=_with_earlier_attempts(kind, rule, operation, whole=whole))
 
 

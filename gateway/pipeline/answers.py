@@ -244,6 +244,13 @@ def _unconfirmed(call: Call, earlier: Operation, token: str, quoted: str) -> Ref
     return Refusal(Cause.REPEAT_UNCONFIRMED, earlier, " ".join(filter(None, words)), confirm=token)
 
 
+def _with_which_arguments(call: Call, earlier: JsonObject | None) -> str:
+    """Under `ignore` or a business key, a corrected call meets the one that it corrects."""
+    fields = differing_fields(earlier, call.intent.arguments) if earlier is not None else []
+    names = _cut(", ".join(fields[:_MOST_FIELDS]))
+    return f"A repeat has the earlier call's arguments, without your changes to: {names}. " if fields else ""
+
+
 def _explained(gateway: Gateway, request: Request, claim: Claim, refusal: Refusal) -> Refusal:
     """The refusal with what it has to say about the earlier operation's arguments or result."""
     if (earlier := refusal.operation) is None:
@@ -256,7 +263,8 @@ def _explained(gateway: Gateway, request: Request, claim: Claim, refusal: Refusa
     if refusal.cause is Cause.REPEAT_UNCONFIRMED:
         if result is None:
             return Refusal(Cause.RESULT_EXPIRED, earlier)
-        return _unconfirmed(call, earlier, _token(gateway, request, earlier), _quoted(earlier, result, mask))
+        quoted = f"{_with_which_arguments(call, arguments)}{_quoted(earlier, result, mask)}"
+        return _unconfirmed(call, earlier, _token(gateway, request, earlier), quoted)
     if refusal.cause in CONFLICTS:
         detail = _difference(call, earlier, arguments)
     elif refusal.cause is Cause.TURNED_OUT_APPLIED:

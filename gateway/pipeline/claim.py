@@ -358,7 +358,8 @@ def _record_duplicate(
         decision.action is Action.REPLAY or cause in (Cause.ALREADY_APPLIED, Cause.REPEAT_UNCONFIRMED) or missed
     )
     result = operations.get_payload(tx, subject, Payload.RESULT) if quotes_result and subject.has_result else None
-    arguments = operations.get_payload(tx, subject, Payload.ARGUMENTS) if cause in CONFLICTS or missed else None
+    compares = cause in CONFLICTS or missed or cause is Cause.REPEAT_UNCONFIRMED
+    arguments = operations.get_payload(tx, subject, Payload.ARGUMENTS) if compares else None
     seen = operations.get_payload(tx, subject, Payload.SEEN) if cause is Cause.SEEN_APPLIED else None
     return Claim(decision, request, call, run.name, tx.now, awaited, result, arguments, seen)
 

@@ -229,3 +229,27 @@ async def test_call_id_tells_a_transports_retry_from_a_new_call(gateways, upstre
     assert (new.verdict, upstream.count("click")) == (new_call, 1 + (new_call == "executed"))
     assert its_retry.verdict == ("replayed" if new_call == "executed" else new_call)
     assert (await agent.call("click", {"other": 1}, meta={name: "call-1"})).verdict == "executed"
+
+
+async def test_missed_answer_of_a_tool_with_no_rule_never_passes_for_a_new_one(gateways, upstream):
+    agent = await gateways.start("test: {on_repeat: confirm, answer_within: 20ms}")
+    gate = upstream.next("test", Gate(saying("1 failed")))
+    await agent.call("test")
+    gate.open()
+    await agent.until_state("succeeded", tool="test")
+    gateways.clock.skip("10m")
+
+    later = await agent.call("test")
+    assert (later.texts[0], "this is the result from then" in later.texts[-1]) == ("1 failed", True)
+    assert ((await agent.call("test")).verdict, len(upstream.requests("test"))) == ("repeat_unconfirmed", 1)
+
+
+async def test_refusal_says_when_a_repeat_would_leave_out_a_change(gateways, upstream):
+    agent = await gateways.start("pay: {ignore: [note]}")
+    upstream.next("pay", failing("429 Too Many Requests"))
+    same = await refused_repeat(agent, "pay", {"note": "a"})
+    changed = await agent.call("pay", {"note": "b"})
+    await confirm(agent, changed)
+
+    assert ["without your changes to: note" in it.text for it in (same, changed)] == [False, True]
+    assert upstream.effects == [("pay", {"note": "a"})]

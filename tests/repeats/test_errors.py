@@ -111,6 +111,15 @@ async def test_answer_that_the_server_could_not_read_is_no_reason_to_pay_again(g
     assert upstream.count("pay") == 1
 
 
+async def test_arguments_that_an_error_quotes_are_not_the_servers_words(gateways, upstream):
+    agent, issue = await gateways.start("file: once"), {"title": "Page not found"}
+    upstream.next("file", committing_then('Command failed: gh issue create --title "Page not found"'))
+    await agent.call("file", issue)
+    if "confirm" in (again := await agent.call("file", issue)).receipt:
+        await confirm(agent, again)
+    assert upstream.count("file") == 1
+
+
 async def test_broken_connection_behind_the_server_holds_a_restarted_agents_retry(gateways, upstream):
     agent = await gateways.start("pay: once")
     upstream.next("pay", committing_then("Remote end closed connection without response"))
