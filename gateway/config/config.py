@@ -18,6 +18,7 @@ from gateway.config.fields import Address, ArgumentPath, Choice, Section
 from gateway.config.network import Network
 from gateway.config.rules import DIGEST_FORMATS, Effect, OnRepeat, Rule, settings_digest
 from gateway.config.sign_in import SignInSettings, SignInStorage
+from gateway.config.team import Slack, Sso, WebhookFormat
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import Allowance, Budget
 from gateway.features.elicitation.settings import Matter
@@ -47,6 +48,7 @@ class Webhook:
     key: bytes = field(repr=False)
     topics: frozenset[Topic]
     ca: Path | None = None
+    format: WebhookFormat = WebhookFormat.STANDARD
 
     @property
     def id(self) -> str:
@@ -118,6 +120,8 @@ class Jwt:
     run_claim: str
     grant: Grant
     """The grant of a subject that no principal names."""
+    agents: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """By claim, the values of which such a subject's token must have one."""
 
 
 @dataclass(frozen=True)
@@ -307,6 +311,8 @@ class Config:
     files: Mapping[Path, bytes | None] = field(repr=False)
     """The contents of each file that was read, to detect changes. A pins file that does not exist yet has None."""
     elicit: tuple[Matter, ...] | None = None
+    sso: Sso | None = None
+    slack: Slack | None = None
     former_names: Mapping[str, tuple[FormerName, ...]] = field(default_factory=dict)
     """By agent, once the configuration is registered. The names under ANONYMOUS apply to every agent."""
 
