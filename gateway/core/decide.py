@@ -455,5 +455,6 @@ def _held_back_by(call: Call, doubt: Operation, now: int) -> Cause | None:
     if may_resend(call, doubt, now):
         return Cause.HELD_BACK_KEYED
     # An error that nothing can settle is in nobody's inbox, so it holds only its own content, and not for good.
-    lasts = doubt.content == call.content and now < doubt.changed_at + (doubt.window or DAY)
+    # Where a probe has looked and could not tell, as with half a batch, a reworded retry is held too.
+    lasts = (doubt.probed or doubt.content == call.content) and now < doubt.changed_at + (doubt.window or DAY)
     return Cause.HELD_BACK if doubt.state is State.UNKNOWN or lasts else None
