@@ -30,7 +30,7 @@ def _consider(world, operation):
     chance = world.random.random() if world.faults.active else 1
     if operation.state == "held":
         if chance < 0.7:
-            _act(world, operation, _decide, approve=chance > 0.1)
+            _act(world, operation, _decide, approve=chance > 0.25)
     elif _is_in_doubt(world, operation, chance):
         if operation.applied or _nothing_can_land(world, operation):
             _act(world, operation, resolutions.resolve, applied=operation.applied)

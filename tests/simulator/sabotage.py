@@ -58,13 +58,13 @@ def _row(state, cell):
     return lambda: mock.patch.dict(decide.TABLE, {state: (cell,) * 4})
 
 
-def _finish_unfenced(finish, tx, sent, outcome, releaser=None):
+def _finish_unfenced(finish, tx, sent, outcome, *more, **options):
     current = ledger_operations.reread(tx, sent)
     state = outcome.state_of(current)
     if current.owner is None and state is not current.state:
         with mock.patch.dict(MOVES, {current.state: set(State)}):
             return ledger_operations.move(tx, current, state, state.value, owner=sent.owner)
-    return finish(tx, sent, outcome, releaser)
+    return finish(tx, sent, outcome, *more, **options)
 
 
 def _without_open_operations(look_up, *args):
