@@ -1,0 +1,70 @@
+"""Wires Pydantic AI to a run."""
+
+from typing import Any
+
+from fastmcp import Client
+from fastmcp.client.transports import StreamableHttpTransport
+from pydantic_ai import ApprovalRequired, ModelResponse, RunContext
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, CombinedCapability, Hooks, Toolset
+from pydantic_ai.mcp import MCPToolset
+from pydantic_ai.models import ModelRequestContext
+
+from onceward_client._wiring import Wiring, interruption_of
+from onceward_client.client import RETRIES, Run
+from onceward_client.errors import ApprovalPending
+from onceward_client.values import Usage
+
+
+def wire(run: Run, *upstreams: str) -> AbstractCapability[Any]:
+    """A capability that gives an agent these upstreams' tools, and holds its model calls to the run's budget."""
+    wiring = Wiring(run, upstreams)
+
+    async def before(context: RunContext[Any], request_context: ModelRequestContext) -> ModelRequestContext:
+        await wiring.before_model_call()
+        return request_context
+
+    async def after(
+        context: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        usage = Usage(
+            model=response.model_name or request_context.model.model_name,
+            input_tokens=response.usage.input_tokens,
+            output_tokens=response.usage.output_tokens,
+            cache_read_tokens=response.usage.cache_read_tokens,
+            cache_creation_tokens=response.usage.cache_write_tokens,
+            reasoning_tokens=response.usage.details.get("reasoning_tokens", 0),
+        )
+        await wiring.after_model_call(usage, request_context.messages, response.parts)
+        return response
+
+    # Innermost, so that an answer which another capability rejects has been counted.
+    innermost = CapabilityOrdering(position="innermost")
+    hooks: Hooks[Any] = Hooks(prepare_model_request=before, after_model_request=after, ordering=innermost)
+    return CombinedCapability([*(Toolset(_toolset(wiring, upstream)) for upstream in upstreams), hooks])
+
+
+def _toolset(wiring: Wiring, upstream: str) -> MCPToolset[Any]:
+    async def name_call(context: RunContext[Any], call_tool: Any, name: str, arguments: dict[str, Any]) -> Any:
+        try:
+            return await call_tool(name, arguments, metadata=wiring.call_meta())
+        except ApprovalPending as pending:
+            raise ApprovalRequired(interruption_of(pending)) from None
+
+    gateway = wiring.run.gateway
+    transport = StreamableHttpTransport(gateway.mcp_url(upstream), headers=gateway.headers)
+    client = _ReceiptReader(transport, timeout=wiring.http_timeout, init_timeout=gateway.timeout)
+    client.wiring = wiring
+    # With "failed", a refusal or a tool's error uses up no retry. The gateway ends a run that keeps getting them.
+    return MCPToolset(client, process_tool_call=name_call, tool_error_behavior="failed", max_retries=RETRIES)
+
+
+class _ReceiptReader(Client[StreamableHttpTransport]):
+    """The toolset drops a result's `_meta`, so the receipt is read beneath it."""
+
+    wiring: Wiring
+
+    async def call_tool(self, *arguments: Any, **options: Any) -> Any:
+        options["timeout"] = self.wiring.run.gateway.timeout
+        result = await super().call_tool(*arguments, **options)
+        self.wiring.raise_for_refusal(result.meta, result.content)
+        return result
