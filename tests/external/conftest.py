@@ -42,6 +42,12 @@ def npm_install(name, manifest):
     return cached(name, manifest, install) / "node_modules"
 
 
+def fastmcp_python(version):
+    wanted = f"fastmcp-slim[server]=={version}"
+    recipe = f"{sys.version}\n{CHECKOUT}\n{wanted}"
+    return cached(f"fastmcp-{version}", recipe, lambda folder: new_venv(folder, wanted)) / "bin/python"
+
+
 @pytest.fixture(scope="session")
 def node_modules():
     version = run("node", "--version").strip()

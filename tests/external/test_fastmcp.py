@@ -1,13 +1,11 @@
 """A real FastMCP server's refusals of bad arguments, and its handlers' errors that look like them."""
 
-import sys
-
 import httpx
 import mcp
 import pytest
 
-from tests.external.conftest import cached
-from tests.external.programs import CHECKOUT, PEERS, listening, new_venv
+from tests.external.conftest import fastmcp_python
+from tests.external.programs import PEERS, listening
 
 pytestmark = [pytest.mark.external, pytest.mark.timeout(600)]
 
@@ -16,9 +14,7 @@ STEP = {"onceward/run": "r", "onceward/step": "pay"}
 
 @pytest.fixture(scope="module", params=["3.4.16", "4.2.12"])
 def url(request):
-    wanted = f"fastmcp-slim[server]=={request.param}"
-    recipe = f"{sys.version}\n{CHECKOUT}\n{wanted}"
-    python = cached(f"fastmcp-{request.param}", recipe, lambda folder: new_venv(folder, wanted)) / "bin/python"
+    python = fastmcp_python(request.param)
     with listening("env", "FASTMCP_CHECK_FOR_UPDATES=off", python, PEERS / "fastmcp_shop.py") as url:
         yield url
 

@@ -1,5 +1,6 @@
 """An installed package works with nothing of the checkout beside it."""
 
+import asyncio
 import re
 import sys
 from pathlib import Path
@@ -11,16 +12,16 @@ from tests.external.programs import CHECKOUT, new_venv, run
 pytestmark = [pytest.mark.external, pytest.mark.timeout(600)]
 
 
-def wheel(folder):
+def wheel(folder, project=""):
     """Built by way of a source distribution, as a release is."""
-    run(sys.executable, "-m", "build", "--outdir", folder, CHECKOUT)
+    run(sys.executable, "-m", "build", "--outdir", folder, CHECKOUT / project)
     (built,) = folder.glob("*.whl")
     return built
 
 
-def git_url(folder):
+def git_url(folder, project=""):
     """This installs the last commit, not the working tree."""
-    return f"git+{CHECKOUT.as_uri()}"
+    return f"git+{CHECKOUT.as_uri()}" + (project and f"#subdirectory={project}")
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
@@ -38,3 +39,25 @@ def test_demo_runs_from_a_fresh_install(tmp_path, source):
     directly, through_the_gateway, *_ = re.findall(r"shop's books +(\d+) charge", printed)
     assert (directly, through_the_gateway) == ("2", "1"), printed
     assert "Traceback" not in printed
+
+
+USES_THE_CLIENT = """
+import asyncio, importlib.resources, importlib.util, sys
+from onceward_client import Onceward, Usage
+
+assert (importlib.resources.files("onceward_client") / "py.typed").is_file()
+assert not any(map(importlib.util.find_spec, ["gateway", "mcp", "pydantic", "sqlalchemy", "aiohttp"]))
+run = Onceward(sys.argv[1]).run("installed")
+asyncio.run(run.report_usage(Usage(input_tokens=7)))
+print(asyncio.run(run.certify()).payload["run"])
+"""
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+async def test_client_works_from_a_fresh_install_without_the_gateways_dependencies(tmp_path, source, gateways):
+    programs = new_venv(tmp_path / "venv", source(tmp_path / "dist", "clients/python"))
+    gateway = await gateways.start()
+
+    printed = await asyncio.to_thread(run, programs / "python", "-c", USES_THE_CLIENT, gateway.url, cwd=programs)
+
+    assert (printed, (await gateway.usage("installed"))["tokens"]) == ("installed\n", 7)
