@@ -44,7 +44,7 @@ test-servers: $(READY)
 
 test-frameworks: $(READY)
 	$(EXTERNAL) tests/external/test_frameworks.py tests/external/test_usage_export.py \
-		tests/external/test_fastmcp.py tests/external/test_pydantic_ai.py
+		tests/external/test_fastmcp.py tests/external/test_pydantic_ai.py tests/external/test_other_tools.py
 
 test-agents: $(READY)
 	$(BIN)/python -m tests.agents
