@@ -1,0 +1,1 @@
+"""Erasure: removes what the ledger holds about one subject, and keeps what stops a retry."""
