@@ -11,6 +11,8 @@ from gateway.protocol.jsonvalue import Json, JsonObject, Number
 from gateway.telemetry import logs
 
 ERASED = "[erased]"
+TAGS = "subjects"
+"""The member of a stored capture that holds its tags, since the capture itself may be masked or cut."""
 
 _TAG_BYTES = 16
 _MOST_TAGS = 1000
@@ -52,6 +54,11 @@ def tags_for(expression: Expression, intent: Intent, content: bytes) -> bytes | 
         logs.warning("condition_failed", tool=intent.tool, cause=str(error))
         return None
     return b"".join(sorted(tag(name, content) for name in names)) if 0 < len(names) <= _MOST_TAGS else None
+
+
+def with_tags(captured: JsonObject, expression: Expression, intent: Intent, content: bytes) -> JsonObject:
+    tags = tags_for(expression, intent, content)
+    return captured | {TAGS: tags.hex()} if tags else captured
 
 
 class Subject:

@@ -19,6 +19,9 @@ from gateway.protocol.messages import checked_name
 _MOST_CONDITIONS = 50
 _MOST_HINTS = 20
 
+REMOVED_CONDITION = "false // removed"
+"""The `require` of a condition that has lost its values. Its probe is never sent."""
+
 
 def _compiles(source: str) -> str:
     conditions.compile_expression(source, conditions.ON_BEFORE)
@@ -91,6 +94,10 @@ class Condition(_PlanPart):
     upstream: _Name | None = None
     args: _Arguments = {}
     require: Annotated[str, Field(max_length=2000), AfterValidator(_compiles)]
+
+    @property
+    def is_removed(self) -> bool:
+        return self.require == REMOVED_CONDITION
 
     @cached_property
     def compiled(self) -> Expression:

@@ -72,7 +72,16 @@ def declare(tx: Transaction, run: Run, plan: Plan, actor: str, *, by_operator: b
             raise WrongState("this run is in shadow, and only an operator can take it out")
     sealed_by, data = tx.keys.seal(jsonvalue.encode(plan.as_json), f"{run.id}/plan")
     tx.run(_DROP, run=run.id)
-    tx.run(_ADD, run=run.id, by_operator=by_operator, sealed_by=sealed_by, data=data, ended=None)
+    tx.run(
+        _ADD,
+        run=run.id,
+        by_operator=by_operator,
+        sealed_by=sealed_by,
+        data=data,
+        ended=None,
+        declared_at=tx.now,
+        pruned=None,
+    )
     runs.add_event(tx, run.id, "planned", actor=actor, subject=digest[:16])
     _place_earlier_writes(tx, run, plan)
     return runs.save_flags(tx, replace(run, plan=digest, shadow=plan.mode is not None))
