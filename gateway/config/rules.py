@@ -159,6 +159,7 @@ class RuleFields(Section, kw_only=False):
     sums: tuple[Sum, ...] = ()
     capture: Annotated[Capture | None, Switch] = None
     sensitive: Arguments = ()
+    subject: Annotated[fields.CallValue | None, OrFalse] = None
     forward_key: Annotated[ForwardKey | None, OrFalse] = None
     tier: Tier | None = None
     allow: Annotated[fields.CallCondition | None, NotEmpty] = None

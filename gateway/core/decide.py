@@ -338,7 +338,7 @@ def may_resend(call: Call, operation: Operation, now: int) -> bool:
     """Whether the policy says that sending an unknown or errored operation again is harmless."""
     key = call.rule.forward_key
     judged = operation.state is State.ERRORED and (operation.pruned or operation.accepted_by)
-    if operation.tool != call.intent.tool or judged:
+    if operation.tool != call.intent.tool or judged or operation.erased:
         return False
     if key and key.within and operation.forwarded == key.slot and now < operation.key_sent_at + key.within:
         return True
@@ -362,7 +362,7 @@ def outcome_for(call: Call, operation: Operation, now: int, *, repeat: bool) -> 
         return refuse(Cause.BUSINESS_CONFLICT, operation)
     if operation.state is State.UNKNOWN:
         cause = lost_reply(call, operation, now)
-    elif operation.pruned:
+    elif operation.pruned or operation.erased:
         cause = Cause.RESULT_EXPIRED
     elif (
         not operation.has_result
@@ -381,13 +381,13 @@ def outcome_for(call: Call, operation: Operation, now: int, *, repeat: bool) -> 
 def without_result(operation: Operation) -> Refusal:
     """The refusal for an operation that has ended with no stored result."""
     causes = {State.UNKNOWN: Cause.REPLY_LOST, State.NOT_APPLIED: Cause.NOT_APPLIED}
-    expired = operation.pruned or operation.has_result
+    expired = operation.pruned or operation.erased or operation.has_result
     return Refusal(causes.get(operation.state, Cause.RESULT_EXPIRED if expired else Cause.ALREADY_APPLIED), operation)
 
 
 def lost_reply(call: Call, operation: Operation, now: int) -> Cause:
     """The cause to give for an unknown operation. Its advice depends on what the next identical call will get."""
-    if operation.effect is call.rule.effect is Effect.IDEMPOTENT:
+    if operation.effect is call.rule.effect is Effect.IDEMPOTENT and not operation.erased:
         return Cause.REPLY_LOST_HARMLESS
     if not call.exclusive_identities and operation.effect is not Effect.ONCE:
         return Cause.REPLY_LOST_REPEATABLE

@@ -105,6 +105,8 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
     """That key, if an earlier try at the same intent had it first."""
     inherited_since: int | None = None
     first_sent_at: int = 0
+    subjects: bytes | None = None
+    """A salted digest of each subject that its rule said it is about."""
 
     state: State
     revision: int
@@ -141,6 +143,8 @@ class Operation(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=F
 
     has_result: bool = False
     pruned: bool = False
+    erased: bool = False
+    """Its payloads are gone and none is stored again. Unlike a pruned one, it may be unfinished or in doubt."""
     heard: bool = False
     """A caller has had its present outcome."""
     maybe_heard: bool = False

@@ -49,6 +49,16 @@ def same_business_key(intent: Intent, rule: Rule, earlier: Operation, arguments:
     return any(_meet(then, intent, each) for each in (rule, _rule_of(earlier.shape)))
 
 
+def under_its_rule(intent: Intent, earlier: Operation) -> tuple[bytes, bytes | None]:
+    """The digests of the call's content and business key, as the earlier operation's rule would have made them."""
+    rule = _rule_of(earlier.shape)
+    try:
+        key = identity.business(intent, rule, rule.key).digest if rule.key else None
+    except MissingKeyPart:
+        key = None
+    return identity.content_of(intent, rule), key
+
+
 def _as_made(intent: Intent, earlier: Operation, arguments: JsonObject, run: str | None) -> Intent:
     """The earlier call's intent, in this call's account. The table compares their headers separately."""
     alias = Alias(earlier.principal, earlier.server, intent.account, run)

@@ -4,6 +4,7 @@ from sqlalchemy import bindparam, delete, select
 
 from gateway.db.sql import Row, Statement, Transaction
 from gateway.db.tables.runs import calls
+from gateway.features.erasure.rules import TAGS
 from gateway.features.loops.rules import AnswerKind, CallSummary, RecentCalls
 from gateway.features.loops.settings import WINDOW
 from gateway.ledger.runs import CallRecord, Run
@@ -50,7 +51,7 @@ def _records_from_rows(tx: Transaction, run: Run, rows: list[Row]) -> list[tuple
         facts = dict(zip(_FACTS, row[1 + len(_SUMMARY) : -2], strict=True))
         facts["failed"] = bool(facts["failed"])
         data = row[-1] and tx.keys.open(row[-2], row[-1], f"{run.id}/call")
-        captured = jsonvalue.decode(data, lenient=True) if data else None
+        captured = jsonvalue.without(jsonvalue.decode(data, lenient=True), (TAGS,)) if data else None
         found.append((row[0], CallRecord(_summary_from_row(row[1:]), **facts, captured=captured)))
     return found
 

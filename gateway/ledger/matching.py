@@ -58,10 +58,17 @@ def under_other_rules(tx: Transaction, call: Call) -> list[Match]:
 
 def _identity_across_rules(tx: Transaction, call: Call, earlier: Operation, run: str | None) -> Identity | None:
     intent, arguments = call.intent, operations.get_payload(tx, earlier, Payload.ARGUMENTS)
-    if arguments is None or not shapes.rule_changed(call.named, earlier, arguments, run):
+    if earlier.erased:
+        # Only its digests are left to compare.
+        content, key = shapes.under_its_rule(intent, earlier)
+        bound = tx.row(_BOUND, digest=key, run=earlier.run) if key else None
+        keyed, same = bound is not None and _ID(bound) == earlier.id, content == earlier.content
+    elif arguments is None or not shapes.rule_changed(call.named, earlier, arguments, run):
         return None
-    keyed = shapes.same_business_key(intent, call.rule, earlier, arguments, run)
-    if not shapes.same_content(intent, call.rule, earlier, arguments):
+    else:
+        keyed = shapes.same_business_key(intent, call.rule, earlier, arguments, run)
+        same = shapes.same_content(intent, call.rule, earlier, arguments)
+    if not same:
         # No fingerprint is empty, so this is a conflict.
         return Identity(IdentityKind.BUSINESS, b"", b"", MISSED_ANSWER_WAITS) if keyed else None
     same_key = intent.key is not None and intent.key == earlier.key

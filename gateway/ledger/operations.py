@@ -23,7 +23,7 @@ from gateway.db.database import LedgerUnavailable
 from gateway.db.sql import Keyring, Raced, Row, Statement, Transaction, inserting
 from gateway.db.tables.operations import SERVER, events, holds, memberships, operations, payloads, waiters
 from gateway.db.tables.runs import runs as runs_table
-from gateway.ledger import identity_transfer, meters, outbox, schedule
+from gateway.ledger import identity_transfer, meters, outbox, runs, schedule
 from gateway.protocol import jsonvalue, packing
 from gateway.protocol.jsonvalue import JsonDocument, JsonObject
 from gateway.protocol.large import LargeObject
@@ -264,6 +264,7 @@ _ALL_PAYLOADS = Statement(
     select(payloads.c.kind, payloads.c.sealed_by, payloads.c.data).where(_ONE_PAYLOAD[0], IS_NO_SEGMENT)
 )
 _DELETE_PAYLOAD = Statement(delete(payloads).where(*_ONE_PAYLOAD))
+_DELETE_PAYLOADS = Statement(delete(payloads).where(_ONE_PAYLOAD[0]))
 _INSERT_PAYLOAD = inserting(payloads)
 
 _large_results: WeakValueDictionary[str, JsonObject] = WeakValueDictionary()
@@ -325,6 +326,8 @@ def _segments(texts: list[bytes]) -> Iterator[list[bytes]]:
 
 
 def _add_segment(tx: Transaction, operation: str, kind: str, texts: list[bytes]) -> None:
+    if runs.is_erased(tx, operation):
+        return
     sealed_by, data = tx.keys.seal(msgspec.msgpack.encode(texts), f"{operation}/{kind}")
     tx.run(_INSERT_PAYLOAD, operation=operation, kind=kind, sealed_by=sealed_by, data=data)
 
@@ -380,8 +383,15 @@ def add_payload(tx: Transaction, operation: Operation, kind: Payload, data: byte
 
 
 def put_payload(tx: Transaction, operation: Operation, kind: Payload, data: bytes) -> None:
-    tx.run(_DELETE_PAYLOAD, operation=operation.id, kind=kind)
-    add_payload(tx, operation, kind, data)
+    """Stores nothing for an erased operation, even if `operation` was read before the erasure."""
+    tx.lock([operation.content])
+    if not runs.is_erased(tx, operation.id):
+        tx.run(_DELETE_PAYLOAD, operation=operation.id, kind=kind)
+        add_payload(tx, operation, kind, data)
+
+
+def drop_payloads(tx: Transaction, operation: Operation) -> None:
+    tx.run(_DELETE_PAYLOADS, operation=operation.id)
 
 
 def put_json_payload(tx: Transaction, operation: Operation, kind: Payload, value: JsonObject) -> None:

@@ -14,6 +14,7 @@ from gateway import amounts
 from gateway.core.identity import UNNAMED, UNNAMED_RUN_IDLE, RunContext, digest
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.sql import Locks, Row, Statement, Transaction, inserting
+from gateway.db.tables.operations import operations
 from gateway.db.tables.runs import calls, run_events, run_marks, runs
 from gateway.db.tables.runs import stops as stops_table
 from gateway.features.budgets.settings import UNLIMITED, Allowance, Budget
@@ -87,6 +88,7 @@ _HAS_MARK = Statement(select(run_marks.c.mark).where(*_MARK))
 _ADD_MARK = inserting(run_marks)
 _TAKE_MARK = Statement(delete(run_marks).where(*_MARK))
 _ADD_CALL = inserting(calls, without="id")
+_IF_ERASED = Statement(select(operations.c.id).where(operations.c.id == bindparam("id"), operations.c.erased))
 _EVENT = inserting(run_events, without="id")
 
 
@@ -294,9 +296,14 @@ class CallRecord(Struct, frozen=True, gc=False):
     """Which refusal the call got, among those that share its `reason`."""
 
 
+def is_erased(tx: Transaction, operation_id: str) -> bool:
+    return tx.row(_IF_ERASED, id=operation_id) is not None
+
+
 def add_call(tx: Transaction, run: Run, entry: CallRecord) -> None:
     seen, sealed_by, captured = entry.seen, None, None
-    if entry.captured:
+    # A late answer or retry must not bring back what an erasure took.
+    if entry.captured and not (entry.operation and is_erased(tx, entry.operation)):
         sealed_by, captured = tx.keys.seal(jsonvalue.encode(entry.captured), f"{run.id}/call")
     tx.run(_ADD_CALL, **asdict(seen) | asdict(entry) | {"run": run.id, "sealed_by": sealed_by, "captured": captured})
 

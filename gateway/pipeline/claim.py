@@ -22,6 +22,7 @@ from gateway.features.approvals import store as approval_store
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets import rules as budget_rules
 from gateway.features.budgets import store as budget_store
+from gateway.features.erasure import rules as erasure_rules
 from gateway.features.loops.rules import Loop
 from gateway.features.modes import rules as mode_rules
 from gateway.features.modes import store as mode_store
@@ -416,6 +417,7 @@ def _create(
         undoes=intent.undoes,
         repeats=intent.repeats,
         content=call.content,
+        subjects=erasure_rules.tags_for(call.rule.subject, intent, call.content) if call.rule.subject else None,
         identity=call.primary.digest,
         shape=call.rule.shape,
         window=call.window,

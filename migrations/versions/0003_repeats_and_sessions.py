@@ -12,6 +12,12 @@ def upgrade() -> None:
     op.add_column("operations", sa.Column("repeats", sa.Text()))
     op.add_column("operations", sa.Column("inherited_key", sa.Text()))
     op.add_column("operations", sa.Column("inherited_since", sa.BigInteger()))
+    op.add_column("operations", sa.Column("subjects", sa.LargeBinary()))
+    op.add_column("operations", sa.Column("erased", sa.Boolean(), nullable=False, server_default=sa.false()))
+    op.add_column("plans", sa.Column("declared_at", sa.BigInteger()))
+    op.add_column("plans", sa.Column("pruned", sa.Text()))
+    unpruned = sa.text("pruned IS NULL OR pruned <> 'all'")
+    op.create_index("plans_to_prune", "plans", ["run"], sqlite_where=unpruned, postgresql_where=unpruned)
     op.create_table(
         "mcp_sessions",
         sa.Column("id", sa.LargeBinary(), nullable=False),

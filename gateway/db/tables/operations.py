@@ -77,6 +77,8 @@ operations = Table(
     Column("repeats", Text),
     Column("inherited_key", Text),
     Column("inherited_since", BigInteger),
+    Column("subjects", LargeBinary),
+    Column("erased", Boolean, nullable=False, server_default=false()),
     CheckConstraint("state <> 'sent' OR owner IS NOT NULL", name="sent_has_an_owner"),
     Index("operations_by_state", "state", "id"),
     Index("operations_by_tool", "tool", "id"),

@@ -60,6 +60,11 @@ plans = Table(
     Column("sealed_by", Text),
     Column("data", LargeBinary, nullable=False),
     Column("ended", Text),
+    # Null in a plan of an earlier format.
+    Column("declared_at", BigInteger),
+    # gateway.features.erasure.plan_store.Pruned has the values. Null is none.
+    Column("pruned", Text),
+    partial_index("plans_to_prune", "run", where="pruned IS NULL OR pruned <> 'all'"),
 )
 
 # Things that a run counts once: its turns, the legs that its reads were asked for, and its warnings.
