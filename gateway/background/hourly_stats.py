@@ -18,7 +18,7 @@ from gateway.db.ledger import Ledger
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.hourly_stats import FIGURES, bookmarks, hours
 from gateway.db.tables.operations import events
-from gateway.db.tables.runs import run_events
+from gateway.db.tables.runs import run_events, runs
 from gateway.features.costs import span_store
 from gateway.ledger.timelines import STOPPED_A_DUPLICATE
 from gateway.telemetry import logs
@@ -96,6 +96,9 @@ _ADD = Statement(
     .where(hours.c.start == bindparam("hour"))
     .values({name: hours.c[name] + bindparam(f"more_{name}") for name in FIGURES})
 )
+_LAST_REPORT = Statement(
+    select(func.max(runs.c.seen_at)).where(runs.c.reports > 0, runs.c.seen_at <= bindparam("before"))
+)
 _SINCE = Statement(select(hours).where(hours.c.start >= bindparam("since")))
 
 
@@ -103,8 +106,12 @@ def _bookmarks(tx: Transaction, statement: Statement = _BOOKMARKS) -> dict[str, 
     return {source: Bookmark(position, at) for source, position, at in tx.rows(statement)}
 
 
-def uncounted(tx: Transaction, before: int) -> Uncounted:
-    """Counts up to AT_ONCE new rows of each table, stopping at the first that is later than `before`."""
+def uncounted(tx: Transaction, before: int, started_at: int | None = None) -> Uncounted:
+    """Counts up to AT_ONCE new rows of each table, stopping at the first that is later than `before`.
+
+    Spend has no rows, and is dated now. What a gateway finds when it starts is left over from the last moments of
+    an earlier one, so with `started_at` it is dated by the last report before then.
+    """
     found = Uncounted(_bookmarks(tx))
     for source in _SOURCES:
         mark = found.since.get(source.name, Bookmark())
@@ -116,7 +123,8 @@ def uncounted(tx: Transaction, before: int) -> Uncounted:
             found.until[source.name] = mark = Bookmark(end, max(mark.at, latest))
     total = min(int(sum(total.cost for total in span_store.totals_by_model(tx)) * MILLIONTHS), _LARGEST)
     if more := total - found.since.get(_SPEND, Bookmark()).position:
-        found.by_hour[tx.now - tx.now % HOUR][_SPEND] = more
+        at = (started_at and tx.rows(_LAST_REPORT, before=started_at)[0][0]) or tx.now
+        found.by_hour[at - at % HOUR][_SPEND] = more
         found.until[_SPEND] = Bookmark(total, tx.now)
     return found
 
@@ -155,7 +163,15 @@ async def catch_up(ledger: Ledger) -> None:
             return
 
 
+async def _count_what_was_left(ledger: Ledger) -> None:
+    found = await ledger.read(lambda tx: uncounted(tx, tx.now - SETTLED_AFTER, started_at=tx.now))
+    if _SPEND in found.until:
+        await ledger.write(partial(save_counts, found=found))
+
+
 async def keep_counting(ledger: Ledger) -> None:
+    with logs.log_and_continue("counting_failed"), contextlib.suppress(LedgerUnavailable):
+        await _count_what_was_left(ledger)
     while True:
         await asyncio.sleep(PAUSE_SECONDS)
         with logs.log_and_continue("counting_failed"), contextlib.suppress(LedgerUnavailable):
