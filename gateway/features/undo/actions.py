@@ -47,11 +47,17 @@ async def _send_undo(gateway: Gateway, run: Run, due: DueUndo) -> Operation | st
         undo = await background_calls.send(gateway, agent, run, intent)
     if not isinstance(undo, Operation):
         return undo.text(undo_action.upstream, undo_action.tool) if undo else "it has not been sent"
-    if undo.undoes != due.order.operation:
-        return f"{undo.tool} was not sent, because {undo.id} has the same key (if that undid this, accept it by hand)"
     sent = undo.id
     stored = await gateway.ledger.read_inline(lambda tx: details.details_of(tx, sent))
-    return _why_not_done(stored.operation, probed=stored.rule_in(gateway.config).verify is not None) or stored.operation
+    undo = stored.operation
+    why = _why_not_done(undo, probed=stored.rule_in(gateway.config).verify is not None)
+    if undo.undoes == due.order.operation:
+        return why or undo
+    # An agent has made the same call. That leaves nothing to send, if it came after the write and undid no other.
+    if why is None and await gateway.ledger.write(partial(undo_store.credit, other=undo, due=due), [undo.content]):
+        return undo
+    advice = why or "if that undid this, accept it by hand"
+    return f"{undo.tool} was not sent, because {undo.id} has the same key ({advice})"
 
 
 def _upstream_for(config: Config, write: Operation, named: str) -> UpstreamConfig | None:

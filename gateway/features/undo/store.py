@@ -10,6 +10,7 @@ from gateway.config.config import Topic
 from gateway.core.operation import Operation, State
 from gateway.db.database import WrongState
 from gateway.db.sql import Row, Statement, Transaction, inserting
+from gateway.db.tables.operations import events
 from gateway.db.tables.operations import operations as operations_table
 from gateway.db.tables.reviews import undos
 from gateway.features.approvals import store as approval_store
@@ -66,6 +67,10 @@ _UNDO_OPERATION = Statement(
     .where(operations_table.c.undoes == bindparam("operation"))
     .order_by(operations_table.c.id.desc())
     .limit(1)
+)
+CREDITED = "stood_for_undo"
+_CREDITED_FOR = Statement(
+    select(events.c.note).where(events.c.operation == bindparam("operation"), events.c.kind == CREDITED)
 )
 
 
@@ -247,6 +252,17 @@ def _progress(tx: Transaction, undo: Operation | None) -> object:
     if undo is None or undo.state is State.NOT_APPLIED:
         return None
     return undo.id, undo.state, undo.checked, undo.accepted_by, approval_store.latest(tx, undo)
+
+
+def credit(tx: Transaction, other: Operation, due: DueUndo) -> bool:
+    """Lets an agent's own call stand for the undo. False if it came before the write, or stands for another's undo."""
+    tx.lock([other.content])
+    if other.undoes or other.first_sent_at < due.operation.first_sent_at:
+        return False
+    if row := tx.row(_CREDITED_FOR, operation=other.id):
+        return bool(row[0] == due.operation.id)
+    operations.add_event(tx, other, CREDITED, note=due.operation.id)
+    return True
 
 
 def record_sent(tx: Transaction, run: Run, due: DueUndo, undo: Operation) -> None:
