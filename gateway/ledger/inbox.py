@@ -23,6 +23,9 @@ MOST_COUNTED = 100
 # A run that reached a limit needs no decision, so it leaves the inbox by itself.
 LIMITS_SHOWN_FOR = DAY
 
+LIMIT_CLEARED = "limit_cleared"
+"""The event of a run that no limit refuses any more."""
+
 _ANSWERED_BEFORE = "inbox/stops_answered_before"
 
 
@@ -33,6 +36,7 @@ class ItemKind(StrEnum):
     DUPLICATED = "duplicated"
     STOPPED = "stopped"
     EXHAUSTED = "exhausted"
+    STUCK = "stuck"
     OVERDUE = "overdue"
 
 
@@ -65,7 +69,17 @@ class _ItemQuery:
 _NOW, _NOTHING = bindparam("now", type_=BigInteger), null()
 _UNDONE, _LATER = stops_table.alias("undone"), run_events.alias("later")
 _ANSWERS: ColumnElement[bool] = or_(
-    *(_LATER.c.kind == kind for kind in ("resumed", "stopped", "exhausted", "compensation_ordered"))
+    *(_LATER.c.kind == kind for kind in (LIMIT_CLEARED, "exhausted", "compensation_ordered"))
+)
+_STILL_AT_A_LIMIT = ~exists().where(_LATER.c.run == run_events.c.run, _LATER.c.id > run_events.c.id, _ANSWERS)
+_OF_RUN_AT_A_LIMIT = Statement(
+    select(run_events.c.id)
+    .where(run_events.c.run == bindparam("run"), run_events.c.kind + "" == "exhausted", _STILL_AT_A_LIMIT)
+    .limit(1)
+)
+_UNDO_IS_LISTED = exists().where(
+    operations.c.undoes == undos.c.operation,
+    or_(*(operations.c.state + "" == state.value for state in (State.HELD, State.UNKNOWN))),
 )
 _QUERIES = {
     ItemKind.APPROVAL: _ItemQuery(
@@ -102,7 +116,18 @@ _QUERIES = {
         select(run_events.c.run, run_events.c.at, run_events.c.subject).where(
             text("run_events.kind = 'exhausted'"),
             run_events.c.at > _NOW - LIMITS_SHOWN_FOR,
-            ~exists().where(_LATER.c.run == run_events.c.run, _LATER.c.id > run_events.c.id, _ANSWERS),
+            _STILL_AT_A_LIMIT,
+            ~exists().where(stops_table.c.scope == run_events.c.run, stops_table.c.cause == runs.BY_OPERATOR),
+        ),
+        by_time=True,
+    ),
+    # An undo that is held up, or is a person's task. One that is held or unknown is listed above as such.
+    ItemKind.STUCK: _ItemQuery(
+        select(undos.c.operation, undos.c.deadline, undos.c.detail).where(
+            text("status <> 'done'"),
+            undos.c.deadline > _NOW,
+            or_(undos.c.status == "to_accept", undos.c.detail.is_not(None)),
+            ~_UNDO_IS_LISTED,
         ),
         by_time=True,
     ),
@@ -142,6 +167,10 @@ def oldest(tx: Transaction, kinds: Iterable[ItemKind], after: Mapping[ItemKind, 
         ]
 
     return list(itertools.islice(heapq.merge(*map(of, kinds), key=lambda item: item.at), limit))
+
+
+def is_listed_at_a_limit(tx: Transaction, run: runs.Run) -> bool:
+    return tx.row(_OF_RUN_AT_A_LIMIT, run=run.id) is not None
 
 
 def skip_answered_stops(tx: Transaction) -> None:

@@ -42,11 +42,14 @@ class OperatorAction(Generic[_Facts]):
     """What it would bring about is so already. The API answers 200, and the console shows no button."""
     why_not_now: Callable[[_Facts], str | None] = lambda _: None
     """Why the present state does not allow it. The API answers 409."""
+    frees_a_write: Callable[[_Facts], bool] = lambda _: False
+    """It lets a write be sent again, so the console asks for a confirmation."""
 
     def is_offered(self, role: str, facts: _Facts) -> bool:
-        return role in self.roles and not (
-            self.why_forbidden(facts) or self.is_needless(facts) or self.why_not_now(facts)
-        )
+        return role in self.roles and not self.why_forbidden(facts) and self.is_possible(facts)
+
+    def is_possible(self, facts: _Facts) -> bool:
+        return not (self.is_needless(facts) or self.why_not_now(facts))
 
 
 # Operations
@@ -54,13 +57,6 @@ class OperatorAction(Generic[_Facts]):
 _RESOLVABLE = ("unknown", "errored", "awaiting_input")
 _RELEASABLE = ("succeeded", "errored")
 _ACCEPTABLE = ("succeeded", "not_applied", "denied", "released")
-_ADVICE = {
-    "held": " Approve or deny it.",
-    "sent": " Wait for its answer.",
-    "unknown": " Resolve it instead.",
-    "errored": " Resolve it instead.",
-    "succeeded": " To let the same call be sent again, release it.",
-}
 
 
 @dataclass(frozen=True)
@@ -71,6 +67,8 @@ class OperationFacts:
     undo: "Operation | None"
     """The latest operation that was made to compensate it."""
     can_be_probed: bool = False
+    effect_is_there: bool | None = None
+    """What its probes found when they last could tell."""
 
     @property
     def undo_is_unsent(self) -> bool:
@@ -78,8 +76,7 @@ class OperationFacts:
 
 
 def _wrong_state(operation: "Operation", allowed: str, verb: str) -> str:
-    advice = _ADVICE.get(operation.state, "")
-    return f"{operation.id} is in state {operation.state}, and only one that {allowed} can be {verb}.{advice}"
+    return f"{operation.id} is in state {operation.state}, and only one that {allowed} can be {verb}"
 
 
 def _undo_in_flight(facts: OperationFacts) -> str | None:
@@ -100,6 +97,8 @@ def _why_not_resolve(facts: OperationFacts) -> str | None:
 
 def _why_not_resolve_as_not_applied(facts: OperationFacts) -> str | None:
     contradicted_success = facts.operation.state == "succeeded" and facts.operation.checked == "contradicted"
+    if contradicted_success and facts.effect_is_there:
+        return f"the server reported success for {facts.operation.id}, and its probe now finds the effect"
     return None if contradicted_success else _why_not_resolve(facts)
 
 
@@ -113,7 +112,7 @@ def _why_not_accept(facts: OperationFacts) -> str | None:
     if facts.open_order and facts.undo_is_unsent:
         return (
             f"the act that compensates {facts.operation.id} has not been done: "
-            f"{facts.open_order.detail or 'it is under way'} (if you have done it yourself, say by_hand, or --by-hand)"
+            f"{facts.open_order.detail or 'it is under way'}"
         )
     return _why_not_accept_by_hand(facts)
 
@@ -123,10 +122,14 @@ def _why_not_accept_by_hand(facts: OperationFacts) -> str | None:
     if facts.open_order:
         return _undo_in_flight(facts)
     if operation.landed_late:
-        return f"the server reported success for {operation.id} after it was settled: resolve it instead"
+        return f"the server reported success for {operation.id} after it was settled"
     if operation.state not in _ACCEPTABLE:
         return _wrong_state(operation, f"is {', '.join(_ACCEPTABLE)}", "accepted")
     return None
+
+
+def _accepting_releases(facts: OperationFacts) -> bool:
+    return bool(facts.open_order and facts.open_order.kind == "reverse" and facts.operation.state == "succeeded")
 
 
 CHECK = OperatorAction[OperationFacts]("check", f"{OPERATION}/check", is_needless=lambda facts: not facts.can_be_probed)
@@ -143,18 +146,21 @@ RESOLVE_NOT_APPLIED = OperatorAction[OperationFacts](
     body={"outcome": "not_applied"},
     is_needless=lambda facts: _is_resolved_as("not_applied", facts.operation),
     why_not_now=_why_not_resolve_as_not_applied,
+    frees_a_write=lambda _: True,
 )
 RELEASE = OperatorAction[OperationFacts](
     "release",
     f"{OPERATION}/release",
     is_needless=lambda facts: facts.operation.state == "released",
     why_not_now=_why_not_release,
+    frees_a_write=lambda _: True,
 )
 ACCEPT = OperatorAction[OperationFacts](
     "accept",
     f"{OPERATION}/accept",
     is_needless=lambda facts: bool(facts.operation.accepted_by) and not facts.open_order,
     why_not_now=_why_not_accept,
+    frees_a_write=_accepting_releases,
 )
 # With no undo left to send, it is a plain ACCEPT.
 ACCEPT_BY_HAND = OperatorAction[OperationFacts](
@@ -163,7 +169,23 @@ ACCEPT_BY_HAND = OperatorAction[OperationFacts](
     body={"by_hand": True},
     is_needless=lambda facts: not facts.undo_is_unsent,
     why_not_now=_why_not_accept_by_hand,
+    frees_a_write=_accepting_releases,
 )
+DECISIONS = {
+    RESOLVE_APPLIED: "resolve it as applied",
+    ACCEPT: "accept it",
+    ACCEPT_BY_HAND: "accept it with by_hand (--by-hand), if you have compensated it yourself",
+    RESOLVE_NOT_APPLIED: "resolve it as not_applied",
+    RELEASE: "release it",
+}
+"""What an operator can decide about an operation, and how a refusal names that."""
+
+
+def ways_on(facts: OperationFacts) -> str:
+    """For the refusal of one decision: all that can be done instead."""
+    ways = ["approve or deny it"] if facts.operation.state == "held" else []
+    ways += [words for action, words in DECISIONS.items() if action.is_possible(facts)]
+    return f"You can {', or '.join(ways)}." if ways else "Nothing can be decided about it now."
 
 
 # Approvals
@@ -218,17 +240,30 @@ DENY = OperatorAction[ApprovalFacts](
 )
 
 
-# Runs. Their facts are the undo that has been sent for the run and has not been settled, if there is one.
+# Runs
 
 
-def _why_not_resume(undo: "Operation | None") -> str | None:
+@dataclass(frozen=True)
+class RunFacts:
+    causes: set[str]
+    """The causes of the stops on the run itself, which are those that resuming lifts."""
+    undo: "Operation | None"
+    """The undo that has been sent for the run, and has not been settled."""
+
+
+def _why_not_resume(facts: RunFacts) -> str | None:
+    undo = facts.undo
     return f"the undo {undo.id} has been sent and is {undo.state}: settle it before the run goes on" if undo else None
 
 
-_RunAction = OperatorAction["Operation | None"]
+_RunAction = OperatorAction[RunFacts]
 
-STOP_RUN = _RunAction("stop", f"{RUN}/stop")
-RESUME_RUN = _RunAction("resume", f"{RUN}/resume", why_not_now=_why_not_resume)
+STOP_RUN = _RunAction("stop", f"{RUN}/stop", is_needless=lambda facts: "operator" in facts.causes)
+RESUME_RUN = _RunAction(
+    "resume", f"{RUN}/resume", is_needless=lambda facts: not facts.causes, why_not_now=_why_not_resume
+)
+# The route also resumes, so a stopped run gets its new limits with RESUME_RUN.
+SET_LIMITS = _RunAction("limits", f"{RUN}/resume", is_needless=lambda facts: bool(facts.causes))
 COMPENSATE = _RunAction("compensate", f"{RUN}/compensate")
 SETTLE_RUN = _RunAction("settle", f"{RUN}/settlement", OPERATORS_AND_AGENTS)
 CERTIFY = _RunAction("certify", f"{RUN}/certificate", OPERATORS_AND_AGENTS)
@@ -264,5 +299,7 @@ RESUME_WRITES = _SwitchAction(
     is_needless=lambda causes: "operator" not in causes,
     why_not_now=_why_not_resume_writes,
 )
-ACCEPT_LEDGER = _SwitchAction("accept", "/v1/ledger/accept", why_not_now=_why_not_accept_ledger)
+ACCEPT_LEDGER = _SwitchAction(
+    "accept", "/v1/ledger/accept", why_not_now=_why_not_accept_ledger, frees_a_write=lambda _: True
+)
 ROTATE_KEY = OperatorAction[None]("rotate", "/v1/keys/rotate")

@@ -12,12 +12,11 @@ from gateway.db.tables.operations import operations as operations_table
 from gateway.db.tables.reviews import undos
 from gateway.features.approvals import store as approval_store
 from gateway.features.undo import store as undo_store
-from gateway.features.undo.settings import UndoKind
 from gateway.features.undo.store import UndoStatus
-from gateway.ledger import operations, outcomes, stops
+from gateway.ledger import findings, operations, outcomes, runs, stops
 from gateway.ledger.runs import Run
 from gateway.operator import actions
-from gateway.operator.actions import ApprovalFacts, OperationFacts, OperatorAction
+from gateway.operator.actions import ApprovalFacts, OperationFacts, OperatorAction, RunFacts
 
 _Facts = TypeVar("_Facts")
 
@@ -38,6 +37,11 @@ def require_allowed(action: OperatorAction[_Facts], facts: _Facts) -> None:
         raise WrongState(why)
 
 
+def _require_decidable(action: OperatorAction[OperationFacts], facts: OperationFacts) -> None:
+    if why := action.why_not_now(facts):
+        raise WrongState(f"{why.removesuffix('.')}. {actions.ways_on(facts)}")
+
+
 def revision_of(operation: Operation) -> str:
     """Changes with each state, attempt and verification, while the operation's id stays the same."""
     return digest(operation.revision, operation.checked.value, operation.landed_late)[:6].hex()
@@ -55,7 +59,8 @@ def require_revision(tx: Transaction, operation: Operation, seen: str) -> None:
 def facts_of(tx: Transaction, operation: Operation, *, can_be_probed: bool = False) -> OperationFacts:
     order = undo_store.get(tx, operation.id)
     open_order = order if order and order.status is not UndoStatus.DONE else None
-    return OperationFacts(operation, open_order, undo_store.undo_operation_for(tx, operation.id), can_be_probed)
+    undo, finding = undo_store.undo_operation_for(tx, operation.id), findings.of_operation(tx, operation)
+    return OperationFacts(operation, open_order, undo, can_be_probed, finding.effect_is_there)
 
 
 def resolve(tx: Transaction, operation: Operation, *, applied: bool, actor: str, note: str | None) -> Operation:
@@ -64,7 +69,7 @@ def resolve(tx: Transaction, operation: Operation, *, applied: bool, actor: str,
     action, facts = actions.RESOLVE_APPLIED if applied else actions.RESOLVE_NOT_APPLIED, facts_of(tx, current)
     if action.is_needless(facts):
         return current
-    require_allowed(action, facts)
+    _require_decidable(action, facts)
     outcomes.lift_halts(tx, current)
     if current.landed_late and not applied:
         operations.lift_holds(tx, current)
@@ -82,7 +87,7 @@ def release(tx: Transaction, operation: Operation, *, actor: str, note: str | No
     current = operations.reread(tx, operation)
     if actions.RELEASE.is_needless(facts := facts_of(tx, current)):
         return current
-    require_allowed(actions.RELEASE, facts)
+    _require_decidable(actions.RELEASE, facts)
     outcomes.lift_halts(tx, current)
     if facts.open_order:
         undo_store.close(tx, facts.open_order, actor)
@@ -94,11 +99,11 @@ def accept(tx: Transaction, operation: Operation, *, actor: str, note: str | Non
     current = operations.reread(tx, operation)
     if actions.ACCEPT.is_needless(facts := facts_of(tx, current)):
         return current
-    require_allowed(actions.ACCEPT_BY_HAND if by_hand else actions.ACCEPT, facts)
-    if order := facts.open_order:
-        undo_store.close(tx, order, actor)
-        if order.kind is UndoKind.REVERSE and current.state is State.SUCCEEDED:
-            current = operations.move(tx, current, State.RELEASED, "released", actor=actor, detail="undone by hand")
+    _require_decidable(actions.ACCEPT_BY_HAND if by_hand else actions.ACCEPT, facts)
+    if facts.open_order:
+        undo_store.close(tx, facts.open_order, actor)
+    if actions.ACCEPT.frees_a_write(facts):
+        current = operations.move(tx, current, State.RELEASED, "released", actor=actor, detail="undone by hand")
     outcomes.lift_halts(tx, current)
     operations.add_event(tx, current, "accepted", actor=actor, note=note)
     return operations.amend(tx, current, accepted_by=actor, gate=False, due_at=None)
@@ -127,12 +132,21 @@ def unsettled_undo(tx: Transaction, run: Run) -> Operation | None:
     return next((undo for undo in latest if undo and undo.state not in (State.NOT_APPLIED, *UNSENT)), None)
 
 
+def facts_of_run(tx: Transaction, run: Run) -> RunFacts:
+    return RunFacts({stop.cause for stop in runs.stops_of(tx, run) if stop.scope == run.id}, unsettled_undo(tx, run))
+
+
 def resume_run(tx: Transaction, run: Run, actor: str, note: str | None) -> None:
-    """Lifts the run's stops, and calls off the undos that have not gone out. Raises WrongState."""
+    """Lifts the run's stops, and calls off the undos that have not gone out. Raises WrongState.
+
+    A run with no stop of its own is left as it is, since its certificate lists each resume as a person's choice.
+    """
     tx.lock([run.lock])
     unsent = (order.operation for order in undo_store.of_run(tx, run.id) if order.status is UndoStatus.TO_SEND)
     tx.lock([operations.require(tx, write).content for write in unsent])
-    require_allowed(actions.RESUME_RUN, unsettled_undo(tx, run))
+    if actions.RESUME_RUN.is_needless(facts := facts_of_run(tx, run)):
+        return
+    require_allowed(actions.RESUME_RUN, facts)
     undo_store.call_off(tx, run, actor)
     stops.resume_run(tx, run, actor, note)
 

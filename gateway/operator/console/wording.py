@@ -32,6 +32,7 @@ KINDS = {
     "duplicated": "Happened twice",
     "stopped": "Stopped",
     "exhausted": "At a limit",
+    "stuck": "Stuck undos",
     "overdue": "Overdue",
 }
 

@@ -67,7 +67,7 @@ async def show(request: PageRequest) -> Render | Response:
             "models": cost_store.of_run(tx, run.id),
             "calls": calls,
             "earlier": calls[0].number if len(found) > CALLS_PER_PAGE else None,
-            "offers": request.offered(resolutions.unsettled_undo(tx, run), *_CONTROLS),
+            "offers": request.offered(resolutions.facts_of_run(tx, run), *_CONTROLS),
             "long": queries.has_long_history(tx, run),
         }
 
