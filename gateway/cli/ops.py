@@ -65,6 +65,9 @@ def list_operations(
     key: _Key = None,
     step: _Step = None,
     principal: _Principal = None,
+    search: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A business key, key, step, tool or principal, in any case.")
+    ] = None,
     limit: LimitOption = 50,
     cursor: CursorOption = None,
     since: SinceOption = None,
@@ -81,6 +84,7 @@ def list_operations(
         key=key,
         step=step,
         principal=principal,
+        q=search,
         since=since,
         until=until,
         cursor=cursor,

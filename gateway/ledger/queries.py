@@ -1,10 +1,10 @@
 """Looks up, lists and searches operations and runs. A search's cost has a bound, however large the ledger is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from sqlalchemy import ColumnElement, Select, Table, bindparam, select
+from sqlalchemy import ColumnElement, Select, Table, bindparam, false, select
 
 from gateway.core.operation import Operation, State, Verification
 from gateway.db.sql import Row, Statement, Transaction
@@ -113,6 +113,10 @@ def operations_in(run: str | None) -> Listing[StoredOperation]:
 def equal_filters(table: Table, equal: dict[str, str]) -> list[ColumnElement[bool]]:
     """`equal` maps columns to values."""
     return [table.c[column] == value for column, value in equal.items()]
+
+
+def among(table: Table, ids: Collection[str]) -> ColumnElement[bool]:
+    return table.c.id.in_([bindparam(None, one) for one in ids]) if ids else false()
 
 
 def list_operations(tx: Transaction, equal: dict[str, str], run: str | None, page: Page) -> list[StoredOperation]:
