@@ -214,6 +214,15 @@ async def test_model_is_not_called_while_the_gateway_cannot_count(agent, start, 
     assert (report["raised"], report["model_calls"]) == ("GatewayError", 0)
 
 
+async def test_held_write_is_the_frameworks_interruption(agent, start):
+    gateway = await start()
+
+    report = await agent.start(gateway, [REFUND, SAY])
+
+    (held,) = await gateway.operations(state="held")
+    assert report == {"paused": [None if agent.framework == "openai_agents" else held["id"]], "model_calls": 1}
+
+
 def waits(gateway):
     """Whether the agent has saved its interruption, and waits for a decision."""
 
@@ -340,3 +349,13 @@ async def test_no_call_goes_before_its_tools_input_guardrail(agent, start, upstr
     report = await agent.start(await start(), [CHARGE, SAY], other("openai_guarded"))
 
     assert ("Not today" in report["said"], upstream.effects) == (True, [])
+
+
+@pytest.mark.parametrize("agent", ["openai_agents"], indirect=True)
+async def test_tools_refuse_a_runner_that_would_not_report_usage(agent, start, upstream):
+    unwired = "from agents import Runner\n" + agent.recipe.replace("runner.run(", "Runner.run(")
+
+    with pytest.raises(AssertionError, match="no budget would bind the model"):
+        await agent.start(await start(), [CHARGE, SAY], unwired)
+
+    assert upstream.effects == []

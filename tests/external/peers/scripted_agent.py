@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 
 import scripted_models
-from onceward_client import Onceward, OncewardError
+from onceward_client import Onceward, OncewardError, Receipt
 
 
 def stay_on_loopback(event, arguments):
@@ -41,10 +41,22 @@ def start(model, code, url, run="order 1042", step=None, timeout=60, constants=N
     return recipe["run_step"](model, task, "Go.")
 
 
+def outcome_of(result):
+    """What the agent said, or that it paused, with the operations that its interruptions name."""
+    if isinstance(result, dict):
+        held, said = [it.value for it in result.get("__interrupt__", ())], result["messages"][-1].text
+    elif hasattr(result, "interruptions"):
+        held, said = result.interruptions, result.final_output
+    else:
+        said = getattr(result, "output", result)
+        held = getattr(said, "metadata", {}).values()
+    return {"paused": [(it := Receipt.of(call)) and it.operation for call in held]} if held else {"said": said}
+
+
 def carry_out(turns, reports_usage=True, **order):
     script = scripted_models.Script(turns, reports_usage)
     try:
-        outcome = {"said": asyncio.run(start(getattr(scripted_models, sys.argv[1])(script), **order))}
+        outcome = outcome_of(asyncio.run(start(getattr(scripted_models, sys.argv[1])(script), **order)))
     except OncewardError as error:
         # As a task queue would hand it on.
         error = pickle.loads(pickle.dumps(error))

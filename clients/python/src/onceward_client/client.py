@@ -1,6 +1,7 @@
 """A gateway's routes, as an agent uses them."""
 
 import asyncio
+import contextlib
 import os
 import re
 import ssl
@@ -58,16 +59,18 @@ class Onceward:
         """Name a run after its task, so that a restarted agent uses the same name."""
         return Run(self, name, group)
 
-    async def operation(self, operation: str) -> Operation:
-        return Operation.from_json(await self.request("GET", f"/v1/operations/{_segment(operation)}"))
+    async def operation(self, operation: str, *, wait: int | None = None) -> Operation:
+        """With `wait`, the gateway takes up to that many seconds for a decision or an outcome."""
+        return Operation.from_json(await self.request("GET", f"/v1/operations/{_segment(operation)}", wait=wait))
 
     async def wait_for_decision(self, operation: str, *, timeout: float | None = None) -> Operation:
         """Waits until a held operation is approved or denied, or its request expires. Raises TimeoutError."""
         found = await self.operation(operation)
         async with asyncio.timeout(timeout):
             while found.undecided:
-                path = f"/v1/operations/{_segment(operation)}"
-                found = Operation.from_json(await self.request("GET", path, wait=_LONGEST_WAIT))
+                # A person may take hours, and the gateway may be restarted meanwhile.
+                with contextlib.suppress(GatewayUnavailable):
+                    found = await self.operation(operation, wait=_LONGEST_WAIT)
         return found
 
     async def request(self, method: str, path: str, body: object = None, **query: str | int | None) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -21,6 +21,7 @@ from agents import (
     Tool,
     ToolApprovalItem,
     TResponseInputItem,
+    UserError,
     default_tool_error_function,
 )
 from agents.mcp import MCPServer, MCPServerStreamableHttp, MCPToolCustomDataContext, MCPUtil
@@ -40,7 +41,7 @@ async def wire(run: Run, *upstreams: str) -> AsyncIterator["WiredRunner"]:
     """Connects to these upstreams, and gives a runner that has their tools."""
     wiring, gateway = Wiring(run, upstreams), run.gateway
     async with contextlib.AsyncExitStack() as servers:
-        tools: list[Tool] = []
+        runner = WiredRunner(wiring)
         for upstream in upstreams:
             server = MCPServerStreamableHttp(
                 {
@@ -57,16 +58,17 @@ async def wire(run: Run, *upstreams: str) -> AsyncIterator["WiredRunner"]:
                 renew_expired_session=True,
             )
             await servers.enter_async_context(server)
-            tools += [_function_tool(wiring, server, listed) for listed in await server.list_tools()]
-        yield WiredRunner(wiring, tools)
+            runner.tools += [_function_tool(runner.call_meta, server, listed) for listed in await server.list_tools()]
+        yield runner
 
 
 class WiredRunner:
     """The SDK's Runner, with every model call held to the run's budget, after a handoff too."""
 
-    def __init__(self, wiring: Wiring, tools: list[Tool]) -> None:
+    def __init__(self, wiring: Wiring) -> None:
         self._wiring = wiring
-        self.tools = tools
+        self._has_given_hooks = False
+        self.tools: list[Tool] = []
         """For `Agent(tools=...)`."""
 
     async def run(self, agent: Agent[Any], input: _Input, **options: Any) -> RunResult:
@@ -78,7 +80,13 @@ class WiredRunner:
 
     def hooks(self, own: RunHooks[Any] | None = None, run_config: RunConfig | None = None) -> RunHooks[Any]:
         """For a run that the SDK starts itself, as in `agent.as_tool(hooks=...)`."""
+        self._has_given_hooks = True
         return _Hooks(self._wiring, self.tools, own or RunHooks(), run_config.model if run_config else None)
+
+    def call_meta(self) -> dict[str, Any]:
+        if not self._has_given_hooks:
+            raise UserError("these tools need `runner.run`: with the SDK's own Runner, no budget would bind the model")
+        return self._wiring.call_meta()
 
     def _with_hooks(self, options: dict[str, Any]) -> dict[str, Any]:
         config = options.get("run_config")
@@ -142,7 +150,7 @@ def _read_receipt(wiring: Wiring, call: MCPToolCustomDataContext) -> None:
     wiring.raise_for_refusal(call.result_meta, output if isinstance(output, list) else [output])
 
 
-def _function_tool(wiring: Wiring, server: MCPServer, listed: Any) -> FunctionTool:
+def _function_tool(call_meta: Callable[[], dict[str, Any]], server: MCPServer, listed: Any) -> FunctionTool:
     """The SDK can pause only before it invokes a tool, and only the gateway knows whether a call is held.
 
     So the call is made when the SDK asks whether it needs approval, and invoking the tool hands over that answer.
@@ -151,8 +159,9 @@ def _function_tool(wiring: Wiring, server: MCPServer, listed: Any) -> FunctionTo
     answers: dict[tuple[int, str], object] = {}
 
     async def call(context: RunContextWrapper[Any], arguments: str) -> object:
+        meta = call_meta()
         try:
-            return await MCPUtil.invoke_mcp_tool(server, listed, context, arguments, meta=wiring.call_meta())
+            return await MCPUtil.invoke_mcp_tool(server, listed, context, arguments, meta=meta)
         except OncewardError as error:
             raise also_a(AgentsException, error) from None
         except Exception as error:
