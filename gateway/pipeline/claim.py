@@ -121,6 +121,9 @@ def claim(tx: Transaction, request: ClaimRequest) -> Claim:
 
     # Find the earlier operations, and decide by the table.
     call, history, decision = _find_and_decide(tx, request, run)
+    if call.intent.undoes and (met := decision.operation) and met.undoes != call.intent.undoes:
+        # The undo has met someone else's call, which must not become part of this run.
+        return Claim(Decision(Action.REPLAY, met), request, call, run.name, tx.now)
     held_back = _guards(tx, call, run, decision)
     if needed := _needed_first(tx, request, run, held_back or decision):
         return Claim(needed, request, call, run.name, tx.now)
@@ -337,7 +340,8 @@ def _record_duplicate(
 ) -> Claim:
     """Records a call that is not sent on the operation that stopped it, and fetches what its answer needs."""
     tx, run, own, subject = context.tx, context.run, decision.operation, decision.subject
-    if subject is None:
+    # The gateway's own tries at an undo are no duplicates, and no caller waits for them.
+    if subject is None or call.intent.undoes:
         return Claim(decision, request, call, run.name, tx.now)
     if own:
         collects = [call.by_call_id] if call.by_call_id and not (decision.refusal or own.heard) else []

@@ -386,6 +386,8 @@ class Gateway:
     open_questions: dict[bytes, asyncio.Future[Json]] = field(default_factory=dict)
     """The replies that calls wait for from the people at such clients."""
     sign_ins: SignInStore | None = None
+    refused_edit: tuple[str, ...] = ()
+    """Why the configuration's files, as they are now, are not in force."""
     personal: bool = False
     """`onceward connect` started this gateway, for its own user."""
     listening_at: str = ""
