@@ -6,10 +6,11 @@ import hmac
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
 
-from gateway.config.config import ANONYMOUS, JWT_PREFIX, Config, Principal, Role, is_loopback
+from gateway.auth import people
+from gateway.config.config import ANONYMOUS, JWT_PREFIX, Config, Jwt, Principal, Role, is_loopback
 from gateway.protocol.messages import checked_name
 
 if TYPE_CHECKING:
@@ -107,10 +108,9 @@ class Authenticator:
         claims, config = await verifier.claims(token), verifier.config
         subject = checked_name(claims.get(config.principal_claim), f"its claim {config.principal_claim}")
         run = claims.get(config.run_claim)
-        if subject not in self._by_subject and not config.grant.tools:
-            raise Denied(403, "no principal has its JWT's subject (add one, or list under jwt.tools what any may call)")
-        # The prefix keeps a subject from passing for a principal of the same name in the configuration.
-        principal = self._by_subject.get(subject) or Principal(JWT_PREFIX + subject, Role.AGENT, grant=config.grant)
+        principal = self._by_subject.get(subject) or _unnamed_agent(config, subject, claims)
+        if principal.role is Role.AGENT and self._config.sso and people.is_a_persons(self._config.sso, claims):
+            raise Denied(403, "its JWT is a person's, by its group or its client (give the agent a token of its own)")
         return principal if run is None else replace(principal, run=checked_name(run, f"its claim {config.run_claim}"))
 
     async def agent(self, headers: Mapping[str, str]) -> Principal:
@@ -134,6 +134,17 @@ class Authenticator:
         if self._verifier is None:
             return "Bearer"
         return f'Bearer resource_metadata="{self.public_url(headers)}{METADATA_PATH}{quote(path)}"'
+
+
+def _unnamed_agent(config: Jwt, subject: str, claims: Mapping[str, Any]) -> Principal:
+    """Raises Denied, unless the configuration makes an agent of a subject that no principal names."""
+    if not config.grant.tools:
+        raise Denied(403, "no principal has its JWT's subject (add one, or list under jwt.tools what any may call)")
+    for name, values in config.agents.items():
+        if not people.has_any(claims, name, values):
+            raise Denied(403, f"its JWT is not an agent's: its claim {name} has no value that jwt.agents lists")
+    # The prefix keeps a subject from passing for a principal of the same name in the configuration.
+    return Principal(JWT_PREFIX + subject, Role.AGENT, grant=config.grant)
 
 
 def _digest(token: str) -> bytes:

@@ -3,6 +3,7 @@
 import asyncio
 import ssl
 import time
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,6 +20,9 @@ _REFETCH_SECONDS = 2
 _FETCH_SECONDS = 5
 _MAX_CACHED_TOKENS = 4096
 
+ISSUER_FAULTS = (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, LookupError, TypeError, AttributeError)
+"""What comes of an issuer that is down, or answers nonsense."""
+
 
 class BadToken(Exception):
     """The message says why, and quotes nothing from the token."""
@@ -26,6 +30,10 @@ class BadToken(Exception):
 
 class IssuerUnavailable(Exception):
     pass
+
+
+class AnotherIssuer(ValueError):
+    """The metadata names another issuer than the one that was asked."""
 
 
 class Verifier:
@@ -103,32 +111,27 @@ class Verifier:
                 self._keys = [key for key in published["keys"] if key.get("use", "sig") == "sig"]
                 self._fetched_at = time.monotonic()
                 self._verified.clear()
-            except (
-                httpx.HTTPError,
-                httpx.InvalidURL,
-                OSError,
-                ValueError,
-                LookupError,
-                TypeError,
-                AttributeError,
-            ) as error:
+            except ISSUER_FAULTS as error:
                 logs.warning("issuer_unavailable", issuer=self.config.issuer, cause=type(error).__name__)
             self._tried_at = time.monotonic()
 
     async def _fetch(self) -> Any:
-        trust = await asyncio.to_thread(ssl.create_default_context, cafile=self.config.ca)
-        async with httpx.AsyncClient(verify=trust, trust_env=False) as http:
-            url = self.config.jwks_url or await self._discover(http)
+        async with await new_client(self.config.ca) as http:
+            url = self.config.jwks_url or str((await discover(http, self.config.issuer))["jwks_uri"])
             return (await http.get(url)).raise_for_status().json()
 
-    async def _discover(self, http: httpx.AsyncClient) -> str:
-        issuer = urlsplit(self.config.issuer.rstrip("/"))
-        response = await http.get(f"{issuer.geturl()}/.well-known/openid-configuration")
-        if not response.is_success:
-            response = await http.get(
-                f"{issuer.scheme}://{issuer.netloc}/.well-known/oauth-authorization-server{issuer.path}"
-            )
-        metadata = response.raise_for_status().json()
-        if metadata["issuer"] != self.config.issuer:
-            raise ValueError
-        return str(metadata["jwks_uri"])
+
+async def new_client(ca: Path | None) -> httpx.AsyncClient:
+    return httpx.AsyncClient(verify=await asyncio.to_thread(ssl.create_default_context, cafile=ca), trust_env=False)
+
+
+async def discover(http: httpx.AsyncClient, issuer: str) -> Any:
+    """The issuer's metadata. Raises one of ISSUER_FAULTS."""
+    url = urlsplit(issuer.rstrip("/"))
+    response = await http.get(f"{url.geturl()}/.well-known/openid-configuration")
+    if not response.is_success:
+        response = await http.get(f"{url.scheme}://{url.netloc}/.well-known/oauth-authorization-server{url.path}")
+    metadata = response.raise_for_status().json()
+    if metadata["issuer"] != issuer:
+        raise AnotherIssuer
+    return metadata

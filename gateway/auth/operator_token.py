@@ -10,7 +10,9 @@ from gateway.config.config import OPERATOR, Config, Principal, Role
 
 def with_an_operator(config: Config) -> tuple[Principal, ...]:
     """The configured principals, plus an operator whose token is in a file if they include none. Raises OSError."""
-    if any(principal.role is Role.OPERATOR for principal in config.principals):
+    operators = (principal for principal in config.principals if principal.role is Role.OPERATOR)
+    # An operator who comes only by Slack or single sign-on cannot run commands.
+    if any(operator.token or (operator.subject and config.jwt) for operator in operators):
         return config.principals
     return (*config.principals, Principal(OPERATOR, Role.OPERATOR, secret_in(config.token_file)))
 

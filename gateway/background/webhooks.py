@@ -11,6 +11,7 @@ import time
 from typing import TYPE_CHECKING
 
 from gateway import __version__
+from gateway.background.webhook_formats import body_of
 from gateway.config.config import Config, Webhook
 from gateway.db.database import LedgerUnavailable
 from gateway.db.ledger import Ledger
@@ -20,7 +21,8 @@ from gateway.ledger.outbox import Notice
 from gateway.links import Links
 from gateway.pipeline.gateway import Gateway
 from gateway.telemetry import logs
-from gateway.times import HOUR, MINUTE, SECOND, format_time
+from gateway.times import HOUR, MINUTE, SECOND
+from gateway.upstreams.retry_after import seconds_to_wait
 
 if TYPE_CHECKING:
     import httpx
@@ -28,7 +30,6 @@ if TYPE_CHECKING:
 POLL_SECONDS = 0.5
 _TIMEOUT_SECONDS = 10
 _LEASE = 3 * _TIMEOUT_SECONDS * SECOND
-_RETRY_DELAYS = (SECOND, 5 * SECOND, 30 * SECOND, 2 * MINUTE, 10 * MINUTE, 30 * MINUTE, *[HOUR] * 24)
 
 
 async def keep_delivering(gateway: Gateway) -> None:
@@ -45,11 +46,11 @@ async def keep_delivering(gateway: Gateway) -> None:
 
 
 async def _webhooks_due(ledger: Ledger, config: Config) -> list[Webhook]:
-    webhooks = config.webhooks
+    webhooks, subscribed = config.webhooks, outbox.subscriptions(config)
     # Another gateway on the user's ledger may have webhooks, so one with none leaves new notices for a while.
-    age = MINUTE if config.ledger_is_default and not webhooks else 0
+    age = MINUTE if config.ledger_is_default and not subscribed else 0
     if await ledger.read_inline(lambda tx: outbox.any_due(tx, age=age)):
-        await ledger.write(lambda tx: outbox.address(tx, webhooks, age), [outbox.LOCK])
+        await ledger.write(lambda tx: outbox.address(tx, subscribed, age), [outbox.LOCK])
     if not webhooks:
         return []
     return await ledger.read_inline(lambda tx: [webhook for webhook in webhooks if outbox.any_due(tx, webhook.id)])
@@ -68,36 +69,37 @@ async def _deliver_all(gateway: Gateway, webhook: Webhook) -> None:
 
 
 async def _deliver(gateway: Gateway, http: "httpx.AsyncClient", webhook: Webhook, notice: Notice) -> None:
-    failure = await _post(http, webhook, notice, gateway.url)
-    again = failure is not None and notice.tries < len(_RETRY_DELAYS)
+    failure, wait = await _post(http, webhook, notice, gateway.url)
+    again = failure is not None and notice.has_tries_left
     if failure:
         logs.warning("webhook_not_delivered", endpoint=webhook.id, notice=notice.id, cause=failure, will_retry=again)
 
     def record(tx: Transaction) -> None:
         if again:
-            outbox.postpone(tx, notice, _RETRY_DELAYS[notice.tries])
+            outbox.retry_or_drop(tx, notice, wait)
         else:
             outbox.drop(tx, notice)
 
     gateway.ledger.write_later(record, retry=True)
 
 
-async def _post(http: "httpx.AsyncClient", webhook: Webhook, notice: Notice, origin: str) -> str | None:
-    """Returns None on success, or else the cause, in words that cannot hold the URL."""
+async def _post(http: "httpx.AsyncClient", webhook: Webhook, notice: Notice, origin: str) -> tuple[str | None, int]:
+    """Returns the cause of a failure, in words that cannot hold the URL, and how long the endpoint asked to wait."""
     import httpx
 
     facts = json.loads(notice.facts)
-    facts["url"] = Links(origin).about(facts, approval=notice.kind.startswith("approval."))
-    body = json.dumps({"type": notice.kind, "timestamp": format_time(notice.at), "data": facts})
+    url = Links(origin).about(facts, approval=notice.kind.startswith("approval."))
+    body = json.dumps(body_of(webhook.format, notice.kind, notice.at, facts, url))
     now = str(int(time.time()))
-    signature = hmac.digest(webhook.key, f"{notice.id}.{now}.{body}".encode(), "sha256")
     headers = {
         "content-type": "application/json",
         "user-agent": f"onceward/{__version__}",
         "webhook-id": notice.id,
         "webhook-timestamp": now,
-        "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
     }
+    if webhook.key:
+        signature = hmac.digest(webhook.key, f"{notice.id}.{now}.{body}".encode(), "sha256")
+        headers["webhook-signature"] = f"v1,{base64.b64encode(signature).decode()}"
     try:
         # A request that is built apart from the client carries none of the cookies that the client has been given.
         request = httpx.Request("POST", webhook.url, content=body.encode(), headers=headers)
@@ -105,8 +107,15 @@ async def _post(http: "httpx.AsyncClient", webhook: Webhook, notice: Notice, ori
             response = await http.send(request, stream=True)
             await response.aclose()
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
-        return type(error).__name__
-    return None if response.is_success else f"HTTP {response.status_code}"
+        return type(error).__name__, 0
+    return None if response.is_success else f"HTTP {response.status_code}", wait_asked(
+        response.headers.get("retry-after")
+    )
+
+
+def wait_asked(retry_after: str | None) -> int:
+    """What a Retry-After header asks for, up to an hour."""
+    return min((seconds_to_wait(retry_after or "") or 0) * SECOND, HOUR)
 
 
 @functools.cache

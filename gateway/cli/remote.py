@@ -136,7 +136,7 @@ def _trusting(tls: Tls) -> ssl.SSLContext:
 
 def _operator_token(config: Config) -> str:
     for principal in config.principals:
-        if principal.role is Role.OPERATOR:
+        if principal.role is Role.OPERATOR and principal.token:
             return principal.token
     try:
         return config.token_file.read_text().strip()

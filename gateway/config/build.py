@@ -37,6 +37,7 @@ from gateway.config.pins import read_pins
 from gateway.config.rules import OnUnknown, Rule, RuleFields, key_part_text
 from gateway.config.sections import ConfigFile, GrantFields, PolicyFile, RuleSection, UpstreamSection, long_rule
 from gateway.config.sign_in import SignInSettings, SignInStorage, key_file_beside
+from gateway.config.team import Slack, Sso
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import Allowance, Sum
 from gateway.features.costs.settings import Price, Prices
@@ -107,6 +108,8 @@ def build_config(
         upstreams=upstreams,
         limits=file.limits,
         jwt=_jwt(document, folder, file),
+        sso=_sso(document, folder, file),
+        slack=_slack(document, file, network),
         tls=_tls(document, folder, file),
         public_url=file.public_url.rstrip("/") if file.public_url else None,
         pins_file=pins_file,
@@ -260,7 +263,7 @@ def _principals(document: Document, file: ConfigFile, environment: Mapping[str, 
             location = ("principals", principal.name, field)
             if (owner := owners.setdefault(getattr(principal, field), principal)) is not principal:
                 document.complain(location, f"{owner.name} has the same {field} (give each its own)")
-            if field == "subject" and file.jwt is None:
+            if field == "subject" and file.jwt is None and (file.sso is None or principal.role is Role.AGENT):
                 document.complain(location, "this is the subject of a JWT, and there is no jwt section")
     return tuple(principals)
 
@@ -289,9 +292,30 @@ def _jwt(document: Document, folder: Path, file: ConfigFile) -> Jwt | None:
     ca = document.existing_path(folder, section.ca, ("jwt", "ca")) if section.ca else None
     # An issuer signs people's tokens too, so a subject that no principal names has no tools unless they are listed.
     grant = replace(_grant(document, file, section, ("jwt",)), tools=section.tools or ())
-    return Jwt(
-        section.issuer, section.audience, section.jwks_url, ca, section.principal_claim, section.run_claim, grant
-    )
+    claims = section.principal_claim, section.run_claim
+    return Jwt(section.issuer, section.audience, section.jwks_url, ca, *claims, grant, section.agents)
+
+
+def _sso(document: Document, folder: Path, file: ConfigFile) -> Sso | None:
+    if (sso := file.sso) is None:
+        return None
+    named = any(it.subject and it.role is not Role.AGENT for it in file.principals.values())
+    if not (sso.approvers or sso.operators or named):
+        document.complain(("sso",), "nobody could sign in (list groups under approvers or operators)")
+    return replace(sso, ca=str(document.existing_path(folder, sso.ca, ("sso", "ca")))) if sso.ca else sso
+
+
+def _slack(document: Document, file: ConfigFile, network: Network) -> Slack | None:
+    people: dict[str, str] = {}
+    for name, section in file.principals.items():
+        if section.slack is None:
+            continue
+        location = ("principals", name, "slack")
+        if section.role is Role.AGENT:
+            document.complain(location, "an agent cannot decide in Slack (give this role: approver or operator)")
+        if (owner := people.setdefault(section.slack, name)) != name:
+            document.complain(location, f"{owner} has the same member id (give each its own)")
+    return Slack(file.slack, people, network) if file.slack else None
 
 
 def _tls(document: Document, folder: Path, file: ConfigFile) -> Tls | None:
@@ -306,7 +330,9 @@ def _webhooks(document: Document, folder: Path, file: ConfigFile) -> tuple[Webho
         if section.url in webhooks:
             document.complain(("webhooks", index, "url"), "this URL is listed twice (give one entry all its events)")
         ca = document.existing_path(folder, section.ca, ("webhooks", index, "ca")) if section.ca else None
-        webhooks[section.url] = Webhook(section.url, section.secret, frozenset(section.events), ca)
+        webhooks[section.url] = Webhook(
+            section.url, section.secret or b"", frozenset(section.events), ca, section.format
+        )
     return tuple(webhooks.values())
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import field
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, with_config
 
@@ -21,6 +21,7 @@ from gateway.config.fields import (
 )
 from gateway.config.rules import Effect, ErrorWhen, RuleFields
 from gateway.config.sign_in import SignInSettings
+from gateway.config.team import ClaimValues, SlackMemberId, SlackSection, Sso, WebhookFormat
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import BudgetsSection
 from gateway.features.costs.settings import PriceSection
@@ -105,6 +106,7 @@ class GrantFields(Section):
 class PrincipalSection(GrantFields):
     token: fields.Token | None = None
     subject: fields.HeaderValue | None = None
+    slack: SlackMemberId | None = None
     role: Role = Role.AGENT
     autonomy: Tier | None = None
     mode: PrincipalMode | None = None
@@ -113,7 +115,7 @@ class PrincipalSection(GrantFields):
 
     @classmethod
     def combination_problems(cls, given: Collection[str]) -> FieldProblems:
-        if "token" not in given and "subject" not in given:
+        if not {"token", "subject", "slack"} & set(given):
             yield (), "needs a token, or the subject of its JWTs"
 
 
@@ -124,6 +126,12 @@ class JwtSection(GrantFields):
     ca: fields.Word | None = None
     principal_claim: fields.HeaderValue = "sub"
     run_claim: fields.HeaderValue = "onceward_run"
+    agents: Annotated[dict[fields.HeaderValue, ClaimValues], Field(min_length=1)] = field(default_factory=dict)
+
+    @classmethod
+    def combination_problems(cls, given: Collection[str]) -> FieldProblems:
+        if "agents" in given and "tools" not in given:
+            yield ("agents",), 'this goes with tools, which says what these agents may call (for all, write "*")'
 
 
 class TlsSection(Section):
@@ -133,9 +141,15 @@ class TlsSection(Section):
 
 class WebhookSection(Section):
     url: fields.Url
-    secret: fields.SigningKey
+    secret: fields.SigningKey | None = None
+    format: WebhookFormat = WebhookFormat.STANDARD
     events: Annotated[tuple[Topic, ...], OneOrMany, Field(min_length=1)] = tuple(Topic)
     ca: fields.Word | None = None
+
+    def finish(self, given: Collection[str]) -> Self:
+        if self.secret is None and self.format is WebhookFormat.STANDARD:
+            raise ValueError("needs a secret to sign with (or, for a chat's incoming hook, format: slack or teams)")
+        return self
 
 
 class ConfigFile(Section):
@@ -146,6 +160,8 @@ class ConfigFile(Section):
     tls: TlsSection | None = None
     public_url: fields.Url | None = None
     jwt: JwtSection | None = None
+    sso: Sso | None = None
+    slack: SlackSection | None = None
     limits: Annotated[Limits, MayBeEmpty] = Limits()
     pins: fields.Word | None = None
     stop_grace: Duration = 25 * SECOND

@@ -1,8 +1,11 @@
 """The settings by which a team's people reach the gateway: `sso`, `slack`, and the formats of webhooks."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated
+
+from pydantic import AfterValidator
 
 from gateway.config import fields
 from gateway.config.fields import Choice, Duration, OneOrMany, Section
@@ -10,6 +13,15 @@ from gateway.config.network import Network
 from gateway.times import HOUR
 
 ClaimValues = Annotated[tuple[fields.HeaderValue, ...], OneOrMany]
+
+
+def _member_id(text: str) -> str:
+    if not re.fullmatch(r"[UW][A-Z0-9_]+", text):
+        raise ValueError('expected a member id such as U012AB3CD (in Slack, a profile has "Copy member ID")')
+    return text
+
+
+SlackMemberId = Annotated[fields.HeaderValue, AfterValidator(_member_id)]
 
 
 class WebhookFormat(Choice):

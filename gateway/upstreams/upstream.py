@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import email.utils
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 
 from msgspec.structs import replace
@@ -15,6 +13,7 @@ from gateway.protocol.headers import PLACE, SESSION, WINDOW, media_type, to_call
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.protocol.messages import Received
 from gateway.upstreams.oauth.store import SignInStore
+from gateway.upstreams.retry_after import seconds_to_wait
 from gateway.upstreams.stdio import StdioTransport
 from gateway.upstreams.transport import MaybeSent, RepeatsReads, Response, SessionGone, TooLarge, Transport
 from gateway.upstreams.windows import WindowTransports
@@ -44,14 +43,7 @@ class Reply:
 
     @property
     def retry_after(self) -> int | None:
-        value = dict(self._response.headers).get(b"retry-after", b"").decode("latin-1")
-        try:
-            moment = (
-                time.time() + int(value) if value.isdigit() else email.utils.parsedate_to_datetime(value).timestamp()
-            )
-        except (ValueError, OverflowError):
-            return None
-        return max(0, round(moment - time.time()))
+        return seconds_to_wait(dict(self._response.headers).get(b"retry-after", b"").decode("latin-1"))
 
     async def read(self) -> bytes:
         """The whole body. A large one is parsed here in slices, with forged gateway fields removed."""

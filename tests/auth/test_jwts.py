@@ -150,3 +150,9 @@ async def test_subject_that_nobody_named_can_do_nothing_by_default(gateways, ups
     assert (called.status, read.status, reported.status_code, upstream.seen) == (403, 403, 403, [])
     assert "jwt.tools" in called.error["message"]
     assert (await agent.call("pay", token=issuer.token("svc-1"))).verdict == "executed"
+
+
+async def test_claim_tells_agents_from_the_issuers_other_subjects(gateways, issuer):
+    agent = await gateways.start(top=issuer.section("tools: '*', agents: {groups: [bots]}"))
+    tokens = [issuer.token(groups=groups) for groups in (None, ["staff"], ["staff", "bots"], "bots")]
+    assert [(await agent.call("pay", token=token)).status for token in tokens] == [403, 403, 200, 200]

@@ -2,13 +2,16 @@
 
 The cookie is the token itself, encrypted and signed with a key that all replicas share. Each request checks that
 token afresh, so whatever ends a token ends its sign-ins, and a copy of the ledger is not enough to forge one.
+After single sign-on, that token is what the provider said of the person, sealed with the client's secret.
 The ledger knows only which sign-ins were ended by signing out.
 """
 
 import base64
 import hmac
+import re
 import secrets
 from dataclasses import dataclass
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -17,9 +20,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.auth.authentication import Denied
+from gateway.auth.people import Person
 from gateway.config.config import Principal, Role
 from gateway.db import shared_values
-from gateway.db.sql import Transaction
+from gateway.ledger import single_use
 from gateway.links import Links
 from gateway.pipeline.gateway import Gateway
 from gateway.times import HOUR, MINUTE, SECOND
@@ -28,10 +32,35 @@ LIFETIME = 12 * HOUR
 TICKET_LIFETIME = 2 * MINUTE
 
 _LARGEST_COOKIE = 4000
+_OF_A_PERSON = "person "
+"""Starts the token of someone who came by single sign-on. No other token has a space."""
+
+_Value = TypeVar("_Value")
 
 
 def links_of(gateway: Gateway) -> Links:
     return Links(urlsplit(gateway.config.public_url or "").path)
+
+
+def own_page(gateway: Gateway, address: str) -> str:
+    """The address if it is one of the console's, or else the inbox's."""
+    home = links_of(gateway).to()
+    return address if re.fullmatch(rf"{re.escape(home)}(?:[/?][!-\[\]-~]*)?", address) else home
+
+
+def seal(gateway: Gateway, purpose: str, value: object) -> str:
+    return _cipher(gateway, purpose).encrypt_at_time(msgspec.json.encode(value), gateway.clock() // SECOND).decode()
+
+
+def unseal(gateway: Gateway, purpose: str, sealed: str, kind: type[_Value], lifetime: int) -> _Value | None:
+    """None if it is too old, or was not sealed for this purpose."""
+    try:
+        said = _cipher(gateway, purpose).decrypt_at_time(
+            sealed.encode(errors="replace"), max(lifetime // SECOND, 1), gateway.clock() // SECOND
+        )
+        return msgspec.json.decode(said, type=kind)
+    except (InvalidToken, msgspec.ValidationError):
+        return None
 
 
 def set_cookie(gateway: Gateway, response: Response, name: str, value: str, lasts: int) -> None:
@@ -68,8 +97,7 @@ class ConsoleSession:
     async def begin(cls, gateway: Gateway, token: str) -> tuple["ConsoleSession", Principal]:
         """Raises Denied."""
         principal = await _principal_of(gateway, token)
-        said = msgspec.json.encode(_SignIn(secrets.token_urlsafe(12), principal.name, principal.role, token))
-        cookie = _cipher(gateway).encrypt_at_time(said, gateway.clock() // SECOND).decode()
+        cookie = seal(gateway, "cookie", _SignIn(secrets.token_urlsafe(12), principal.name, principal.role, token))
         if len(cookie) > _LARGEST_COOKIE:
             raise Denied(400, "this token is too long for a browser's cookie (use one with fewer claims)")
         return cls(gateway, cookie), principal
@@ -95,13 +123,7 @@ class ConsoleSession:
             await self.gateway.ledger.write(lambda tx: shared_values.sign_out(tx, sign_in.id, 2 * LIFETIME))
 
     def _opened(self) -> _SignIn | None:
-        try:
-            said = _cipher(self.gateway).decrypt_at_time(
-                self.cookie, LIFETIME // SECOND, self.gateway.clock() // SECOND
-            )
-            return msgspec.json.decode(said, type=_SignIn)
-        except (InvalidToken, msgspec.ValidationError):
-            return None
+        return unseal(self.gateway, "cookie", self.cookie, _SignIn, LIFETIME)
 
     @property
     def csrf(self) -> str:
@@ -127,33 +149,39 @@ class ConsoleSession:
 
 def ticket_for(gateway: Gateway, token: str) -> str:
     """Stands for a token in a link. A link reaches a browser's arguments and history, so it works once, and briefly."""
-    said = msgspec.json.encode((secrets.token_urlsafe(12), token))
-    return _cipher(gateway, "ticket").encrypt_at_time(said, gateway.clock() // SECOND).decode()
+    return seal(gateway, "ticket", (secrets.token_urlsafe(12), token))
 
 
 async def spend_ticket(gateway: Gateway, ticket: str) -> str:
     """The token that the ticket stands for. Raises Denied or LedgerUnavailable."""
-    stale = Denied(403, "this link has been used or is too old (run `onceward console` again)")
-    try:
-        said = _cipher(gateway, "ticket").decrypt_at_time(
-            ticket.encode(errors="replace"), TICKET_LIFETIME // SECOND, gateway.clock() // SECOND
-        )
-    except InvalidToken:
-        raise stale from None
-    name, token = msgspec.json.decode(said, type=tuple[str, str])
+    opened = unseal(gateway, "ticket", ticket, tuple[str, str], TICKET_LIFETIME)
+    if opened is None or not await gateway.ledger.write(lambda tx: single_use.spend(tx, opened[0], LIFETIME)):
+        raise Denied(403, "this link has been used or is too old (run `onceward console` again)")
+    return opened[1]
 
-    def spend(tx: Transaction) -> bool:
-        tx.lock([shared_values.SIGN_OUT_LOCK])
-        is_new = not shared_values.is_signed_out(tx, name)
-        shared_values.sign_out(tx, name, LIFETIME)
-        return is_new
 
-    if not await gateway.ledger.write(spend):
-        raise stale
-    return token
+def token_for(gateway: Gateway, person: Person) -> str:
+    """It is good only in the console, and stays inside the cookie."""
+    return _OF_A_PERSON + seal(gateway, _purpose_of_people(gateway), person)
+
+
+def _purpose_of_people(gateway: Gateway) -> str:
+    """It has the client's secret, which the ledger lacks. A change of provider or secret signs everyone out."""
+    sso = gateway.config.sso
+    return f"person/{sso and (sso.issuer, sso.client_id, sso.client_secret, sso.roles_claim, sso.principal_claim)}"
+
+
+def _person_with(gateway: Gateway, token: str) -> Principal:
+    sso, sealed = gateway.config.sso, token.removeprefix(_OF_A_PERSON)
+    person = unseal(gateway, _purpose_of_people(gateway), sealed, Person, sso.session) if sso else None
+    if person is None or (principal := person.principal(gateway.config)) is None:
+        raise Denied(401, "this sign-in has ended")
+    return principal
 
 
 async def _principal_of(gateway: Gateway, token: str) -> Principal:
+    if token.startswith(_OF_A_PERSON):
+        return _person_with(gateway, token)
     principal = await gateway.authenticator.principal({"authorization": f"Bearer {token}"})
     if principal.role is Role.AGENT:
         raise Denied(403, "an agent's token cannot sign in (use an operator's or an approver's)")
@@ -164,7 +192,7 @@ def _key(gateway: Gateway, purpose: str) -> bytes:
     return hmac.digest(gateway.authenticator.secret, f"console/{purpose}".encode(), "sha256")
 
 
-def _cipher(gateway: Gateway, purpose: str = "cookie") -> Fernet:
+def _cipher(gateway: Gateway, purpose: str) -> Fernet:
     return Fernet(base64.urlsafe_b64encode(_key(gateway, purpose)))
 
 

@@ -18,7 +18,7 @@ from gateway.times import MINUTE
 from gateway.tools.drill.faults import Fault
 
 LOOPBACK = Address("127.0.0.1", 0)
-_LEFT_OUT = ("listen", "ledger", "webhooks", "tls", "public_url", "allowed_hosts")
+_LEFT_OUT = ("listen", "ledger", "webhooks", "slack", "sso", "tls", "public_url", "allowed_hosts")
 
 
 class CannotDrill(Exception):
@@ -70,8 +70,9 @@ def load_config(path: Path) -> Config:
     for name, principal in as_object(values.get("principals")).items():
         if str(as_object(principal).get("role")).lower() in (Role.OPERATOR, Role.APPROVER):
             principal.pop("subject", None)
+            principal.pop("slack", None)
             principal["token"] = secrets.token_hex(16)
-            replaced += [("principals", name, "token"), ("principals", name, "subject")]
+            replaced += [("principals", name, field) for field in ("token", "subject", "slack")]
     document.problems = [
         problem
         for problem in document.problems

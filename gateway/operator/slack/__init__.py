@@ -1,0 +1,1 @@
+"""Approvals and unknown writes in a Slack channel, with buttons that decide them."""
