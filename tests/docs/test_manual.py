@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from gateway.auth.authentication import METADATA_PATH
 from gateway.cli.main import app
-from gateway.config import config, rules, sections
+from gateway.config import config, rules, sections, team
 from gateway.config.config import Topic
 from gateway.core.operation import State
 from gateway.core.refusals import Cause
@@ -47,6 +47,8 @@ SECTIONS = {
     "Limits": ("configuration", config.Limits),
     "Principals": ("configuration", sections.PrincipalSection),
     "JWTs": ("configuration", sections.JwtSection),
+    "Slack": ("teams", team.SlackSection),
+    "Single sign-on": ("teams", team.Sso),
     "forward_key": ("checks", rules.ForwardKey),
     "verify": ("checks", probes.Verify),
     "before": ("checks", probes.Before),
@@ -114,7 +116,7 @@ def test_reference_names_every_field_of_the_printed_schema(kind):
 def test_reference_names_every_choice():
     classes = [
         it
-        for module in (rules, config, approvals, mode_settings, undo)
+        for module in (rules, config, team, approvals, mode_settings, undo)
         for it in vars(module).values()
         if isinstance(it, type)
     ]
@@ -158,7 +160,8 @@ def test_routes_are_listed():
     unguarded = {path for name, path in calls_in(Path(api_app.__file__)) if name == "StarletteRoute"}
     paths = openapi.describe(ROUTES)["paths"]
     served = {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
-    assert first_column("operating", "Routes") == served | {f"GET {path}" for path in (*unguarded, METADATA_PATH)}
+    others = {f"{'POST' if path.startswith('/slack/') else 'GET'} {path}" for path in (*unguarded, METADATA_PATH)}
+    assert first_column("operating", "Routes") == served | others
 
 
 def test_log_events_are_listed():
