@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint format pins simulate faults chaos scale bench growth soak
 .PHONY: test-postgres test-conformance test-clients test-servers test-frameworks test-install test-bench test-deploy
-.PHONY: test-console test-drill test-runs test-trajectories test-image test-ledger test-agents
+.PHONY: test-console test-drill test-runs test-trajectories test-image test-ledger test-sabotage test-agents
 
 install: $(READY)
 
@@ -53,7 +53,7 @@ test-console: $(READY)
 	$(EXTERNAL) tests/console
 
 test-drill: $(READY)
-	$(EXTERNAL) tests/drill
+	$(EXTERNAL) tests/drill tests/demo
 
 test-runs: $(READY)
 	$(EXTERNAL) tests/runs tests/checks
@@ -63,6 +63,9 @@ test-ledger: $(READY)
 
 test-install: $(READY)
 	$(EXTERNAL) tests/external/test_install.py tests/install
+
+test-sabotage: $(READY)
+	$(EXTERNAL) tests/simulator
 
 test-bench: $(READY)
 	$(EXTERNAL) tests/bench

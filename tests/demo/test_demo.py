@@ -121,6 +121,7 @@ async def assert_one_of_everything_is_left(directions):
     assert sorted(it["outcome"] for it in trials["runs"]) == ["complete"] * 6 + ["incomplete"] * 2
 
 
+@pytest.mark.external
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
 async def test_keep_serves_until_it_is_stopped(start, tmp_path, stop):
     async with start(*DEMO, "--keep") as process:
