@@ -17,9 +17,12 @@ if TYPE_CHECKING:
     from gateway.tools.install.finding import Found
 
 _WAITING = {
-    "approval": ("calls held for approval", "approvals list"),
-    "unknown": ("writes that may or may not have happened", "ops list --state unknown"),
-    "contradicted": ("writes that the server's state contradicts", "console"),
+    "approval": ("calls held for approval", "approvals list, then onceward approvals approve ID"),
+    "unknown": (
+        "writes that may or may not have happened",
+        "ops list --state unknown, then onceward ops resolve ID --outcome applied (or not_applied)",
+    ),
+    "contradicted": ("writes that the server's state contradicts", "console, or onceward ops accept ID"),
     "duplicated": ("writes that happened twice", "console"),
     "stopped": ("stops", "console"),
     "exhausted": ("runs at a limit", "console"),

@@ -9,7 +9,7 @@ from typing import Any
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec import Struct
-from sqlalchemy import ColumnElement, Table, bindparam, delete, insert, select, tuple_
+from sqlalchemy import ColumnDefault, ColumnElement, Table, bindparam, delete, insert, select, tuple_
 from sqlalchemy.engine import Dialect
 from sqlalchemy.sql import ClauseElement
 
@@ -79,8 +79,12 @@ def _in_order(names: list[str] | None) -> Callable[[dict[str, Any]], Any]:
 
 
 def inserting(table: Table, *, without: str = "") -> Statement:
-    """Inserts a row, from parameters named after the columns."""
-    values: dict[str, Any] = {column.name: bindparam(column.name) for column in table.c if column.name != without}
+    """Inserts a row, from parameters named after the columns. A column with a `default` gets that."""
+    values: dict[str, Any] = {
+        column.name: column.default.arg if isinstance(column.default, ColumnDefault) else bindparam(column.name)
+        for column in table.c
+        if column.name != without
+    }
     return Statement(insert(table).values(values).inline())
 
 
