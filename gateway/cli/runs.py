@@ -170,7 +170,7 @@ def resume(
     group: GroupOption = None,
     budget: Annotated[
         list[str] | None,
-        typer.Option(metavar="LIMIT=VALUE", help="A new limit for this run, as in calls=500. Repeatable."),
+        typer.Option(metavar="LIMIT=VALUE", help="A limit for this run, as in calls=500. calls=none removes it."),
     ] = None,
     note: NoteOption = None,
     principal: PrincipalOption = None,
@@ -180,7 +180,10 @@ def resume(
     """Let a stopped run go on, or give an exhausted one higher limits."""
     if any("=" not in limit for limit in budget or ()):
         fail("--budget takes LIMIT=VALUE, as in --budget calls=500 --budget cost=5")
-    body = {"note": note} | ({"budget": dict(limit.split("=", 1) for limit in budget)} if budget else {})
+    limits = dict(limit.split("=", 1) for limit in budget or ())
+    removed = [name for name, value in limits.items() if value == "none"]
+    kept = {name: value for name, value in limits.items() if name not in removed}
+    body = {"note": note} | ({"budget": kept or None, "remove_limits": removed} if budget else {})
     action = actions.RESUME_RUN if group is None else actions.RESUME_GROUP
     with connected(config) as gateway:
         _print_status(gateway.take(action, run_or_group(run, group), given(principal=principal), body), json=json)

@@ -26,6 +26,7 @@ _WAITING = {
     "duplicated": ("writes that happened twice", "console"),
     "stopped": ("stops", "console"),
     "exhausted": ("runs at a limit", "console"),
+    "stuck": ("undos that need a person", "console"),
     "overdue": ("overdue undos", "console"),
 }
 

@@ -303,6 +303,9 @@ class Writer:
                 group = self._jobs_to_rerun(group, failure)
             except Exception as error:
                 stale = was_connected and self._database.is_broken(self._connection)
+                if isinstance(self._database, Sqlite) and self._connection is not None:
+                    # While the error refers to a cursor, closing alone would keep the file locked against everyone.
+                    self._roll_back()
                 self._disconnect()
                 # A connection that went stale while idle says nothing about the database as it is now.
                 if committing or reconnected or not stale:

@@ -94,7 +94,7 @@ async def test_bad_input_gets_a_problem_document_that_names_the_cause(gateways, 
         (await agent.api("DELETE", path), 405, "DELETE"),
         (await agent.api("POST", f"{path}/resolve", {"outcome": "maybe"}), 400, "outcome"),
         (await agent.api("POST", f"{path}/resolve", {"outcome": "applied", "note": "\0"}), 400, "note"),
-        (await agent.api("POST", f"{path}/release", {}), 409, "Resolve it instead"),
+        (await agent.api("POST", f"{path}/release", {}), 409, "You can resolve it as applied"),
         (await agent.http.get("/v1/runs", headers={"origin": "https://evil.example"}), 403, "Origin"),
     ]:
         assert (response.status_code, response.json()["status"], cause in response.json()["detail"]) == (

@@ -18,6 +18,7 @@ from gateway.operator.api import console_routes, costs, openapi, operations, run
 from gateway.operator.api.monitor import Monitor
 from gateway.operator.api.routing import ApiError, ApiRequest, Route, as_api_error, check_answer, require_name
 from gateway.operator.console import app
+from gateway.operator.slack import hooks as slack
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol import jsonvalue
 from gateway.runs.history import NEEDS_A_TOKEN
@@ -62,6 +63,7 @@ def build(gateway: Gateway, monitor: Monitor) -> Starlette:
         StarletteRoute("/readyz", ready),
         StarletteRoute("/metrics", monitor.scrape),
         StarletteRoute("/v1/openapi.json", described),
+        StarletteRoute("/slack/interactions", partial(slack.answer, gateway), methods=["POST"]),
     ]
     routes += [StarletteRoute(route.path, partial(_answer, gateway, route), methods=[route.method]) for route in ROUTES]
     routes += app.routes(gateway, ROUTES)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import Field, StrictBool
+from sqlalchemy import ColumnElement
 
 from gateway.core.operation import Operation, State
 from gateway.db.sql import Transaction
@@ -20,10 +21,11 @@ from gateway.operator.api import views, waiting
 from gateway.operator.api.models.operations import ApprovalEvidence, ApprovalList, OperationInFull, OperationList
 from gateway.operator.api.routing import PAGING, TIMES, ApiError, ApiRequest, NoteBody, Route
 from gateway.operator.api.runs import find_run
+from gateway.operator.evidence import masked_evidence
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.runs import record
+from gateway.runs.history import sees_contents
+from gateway.runs.search import operations_matching
 from gateway.telemetry import logs
-from gateway.telemetry.masking import Mask
 
 _FILTERS = ("state", "upstream", "tool", "key", "step")
 
@@ -41,25 +43,35 @@ class AcceptBody(OperationBody, title="Acceptance"):
 
 
 async def list_operations(request: ApiRequest) -> JsonObject:
-    """Operations, newest first."""
+    """Operations, newest first. `q` is a business key, key, step, tool or principal, in any letter case."""
     equal = {name: request.query[name] for name in _FILTERS if name in request.query} | request.whose
     if equal.get("state", State.SENT) not in list(State):
         raise ApiError(400, f"state must be one of {', '.join(State)}")
     page = request.page
     filters = queries.equal_filters(operations_table, equal) + time_ranges.of_operations(request.time_range)
 
+    if "q" in request.query and not sees_contents(request.principal):
+        raise ApiError(403, "q searches arguments, so it needs a token")
+
+    def matching_text(tx: Transaction) -> list[ColumnElement[bool]]:
+        if "q" not in request.query:
+            return []
+        found = operations_matching(tx, request.gateway.config, request.query["q"]).values()
+        return [queries.among(operations_table, {operation for matches in found for operation in matches.ids})]
+
     def search(tx: Transaction) -> list[StoredOperation]:
+        wanted = filters + matching_text(tx)
         if "run" not in request.query:
-            return queries.operations_in(None).page(tx, filters, page)
+            return queries.operations_in(None).page(tx, wanted, page)
         run = find_run(tx, request, request.query["run"])
-        return queries.operations_in(run.id).page(tx, filters, page) if run else []
+        return queries.operations_in(run.id).page(tx, wanted, page) if run else []
 
     def listed(tx: Transaction) -> JsonObject:
         found = search(tx)
         approved = approval_store.approved_among(tx, [stored.operation for stored in found])
         return request.listed(
             found,
-            lambda stored: views.operation_in_brief(stored, approved=stored.operation.id in approved),
+            lambda stored: views.operation_in_brief(tx, stored, approved=stored.operation.id in approved),
             lambda stored: stored.operation.id,
         )
 
@@ -132,7 +144,6 @@ async def check(request: ApiRequest) -> JsonObject:
 
 
 _BRIEF = ("operation", "upstream", "tool", "principal", "run", "asked_at", "expires_at")
-_MASKED = ("arguments", "state", "planned_change", "reason", "goal")
 
 
 class DecisionBody(NoteBody, title="Decision"):
@@ -155,11 +166,7 @@ def latest_request(tx: Transaction, held: Operation) -> ApprovalRequest:
 
 def _evidence(tx: Transaction, api_request: ApiRequest, held: Operation) -> _Evidence:
     approval = latest_request(tx, held)
-    facts = approval_store.evidence_of(tx, approval) or {}
-    mask = Mask(api_request.gateway.config.sensitive_in(held.upstream, held.tool), facts)
-    view = facts | {name: mask(facts.get(name)) for name in _MASKED} | record.approval_json(approval)
-    lapsed = approval.status in (ApprovalStatus.WAITING, ApprovalStatus.APPROVED) and tx.now >= approval.expires_at
-    return _Evidence(held, approval, view | ({"status": ApprovalStatus.EXPIRED} if lapsed else {}))
+    return _Evidence(held, approval, masked_evidence(tx, api_request.gateway.config, held, approval))
 
 
 async def _record_as_shown(api_request: ApiRequest, shown: list[_Evidence]) -> None:
@@ -217,7 +224,7 @@ ROUTES = [
         "/v1/operations",
         list_operations,
         ALL_ROLES,
-        query=(*_FILTERS, "run", "principal", *TIMES, *PAGING),
+        query=(*_FILTERS, "q", "run", "principal", *TIMES, *PAGING),
         gives=OperationList,
     ),
     Route("GET", OPERATION, show_operation, ALL_ROLES, query=("wait",), gives=OperationInFull),

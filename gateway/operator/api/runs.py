@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, StrictBool
 from starlette.responses import Response
@@ -32,6 +32,7 @@ from gateway.protocol.jsonvalue import JsonObject, Number
 from gateway.runs import certificates, compensation, envelopes, failures, record, settlement
 from gateway.runs.failures import Class
 from gateway.runs.history import WITHHELD, sees_contents
+from gateway.runs.limits import change_limits, clear_limit_notice
 from gateway.telemetry import logs
 
 _T = TypeVar("_T")
@@ -49,6 +50,9 @@ def _as_in_yaml(limits: Any) -> Any:
 
 class ResumeBody(NoteBody, title="Resumption"):
     budget: Annotated[RunBudgetSection | None, BeforeValidator(_as_in_yaml)] = None
+    remove_limits: tuple[Literal["turns", "calls", "writes", "tokens", "cost", "duration"], ...] = Field(
+        (), description="Limits that were set for this run. The policy's then apply again."
+    )
 
 
 def find_run(tx: Transaction, request: ApiRequest, name: str) -> Run | None:
@@ -129,15 +133,18 @@ async def stop_run(request: ApiRequest) -> JsonObject:
 
 
 async def resume_run(request: ApiRequest) -> JsonObject:
-    """Lets a stopped run go on, with other limits if wanted."""
+    """Lets a stopped run go on, with other limits if wanted. Of any other run, it only changes the limits."""
     body, actor = await request.body(ResumeBody), request.principal.name
     run, limits = await run_in_path(request), body.budget or UNLIMITED
 
     def resume(tx: Transaction) -> None:
         resolutions.resume_run(tx, run, actor, body.note)
-        if limits.given:
-            runs.raise_limits(tx, runs.reread(tx, run), limits)
-            runs.add_event(tx, run.id, "limits_set", actor=actor, subject=views.limits_in_words(limits))
+        if limits.given or body.remove_limits:
+            change_limits(tx, run, limits, body.remove_limits)
+            changes = [views.limits_in_words(limits), *(f"{name} removed" for name in body.remove_limits)]
+            subject = ", ".join(filter(None, changes))
+            runs.add_event(tx, run.id, "limits_set", actor=actor, subject=subject, note=body.note)
+        clear_limit_notice(tx, run, request.gateway.config, actor)
 
     await request.gateway.run_cache.change(resume, [run.lock])
     logs.info("run_resumed", run=run.name, principal=run.principal, operator=actor)

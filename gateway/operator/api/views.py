@@ -17,12 +17,13 @@ from gateway.features.plans.settings import Plan
 from gateway.features.probes import store as probe_store
 from gateway.ledger import details, duplicates, runs, timelines
 from gateway.ledger.queries import StoredOperation
-from gateway.ledger.runs import CallRecord, Run, Spent
+from gateway.ledger.runs import CallRecord, Run
 from gateway.ledger.timelines import OperationEvent, RunEvent
 from gateway.operator import resolutions
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.runs import record
 from gateway.runs.history import WITHHELD, sees_contents
+from gateway.runs.status import status_of
 from gateway.telemetry.masking import Mask
 from gateway.times import format_duration, format_time
 
@@ -32,7 +33,7 @@ _OPEN_IN_A_PLAN = ("variant", "group", "owners", "steps", "allowed", "forbidden"
 _OPEN_IN_A_PART = ("id", "tool", "upstream", "after", "require")
 
 
-def operation_in_brief(stored: StoredOperation, *, approved: bool) -> JsonObject:
+def operation_in_brief(tx: Transaction, stored: StoredOperation, *, approved: bool) -> JsonObject:
     operation = stored.operation
     return {
         "id": operation.id,
@@ -55,11 +56,16 @@ def operation_in_brief(stored: StoredOperation, *, approved: bool) -> JsonObject
         "step": operation.step,
         "trace_id": operation.trace_id,
         "created_at": format_time(operation.created_at),
-        "sent_at": None
-        if operation.state in (State.HELD, State.DENIED, State.SHADOWED)
-        else format_time(operation.sent_at),
+        "sent_at": format_time(operation.sent_at) if _was_sent(tx, operation) else None,
         "changed_at": format_time(operation.changed_at),
     }
+
+
+def _was_sent(tx: Transaction, operation: Operation) -> bool:
+    # A held operation that has moved only once, and had no effect, has expired or been withdrawn.
+    if operation.state is State.NOT_APPLIED and operation.revision == 1:
+        return approval_store.latest(tx, operation) is None
+    return operation.state not in (State.HELD, State.DENIED, State.SHADOWED)
 
 
 def operation_in_full(
@@ -68,7 +74,7 @@ def operation_in_full(
     looks, timeline = probe_store.history_of(tx, operation), timelines.of_operation(tx, operation.id, most_events)
     is_open = sees_contents(reader)
     stored = StoredOperation(operation, runs.get(tx, operation.run).name)
-    return operation_in_brief(stored, approved=bool(approval_store.approved_among(tx, [operation]))) | {
+    return operation_in_brief(tx, stored, approved=bool(approval_store.approved_among(tx, [operation]))) | {
         **(_contents(tx, operation, config, reader) if is_open else dict.fromkeys(_OPERATION_CONTENTS)),
         "drift": probe_store.has_drifted(operation, looks),
         "duplicate_of": duplicates.twin_of(tx, operation),
@@ -103,16 +109,16 @@ def _contents(tx: Transaction, operation: Operation, config: Config, reader: Pri
 
 
 def run_in_brief(tx: Transaction, run: Run, config: Config) -> JsonObject:
-    spent, allowance, stopped = run.spent, config.allowance_of(run.principal), runs.stops_of(tx, run)
-    short = budget_store.shortfall(tx, run, allowance, Spent(turns=1, calls=1, writes=1))
+    spent, allowance = run.spent, config.allowance_of(run.principal)
+    status, detail = status_of(tx, run, config)
     return {
         "run": run.name,
         "principal": run.principal,
         "named": run.named,
         "group": run.group,
         "shadow": run.shadow,
-        "status": "ended" if run.has_ended(tx.now) else "stopped" if stopped else "exhausted" if short else "active",
-        "detail": stopped[0].in_words if stopped else f"{short[1]}." if short else None,
+        "status": status,
+        "detail": detail,
         "started_at": format_time(run.started_at),
         "seen_at": format_time(run.seen_at),
         "budgets": {name: _limit(name, limit) for name, limit in run.budget(allowance).given.items()},

@@ -26,7 +26,7 @@ OTHER_FIELDS = (
     *("allowed_origins", "allowed_hosts"),
     # They say where the gateway runs and whom it tells, and not what it does with a call.
     *("folder", "listen", "ledger", "ledger_is_default", "source", "token_file", "ledger_keys", "webhooks"),
-    *("stop_grace", "tls", "public_url", "pins_file", "files", "former_names"),
+    *("stop_grace", "tls", "public_url", "pins_file", "files", "former_names", "slack", "sso"),
 )
 
 OTHER_TOOLS = "(any other tool)"
