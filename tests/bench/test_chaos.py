@@ -1,8 +1,5 @@
 """The audit fails on each fault that it looks for, and real gateways pass it."""
 
-import json
-import subprocess
-import sys
 from collections import Counter
 from dataclasses import replace
 
@@ -119,26 +116,13 @@ async def test_the_audit_catches_a_real_gateway_that_forgets(tmp_path):
     assert len(found.duplicates) == len(found.lost) == 8
 
 
-def chaos(options, pytestconfig):
-    """The figures of each set-up."""
-    command = [sys.executable, "-m", "bench.chaos", "--json", *options.split()]
-    with subprocess.Popen(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE) as process:
-        try:
-            printed, _ = process.communicate()
-        finally:
-            # Not a kill: it has a database and gateways to stop.
-            process.terminate()
-    assert process.returncode == 0, printed.decode()
-    return [setup["figures"] for setup in json.loads(printed)["setups"].values()]
-
-
 @pytest.mark.external
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("ledger", "policy"), [("postgres", "verify"), ("sqlite", "compare"), ("sqlite", "forward_key")]
 )
-def test_nothing_is_left_for_an_operator_after_crashes(ledger, policy, pytestconfig):
-    (figures,) = chaos(f"--ledger {ledger} --policy {policy} --operations 1000 --kills 2", pytestconfig)
+def test_nothing_is_left_for_an_operator_after_crashes(ledger, policy, benchmark):
+    (figures,) = benchmark("chaos", f"--ledger {ledger} --policy {policy} --operations 1000 --kills 2")
     assert (figures["Effects at the upstream"], figures["Left for an operator"], figures[Fault.KILL]) == (1000, 0, 2)
     assert figures["Tool errors, about half of them after the effect"]
 
@@ -146,9 +130,9 @@ def test_nothing_is_left_for_an_operator_after_crashes(ledger, policy, pytestcon
 @pytest.mark.external
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("ledger", ["postgres", "sqlite"])
-def test_the_promises_hold_through_crashes(ledger, pytestconfig):
+def test_the_promises_hold_through_crashes(ledger, benchmark):
     options = f"--ledger {ledger} --ledger none --policy once --operations 2000 --kills 4"
-    figures, unprotected = chaos(options, pytestconfig)
+    figures, unprotected = benchmark("chaos", options)
     assert (figures["Operations"], figures[Fault.KILL], figures[Fault.LONG_PAUSE]) == (2000, 4, 1)
     assert ledger == "sqlite" or (figures[Fault.POSTGRES_CRASH], figures[Fault.LOST_COMMIT]) == (1, 1)
     assert unprotected["Duplicate effects"] > figures["Duplicate effects"] == 0

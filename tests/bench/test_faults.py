@@ -94,3 +94,11 @@ def test_every_fault_meets_both_writes_and_both_clients():
     assert len({episode.name for episode in episodes}) == len(episodes) == 19 * 6 * 6
     for fault in set(Fault) - {Fault.HALF_A_BATCH}:
         assert len({(it.batch, it.names_run) for it in episodes if it.fault is fault}) == 4
+
+
+@pytest.mark.external
+@pytest.mark.timeout(600)
+def test_a_real_gateway_keeps_its_promises_under_each_policy(benchmark):
+    bare, drafted, suggested, written = benchmark("faults", "--brief")
+    assert drafted["Duplicated"] < bare["Duplicated"]
+    assert drafted["Exactly once"] < suggested["Exactly once"] < written["Exactly once"]

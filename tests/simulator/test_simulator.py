@@ -81,6 +81,7 @@ def test_a_seed_replays_line_for_line_in_another_process():
     assert here != simulate(1).transcript
 
 
+@pytest.mark.external
 @pytest.mark.parametrize("rule", SABOTAGE)
 def test_a_rule_broken_on_purpose_is_caught(rule):
     sabotage = SABOTAGE[rule]
