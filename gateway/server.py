@@ -30,6 +30,7 @@ from gateway.fronts import http
 from gateway.ledger import registration
 from gateway.ledger.replicas import Replica
 from gateway.operator.api.monitor import Monitor
+from gateway.operator.slack import hooks as slack
 from gateway.pipeline.gateway import Gateway
 from gateway.telemetry import export, logs
 from gateway.telemetry.export import SpanExport
@@ -152,6 +153,7 @@ async def _assembled(config: Config, clock: Clock | None, exporting: bool) -> As
         gateway.spawn(sign_ins.keep_versions_fresh())
         gateway.spawn(retention.keep_pruned(ledger, lambda: gateway.config))
         gateway.spawn(webhooks.keep_delivering(gateway))
+        gateway.spawn(slack.keep_posting(gateway))
         gateway.spawn(reconciler.keep_reconciling(gateway))
         await reload.refresh_unresolved(gateway)
         gateway.spawn(reload.keep_unresolved_fresh(gateway))
