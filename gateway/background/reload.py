@@ -24,11 +24,13 @@ _GO_WITH_THE_LEDGER = ("ledger_is_default", "source", "token_file")
 
 async def watch(gateway: Gateway, load: Callable[[], Config]) -> None:
     """Polls the files' contents, since Kubernetes swaps a link and editors replace the file."""
-    seen, complaint, polls = dict(gateway.config.files), None, 0
+    seen, polls = dict(gateway.config.files), 0
     while True:
         await asyncio.sleep(POLL_SECONDS)
         with logs.log_and_continue("reload_failed"):
             before, seen = seen, await asyncio.to_thread(_contents, list(gateway.config.files))
+            if seen == gateway.config.files:
+                gateway.refused_edit = ()
             # A file that is still changing may be half written, and yet be valid.
             if seen == gateway.config.files or seen != before:
                 polls = 0
@@ -40,13 +42,11 @@ async def watch(gateway: Gateway, load: Callable[[], Config]) -> None:
                 config = await asyncio.to_thread(load)
                 if all(seen.get(path, contents) == contents for path, contents in config.files.items()):
                     await _apply(gateway, config)
-                    complaint = None
+                    gateway.refused_edit = ()
             except BadConfig as error:
-                if complaint != str(error):
-                    logs.warning(
-                        "reload_refused", problems=[str(problem) for problem in error.problems], kept="the old policy"
-                    )
-                complaint = str(error)
+                if (problems := tuple(map(str, error.problems))) != gateway.refused_edit:
+                    logs.warning("reload_refused", problems=list(problems), kept="the old policy")
+                gateway.refused_edit = problems
 
 
 async def apply_any_edit(gateway: Gateway, load: Callable[[], Config]) -> None:
