@@ -25,7 +25,8 @@ _GROUPINGS: dict[str, Callable[[Episode], StrEnum | str]] = {
     "Server": lambda episode: episode.server.name,
 }
 _WHY_LOST = {
-    Means.HALF_SEEN: "only the agent can send the rest, and only the one that reads back tries to",
+    Means.HALF_SEEN: "only the agent can send the rest, and only the one that reads back tries to. That one "
+    "could win, but a gateway with a probe holds its call for a person",
     Means.TOO_LATE: "until it lands, such a commit looks like a lost request, so whoever sends that again doubles this",
     Means.NEITHER: "a failure before the commit looks like one after it, so whoever wins one of them loses the other",
 }
