@@ -94,7 +94,7 @@ async def _apply(gateway: Gateway, new: Config) -> None:
             caller.dismiss()
     if retired:
         gateway.spawn(_retire(gateway, retired))
-    logs.info("reloaded", needs_a_restart=list(fixed) or None)
+    logs.info("reloaded", policy_digest=new.digest, previous_digest=old.digest, needs_a_restart=list(fixed) or None)
 
 
 def _connection_for(gateway: Gateway, new: Config, wanted: UpstreamConfig) -> Upstream:

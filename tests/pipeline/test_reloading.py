@@ -32,6 +32,8 @@ async def test_edit_takes_effect_and_a_bad_one_keeps_the_old_policy_and_says_why
 
     assert (kept.verdict, (await agent.call("pay")).verdict) == ("denied", "executed")
     assert 'did you mean "read"?' in refusal.fields["problems"][0]
+    first, second = (record.fields for record in caplog.records if record.msg == "reloaded")
+    assert first["policy_digest"] == second["previous_digest"] != second["policy_digest"] == agent.gateway.config.digest
 
 
 async def test_policy_file_that_kubernetes_swaps_is_reloaded(gateways, tmp_path):
