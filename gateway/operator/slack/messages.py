@@ -44,6 +44,7 @@ _OUTCOME_HEADLINES = {
     State.SUCCEEDED: "Settled: it happened",
     State.NOT_APPLIED: "Settled: it did not happen",
 }
+_RESOLUTIONS = {actions.RESOLVE_APPLIED: "It happened", actions.RESOLVE_NOT_APPLIED: "It did not happen"}
 _SEND_AGAIN = (
     "The agent's next retry will be sent. If the write did happen, or the server is still working on it, "
     "it then happens twice."
@@ -74,7 +75,10 @@ class Standing:
     @property
     def version(self) -> str:
         """Changes whenever the message must."""
-        return f"{self.status or resolutions.revision_of(self.operation)}/{self.operation.pruned}/{self.is_final}"
+        operation = self.operation
+        return (
+            f"{self.status or resolutions.revision_of(operation)}/{operation.pruned}/{operation.erased}/{self.is_final}"
+        )
 
 
 def standings(tx: Transaction, operation_id: str) -> dict[int, Standing]:
@@ -142,9 +146,11 @@ def _unknown(tx: Transaction, config: Config, operation: Operation, facts: dict[
     value = f"{operation.id} {view['revision']}"
     confirm = {"title": _label("Let it be sent again?"), "text": _label(_SEND_AGAIN), "style": "danger"}
     confirm |= {"confirm": _label("It did not happen"), "deny": _label("Cancel")}
+    now = resolutions.facts_of(tx, operation)
     buttons = [
-        _button("It happened", actions.RESOLVE_APPLIED.name, value),
-        _button("It did not happen", actions.RESOLVE_NOT_APPLIED.name, value) | {"confirm": confirm},
+        _button(label, action.name, value) | ({"confirm": confirm} if action.frees_a_write(now) else {})
+        for action, label in _RESOLUTIONS.items()
+        if action.is_possible(now)
     ]
     listed = _listed(facts | {"Sent": view["sent_at"], "Cause": view["detail"]})
     return [listed, *_quoted(parts)[0], *_form(buttons)]
@@ -197,4 +203,4 @@ def _button(text: str, action: str, value: str) -> JsonObject:
 def _form(buttons: list[JsonObject]) -> list[JsonObject]:
     field = {"type": "plain_text_input", "action_id": NOTE, "max_length": LONGEST_NOTE}
     note = {"type": "input", "block_id": NOTE, "optional": True, "label": _label("Note"), "element": field}
-    return [note, {"type": "actions", "elements": buttons}]
+    return [note, {"type": "actions", "elements": buttons}] if buttons else []
