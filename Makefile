@@ -29,6 +29,7 @@ test: $(READY)
 # Every test that has a ledger, with it in a real PostgreSQL server that they start. It needs initdb, pg_ctl and pg_dump.
 test-postgres: $(READY)
 	$(BIN)/pytest -q $(PARALLEL) --postgres
+	$(BIN)/pytest -q -m external tests/ledger/test_last_release.py --postgres
 
 # docs/evidence.md says what each of these needs.
 EXTERNAL := $(BIN)/pytest -q -m external
@@ -59,7 +60,7 @@ test-runs: $(READY)
 	$(EXTERNAL) tests/runs tests/checks
 
 test-ledger: $(READY)
-	$(EXTERNAL) tests/ledger
+	$(EXTERNAL) tests/ledger tests/api
 
 test-install: $(READY)
 	$(EXTERNAL) tests/external/test_install.py tests/install

@@ -122,6 +122,8 @@ class Match(Struct, frozen=True, gc=False):
     bound_at: int = 0
     in_run: bool = False
     """The operation belongs to the caller's run."""
+    overtaken: bool = False
+    """That run has made a later write. Looked up only for a missed answer under `on_repeat: confirm`."""
 
     @property
     def ends(self) -> int | None:
@@ -301,9 +303,12 @@ def _is_repeat(call: Call, found: Match, now: int) -> bool:
     if found.identity.kind is IdentityKind.CALL_ID:
         return earlier.heard or earlier.maybe_heard
     asked_back = earlier.invited and (earlier.state is State.SENT or now < earlier.changed_at + _PROMPT_RETRY)
-    # Where identical calls are normal, or can be confirmed, this may be a new one and the answer out of date.
-    confirmable = call.inferred and call.rule.on_repeat is OnRepeat.CONFIRM and earlier.has_result
-    may_be_new = (confirmable or not call.exclusive_identities) and not asked_back
+    # Identical calls of a tool that is not `once` are normal, so this may be a new one and the answer out of date.
+    may_be_new = not call.exclusive_identities and not asked_back
+    if call.inferred and call.rule.on_repeat is OnRepeat.CONFIRM and not asked_back:
+        # The tool may be a read, and a model's own tools can change what it reads unseen.
+        late = earlier.state is not State.SENT and now >= earlier.changed_at + _PROMPT_RETRY
+        may_be_new = late or found.overtaken or call.intent.call_id is not None
     return may_be_new or earlier.maybe_heard or not (earlier.missed and found.in_run)
 
 

@@ -1,5 +1,6 @@
 """Every cause for which a call is refused: its reason, when to retry, and what the model is told."""
 
+import re
 from dataclasses import dataclass
 from enum import Enum
 
@@ -9,7 +10,8 @@ from gateway.times import format_time
 _LATER, _OPERATOR, _NEVER, _CONFIRM = "later", "after_operator", "never", "confirm"
 
 _UNSENT = "This call was not sent, and it changed nothing."
-_ASK = "An operator must check {upstream} and run `onceward ops resolve {id} --outcome applied` (or `not_applied`)."
+# No text names a command that decides, since a model with a shell would run it. The console shows a person those.
+_ASK = "A person must check {upstream}, and say {where} whether it happened."
 _STOP = "Do not retry it or reword it. Tell the user that the outcome is unknown."
 _CHECKING = "The gateway is checking. Do not reword the call: wait a little, then make exactly the same one."
 _REPORT = "Stop now, and report what is done and what is not."
@@ -47,7 +49,12 @@ class Cause(Enum):
         _OPERATOR,
         f"An operator has ordered this run to be undone.{{detail}} {_UNSENT} {_REPORT}",
     )
-    CONTRADICTED = ("run_stopped", _OPERATOR, f"This run takes no more writes. {{detail}} {_UNSENT} {_REPORT}")
+    CONTRADICTED = (
+        "run_stopped",
+        _OPERATOR,
+        f"This run takes no more writes. {{detail}} A person must look, and decide {{where}} whether it goes on. "
+        f"{_UNSENT} {_REPORT}",
+    )
     PRECONDITION = ("precondition_failed", _LATER, f"{{tool}} cannot be called now: {{detail}}. {_UNSENT}")
     CHECK_PENDING = (
         "precondition_failed",
@@ -59,8 +66,8 @@ class Cause(Enum):
         "approval_required",
         _LATER,
         f"{{tool}} is held for a person's approval ({{id}}). {{detail}} {_UNSENT} Tell the user that it is waiting. "
-        "Exactly the same call goes through, or gets its result, once it is approved with "
-        "`onceward approvals approve {id}`. A changed call needs a new approval.",
+        "Exactly the same call goes through, or gets its result, once a person has approved it {where} (a changed "
+        "call needs a new approval).",
     )
     APPROVAL_DENIED = (
         "approval_denied",
@@ -83,8 +90,8 @@ class Cause(Enum):
     TOOL_CHANGED = (
         "tool_changed",
         _OPERATOR,
-        f"The server has changed or withdrawn {{tool}} since it was pinned. {_UNSENT} An operator must review it with "
-        "`onceward policy pin`. Report this, and do not work around it.",
+        f"The server has changed or withdrawn {{tool}} since it was pinned. {_UNSENT} An operator must review the "
+        "change, which the console's Tools page shows. Report this, and do not work around it.",
     )
 
     IN_PROGRESS = (
@@ -119,7 +126,8 @@ class Cause(Enum):
     LEDGER_IN_DOUBT = (
         "ledger_unavailable",
         _OPERATOR,
-        f"The gateway's ledger may have forgotten earlier writes, so none is taken. {{detail}} {_UNSENT} {_REPORT}",
+        f"The gateway's ledger may have forgotten earlier writes, so none is taken. {{detail}} An operator must "
+        f"check the servers, and accept the ledger. {_UNSENT} {_REPORT}",
     )
     OVERLOADED = ("overloaded", _LATER, f"The gateway {{detail}}. {_UNSENT} It is safe to try again later.")
 
@@ -200,8 +208,8 @@ class Cause(Enum):
         "already_applied",
         _NEVER,
         f"This call was already made at {{sent}} ({{id}}), but the gateway has just checked, and its effect is not "
-        f"there now. {_UNSENT} Look at the current state, and do not report it as done. An operator can allow it anew "
-        "with `onceward ops release {id}`, or it can be made under a new key or step.",
+        f"there now. {_UNSENT} Look at the current state, and do not report it as done. A person can allow it anew "
+        "{where} or it can be made under a new key or step.",
     )
     EFFECT_NOT_SEEN = (
         "outcome_unknown",
@@ -313,6 +321,7 @@ class Cause(Enum):
 _HAND_OFFS = ("outcome_unknown", "approval_required", "approval_denied")
 OPERATOR_STOPS = (Cause.STOPPED, Cause.RUN_UNDONE)
 """The refusals that an operator has ordered. They hold in every mode."""
+_WITH_OPERATORS_NOTE = (Cause.CONTRADICTED, Cause.LEDGER_IN_DOUBT)
 CONFLICTS = (Cause.KEY_CONFLICT, Cause.STEP_CONFLICT, Cause.BUSINESS_CONFLICT)
 
 
@@ -334,7 +343,9 @@ class Refusal:
 
     @property
     def needs_a_person(self) -> bool:
-        return self.retry == _OPERATOR or self.cause is Cause.APPROVAL_REQUIRED
+        errored = self.operation is not None and self.operation.state is State.ERRORED
+        can_be_freed = self.cause is Cause.EFFECT_GONE or (self.cause is Cause.ALREADY_APPLIED and errored)
+        return self.retry == _OPERATOR or self.cause is Cause.APPROVAL_REQUIRED or can_be_freed
 
     @property
     def counts_as_loop(self) -> bool:
@@ -346,8 +357,10 @@ class Refusal:
     def _blocked_by_error(self) -> bool:
         return self.cause in CONFLICTS and self.operation is not None and self.operation.state is State.ERRORED
 
-    def text(self, upstream: str, tool: str) -> str:
-        facts = {"upstream": upstream, "tool": tool, "detail": self.detail}
+    def text(self, upstream: str, tool: str, link: str | None = None) -> str:
+        """`link` is the console's page at which a person decides."""
+        detail = _for_the_model(self.detail) if self.cause in _WITH_OPERATORS_NOTE else self.detail
+        facts = {"upstream": upstream, "tool": tool, "detail": detail, "where": _where(link)}
         if earlier := self.operation:
             facts |= {
                 "upstream": earlier.upstream,
@@ -359,7 +372,7 @@ class Refusal:
             }
         text = self.cause.template.format_map(facts).replace("  ", " ").strip()
         if earlier and self._blocked_by_error:
-            text += f" {how_to_release(earlier)}"
+            text += f" {how_to_release(link)}"
         if earlier and earlier.owners and (self.retry == _OPERATOR or self.cause.reason in _HAND_OFFS):
             text += f" {owners_in_words(earlier.owners_by_role)}"
         return f"[onceward:{self.cause.reason}] {text}"
@@ -369,9 +382,18 @@ def owners_in_words(owners: dict[str, str]) -> str:
     return f"Owners: {', '.join(f'{name} ({role})' for role, name in owners.items())}." if owners else ""
 
 
-def how_to_release(operation: Operation) -> str:
+def _where(link: str | None) -> str:
+    """The templates put no full stop after it, which a client would take for part of the link."""
+    return f"at {link}" if link else "in the gateway's console"
+
+
+def _for_the_model(note: str) -> str:
+    """A stop's note without the sentences that give an operator a command. Ledgers hold such notes."""
+    return " ".join(sentence for sentence in re.split(r"(?<=\.) ", note) if "`onceward " not in sentence)
+
+
+def how_to_release(link: str | None) -> str:
     return (
-        "A server can make a change and then report an error. An operator must check, and run "
-        f"`onceward ops resolve {operation.id} --outcome applied`, or to allow another try, "
-        f"`onceward ops resolve {operation.id} --outcome not_applied`."
+        f"A server can make a change and then report an error. A person must check, and say {_where(link)} whether it "
+        "happened. If it did not, another try is allowed."
     )

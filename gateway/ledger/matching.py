@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 from sqlalchemy import and_, bindparam, exists, not_, or_, select, text, union_all, update
 
-from gateway.config.rules import Effect
+from gateway.config.rules import Effect, OnRepeat
 from gateway.core import shapes
 from gateway.core.decide import MISSED_ANSWER_WAITS, Action, Decision, History, Match, by_table, guard, match
 from gateway.core.identity import Call, Identity, IdentityKind, may_be_callers, step
@@ -147,6 +147,11 @@ _GATING = Statement(
     .where(or_(*(operations_table.c.state + "" == state.value for state in (State.SENT, State.SUCCEEDED))))
     .limit(1)
 )
+_LATER_IN_RUN = Statement(
+    select(memberships.c.operation)
+    .where(memberships.c.run == bindparam("run"), memberships.c.operation > bindparam("operation"))
+    .limit(1)
+)
 _BIND = inserting(identities)
 _REBIND = Statement(
     update(identities)
@@ -202,7 +207,9 @@ def look_up(tx: Transaction, call: Call, run: str, arrived: int | None) -> Histo
             if fingerprint != identity.fingerprint and _repeats_under_other_ignore(tx, call, operation):
                 fingerprint, operation = identity.fingerprint, operations.reread(tx, operation)
             as_bound = Identity(identity.kind, identity.digest, fingerprint, window)
-            bound.append(Match(as_bound, operation, bound_at, bool(in_run)))
+            may_be_stale = call.rule.on_repeat is OnRepeat.CONFIRM and not operation.heard
+            overtaken = may_be_stale and tx.row(_LATER_IN_RUN, run=run, operation=operation.id) is not None
+            bound.append(Match(as_bound, operation, bound_at, bool(in_run), overtaken))
     identical = []
     if call.inferred:
         rows = tx.rows(_OPEN[call.rule.effect], content=call.content, identity=call.primary.digest, run=run)

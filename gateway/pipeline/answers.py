@@ -111,10 +111,17 @@ async def answer_for(gateway: Gateway, request: Request, claim: Claim) -> Answer
     fields = receipt("replayed", operation, claim.run, decision.protected_until)
     token = _token(gateway, request, operation) if may_confirm(claim.call, operation) else None
     fields |= {"confirm": token} if token else {}
+    link = Links(gateway.url).operation(operation.id)
+    if decision.repeat and not token and claim.call.exclusive_identities and operation.state is State.ERRORED:
+        fields["url"] = link
     response = with_contradiction(claim, replayed(message, result, fields), operation)
     known_retry = not decision.repeat or decision.by_call_id or _has_its_key_or_step(claim.call, operation)
     if decision.repeat:
-        note = f"{not_done_again(operation)} {_how_to_confirm(token)}" if token else repeat_note(claim.call, operation)
+        note = (
+            f"{not_done_again(operation)} {_how_to_confirm(token)}"
+            if token
+            else repeat_note(claim.call, operation, link)
+        )
         response = notes.added(response, note, text_only=known_retry)
     return Answer(response, fields, tells=claim.awaited, stored=result, known_retry=known_retry)
 
@@ -158,9 +165,9 @@ def receipt(
 def _refused(message: Message, upstream: str, refusal: Refusal, receipt: JsonObject) -> JsonObject:
     """A tool's error for a tools/call, so that the model reads it. A JSON-RPC error for any other request."""
     if message.method != messages.TOOLS_CALL:
-        text = refusal.text(upstream, "The call")
+        text = refusal.text(upstream, "The call", receipt.get("url"))
         return messages.error_response(message.id, messages.REFUSED, text, {RECEIPT: receipt})
-    text = refusal.text(upstream, message.params["name"])
+    text = refusal.text(upstream, message.params["name"], receipt.get("url"))
     text += f" See {receipt['url']}" if receipt.get("url", "") not in text else ""
     result = {"content": [{"type": "text", "text": text}], "isError": True, "_meta": {RECEIPT: receipt}}
     return messages.result_response(message.id, result | {"resultType": "complete"} if message.modern else result)
@@ -192,14 +199,14 @@ def replayed(message: Message, stored: JsonObject, receipt: JsonObject) -> JsonO
     return messages.result_response(message.id, result)
 
 
-def repeat_note(call: Call, operation: Operation) -> str:
+def repeat_note(call: Call, operation: Operation, link: str) -> str:
     if not call.exclusive_identities:
         return (
             f"[onceward:replayed] This is the result of an identical call from {format_time(operation.sent_at)} "
             f"({operation.id}), whose answer may have been missed: nothing new was sent, so it does not reflect "
             "anything done since. To run the tool anew, make the same call again."
         )
-    return " ".join([not_done_again(operation), *_advice(call, operation)])
+    return " ".join([not_done_again(operation), *_advice(call, operation, link)])
 
 
 def not_done_again(operation: Operation) -> str:
@@ -209,8 +216,8 @@ def not_done_again(operation: Operation) -> str:
     )
 
 
-def _advice(call: Call, operation: Operation) -> list[str]:
-    advice = [how_to_release(operation)] if operation.state is State.ERRORED else []
+def _advice(call: Call, operation: Operation, link: str) -> list[str]:
+    advice = [how_to_release(link)] if operation.state is State.ERRORED else []
     if operation.checked is Verification.CONTRADICTED and not operation.accepted_by:
         advice.append("A check of the server's state has contradicted that answer, and an operator must look.")
     return advice + _without_a_rule(call)
@@ -271,7 +278,8 @@ def _explained(gateway: Gateway, request: Request, claim: Claim, refusal: Refusa
         detail = f"Its arguments were {cut_json(mask(arguments))}. " if arguments is not None else ""
         detail += _quoted(earlier, result, mask)
     elif refusal.cause is Cause.ALREADY_APPLIED:
-        detail = " ".join([_quoted(earlier, result, mask) or "No result is stored for it.", *_advice(call, earlier)])
+        advice = _advice(call, earlier, Links(gateway.url).operation(earlier.id))
+        detail = " ".join([_quoted(earlier, result, mask) or "No result is stored for it.", *advice])
     elif refusal.cause is Cause.SEEN_APPLIED and seen:
         detail = f"The state is: {cut_json(mask(seen['state']))}"
     else:

@@ -8,6 +8,9 @@ down_revision = "0001"
 
 
 def upgrade() -> None:
+    if op.get_bind().dialect.name == "postgresql":
+        # Replicas take these in either order. If the second were taken late, the migration could lose a deadlock.
+        op.execute("LOCK TABLE operations, waiters")
     op.add_column("operations", sa.Column("server", sa.Text()))
     op.add_column("operations", sa.Column("headers", sa.Text()))
     op.add_column("operations", sa.Column("cancelled", sa.Boolean(), nullable=False, server_default=sa.false()))

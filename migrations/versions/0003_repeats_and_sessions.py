@@ -8,6 +8,11 @@ down_revision = "0002"
 
 
 def upgrade() -> None:
+    # A replica of the last release may still be running. It knows fewer identities, so it could double a write. It
+    # gives this column no value, and so can send nothing more, but still records the outcomes of what it has sent.
+    op.add_column("waiters", sa.Column("format", sa.Integer(), nullable=False, server_default="1"))
+    with op.batch_alter_table("waiters", table_kwargs={"sqlite_with_rowid": False}) as waiters:
+        waiters.alter_column("format", server_default=None)
     op.add_column("operations", sa.Column("error", sa.Text()))
     op.add_column("operations", sa.Column("repeats", sa.Text()))
     op.add_column("operations", sa.Column("inherited_key", sa.Text()))

@@ -88,7 +88,7 @@ async def test_files_that_are_harmed_while_serving_stop_writes_across_a_restart(
     restarted = await gateways.spawn()
 
     assert (refused.verdict, refused.receipt["retry"], read.text) == ("ledger_unavailable", "after_operator", "done 4")
-    assert "onceward ledger accept" in refused.text
+    assert "accept the ledger" in refused.text and "`onceward " not in refused.text
     assert "restarted" in agent.log("ledger_in_doubt")[0]["advice"]
     assert (await pay(restarted, ["new"]), "executed" in await pay(restarted)) == (["ledger_unavailable"], False)
     assert upstream.count("pay") == len(KEYS)

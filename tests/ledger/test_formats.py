@@ -31,6 +31,8 @@ def test_migrations_make_exactly_the_tables(ledger_url):
 def test_migrations_make_the_partial_indexes_and_checks_that_alembic_does_not_compare(ledger_url, tmp_path):
     def definitions(url):
         rows = query(url, "SELECT sql FROM sqlite_master WHERE sql IS NOT NULL AND tbl_name <> 'alembic_version'")
+        # SQLite quotes the name of a table that has been rebuilt.
+        rows = [(re.sub(r'^CREATE TABLE "(\w+)"', r"CREATE TABLE \1", sql),) for (sql,) in rows]
         return {frozenset(part.strip() for part in re.split("[,\n]", sql)) - {""} for (sql,) in rows}
 
     migrate(database_at(ledger_url))

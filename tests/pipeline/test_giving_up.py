@@ -53,7 +53,7 @@ async def test_reworded_retry_after_a_hang_up_waits_for_the_write_in_flight(gate
 
 
 async def test_missed_answer_holds_nothing_that_is_plainly_different_or_once_it_is_collected(gateways, upstream):
-    agent = await gateways.start()
+    agent = await gateways.start("mail: once")
     slow, call = await give_up_on(agent, upstream, "mail", {"n": 1}, run="r")
     slow.open()
     await call

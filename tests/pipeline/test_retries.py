@@ -23,7 +23,7 @@ async def test_retry_after_lost_reply_does_not_charge_again(gateways, upstream):
         assert (answer.status, answer.result["isError"], len(answer.texts)) == (200, True, 1)
         assert "structuredContent" not in answer.result
         assert answer.text.startswith("[onceward:outcome_unknown]")
-        assert f"onceward ops resolve {first.operation}" in answer.text
+        assert f"say at {answer.receipt['url']} whether it happened" in answer.text
         assert answer.receipt == {
             "url": f"{agent.url}/console/operations/{answer.operation}",
             "decision": "refused",
@@ -80,7 +80,7 @@ async def test_error_after_commit_is_replayed_with_a_note(gateways, upstream):
     assert upstream.count("create") == 1
     assert (first.verdict, first.state, first.texts) == ("executed", "errored", ["the mail server is down"])
     assert (second.verdict, second.result["isError"], second.texts[0]) == ("replayed", True, first.text)
-    assert f"onceward ops resolve {first.operation} --outcome not_applied" in second.texts[1]
+    assert f"say at {second.receipt['url']} whether it happened" in second.texts[1]
 
 
 @pytest.mark.parametrize("status", [200, 400, 404])

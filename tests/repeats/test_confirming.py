@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from tests.pipeline.test_giving_up import give_up_on
 from tests.support.gateways import TWO_AGENTS
 from tests.support.upstream import Gate, commit_then_fail, lose_reply, saying
 
@@ -253,3 +254,15 @@ async def test_refusal_says_when_a_repeat_would_leave_out_a_change(gateways, ups
 
     assert ["without your changes to: note" in it.text for it in (same, changed)] == [False, True]
     assert upstream.effects == [("pay", {"note": "a"})]
+
+
+@pytest.mark.parametrize(("between", "call_id", "noted"), [(None, None, False), ("fix", None, True), (None, "b", True)])
+async def test_missed_answer_is_bare_only_for_what_can_only_be_its_retry(gateways, upstream, between, call_id, noted):
+    agent = await gateways.start()
+    slow, call = await give_up_on(agent, upstream, "test", run="r")
+    slow.open()
+    await call
+    if between:
+        await agent.call(between, run="r")
+    answer = await agent.call("test", run="r", meta={"callId": call_id})
+    assert (answer.verdict, "[onceward:replayed]" in answer.text) == ("replayed", noted)

@@ -52,10 +52,10 @@ def lose_acknowledgement(gateway, of):
                 lost[0] = "lost"
                 raise database.error("the connection broke before the commit was acknowledged")
 
-    def watched(*arguments):
+    def watched(*arguments, **options):
         if not lost:
             lost.append("due")
             writer._connection = Connection(writer._connection)
-        return of(*arguments)
+        return of(*arguments, **options)
 
     return watched, lost

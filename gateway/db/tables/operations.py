@@ -146,6 +146,8 @@ waiters = Table(
     Column("replica", Text, nullable=False),
     Column("session", LargeBinary, nullable=False),
     Column("request", Text, nullable=False),
+    # The ledger format of the replica. Every send adds a waiter, so a constraint here stops older replicas' sends.
+    Column("format", Integer, nullable=False, default=3),
     sqlite_with_rowid=False,
 )
 

@@ -60,7 +60,7 @@ def explain(upstream: UpstreamConfig, intent: Intent) -> JsonObject:
     found = (layer.find(intent.tool) for layer in reversed(upstream.policy.layers))
     write = call if isinstance(call, Call) else None
     identities = filter(None, (write.primary, write.business)) if write else ()
-    settings = _section_as_json(as_written(rule), settings_of(rule, Rule()))
+    settings = section_as_json(as_written(rule), settings_of(rule, Rule()))
     refusal = _refusal_for(upstream, call) if isinstance(call, Call) else call
     return {
         "upstream": upstream.name,
@@ -95,7 +95,7 @@ def _refusal_for(upstream: UpstreamConfig, call: Call) -> Refusal | None:
     return Refusal(Cause.APPROVAL_REQUIRED, detail=need.why)
 
 
-def _section_as_json(section: Any, only: Collection[str] | None = None) -> JsonObject:
+def section_as_json(section: Any, only: Collection[str] | None = None) -> JsonObject:
     """A rule or a part of one, with names and values as the YAML has them."""
     shown = {}
     for field in fields(section):
@@ -116,7 +116,7 @@ def _setting_as_json(name: str, value: Json) -> Json:
         return key_part_text(value)
     if is_dataclass(value):
         # An approval's `by` is a list of names, where a sum's is a path.
-        return _section_as_json(value) | ({"by": list(value.by)} if isinstance(value, Approval) else {})
+        return section_as_json(value) | ({"by": list(value.by)} if isinstance(value, Approval) else {})
     if isinstance(value, tuple):
         return [_setting_as_json(name, item) for item in value]
     if isinstance(value, Decimal):
