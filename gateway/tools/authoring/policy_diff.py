@@ -14,8 +14,8 @@ from gateway.features.budgets.settings import Allowance
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.times import format_duration
-from gateway.tools.authoring.explain import _section_as_json as section_as_json
 from gateway.tools.authoring.explain import as_written, settings_of
+from gateway.tools.authoring.explain import section_as_json as section_as_json
 
 # Each field of Config is in one of these two, and a test checks that.
 PLAIN_SETTINGS = ("allow_anonymous", "run_per_session", "elicit", "loops", "limits")
