@@ -34,6 +34,18 @@ def drop(tx: Transaction, name: str) -> None:
     tx.run(_DROP, name=name)
 
 
+def put_expiring(tx: Transaction, name: str, value: str, lasts: int) -> None:
+    """Also forgets the expired values whose names start like this one, up to its last slash."""
+    tx.run(_DROP_BELOW, names=f"{name.rpartition('/')[0]}/%", value=f"{tx.now:020}")
+    # Padded, so that the times compare as text.
+    put(tx, name, f"{tx.now + lasts if lasts else 0:020}{value}")
+
+
+def get_unexpired(tx: Transaction, name: str) -> str | None:
+    stored = get(tx, name)
+    return stored[20:] if stored and int(stored[:20]) > tx.now else None
+
+
 def under(tx: Transaction, prefix: str) -> dict[str, str]:
     """Returns the values whose names start with `prefix`, keyed by the rest of the name."""
     return {name.removeprefix(prefix): value for name, value in tx.rows(_UNDER, names=f"{prefix}%")}
@@ -61,9 +73,7 @@ def shared_secret(tx: Transaction, name: str) -> bytes:
 def sign_out(tx: Transaction, sign_in: str, remember_for: int) -> None:
     """Ends a sign-in to the console, and forgets the ended ones that have expired since."""
     tx.lock([SIGN_OUT_LOCK])
-    # Padded, so that the times compare as text.
-    tx.run(_DROP_BELOW, names="signed_out/%", value=f"{tx.now:020}")
-    put(tx, f"signed_out/{sign_in}", f"{tx.now + remember_for:020}")
+    put_expiring(tx, f"signed_out/{sign_in}", "", remember_for)
 
 
 def is_signed_out(tx: Transaction, sign_in: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from sqlalchemy import ColumnElement, Select, Table, bindparam, false, select
+from sqlalchemy import ColumnElement, Select, Table, bindparam, false, literal, select
 
 from gateway.core.operation import Operation, State, Verification
 from gateway.db.sql import Row, Statement, Transaction
@@ -136,18 +136,29 @@ LONG = 1000
 _OPERATION_INDEXES = (("key",), ("step",), ("tool", "state"), ("state",), ("tool",), ("principal",))
 _RUN_INDEXES = (("name",), ("group_name",), ("principal",))
 
-_NAMED_FROM = Statement(
-    select(*runs.COLUMNS)
-    .where(runs_table.c.name >= bindparam("start"))
-    .order_by(runs_table.c.name)
-    .limit(bindparam("limit"))
-)
+_CHECKED: ColumnElement[str] = operations_table.c.checked + ""
+_IS_SETTLED = operations_table.c.accepted_by.is_not(None) | (operations_table.c.state + "" == State.RELEASED.value)
+_IS_CONTRADICTED = _CHECKED.in_([literal(Verification.CONTRADICTED.value)])
+CHECKS: dict[str, ColumnElement[bool]] = {
+    **{it.value: _CHECKED.in_([literal(it.value)]) for it in (Verification.UNCHECKED, Verification.CONFIRMED)},
+    "contradicted": _IS_CONTRADICTED & ~_IS_SETTLED,
+    "contradiction_settled": _IS_CONTRADICTED & _IS_SETTLED,
+}
+"""Filters on what probes made of an operation."""
+
 _FAR_EVENT = Statement(
     select(memberships.c.operation)
     .select_from(memberships.outerjoin(events, events.c.operation == memberships.c.operation))
     .where(memberships.c.run == bindparam("run"))
     .offset(bindparam("long"))
     .limit(1)
+)
+_UNDOS = Statement(
+    select(*operations.COLUMNS)
+    .select_from(memberships.join(operations_table))
+    .where(memberships.c.run == bindparam("run"), operations_table.c.undoes + "" != "")
+    .order_by(memberships.c.operation.desc())
+    .limit(bindparam("long"))
 )
 _FAR_CALL = Statement(select(calls.c.run).where(calls.c.run == bindparam("run")).offset(bindparam("long")).limit(1))
 
@@ -161,11 +172,17 @@ class SearchResult(Generic[_T]):
 
 
 def search_operations(
-    tx: Transaction, equal: dict[str, str], run: str | None, page: Page
+    tx: Transaction,
+    equal: dict[str, str],
+    run: str | None,
+    page: Page,
+    more: Sequence[ColumnElement[bool]] = (),
+    by_id: ColumnElement[bool] | None = None,
 ) -> SearchResult[StoredOperation]:
-    """Newest first. `equal` maps columns to values, and `run` is a run's id."""
+    """Newest first. `equal` maps columns to values, `run` is a run's id, and no index covers the filters in `more`."""
     indexed, others = _split_filters(operations_table, equal, () if run else _OPERATION_INDEXES)
-    return _search(tx, operations_in(run), indexed, others, page, lambda stored: stored.operation.id)
+    indexed += [] if by_id is None else [by_id]
+    return _search(tx, operations_in(run), indexed, [*others, *more], page, lambda stored: stored.operation.id)
 
 
 def search_runs(tx: Transaction, equal: dict[str, str], page: Page) -> SearchResult[Run]:
@@ -173,9 +190,14 @@ def search_runs(tx: Transaction, equal: dict[str, str], page: Page) -> SearchRes
     return _search(tx, RUNS, *_split_filters(runs_table, equal, _RUN_INDEXES), page, lambda run: run.id)
 
 
-def runs_with_prefix(tx: Transaction, start: str, limit: int) -> list[Run]:
-    found = map(runs.from_row, tx.rows(_NAMED_FROM, start=start, limit=limit))
-    return [run for run in found if run.name.startswith(start)]
+def with_ids(tx: Transaction, ids: Collection[str]) -> list[StoredOperation]:
+    """Newest first."""
+    return operations_in(None).page(tx, [among(operations_table, ids)], Page(len(ids)))
+
+
+def undos_in(tx: Transaction, run: Run) -> list[Operation]:
+    """The latest LONG operations that were made to compensate the run's writes."""
+    return [operations.from_row(row) for row in tx.rows(_UNDOS, run=run.id, long=LONG)]
 
 
 def has_long_history(tx: Transaction, run: Run) -> bool:

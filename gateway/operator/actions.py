@@ -302,4 +302,5 @@ RESUME_WRITES = _SwitchAction(
 ACCEPT_LEDGER = _SwitchAction(
     "accept", "/v1/ledger/accept", why_not_now=_why_not_accept_ledger, frees_a_write=lambda _: True
 )
+ERASE = OperatorAction[None]("erase", "/v1/erasures")
 ROTATE_KEY = OperatorAction[None]("rotate", "/v1/keys/rotate")

@@ -7,6 +7,7 @@ from sqlalchemy import bindparam, select
 
 from gateway import amounts
 from gateway.config.config import Config
+from gateway.core.operation import Operation
 from gateway.db.sql import Statement, Transaction
 from gateway.db.tables.runs import run_events
 from gateway.features.budgets import store as budget_store
@@ -40,6 +41,13 @@ def obstacles(tx: Transaction, run: Run, config: Config) -> list[Obstacle]:
         *(Obstacle("exhausted", f"{text}.") for text in limits_in_the_way(tx, run, config)),
         *(_of_stop(stop, "active") for stop in switches if not everywhere),
     ]
+
+
+def obstacles_to(tx: Transaction, operation: Operation, config: Config) -> list[Obstacle]:
+    """Those that bear on sending this operation. Only a stop of writes holds an undo."""
+    found = obstacles(tx, runs.get(tx, operation.run), config)
+    found = [it for it in found if it.stop is None or it.stop.upstream in (None, operation.upstream)]
+    return [it for it in found if not operation.undoes or (it.stop and it.stop.scope.startswith(runs.ALL_WRITES))]
 
 
 def status_of(tx: Transaction, run: Run, config: Config) -> tuple[str, str | None]:

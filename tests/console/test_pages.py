@@ -61,18 +61,18 @@ async def test_every_page_keeps_markup_as_text_masks_and_shows_what_is_invisible
     await visitor.submit(pages["contradicted"], "check")
     assert len(upstream.requests("get_booking")) > probed
     assert "Holds state.booked" in (await visitor.submit(pages["trip"], "settle")).text
-    await visitor.submit(pages["marked"], "release")
+    await visitor.confirm(pages["marked"], "release")
     assert (await agent.operation(made.marked))["state"] == "released"
     stopped = await visitor.submit(pages["runs"], "stop")
     assert f"Stopped The group {SHOWN}" in (await visitor.open(LINKS.to(kind="stopped"))).text
     await visitor.submit(stopped, "resume")
     await visitor.submit(pages["contradicted"], "accept")
-    await visitor.submit(pages["unknown"], "not_applied")
+    await visitor.confirm(pages["unknown"], "not_applied")
     await visitor.submit(pages["approval"], "deny")
     await visitor.submit(pages["looping"], "resume")
     generous = await visitor.open(LINKS.run("generous", "anonymous"))
-    assert "That did not go through. budget.writes" in (await visitor.submit(generous, "resume", writes="many")).text
-    assert "Writes 4 of 9" in (await visitor.submit(generous, "resume", writes="9", cost="2.50")).text
+    assert "That did not go through. budget.writes" in (await visitor.submit(generous, "limits", writes="many")).text
+    assert "Writes 4 of 9" in (await visitor.submit(generous, "limits", writes="9", cost="2.50")).text
     overdue = await visitor.open(LINKS.operation(operations_on([await visitor.open(LINKS.to())])[0]))
     await visitor.submit(overdue, "accept")
     empty = await visitor.open(LINKS.to())
@@ -112,7 +112,7 @@ async def test_approver_is_offered_nothing_else_and_can_do_nothing_else(gateways
     visitor, operator = await signed_in(agent, "lead-token"), await signed_in(await gateways.start(top=PEOPLE))
     for address, actions in {
         LINKS.operation(operation): "check applied not_applied release accept by_hand",
-        LINKS.run("r", "anonymous"): "stop resume settle compensate certify",
+        LINKS.run("r", "anonymous"): "stop resume limits settle compensate certify",
         LINKS.to("runs", group="g"): "stop resume",
         LINKS.to("tools"): "stop",
     }.items():
@@ -210,7 +210,7 @@ async def test_operation_with_many_events_is_shown_and_decided_from_its_first_an
 
     assert re.findall(r"\((\d+)\)", page.text) == [str(it) for it in (*range(98), *range(400, 500))]
     assert "(97) 302 more" in page.text and "500 retries absorbed" in page.text
-    assert ((await visitor.submit(page, "release")).status, max(read)) == (200, 201)
+    assert ((await visitor.confirm(page, "release")).status, max(read)) == (200, 201)
 
 
 async def test_changed_and_unclassified_tools_come_first_with_yaml_that_names_them(gateways, upstream):

@@ -32,7 +32,6 @@ def test_each_question_starts_from_an_index(ledger_url, lay_out):
         inbox.counts(tx)
         inbox.oldest(tx, inbox.ItemKind, {}, 25)
         inbox.skip_answered_stops(tx)
-        queries.runs_with_prefix(tx, "x", 10)
         for names in itertools.combinations_with_replacement(
             ("state", "tool", "principal", "upstream", "key", "step"), 2
         ):

@@ -18,11 +18,11 @@ async def test_resolution_that_is_posted_again_does_not_free_a_later_attempt(gat
     visitor = await signed_in(agent)
     upstream.next("pay", lose_reply)
     page = await visitor.open(LINKS.operation((await agent.call("pay", key=key)).operation))
-    await visitor.submit(page, "not_applied")
+    await visitor.confirm(page, "not_applied")
     upstream.next("pay", lose_reply)
     await agent.call("pay", key=key)
 
-    again = await visitor.submit(page, "not_applied")
+    again = await visitor.confirm(page, "not_applied", form_id="another tab")
     assert ((await agent.call("pay", key=key)).verdict, upstream.count("pay")) == ("outcome_unknown", 2)
     assert again.status == 409
 
@@ -39,7 +39,7 @@ async def test_of_two_decisions_that_are_posted_together_only_one_is_taken(gatew
         return await write(work, locks, **options)
 
     monkeypatch.setattr(agent.gateway.ledger, "write", together)
-    answers = await asyncio.gather(*(visitor.submit(page, "release") for _ in range(2)))
+    answers = await asyncio.gather(*(visitor.confirm(page, "release", form_id=tab) for tab in "ab"))
     assert sorted(it.status for it in answers) == [200, 409]
 
 
@@ -60,7 +60,9 @@ async def test_resuming_lifts_no_stop_that_the_page_did_not_show(gateways, addre
     await visitor.submit(page, "resume", **body)
     await agent.act(stop, **body, note="a second incident")
 
-    again = await visitor.submit(page, "resume", **body)
+    repeated = await visitor.submit(page, "resume", **body)
+    assert (repeated.status, "stopped" in repeated.notice) == (200, True)
+    again = await visitor.submit(page, "resume", **body, form_id="another tab")
     assert ((await agent.call("tip", run="r", group="g")).verdict, again.status) == ("run_stopped", 409)
     await visitor.submit(again, "resume", **body)
     assert (await agent.call("tip", run="r", group="g")).verdict == "executed"
@@ -73,7 +75,7 @@ async def test_setting_limits_does_not_call_off_a_compensation_that_began_since(
     page = await visitor.open(RUN)
     await agent.act("/v1/runs/r/compensate")
 
-    refused = await visitor.submit(page, "resume", writes="9")
+    refused = await visitor.submit(page, "limits", writes="9")
     assert ((await agent.call("book", {"room": 2}, run="r")).verdict, refused.status) == ("run_stopped", 409)
 
 

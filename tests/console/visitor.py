@@ -1,5 +1,7 @@
 """A browser without the browser: it keeps cookies, reads pages and posts their forms."""
 
+import html
+import re
 from html.parser import HTMLParser
 
 from gateway.links import Links
@@ -18,6 +20,8 @@ class Seen(HTMLParser):
         self.links = [it["href"] for it in self.all("a")]
         self.hidden = {it["name"]: it["value"] for it in self.all("input") if it.get("type") == "hidden"}
         self.actions = [it["value"] for it in self.all("button") if it.get("name") == "action"]
+        found = re.search(r'<p class="banner \w+" role="status">(.*?)</p>', response.text, re.S)
+        self.notice = found and html.unescape(found[1])
         self.next = next((it["href"] for it in self.all("a") if it.get("rel") == "next"), None)
 
     def all(self, name):
@@ -41,6 +45,9 @@ class Visitor:
     async def submit(self, page, action=None, *, headers=None, **fields):
         form = page.hidden | {"action": action} | fields
         return Seen(await self.http.post(page.response.url, data=form, headers=headers, follow_redirects=True))
+
+    async def confirm(self, page, action, **fields):
+        return await self.submit(page, action, **{f"confirm_{action}": "on"}, **fields)
 
     async def sign_in(self, token=OPERATOR_TOKEN, address="/console"):
         self.http.cookies.clear()

@@ -1,7 +1,8 @@
 """Serves /console: signs people in, guards the forms, and gives every answer its headers."""
 
-import re
+import hashlib
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from urllib.parse import parse_qsl, quote
 
@@ -12,9 +13,9 @@ from starlette.routing import Route as StarletteRoute
 from gateway.auth.authentication import Denied
 from gateway.links import PATH
 from gateway.operator.api.routing import ApiError, Route, as_api_error, body_of, require_name
-from gateway.operator.console import sessions, upstream_sign_in, wording
+from gateway.operator.console import sessions, single_sign_on, submissions, upstream_sign_in
 from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, render_page, static_file
-from gateway.operator.console.pages import approval, inbox, lists, operation, overview, run, tools
+from gateway.operator.console.pages import approval, inbox, lists, operation, overview, run, search, tools
 from gateway.operator.console.sessions import ConsoleSession, links_of
 from gateway.pipeline.gateway import Gateway
 from gateway.telemetry import logs
@@ -30,16 +31,16 @@ HEADERS = {
     "x-content-type-options": "nosniff",
 }
 
-_PAGES = [page for part in (inbox, approval, lists, operation, run, tools, overview) for page in part.PAGES]
+_PAGES = [page for part in (inbox, approval, lists, search, operation, run, tools, overview) for page in part.PAGES]
 _LARGEST_FORM = 64 << 10
-_NOTICE = "onceward_notice"
+_DONE = "onceward_done"
 
 _Handler = Callable[[Gateway, Request], Awaitable[Response]]
 
 
 def routes(gateway: Gateway, api: Sequence[Route]) -> list[StarletteRoute]:
     handlers: dict[str, _Handler] = {"/static/{name}": _static, "/sign-in": _sign_in, "/sign-out": _sign_out}
-    handlers |= upstream_sign_in.HANDLERS
+    handlers |= upstream_sign_in.HANDLERS | single_sign_on.HANDLERS
     handlers |= {page.path: partial(_visit, api, page) for page in (*_PAGES, ConsolePage("/{rest:path}", _no_page))}
     return [
         StarletteRoute(PATH + path, partial(_answer, gateway, path, handler), methods=["GET", "POST"])
@@ -69,8 +70,12 @@ async def _no_page(_: PageRequest) -> Render:
     raise ApiError(404, "there is no such page")
 
 
+async def _fields(request: Request) -> dict[str, str]:
+    return dict(parse_qsl((await body_of(request, _LARGEST_FORM)).decode(errors="replace")))
+
+
 async def _form(session: ConsoleSession, request: Request) -> dict[str, str]:
-    form = dict(parse_qsl((await body_of(request, _LARGEST_FORM)).decode(errors="replace")))
+    form = await _fields(request)
     session.check_form(request, form.get("csrf", ""))
     return form
 
@@ -82,18 +87,19 @@ def _address(gateway: Gateway, request: Request) -> str:
     return links_of(gateway).base + quote(written, safe="%/?&=+:@,;!$'()*")
 
 
-def _own_page(gateway: Gateway, address: str) -> str:
-    home = links_of(gateway).to()
-    return address if re.fullmatch(rf"{re.escape(home)}(?:[/?][!-\[\]-~]*)?", address) else home
-
-
 async def _sign_in(gateway: Gateway, request: Request) -> Response:
     session, problem = ConsoleSession.of(gateway, request), None
-    wanted = RedirectResponse(_own_page(gateway, request.query_params.get("next", "")), 303)
+    wanted = RedirectResponse(sessions.own_page(gateway, request.query_params.get("next", "")), 303)
     is_form, ticket = request.method == "POST", request.query_params.get("ticket")
     if is_form or ticket:
-        typed = (await _form(session, request)).get("token", "").strip() if is_form else ""
+        form = await _fields(request) if is_form else {}
+        if is_form and form.get("csrf") != session.csrf and await session.principal():
+            # Another tab has signed in since this form was loaded.
+            return wanted
+        typed = form.get("token", "").strip()
         try:
+            if is_form:
+                session.check_form(request, form.get("csrf", ""))
             token = await sessions.spend_ticket(gateway, ticket) if ticket and not is_form else typed
             session, principal = await ConsoleSession.begin(gateway, token)
         except Denied as denial:
@@ -106,7 +112,8 @@ async def _sign_in(gateway: Gateway, request: Request) -> Response:
             return wanted
     if not is_form and await session.principal():
         return wanted
-    response = await render_page(gateway, Render("sign_in"), problem, csrf=session.csrf)
+    sso = gateway.config.sso and links_of(gateway).to("sso", next=request.query_params.get("next"))
+    response = await render_page(gateway, Render("sign_in"), problem, csrf=session.csrf, sso=sso)
     session.keep(response)
     return response
 
@@ -123,32 +130,47 @@ async def _sign_out(gateway: Gateway, request: Request) -> Response:
 
 async def _visit(api: Sequence[Route], page: ConsolePage, gateway: Gateway, request: Request) -> Response:
     session, links, address = ConsoleSession.of(gateway, request), links_of(gateway), _address(gateway, request)
-    if (principal := await session.principal()) is None:
-        return RedirectResponse(links.to("sign-in", next=address), 303)
+    principal, form = await session.principal(), await _fields(request) if request.method == "POST" else {}
     frame = request.state.frame = {"principal": principal, "csrf": session.csrf}
-    form = await _form(session, request) if request.method == "POST" else {}
+    # Another site must not be able to put its words on a page.
+    frame["form"] = form if request.headers.get("sec-fetch-site", "same-origin") == "same-origin" else {}
+    if principal is None and form.get("note"):
+        frame["sign_in"] = links.to("sign-in", next=address)
+        raise ApiError(403, "you have been signed out, so nothing was done")
+    if principal is None:
+        return RedirectResponse(links.to("sign-in", next=address), 303)
+    if request.method == "POST":
+        session.check_form(request, form.get("csrf", ""))
     query = {name: require_name(value, name[:80]) for name, value in request.query_params.items() if value}
-    page_request = PageRequest(gateway, principal, request, links, api, query, form)
-    answer, problem = await _act(page, page_request) if form else (await page.show(page_request), None)
+    # The cookie names its page, since another tab may load one first.
+    action, _, place = request.cookies.get(_DONE, "").partition(".")
+    here = hashlib.sha256(address.encode()).hexdigest()[:16]
+    done = action if place == here and action in page.actions and not form else None
+    page_request = PageRequest(gateway, principal, request, links, api, query, form, done)
+    answer, problem = await _act(page, page_request, address) if form else (await page.show(page_request), None)
     if isinstance(answer, Redirect):
         response: Response = RedirectResponse(address, 303)
-        sessions.set_cookie(gateway, response, _NOTICE, answer.notice, MINUTE)
+        sessions.set_cookie(gateway, response, _DONE, f"{form['action']}.{here}", MINUTE)
         return response
     if isinstance(answer, Response):
         return answer
-    notice = wording.NOTICES.get(request.cookies.get(_NOTICE, ""))
-    response = await render_page(gateway, answer, problem, **frame, query=query, form=form, notice=notice)
-    if notice:
-        sessions.set_cookie(gateway, response, _NOTICE, "", 0)
+    response = await render_page(gateway, answer, problem, **frame, query=query, refused_edit=gateway.refused_edit)
+    if done:
+        sessions.set_cookie(gateway, response, _DONE, "", 0)
     return response
 
 
-async def _act(page: ConsolePage, page_request: PageRequest) -> tuple[Redirect | Render | Response, ApiError | None]:
+async def _act(
+    page: ConsolePage, page_request: PageRequest, address: str
+) -> tuple[Redirect | Render | Response, ApiError | None]:
     """Handles a posted form. If the form is refused, gives the page as it is now, with the reason."""
-    if (action := page.actions.get(page_request.form.get("action", ""))) is None:
+    if (action := page.actions.get(name := page_request.form.get("action", ""))) is None:
         raise ApiError(400, "this page has no such action")
     try:
-        return await action(page_request), None
+        answer = await submissions.once(page_request, address, action)
+        if isinstance(answer, Redirect) and answer.keeps_note and page_request.note_body["note"]:
+            return await page.show(replace(page_request, done=name)), None
+        return answer, None
     except Exception as error:
         if (problem := as_api_error(error, PATH + page.path)).status >= 500:
             raise problem from None

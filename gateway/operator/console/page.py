@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import hashlib
+import secrets
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +18,7 @@ from gateway.db.sql import Transaction
 from gateway.links import Links
 from gateway.operator.actions import OperatorAction
 from gateway.operator.api.routing import ApiError, ApiRequest, Route, require_name
-from gateway.operator.console import formats, wording
+from gateway.operator.console import explanations, formats, wording
 from gateway.operator.console.sessions import links_of
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol import jsonvalue
@@ -51,6 +52,8 @@ class PageRequest:
     routes: Sequence[Route]
     query: dict[str, str]
     form: dict[str, str]
+    done: str | None = None
+    """The name of the action that this person has just taken here. The page then says how things stand."""
 
     def offered(self, facts: _Facts, *actions: OperatorAction[_Facts]) -> list[str]:
         """The names of the actions that this person can take now, and so gets a button for."""
@@ -62,10 +65,21 @@ class PageRequest:
 
     async def take(self, action: OperatorAction[Any], body: JsonObject | None = None, /, **names: Any) -> JsonObject:
         """Takes the action through the API's handler for it. `names` fill in its path."""
-        if self.principal.role not in action.roles:
-            raise ApiError(403, f"an {self.principal.role} can only read and approve")
+        self.require_role(action)
         (route,) = (route for route in self.routes if (route.method, route.path) == (action.method, action.path))
         return as_object(await route.handler(self.for_api({**(body or {}), **action.body}, **names)))
+
+    def require_role(self, action: OperatorAction[Any]) -> None:
+        if self.principal.role not in action.roles:
+            raise ApiError(403, f"an {self.principal.role} can only read and approve")
+
+    def require_meant(self, action: OperatorAction[_Facts], facts: _Facts) -> None:
+        """Refuses a form that lacks its confirmation, or whose note would go nowhere."""
+        self.require_role(action)
+        if action.is_needless(facts) and self.note_body["note"]:
+            raise ApiError(409, "this has been decided so already")
+        if action.frees_a_write(facts) and self.form.get(f"confirm_{action.name}") is None:
+            raise ApiError(400, "this lets a write be sent again, so tick the box to confirm it")
 
     def given(self, *names: str) -> dict[str, str]:
         return {name: self.query[name] for name in names if name in self.query}
@@ -93,10 +107,10 @@ class Render:
 
 @dataclass(frozen=True)
 class Redirect:
-    """Sends the browser back to the page, which then says what has happened."""
+    """Sends the browser back to the page, which then says how things stand."""
 
-    notice: str
-    """A key of `wording.NOTICES`."""
+    keeps_note: bool = False
+    """The action takes no note, so one that has been typed stays in its box."""
 
 
 FormHandler = Callable[[PageRequest], Awaitable[Redirect | Render | Response]]
@@ -165,13 +179,20 @@ def _environment() -> "Environment":
     )
     environment.filters |= formats.FILTERS
     edition = hashlib.sha256(b"".join(map(_static_contents, _STATIC))).hexdigest()[:12]
-    environment.globals |= {"wording": wording, "edition": edition}
+    environment.globals |= {"wording": wording, "explanations": explanations, "edition": edition}
     return environment
 
 
 async def render_page(gateway: Gateway, shown: Render, problem: ApiError | None, **frame: object) -> Response:
     """Renders a template in a thread, so that agents' calls do not wait for it."""
-    usual = {"principal": None, "notice": None, "links": links_of(gateway), "now": gateway.clock(), "problem": problem}
+    usual: dict[str, object] = {
+        "principal": None,
+        "notice": None,
+        "form": {},
+        "form_id": secrets.token_urlsafe(9),
+        "problem": problem,
+    }
+    usual |= {"links": links_of(gateway), "now": gateway.clock()}
     facts = usual | frame | dict(shown.facts)
     text = await asyncio.to_thread(lambda: _environment().get_template(f"{shown.template}.html").render(facts))
     return HTMLResponse(text, problem.status if problem else 200)

@@ -1,25 +1,11 @@
 """The console's words and colours for the gateway's own names."""
 
-NOTICES = {
-    "approved": "Approved.",
-    "denied": "Denied. The call will not be sent.",
-    "checked": "The probes have been asked again.",
-    "resolved": "Resolved.",
-    "released": "Released. The same content can be sent again.",
-    "accepted": "Accepted.",
-    "stopped": "Stopped.",
-    "resumed": "Resumed.",
-    "settled": "The run has been checked afresh.",
-    "compensated": "Every write has been compensated.",
-    "compensating": "The compensation is ordered, and not all of it is done. The sheet says what is left.",
-}
-
 _TONES = {
     "good": "succeeded confirmed executed approved used applied as_planned active complete settled done holds",
     "bad": "errored contradicted denied refused rejected stopped blocked overdue not_as_planned changed deny "
     "high fails duplicated",
     "warn": "unknown exhausted warned pending_cancel incomplete unsettled unclassified drifted to_accept formality "
-    "absent neither partly unchanged withdrawn lost conflict undo_overdue loop",
+    "absent neither partly unchanged withdrawn stuck lost conflict undo_overdue loop",
     "info": "held waiting approval sent awaiting_input replayed joined planned to_send once",
 }
 TONES = {name: tone for tone, names in _TONES.items() for name in names.split()}
@@ -54,6 +40,10 @@ EVENTS = {
     "exhausted": "Reached a limit",
     "planned": "Plan declared",
     "loop": "Loop found",
+    "stood_for_undo": "It stood for another run's undo",
+    "erased": "Its subject was erased",
+    "withdrawn": "Withdrawn from approval",
+    "limit_cleared": "No limit holds it up any more",
 }
 
 STATES = {
@@ -63,9 +53,19 @@ STATES = {
     "awaiting_input": "The server has asked the caller for input.",
     "errored": "The server answered with an error. It may have had its effect all the same.",
     "unknown": "It may or may not have happened.",
-    "not_applied": "It had no effect, so the same call can be sent again.",
-    "released": "It happened, and was then undone or released.",
+    "not_applied": "It is on record as having had no effect, so the same call can be sent again.",
+    "released": "It has been undone or released, so the same content can be sent again.",
     "shadowed": "It was recorded in shadow mode, and never sent.",
+}
+
+FINDINGS = {
+    "applied": "The probe finds the effect.",
+    "as_planned": "The probe finds the planned change.",
+    "absent": "The effect is not there.",
+    "unchanged": "Nothing has changed.",
+    "changed": "The state has changed, but perhaps not by this write.",
+    "partly": "Only part of the effect is there.",
+    "already_there": "The effect is there, but it was there before the write too.",
 }
 
 OUTSTANDING = {

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sqlalchemy import bindparam, delete
+from sqlalchemy import bindparam, delete, select
 
 from gateway.auth.operator_token import secret_in
 from gateway.config.addresses import slow_digest
@@ -33,6 +33,7 @@ _POLL_SECONDS = 1
 _DROP_EXPIRED = Statement(
     delete(settings).where(settings.c.name.like(f"{_VALUES}%"), settings.c.value < bindparam("now"))
 )
+_ANY = Statement(select(settings.c.name).where(settings.c.name.like(f"{_VALUES}%")).limit(1))
 
 
 def account_id(upstream: str, url: str) -> str:
@@ -43,6 +44,11 @@ def account_id(upstream: str, url: str) -> str:
 def has_own_token(server: HttpServer) -> bool:
     """Such a server takes no sign-in."""
     return server.oauth is not None or "authorization" in server.headers
+
+
+def has_any_sign_in(tx: Transaction) -> bool:
+    """Whether any server has ever asked for one. Until then, nothing needs to load the OAuth client."""
+    return tx.row(_ANY) is not None
 
 
 class SignInStore:

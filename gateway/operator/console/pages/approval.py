@@ -9,10 +9,13 @@ from gateway.ledger import runs
 from gateway.operator import actions
 from gateway.operator.actions import ApprovalFacts
 from gateway.operator.api import operations
-from gateway.operator.api.routing import ApiError
+from gateway.operator.api.routing import ApiError, require_name
+from gateway.operator.console import explanations, notices
 from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render
+from gateway.operator.evidence import present_status
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
+from gateway.runs import status
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +39,11 @@ def side_by_side(state: Json, planned: JsonObject | None) -> Iterator[Field]:
         yield Field("(the whole)", state)
 
 
+def _facts(tx: Transaction, request: PageRequest) -> ApprovalFacts:
+    held = operations.find(tx, request.for_api(), require_name(request.http.path_params["operation"], "the operation"))
+    return ApprovalFacts(held, operations.latest_request(tx, held), request.principal.name, tx.now)
+
+
 async def show(request: PageRequest) -> Render:
     http, operation = request.http, request.http.path_params["operation"]
     unseen = http.headers.get("sec-fetch-dest", "document") != "document" or "sec-purpose" in http.headers
@@ -44,10 +52,16 @@ async def show(request: PageRequest) -> Render:
     evidence = await operations.show_approval(request.for_api(operation=operation))
 
     def query(tx: Transaction) -> dict[str, object]:
-        held = operations.find(tx, request.for_api(), operation)
-        approval = operations.latest_request(tx, held)
-        facts = ApprovalFacts(held, approval, request.principal.name, tx.now)
+        facts = _facts(tx, request)
+        held, approval = facts.held, facts.request
+        obstacles = status.obstacles_to(tx, held, request.gateway.config)
+        fate = explanations.fate_of_approved(
+            held, obstacles, by_gateway=evidence["then"] == "send" or bool(held.undoes)
+        )
         return {
+            "notice": request.done and notices.after_approval(present_status(approval, tx.now), fate, obstacles),
+            "obstacles": obstacles,
+            "fate": fate,
             "operation": held,
             "run": runs.get(tx, held.run).name,
             "offers": request.offered(facts, actions.APPROVE, actions.DENY),
@@ -59,10 +73,11 @@ async def show(request: PageRequest) -> Render:
 
 
 async def decide(request: PageRequest) -> Redirect:
-    approve = request.form["action"] == actions.APPROVE.name
+    action = actions.APPROVE if request.form["action"] == actions.APPROVE.name else actions.DENY
+    request.require_meant(action, await request.gateway.ledger.read(lambda tx: _facts(tx, request)))
     body = request.note_body | {"digest": request.form.get("digest")}
-    await request.take(actions.APPROVE if approve else actions.DENY, body, **request.http.path_params)
-    return Redirect("approved" if approve else "denied")
+    await request.take(action, body, **request.http.path_params)
+    return Redirect()
 
 
 PAGES = [ConsolePage("/approvals/{operation}", show, {"approve": decide, "deny": decide})]

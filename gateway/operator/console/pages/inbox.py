@@ -1,19 +1,24 @@
-"""The inbox. It shows no evidence, so opening it records nobody as having seen any."""
+"""The inbox. It shows only the start of a call's arguments, so opening it records nobody as having seen evidence."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from gateway.config.config import Config
+from gateway.core.operation import Operation
 from gateway.db.sql import Transaction
 from gateway.features.approvals import store as approval_store
 from gateway.features.plans import store as plan_store
 from gateway.features.undo import store as undo_store
-from gateway.ledger import inbox, operations, queries, runs, stops, timelines
+from gateway.ledger import inbox, operations, queries, runs, stops
 from gateway.ledger.inbox import Cursor, Item, ItemKind
 from gateway.ledger.runs import Run
 from gateway.links import Links
+from gateway.operator import actions, resolutions
 from gateway.operator.api.routing import ApiError
-from gateway.operator.console.page import ConsolePage, PageRequest, Render
+from gateway.operator.console import explanations, notices
+from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, refusing_stale_forms
 from gateway.protocol.messages import LONGEST_NAME
+from gateway.runs import status
 
 PER_PAGE = 25
 
@@ -31,6 +36,7 @@ class _Row:
     owner: str | None = None
     upstream: str | None = None
     expires_at: int | None = None
+    summary: str | None = None
 
 
 async def show(request: PageRequest) -> Render:
@@ -42,7 +48,9 @@ async def show(request: PageRequest) -> Render:
         reached = after | {item.kind: (item.at, item.subject) for item in items[:PER_PAGE]}
         cursors = {kind.value: f"{at}.{subject}"[:LONGEST_NAME] for kind, (at, subject) in reached.items()}
         return {
-            "rows": [_row(tx, item, request.links) for item in items[:PER_PAGE]],
+            "notice": request.done and notices.after_write_switch(stops.switches(tx), stopping=False),
+            "offers": request.offered(resolutions.switch_causes(tx, None), actions.ACCEPT_LEDGER),
+            "rows": [_row(tx, item, request.links, config) for item in items[:PER_PAGE]],
             "ledger_doubt": stops.ledger_doubt(tx),
             "counts": inbox.counts(tx),
             "next": request.links.to(kind=chosen, **cursors) if len(items) > PER_PAGE else None,
@@ -62,7 +70,7 @@ def _parse_cursor(kind: ItemKind, cursor: str) -> Cursor:
     return int(found[1]), found[2]
 
 
-def _row(tx: Transaction, item: Item, links: Links) -> _Row:
+def _row(tx: Transaction, item: Item, links: Links, config: Config) -> _Row:
     if item.kind is ItemKind.STOPPED and "/" in item.subject:
         return _wider_stop(tx, item, links)
     if item.kind in (ItemKind.STOPPED, ItemKind.EXHAUSTED):
@@ -70,8 +78,12 @@ def _row(tx: Transaction, item: Item, links: Links) -> _Row:
         stopper = next((stop.actor for stop in runs.stops_of(tx, run)), None)
         said = f"Stopped by {stopper}{f': {item.detail}' if item.detail else ''}"
         detail = said if item.kind is ItemKind.STOPPED else f"It reached the limit {item.detail}"
+        if item.kind is ItemKind.EXHAUSTED:
+            detail = next(iter(status.limits_in_the_way(tx, run, config)), f"{detail}, which no longer holds it up")
         return _Row(item, links.run(run.name, run.principal), run.name, detail, run, _owner(tx, item, run) or stopper)
-    return _about_operation(tx, item, links)
+    operation = operations.require(tx, item.subject)
+    summary = explanations.arguments_in_brief(tx, operation, config)
+    return replace(_about_operation(tx, item, operation, links), summary=summary)
 
 
 def _wider_stop(tx: Transaction, item: Item, links: Links) -> _Row:
@@ -82,8 +94,7 @@ def _wider_stop(tx: Transaction, item: Item, links: Links) -> _Row:
     return _Row(item, links.to("tools"), f"All writes to {name}" if name else "All writes", item.detail, owner=owner)
 
 
-def _about_operation(tx: Transaction, item: Item, links: Links) -> _Row:
-    operation = operations.require(tx, item.subject)
+def _about_operation(tx: Transaction, item: Item, operation: Operation, links: Links) -> _Row:
     run, detail = runs.get(tx, operation.run), item.detail
     owner = _owner(tx, item, run, operation.owners_by_role)
     if item.kind is ItemKind.APPROVAL and (approval := approval_store.latest(tx, operation)):
@@ -99,10 +110,11 @@ def _about_operation(tx: Transaction, item: Item, links: Links) -> _Row:
             approval.expires_at,
         )
     if item.kind is ItemKind.CONTRADICTED:
-        detail = timelines.contradiction_of(tx, operation.id)
-    elif item.kind is ItemKind.OVERDUE and not detail and (order := undo_store.get(tx, operation.id)):
-        waits = order.status is undo_store.UndoStatus.TO_ACCEPT
-        detail = "its compensation is waiting for a person" if waits else "its compensation has not been sent"
+        detail = explanations.contradiction(tx, operation)
+    elif item.kind in (ItemKind.STUCK, ItemKind.OVERDUE) and (order := undo_store.get(tx, operation.id)):
+        action = undo_store.stored_action(tx, operation)
+        detail = explanations.undo_progress(order.status, order.kind, order.detail, action.task if action else None)
+        item = replace(item, at=order.ordered_at) if item.kind is ItemKind.STUCK else item
     return _Row(item, links.operation(operation.id), operation.tool, detail, run, owner, operation.upstream)
 
 
@@ -111,4 +123,16 @@ def _owner(tx: Transaction, item: Item, run: Run, of_rule: dict[str, str] | None
     return owners.get(_ROLES.get(item.kind, "system")) or owners.get("system") or next(iter(owners.values()), None)
 
 
-PAGES = [ConsolePage("", show), ConsolePage("/", show)]
+async def accept_ledger(request: PageRequest) -> Redirect:
+    causes = await request.gateway.ledger.read(lambda tx: resolutions.switch_causes(tx, None))
+    request.require_meant(actions.ACCEPT_LEDGER, causes)
+    await request.take(actions.ACCEPT_LEDGER, request.note_body)
+    return Redirect()
+
+
+PAGES = [
+    refusing_stale_forms(
+        ConsolePage(path, show, {"accept": accept_ledger}), lambda tx, _: stops.ledger_doubt(tx), "accept"
+    )
+    for path in ("", "/")
+]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gateway.background import hourly_stats
 from gateway.db.sql import Transaction
 from gateway.db.tables.hourly_stats import FIGURES
+from gateway.features.costs import span_store
 from gateway.ledger import queries
 from gateway.ledger.runs import Run
 from gateway.operator.console.page import ConsolePage, PageRequest, Render
@@ -75,7 +76,8 @@ async def show(request: PageRequest) -> Render:
             for name, count in counts.items():
                 totals[name][min((hour - first) // step, bars - 1)] += count
         starts = range(first, first + bars * step, step)
-        return {"plots": {name: plot(starts, totals[name]) for name in FIGURES}, "behind": behind}
+        unpriced = [total.model or span_store.NOT_NAMED for total in span_store.totals_by_model(tx) if total.unpriced]
+        return {"plots": {name: plot(starts, totals[name]) for name in FIGURES}, "behind": behind, "unpriced": unpriced}
 
     await request.gateway.call_recorder.flush()
     facts = {"period": period, "periods": list(_PERIODS), "sizes": _RUNS, "millionths": hourly_stats.MILLIONTHS}

@@ -1,28 +1,39 @@
 """A run's page."""
 
-import hashlib
+import heapq
 from dataclasses import dataclass
 
 from starlette.responses import RedirectResponse, Response
 
+from gateway.core.operation import Operation
 from gateway.db.sql import Transaction
 from gateway.features.budgets import store as budget_store
 from gateway.features.costs import store as cost_store
-from gateway.ledger import call_log, queries
+from gateway.features.loops.rules import CallSummary
+from gateway.ledger import call_log, operations, queries
 from gateway.ledger import runs as ledger_runs
-from gateway.ledger.runs import CallRecord, Run
+from gateway.ledger.runs import CallRecord, Run, Stop
 from gateway.operator import actions, resolutions
 from gateway.operator.api import runs, views
 from gateway.operator.api.routing import require_name
+from gateway.operator.console import explanations, notices
 from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, download, refusing_stale_forms
-from gateway.protocol import jsonvalue
+from gateway.operator.console.pages import compensation
 from gateway.protocol.jsonvalue import JsonObject
+from gateway.runs import status
 
 CALLS_PER_PAGE = 100
 MOST_EVENTS = 30
-MOST_PREVIEWED = 200
 
-_CONTROLS = (actions.RESUME_RUN, actions.STOP_RUN, actions.COMPENSATE, actions.SETTLE_RUN, actions.CERTIFY)
+_NEVER = 2**62
+_CONTROLS = (
+    actions.RESUME_RUN,
+    actions.SET_LIMITS,
+    actions.STOP_RUN,
+    actions.COMPENSATE,
+    actions.SETTLE_RUN,
+    actions.CERTIFY,
+)
 _LIMITS = ("turns", "calls", "writes", "tokens", "cost", "duration")
 
 
@@ -58,58 +69,95 @@ async def show(request: PageRequest) -> Render | Response:
         if len(namesakes) > 1:
             return RedirectResponse(request.links.to("runs", run=names["run"]), 303)
 
+    if "preview" in request.query:
+        return await compensation.preview(request, names)
+
     def query(tx: Transaction, run: Run) -> dict[str, object]:
         found = call_log.latest(tx, run, before, CALLS_PER_PAGE + 1)
         calls = [_TimelineCall(*numbered) for numbered in reversed(found[:CALLS_PER_PAGE])]
+        earlier = calls[0].number if len(found) > CALLS_PER_PAGE else None
+        later = call_log.entries(tx, run, before - 1, 1) if before else []
+        since, until = calls[0].entry.seen.at if earlier else 0, later[0][1].seen.at if later else _NEVER
+        view, is_long = (
+            views.run_in_full(tx, run, config, request.principal, MOST_EVENTS),
+            queries.has_long_history(tx, run),
+        )
+        writes = [] if is_long else [write for write, _ in operations.of_run(tx, run.id)]
         return {
-            "view": views.run_in_full(tx, run, config, request.principal, MOST_EVENTS),
+            "notice": _notice(tx, run, request, view),
+            "view": view,
+            "obstacles": [(it, _contradicted(tx, it.stop)) for it in status.obstacles(tx, run, config)],
             "gauges": budget_store.gauges(tx, run, config.allowance_of(run.principal)),
             "models": cost_store.of_run(tx, run.id),
-            "calls": calls,
-            "earlier": calls[0].number if len(found) > CALLS_PER_PAGE else None,
+            "calls": _with_undos(tx, run, calls, since, until),
+            "earlier": earlier,
+            "summaries": {write.id: explanations.arguments_in_brief(tx, write, config) for write in writes},
             "offers": request.offered(resolutions.facts_of_run(tx, run), *_CONTROLS),
-            "long": queries.has_long_history(tx, run),
+            "long": is_long,
         }
 
     facts = await runs.read_run(request.for_api(**names), query)
     sheet = None if facts["long"] else await runs.show_settlement(request.for_api(**names))
+    if request.done == actions.SETTLE_RUN.name:
+        facts["notice"] = notices.after_settling(sheet)
     return Render("run", facts | {"sheet": sheet, "limits": _LIMITS})
+
+
+def _notice(tx: Transaction, run: Run, request: PageRequest, view: JsonObject) -> notices.Notice | None:
+    if request.done == actions.STOP_RUN.name:
+        return notices.after_stop(resolutions.facts_of_run(tx, run))
+    if request.done in (actions.RESUME_RUN.name, actions.SET_LIMITS.name):
+        obstacles = status.obstacles(tx, run, request.gateway.config)
+        return notices.after_resume(view, obstacles, with_limits=request.done == actions.SET_LIMITS.name)
+    return notices.after_compensation(tx, run) if request.done == actions.COMPENSATE.name else None
+
+
+def _with_undos(tx: Transaction, run: Run, calls: list[_TimelineCall], since: int, until: int) -> list[_TimelineCall]:
+    """No client calls an undo, so the log of calls has none."""
+    undos = [
+        CallRecord(
+            CallSummary(undo.created_at, undo.upstream, undo.tool, b"", None, None),
+            "undo",
+            undo.state,
+            operation=undo.id,
+        )
+        for undo in reversed(queries.undos_in(tx, run))
+        if since <= undo.created_at < until
+    ]
+    rows = [_TimelineCall(0, undo) for undo in undos[-CALLS_PER_PAGE:]]
+    return list(heapq.merge(calls, rows, key=lambda call: call.entry.seen.at))
+
+
+def _contradicted(tx: Transaction, stop: Stop | None) -> tuple[Operation, str] | None:
+    """The write that a stop is for, with its latest finding. The stop's own note has the first."""
+    if stop is None or not stop.cause.startswith(ledger_runs.CONTRADICTION):
+        return None
+    operation = operations.require(tx, stop.cause.removeprefix(ledger_runs.CONTRADICTION))
+    return operation, explanations.contradiction(tx, operation)
 
 
 async def stop(request: PageRequest) -> Redirect:
     await request.take(actions.STOP_RUN, request.note_body, **_run_names(request))
-    return Redirect("stopped")
+    return Redirect()
 
 
 async def resume(request: PageRequest) -> Redirect:
-    limits = {name: text for name in _LIMITS if (text := request.form.get(name, "").strip())}
-    await request.take(actions.RESUME_RUN, request.note_body | {"budget": limits or None}, **_run_names(request))
-    return Redirect("resumed")
+    typed = {name: text for name in _LIMITS if (text := request.form.get(name, "").strip())}
+    removed = [name for name, text in typed.items() if text.lower() == "none"]
+    limits = {name: text for name, text in typed.items() if name not in removed}
+    action = actions.SET_LIMITS if request.form["action"] == actions.SET_LIMITS.name else actions.RESUME_RUN
+    body = request.note_body | {"budget": limits or None, "remove_limits": removed}
+    await request.take(action, body, **_run_names(request))
+    return Redirect()
 
 
 async def settle(request: PageRequest) -> Redirect:
     await request.take(actions.SETTLE_RUN, **_run_names(request))
-    return Redirect("settled")
+    return Redirect()
 
 
-async def compensate(request: PageRequest) -> Redirect | Render:
-    """Compensates only if the preview in the form is still true. Otherwise shows a new preview."""
-    form, names = request.form, _run_names(request)
-    scope = {"back_to": form.get("back_to"), "include_shared": "include_shared" in form}
-    preview = await request.take(actions.COMPENSATE, scope | {"dry_run": True}, **names)
-    digest = _digest(preview)
-    if form.get("previewed") == digest:
-        shown = {"only": [item["operation"] for item in preview["items"] if item["undo"]]}
-        report = await request.take(actions.COMPENSATE, scope | shown | request.note_body, **names)
-        return Redirect("compensated" if report["done"] else "compensating")
-    run = await runs.run_in_path(request.for_api(**names))
-    facts = {"run": run, "items": preview["items"], "most": MOST_PREVIEWED, "digest": digest}
-    return Render("compensation", scope | facts | {"changed": "previewed" in form})
-
-
-def _digest(preview: JsonObject) -> str:
-    acts = [(item["operation"], item["undo"]) for item in preview["items"]]
-    return hashlib.sha256(jsonvalue.encode(acts)).hexdigest()
+async def compensate(request: PageRequest) -> Redirect | Render | Response:
+    return await compensation.order(request, _run_names(request))
 
 
 async def certify(request: PageRequest) -> Response:
@@ -132,11 +180,12 @@ def _stops(tx: Transaction, request: PageRequest) -> object:
     )
 
 
-_ACTIONS = {"stop": stop, "resume": resume, "settle": settle, "compensate": compensate}
+_ACTIONS = {"stop": stop, "resume": resume, "limits": resume, "settle": settle, "compensate": compensate}
 PAGES = [
     refusing_stale_forms(
         ConsolePage("/runs/{run:path}", show, {**_ACTIONS, "certify": certify, "sheet": download_sheet}),
         _stops,
         "resume",
+        "limits",
     )
 ]

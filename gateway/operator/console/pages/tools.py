@@ -8,21 +8,26 @@ from dataclasses import dataclass, field
 
 from gateway.catalog.listing import rule_for_listed
 from gateway.config import pins, tool_patterns, yaml_text
-from gateway.config.config import Config, UpstreamConfig
+from gateway.config.config import ANONYMOUS, Config, HttpServer, UpstreamConfig
 from gateway.config.rules import Effect, Rule
 from gateway.db.sql import Transaction
+from gateway.features.probes import observation_store
 from gateway.ledger import stops
 from gateway.operator import actions, resolutions
 from gateway.operator.api import switches
+from gateway.operator.console import notices
 from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, refusing_stale_forms
+from gateway.pipeline.gateway import Gateway
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.tools.authoring import pinning
+from gateway.tools.authoring.learning.judging import describe
 from gateway.tools.authoring.policy_check import named_rules
 from gateway.tools.authoring.suggestions import drafts_for, is_unclassified, rule_lines
 from gateway.tools.authoring.tool_listing import Tools
 from gateway.tools.input_files import BadInput
 from gateway.upstreams import survey
-from gateway.upstreams.transport import UpstreamFailure
+from gateway.upstreams.oauth.store import has_any_sign_in, has_own_token
+from gateway.upstreams.transport import SIGN_IN_NEEDED, UpstreamFailure
 from gateway.upstreams.upstream import Upstream
 
 PER_PAGE = 200
@@ -81,13 +86,45 @@ async def show(request: PageRequest) -> Render:
             for name in (None, *surveys, *stopped)
         }
 
+    def learned(tx: Transaction) -> dict[tuple[str, str], list[str]]:
+        return {
+            (section["upstream"].name, tool.name): [
+                f"`{summary.probe.tool}`: {describe(summary)}"
+                for summary in observation_store.summaries(tx, config, section["upstream"].name, tool.name)
+            ]
+            for section in sections
+            for tool in section["tools"]
+            if tool.rule.learn and not tool.rule.verify
+        }
+
+    switched = await request.gateway.ledger.read(stops.switches)
     facts = {
+        "notice": request.done and notices.after_write_switch(switched, stopping=request.done == "stop"),
+        "learned": await request.gateway.ledger.read(learned),
+        "sign_ins": {name: await _sign_ins(request.gateway, name) for name in listed},
         "sections": sorted(sections, key=lambda section: not section["flagged"]),
         "upstreams": list(surveys),
         "stops": stopped,
         "offers": await request.gateway.ledger.read(offers),
     }
     return Render("tools", facts)
+
+
+async def _sign_ins(gateway: Gateway, name: str) -> dict[str, bool]:
+    """For each configured caller that has signed in to the upstream or been asked to, whether it has a token."""
+    config, store = gateway.config, gateway.sign_ins
+    server = config.upstreams[name].server
+    if store is None or not isinstance(server, HttpServer) or has_own_token(server):
+        return {}
+    if not await gateway.ledger.read(has_any_sign_in):
+        return {}
+    from gateway.upstreams.oauth.sign_in import SignIn
+
+    sign_in, found = SignIn(name, server, store), {}
+    for caller in (ANONYMOUS, *(principal.name for principal in config.principals)):
+        if (has_token := await sign_in.has_token_since(caller, 0)) or await sign_in.last_challenge(caller):
+            found[caller] = has_token
+    return found
 
 
 def _tool_listings(request: PageRequest) -> dict[str, _ToolListing]:
@@ -139,6 +176,7 @@ def _section(config: Config, upstream: UpstreamConfig, found: Tools | str | None
     return {
         "upstream": upstream,
         "pending": found is None,
+        "wants_sign_in": found == SIGN_IN_NEEDED,
         "failure": found if isinstance(found, str) else None,
         "total": len(tools),
         "flagged": sum(tool.flag is not None for tool in tools),
@@ -173,7 +211,7 @@ def _denial(tool: str) -> str:
 async def switch(request: PageRequest) -> Redirect:
     stop, body = request.form["action"] == "stop", request.note_body | {"upstream": request.form.get("upstream")}
     await request.take(actions.STOP_WRITES if stop else actions.RESUME_WRITES, body)
-    return Redirect("stopped" if stop else "resumed")
+    return Redirect()
 
 
 PAGES = [

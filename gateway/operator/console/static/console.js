@@ -1,7 +1,8 @@
-// Every page works without this. It keeps the inbox fresh, and adds buttons that copy.
+// Every page works without this. It keeps the inbox fresh, adds buttons that copy, and catches slips of the hand.
 "use strict";
 
 const PAUSE_MS = 4000;
+let working = true;
 
 async function refresh() {
   const response = await fetch(location.href, { signal: AbortSignal.timeout(15000) });
@@ -16,16 +17,39 @@ async function refresh() {
   [...shown.querySelectorAll("a")].find((link) => link.getAttribute("href") === focused)?.focus({ preventScroll: true });
 }
 
-async function keepFresh() {
+function showStatus() {
   const status = document.querySelector("[data-status]");
-  const working = await refresh().then(() => true, () => false);
-  const text = working ? "Updates by itself" : "The gateway is not answering, so this may be out of date";
+  const paused = !getSelection().isCollapsed;
+  const usual = paused ? "Paused while text is selected" : "Updates by itself";
+  const text = working ? usual : "The gateway is not answering, so this may be out of date";
   if (status.textContent !== text) status.textContent = text;
   status.classList.toggle("stale", !working);
+  status.classList.toggle("paused", paused);
+}
+
+async function keepFresh() {
+  working = await refresh().then(() => true, () => false);
+  showStatus();
   setTimeout(keepFresh, PAUSE_MS);
 }
 
-if (document.querySelector("[data-live]")) setTimeout(keepFresh, PAUSE_MS);
+if (document.querySelector("[data-live]")) {
+  showStatus();
+  document.addEventListener("selectionchange", showStatus);
+  setTimeout(keepFresh, PAUSE_MS);
+}
+
+// The second half of a double click may land on the next page, and on another button.
+document.addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.matches("button[name=action]")) event.preventDefault();
+});
+
+// Signing out, or sending another form of the page, would lose a typed note.
+document.addEventListener("submit", (event) => {
+  const notes = [...document.querySelectorAll("textarea")].filter((note) => note.value !== note.defaultValue);
+  const losesOne = notes.some((note) => note.form !== event.target && note.value.trim());
+  if (losesOne && !confirm("The note that you have typed will not be saved. Go on?")) event.preventDefault();
+});
 
 if (navigator.clipboard) document.documentElement.classList.add("can-copy");
 
