@@ -62,6 +62,11 @@ _AFTER_AN_EFFECT = _any_of(
     # Pydantic and Zod word a bad answer as they do a bad request. Only Pydantic names what it was reading.
     r"validation errors? for (?!call\[|.*(arguments|args|params|input|request)\b)\w+|code\W+invalid (type|union)",
 )
+_NOT_YET = _any_of(
+    _status("409"),
+    "in progress|in flight|in use|(still|being|currently) (process(ing|ed)|running)|concurrent(ly)?|conflict|locked",
+    "idempoten(t|cy)|duplicate|already|busy|overloaded|temporar(y|ily)|unavailable|try again|retry",
+)
 _URL = re.compile(r"https?://[^\s\"']*[^\s\"':]")
 # These are names, whatever they sound like. `"created_at": "…"` is not left out, since it shows a record.
 _NAME = re.compile(r"(?:(?<=table)|(?<=relation)|(?<=column))\W{1,3}[\w.]+_\w+|\b[a-z]+_(?:at|by|on)\b(?![\"']?:)")
@@ -71,6 +76,11 @@ def _words(text: str) -> str:
     prose = _NAME.sub(" ", _URL.sub("http", text[:LONGEST]))
     # Error codes are written as RateLimitExceeded, or not_found.
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[_-]", " ", prose).lower()
+
+
+def puts_off(text: str) -> bool:
+    """Whether the error of a second send leaves the first one's outcome open, as "this key is in use" does."""
+    return _NOT_YET.search(_words(text)) is not None
 
 
 def kind_of(text: str, arguments: Iterable[object] = ()) -> ErrorKind:

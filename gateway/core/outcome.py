@@ -300,7 +300,11 @@ def with_no_effect(intent: Intent, rule: Rule, operation: Operation, outcome: Ou
         detail = "its error matched the policy's no_effect"
         return replace(outcome, ending=Ending.NO_EFFECT, detail=detail, error=ErrorKind.TURNED_AWAY)
     given = () if jsonvalue.is_wide(intent.arguments) else intent.arguments.values()
-    kind = errors.kind_of(text or messages.quote(response, errors.LONGEST), given)
+    text = text or messages.quote(response, errors.LONGEST)
+    kind = errors.kind_of(text, given)
+    was_in_doubt = operation.fallback is State.UNKNOWN or operation.error is ErrorKind.IN_DOUBT
+    if was_in_doubt and operation.forwarded and errors.puts_off(text):
+        kind = ErrorKind.IN_DOUBT
     return replace(outcome, ending=Ending.ERRORED, error=_with_earlier_attempts(kind, rule, operation, whole=whole))
 
 
