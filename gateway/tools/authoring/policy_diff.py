@@ -23,10 +23,10 @@ PLAIN_SETTINGS = ("allow_anonymous", "run_per_session", "elicit", "loops", "limi
 OTHER_FIELDS = (
     # Compared, each in its own way.
     *("upstreams", "principals", "allowance", "allowances", "jwt", "sensitive", "retention"),
-    *("allowed_origins", "allowed_hosts"),
+    *("allowed_origins", "allowed_hosts", "sso", "slack"),
     # They say where the gateway runs and whom it tells, and not what it does with a call.
     *("folder", "listen", "ledger", "ledger_is_default", "source", "token_file", "ledger_keys", "webhooks"),
-    *("stop_grace", "tls", "public_url", "pins_file", "files", "former_names", "slack", "sso"),
+    *("stop_grace", "tls", "public_url", "pins_file", "files", "former_names"),
 )
 
 OTHER_TOOLS = "(any other tool)"
@@ -96,6 +96,8 @@ def _settings(config: Config) -> JsonObject:
         "budgets": _budgets(config.allowance),
         "prices": {model: section_as_json(price) for model, price in config.allowance.prices.configured.items()},
         "jwt": jwt and _fields_of(jwt, but=("ca", "jwks_url", "grant")) | section_as_json(jwt.grant),
+        "sso": config.sso and _fields_of(config.sso, but=("ca",)),
+        "slack": config.slack and {"channel": config.slack.app.channel, "people": dict(config.slack.people)},
         "principals": {
             principal.name: _principal(principal, config)
             for principal in config.principals
