@@ -8,16 +8,19 @@ from enum import StrEnum
 
 from gateway.config.fields import ArgumentPath
 from gateway.core.identity import Intent
+from gateway.features.probes import hiding_rules
 from gateway.features.probes.rival_rules import Overlap
 from gateway.features.probes.rules import Baseline, ProbeAnswer, ProbeResult
-from gateway.features.probes.settings import Comparison
+from gateway.features.probes.settings import Comparison, Verify
 from gateway.features.probes.state_rules import (
     ANY_ID,
+    STATUS_FIELD,
     Change,
     Mentions,
     as_fields,
     changes_between,
     is_ignored,
+    is_name,
     leaves,
     texts_in,
 )
@@ -26,6 +29,8 @@ from gateway.protocol.jsonvalue import Json, JsonObject
 
 _WORD = re.compile(r"[A-Za-z_ -]{1,30}")
 _GAINED, _LOST = ["a list", "gained"], ["a list", "lost"]
+_NEW_RECORD = "(new)"
+_FAILURE = re.compile(r"(?<![a-z])(declined|failed|failure|rejected|denied|error(?:ed)?|bounced|aborted)(?![a-z])")
 _MOST_FIELDS = 200
 _MOST_ITEMS = 1000
 
@@ -59,6 +64,14 @@ class ObservedChange:
     hidden_for: int | None = None
     """How long after the answer a read still showed nothing. None if the first read showed it."""
     within: int | None = None
+    left: dict[str, str] = field(default_factory=dict)
+    """For a field that was set, and not added to, a digest of its new value."""
+    lengths: dict[str, int] = field(default_factory=dict)
+    """How long each list was before it gained items."""
+    failures: list[str] = field(default_factory=list)
+    """The words for a failure, such as `declined`, that were among what was new."""
+    skips: bool = False
+    """Some items of a batch were there already, and did not come again."""
 
     @property
     def gained(self) -> list[str]:
@@ -76,6 +89,9 @@ class Difference:
     def __init__(self, probe: Comparison, write: Intent, baseline: Baseline, after: Json) -> None:
         self.arguments = arguments = write.arguments
         self.before, self.after, self._nouns = baseline.state, after, _singular_words(write.tool)
+        self._state = as_fields(baseline.state, probe.ignore)
+        # A rule with `absent` says for itself when a page is full.
+        self._guesses_at_pages = not (isinstance(probe, Verify) and probe.absent)
         unstable = {name for name in baseline.unstable if not is_ignored(name.split("."), probe.ignore)}
         self.all = changes_between(baseline.state, after, probe.ignore)
         self.changes = [it for it in self.all if it.field(arguments) not in unstable and not it.is_only_time(arguments)]
@@ -89,15 +105,59 @@ class Difference:
     def observed(self) -> ObservedChange:
         given, essential = set(texts_in(self.arguments)), self.essential(self.fields)
         named = [(it.field(self.arguments), it) for it in self.changes[:_MOST_FIELDS]]
+        moves = {name: move for name, it in named if (move := _move(it))}
+        moves |= {f"{name}.{inner}": move for name, it in named for inner, move in _first_statuses(it)}
         return ObservedChange(
             Sign.CHANGED if self.changes else Sign.PENDING,
             self.fields,
-            {name: move for name, it in named if (move := _move(it)) and move[1].casefold() not in given},
+            {name: move for name, move in moves.items() if move[1].casefold() not in given},
             {name: growth for name, it in named if name in essential and (growth := it.growth)},
             self._echoed(),
             [len(batch) for batch in _batches(self.arguments) if not self.items_seen(batch)],
             self.unstable + self.clocks,
+            left={name: left for name, it in named if (left := hiding_rules.value_left(it, self.arguments))},
+            lengths={name: max(map(len, self._lists_at(name)), default=0) for name in moves if moves[name] == _GAINED},
+            failures=self._failures(),
+            skips=any(self.skipped_the_rest(batch) for batch in _batches(self.arguments)),
         )
+
+    def _failures(self) -> list[str]:
+        def words(value: Json) -> Counter[str]:
+            return Counter(_FAILURE.findall("\n".join(texts_in(value))))
+
+        new = words([it.after for it in self.changes]) - words([it.before for it in self.changes])
+        # `reject_order` is meant to leave `rejected`.
+        meant = {word[:3] for word in (*self._nouns, *words(self.arguments))}
+        return sorted(word for word in new if word[:3] not in meant)
+
+    def _values_at(self, name: str) -> list[Json]:
+        return list(hiding_rules.values_at(self._state, name.split("."), self.arguments))
+
+    def _lists_at(self, name: str) -> list[list[Json]]:
+        return [it for it in self._values_at(name) if isinstance(it, list)]
+
+    def why_it_could_hide(self, successes: Sequence[ObservedChange]) -> str | None:
+        """Why the write, had it been made, might have left the state as it was."""
+
+        def is_full(rows: list[Json]) -> bool:
+            return self._guesses_at_pages and hiding_rules.may_be_full(rows, self._state)
+
+        if not successes:
+            return _FULL_PAGE if any(is_full(rows) for _, rows in hiding_rules.lists_in(self._state)) else None
+        full, hiding = set[int](), set[str]()
+        for name in {name for it in successes for name in it.lengths}:
+            room = max(it.lengths.get(name, 0) for it in successes)
+            if lengths := {len(rows) for rows in self._lists_at(name) if len(rows) > room and is_full(rows)}:
+                full, hiding = full | lengths, hiding | {name}
+        for name in {name for it in successes for name in it.fields} - hiding:
+            left, *others = {it.left.get(name) for it in successes if name in it.fields}
+            for value in self._values_at(name):
+                counts_the_page = type(value) is int and value in full
+                if counts_the_page or (left and not others and hiding_rules.holds(value, left, self.arguments)):
+                    hiding.add(name)
+        if any(hiding.issuperset(it.fields) for it in successes):
+            return _FULL_PAGE if full else "the state was already as a success leaves it, so this one would not show"
+        return None
 
     def essential(self, fields: Sequence[str]) -> list[str]:
         """Those that the tool is named for, if any is: `book_reservation` only sometimes changes a balance."""
@@ -150,17 +210,25 @@ class Difference:
 
     def items_seen(self, batch: list[Json]) -> int:
         """How many items of a list in the arguments show in what changed."""
-        if any(jsonvalue.same(batch, it) for it in _batches(self.after)) and self.changes:
-            return len(batch)
-        changed = Mentions([(it.path, it.before, it.after, it.record) for it in self.changes])
-        marks = _marks(batch)
-        seen = [texts for texts in marks if any(text in changed for text in texts)]
-        before = Mentions(self.before) if 0 < len(seen) < len(batch) else None
-        if before and not any(all(text in before for text in texts) for texts in seen):
-            # The write adds items, so one that was there already had no need to come.
-            after = Mentions(self.after)
-            return sum(bool(texts) and all(text in after for text in texts) for texts in marks)
-        return len(seen)
+        seen = len(self._marks_seen(batch))
+        had, has = (
+            any(jsonvalue.same(batch, rows) for _, rows in hiding_rules.lists_in(it))
+            for it in (self.before, self.after)
+        )
+        # A list that was there before, such as an order's items, says nothing of how many were shipped.
+        return len(batch) if self.changes and has and not (had and seen) else seen
+
+    def _marks_seen(self, batch: list[Json]) -> list[set[str]]:
+        changed = Mentions([(it.path, it.before, it.after, [*_outside_lists(it.record)]) for it in self.changes])
+        return [texts for texts in _marks(batch) if any(text in changed for text in texts)]
+
+    def skipped_the_rest(self, batch: list[Json]) -> bool:
+        """Whether some items are new, and all the others were there already."""
+        if not 0 < len(seen := self._marks_seen(batch)) < len(batch):
+            return False
+        before, after = Mentions(self.before), Mentions(self.after)
+        are_new = not any(all(text in before for text in texts) for texts in seen)
+        return are_new and all(texts and all(text in after for text in texts) for texts in _marks(batch))
 
 
 def _values_from(given: Sequence[tuple[str, str]], row: Json) -> list[str]:
@@ -185,9 +253,20 @@ def _move(change: Change) -> list[str] | None:
     return words if len(words) == 2 and all(map(_WORD.fullmatch, words)) else None
 
 
+def _first_statuses(change: Change) -> Iterator[tuple[str, list[str]]]:
+    """The statuses that new records have. A server may keep a record of a charge that failed."""
+    if not isinstance(change.after, list | dict):
+        return
+    had = Counter((name, str(value)) for name, value in leaves(change.before))
+    has = Counter((name, str(value)) for name, value in leaves(change.after) if STATUS_FIELD.fullmatch(name))
+    yield from ((name, [_NEW_RECORD, word]) for name, word in sorted(has - had)[:_MOST_FIELDS] if _WORD.fullmatch(word))
+
+
 def _batches(value: Json) -> Iterator[list[Json]]:
     if isinstance(value, list) and len(value) > 1:
         yield value
+    elif isinstance(value, dict) and len(value) > 1 and not any(map(is_name, value)):
+        yield list(value)
     for item in value.values() if isinstance(value, dict) else ():
         yield from _batches(item)
 
@@ -244,10 +323,13 @@ def judge_doubt(
         return cannot_tell(_SHOWED_NOTHING, final=ripe)
     if ripe and not changed and any(it.status == Sign.PENDING and not it.crowded for it in earlier):
         return cannot_tell("an earlier success has not shown in this read yet", final=False)
+    if why := difference.why_it_could_hide(changed):
+        return cannot_tell(why, final=ripe)
     return ProbeResult(ProbeAnswer.ABSENT)
 
 
 _NAME_IT = "list such fields under the probe's ignore"
+_FULL_PAGE = "the read may be a full page, which would not show a new record (say when it is not, under `absent`)"
 _SHOWED_NOTHING = "an earlier success changed nothing in this read"
 UNSTABLE = f"the read's answer changes by itself ({_NAME_IT})"
 
@@ -263,7 +345,12 @@ def _judge_change(
         return cannot_tell("earlier successes changed other fields", final=ripe)
     if _moved_otherwise(now, alike) or _lacks_an_echo(difference, now, alike):
         return cannot_tell("earlier successes changed these fields in another way", final=ripe)
+    if failures := sorted(set(now.failures).difference(*(it.failures for it in changed))):
+        return cannot_tell(f"what has changed says `{failures[0]}`", final=ripe)
     for batch in _batches(difference.arguments):
+        # A set of labels takes no item twice. An outbox does, so there an old item is no sign of this write.
+        if any(it.skips for it in alike) and difference.skipped_the_rest(batch):
+            continue
         seen = difference.items_seen(batch)
         if 0 < seen < len(batch):
             return ProbeResult(ProbeAnswer.PARTLY, f"only {seen} of its {len(batch)} items show", ripe)

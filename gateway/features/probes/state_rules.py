@@ -31,9 +31,16 @@ _TROUBLE = re.compile(
     re.I,
 )
 _STARTS_AS_ERROR = re.compile(r"\s*(error|failed|failure|exception)\b", re.I)
-_TIME = re.compile(
+_ABOUT_A_REQUEST = re.compile(
+    r"status|(status|error|http)?_?(code|type|message)|msg|details?|errors?|reason|title|request_?id|retry_?after"
+    r"|timestamp|path",
+    re.I,
+)
+_FAILED_STATUS = re.compile(r"error|fail(ed|ure)?|[45]\d\d", re.I)
+TIME = re.compile(
     r"(\d{4}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:?\d\d)?|\b1[5-9]\d{8}(\d{3}){0,3}(\.\d+)?\b"
 )
+STATUS_FIELD = re.compile(r".*(status|state|stage|phase)", re.I)
 _ID_KEY = re.compile(r"(.*[_-])?(id|uuid|sku)|.*[a-z]I[Dd]")
 _PLAIN_KEY = re.compile(rf"[A-Za-z_][A-Za-z_ -]{{0,60}}|[A-Za-z_]{{3,60}}[A-Za-z]\d|{re.escape(EXISTS)}")
 
@@ -48,11 +55,21 @@ def error_in(state: Json) -> str | None:
     state = unwrapped(state)
     if isinstance(state, str):
         is_short = len(state) <= _LONGEST_ERROR and "\n" not in state.strip()
-        worded = is_short and (_NOT_FOUND.search(state) or _TROUBLE.search(state))
-        return state if worded or _STARTS_AS_ERROR.match(state) else None
+        # A bare "not found" stays a state like any other text, since it may be a record's title.
+        return state if (is_short and _TROUBLE.search(state)) or _STARTS_AS_ERROR.match(state) else None
     fields = as_object(state)
     failed = fields.get("ok") is False or fields.get("success") is False or (fields.get("error") and len(fields) <= 3)
-    return jsonvalue.encode(fields).decode() if failed else None
+    return jsonvalue.encode(fields).decode() if failed or _reports_failure(fields) else None
+
+
+def _reports_failure(fields: JsonObject) -> bool:
+    """For an answer with no data in it, such as `{"status": "error", "message": "..."}`."""
+    given = {name.casefold(): value for name, value in fields.items() if value}
+    if not all(map(_ABOUT_A_REQUEST.fullmatch, given)):
+        return False
+    statuses = (str(value) for name, value in given.items() if name.endswith(("status", "code")))
+    worded = any(_TROUBLE.search(text[:_LONGEST_ERROR]) for text in texts_in(given))
+    return worded or not given.keys().isdisjoint(("error", "errors")) or any(map(_FAILED_STATUS.fullmatch, statuses))
 
 
 def is_comparable(state: Json) -> bool:
@@ -115,7 +132,7 @@ class Change:
     def field(self, arguments: JsonObject) -> str:
         """The path, without the ids that differ from one write to the next."""
         given = set(texts_in(arguments))
-        return ".".join(it if _PLAIN_KEY.fullmatch(it) and it.casefold() not in given else ANY_ID for it in self.path)
+        return ".".join(it if is_name(it) and it.casefold() not in given else ANY_ID for it in self.path)
 
     @property
     def growth(self) -> str | None:
@@ -130,9 +147,14 @@ class Change:
     def is_only_time(self, arguments: JsonObject) -> bool:
         """Whether nothing moved but a clock. A time that the write itself gave is no clock."""
         before, after = (jsonvalue.encode(value).decode() for value in (self.before, self.after))
-        if _TIME.sub("", before) != _TIME.sub("", after):
+        if TIME.sub("", before) != TIME.sub("", after):
             return False
-        return not any(found[0] in after for found in _TIME.finditer(jsonvalue.encode(arguments).decode()))
+        return not any(found[0] in after for found in TIME.finditer(jsonvalue.encode(arguments).decode()))
+
+
+def is_name(key: str) -> bool:
+    """Whether a key names a field, and is not a record's id."""
+    return _PLAIN_KEY.fullmatch(key) is not None
 
 
 def _is_number(value: Json) -> bool:

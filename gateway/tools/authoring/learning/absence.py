@@ -8,18 +8,17 @@ import re
 from collections.abc import Iterator, Sequence
 
 from gateway.config.fields import ArgumentPath
+from gateway.features.probes.hiding_rules import HAS_MORE, lists_in
 from gateway.features.probes.observation_store import Sample
-from gateway.features.probes.state_rules import Change, changes_between, is_ignored
+from gateway.features.probes.state_rules import STATUS_FIELD, Change, changes_between, is_ignored
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 
 _SMALLEST_USUAL_PAGE = 10
 _PAGE_SIZE = re.compile(r"limit|(per_?page|page_?size|max_?(results|items|count))|first|top|count", re.IGNORECASE)
 _PAGING = re.compile(r"page(_?(number|token))?|offset|skip|cursor|starting_?after|next_?\w*", re.IGNORECASE)
-_HAS_MORE = re.compile(r"has_?(more|next(_?page)?)|(is_?)?truncated|next(_?page)?(_?(cursor|token))?", re.IGNORECASE)
 _STATED_LIMIT = re.compile(r"\b(?:up to|at most|first|oldest|top|max(?:imum)?(?: of)?) (\d{1,6})\b", re.IGNORECASE)
 _NEWEST_FIRST = re.compile(r"\b(newest|latest|most recent)\b[^.]{0,30}\bfirst\b|\bmost recent\b", re.IGNORECASE)
-_STATUS_FIELD = re.compile(r".*(status|state|stage|phase)", re.IGNORECASE)
 _STATUS = re.compile(r"[A-Za-z_() -]{1,40}")
 PLAIN_FIELD = re.compile(r"(?!(in|true|false|null)\Z)[A-Za-z_]+[0-9]?")
 _MOST_TESTS = 12
@@ -42,8 +41,10 @@ def _page_has_room(samples: Sequence[Sample], read: JsonObject) -> Iterator[str]
     path = max(lists, key=lambda path: (_grew(samples[0], path), len(lists[path])))
     shows_newest = _NEWEST_FIRST.search(description) or any(_grew_at_the_front(sample, path) for sample in samples)
     if shows_newest and all(_grew(sample, path) for sample in samples):
+        # With no condition, the probe would distrust a page that looks full.
+        yield "true"
         return
-    if flag := next((name for name in as_object(state) if _HAS_MORE.fullmatch(name)), None):
+    if flag := next((name for name in as_object(state) if HAS_MORE.fullmatch(name)), None):
         yield f"!has(state.{flag}) || state.{flag} in [false, null, '']"
         return
     sizes = [as_object(schema).get("default") for name, schema in arguments.items() if _PAGE_SIZE.fullmatch(name)]
@@ -53,12 +54,8 @@ def _page_has_room(samples: Sequence[Sample], read: JsonObject) -> Iterator[str]
         yield f"size({_spelled('state', path)}) < {min(known, default=max(longest, _SMALLEST_USUAL_PAGE))}"
 
 
-def _lists(value: Json, path: ArgumentPath = ()) -> Iterator[tuple[ArgumentPath, list[Json]]]:
-    if isinstance(value, list):
-        yield path, value
-    for name, item in as_object(value).items():
-        if PLAIN_FIELD.fullmatch(name):
-            yield from _lists(item, (*path, name))
+def _lists(value: Json) -> Iterator[tuple[ArgumentPath, list[Json]]]:
+    return ((path, rows) for path, rows in lists_in(value) if all(map(PLAIN_FIELD.fullmatch, path)))
 
 
 def _both(sample: Sample, path: ArgumentPath) -> tuple[list[Json], list[Json]]:
@@ -126,7 +123,7 @@ def _target(change: Change, given: dict[ArgumentPath, Json]) -> str | None:
         return _spelled("args", min(sources, key=lambda path: path[-1] != change.path[-1]))
     if isinstance(change.after, bool):
         return str(change.after).lower()
-    is_status = _STATUS_FIELD.fullmatch(change.path[-1]) and isinstance(change.after, str)
+    is_status = STATUS_FIELD.fullmatch(change.path[-1]) and isinstance(change.after, str)
     return f"'{change.after}'" if is_status and _STATUS.fullmatch(change.after) else None
 
 
