@@ -13,6 +13,7 @@ from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import LedgerUnavailable
 from gateway.features.probes import learn_actions
 from gateway.features.probes import store as probe_store
+from gateway.features.probes.result_rules import acknowledgement
 from gateway.features.probes.rules import DOUBTS, evaluated
 from gateway.features.probes.settings import WHOLE_RESULT
 from gateway.features.probes.state_rules import WHOLE, added_record
@@ -158,10 +159,11 @@ async def _structure(schema: JsonObject | None, built: JsonObject | None, state:
         return built
     declared, required = as_object(schema.get("properties")), schema.get("required")
     # An order's `id` must not pass for a refund's, so the state serves only where the schema describes all of it.
-    described = state if isinstance(state, dict) and (not declared or state.keys() <= declared.keys()) else None
-    for structure in (built, described, {}, {WHOLE: text} if declared.keys() == {WHOLE} else None):
-        if structure is None or (isinstance(required, list) and any(str(name) not in structure for name in required)):
-            continue
-        if not await rejections.breaks_schema(schema, structure):
+    described = state if isinstance(state, dict) and state.keys() <= declared.keys() else None
+    needed = list(map(str, required)) if isinstance(required, list) else []
+    said = acknowledgement(schema, text)
+    for structure in (built, described, built and said | built, said):
+        is_whole = structure is not None and all(name in structure for name in needed)
+        if is_whole and not await rejections.breaks_schema(schema, structure):
             return structure
     return None

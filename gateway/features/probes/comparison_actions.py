@@ -29,7 +29,7 @@ from gateway.features.probes.settings import Comparison, Verify
 from gateway.features.probes.state_rules import changes_between, error_in, is_comparable, says_not_found, unwrapped
 from gateway.ledger.details import OperationDetails
 from gateway.pipeline.gateway import Gateway
-from gateway.protocol.jsonvalue import JsonObject
+from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.times import SECOND
 from gateway.upstreams.sessions import UpstreamSession
 
@@ -52,6 +52,10 @@ async def read_state(
     reading = await ask(gateway, intent, probe, intent.variables, session)
     if reading.failure:
         return ProbeReading(process=reading.process) if reading.not_found else reading
+    if reading.blocks is not None:
+        # The Python SDK gives a list with no declared type as one text block for each record.
+        rows = [unwrapped(as_object(block).get("text")) for block in reading.blocks]
+        reading = replace(reading, state=rows) if all(isinstance(row, dict) for row in rows) else reading
     if not is_comparable(reading.state):
         return ProbeReading(failure=f"{probe.tool} gave too much to compare")
     if error := error_in(reading.state):

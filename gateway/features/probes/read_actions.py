@@ -17,7 +17,7 @@ from gateway.features.probes.rules import (
 from gateway.features.probes.settings import Probe
 from gateway.features.probes.state_rules import says_not_found
 from gateway.pipeline.gateway import Gateway
-from gateway.protocol import messages
+from gateway.protocol import jsonvalue, messages
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.protocol.messages import TOOLS_CALL
@@ -83,9 +83,10 @@ def _reading(tool: str, response: JsonObject) -> ProbeReading:
     if not answered or messages.asks_for_input(response) or messages.task_in(response):
         return ProbeReading(failure=f"{tool} gave no result")
     state = messages.value_of(response)
-    return (
-        ProbeReading(failure=f"{tool} gave too much ({LIMIT})") if state is messages.TOO_LARGE else ProbeReading(state)
-    )
+    if state is messages.TOO_LARGE:
+        return ProbeReading(failure=f"{tool} gave too much ({LIMIT})")
+    is_plain = result.get("structuredContent") is None and isinstance(state, str) and not jsonvalue.is_heavy(result)
+    return ProbeReading(state, blocks=result["content"] if is_plain else None)
 
 
 async def ask(

@@ -26,6 +26,8 @@ class ProbeReading:
     """The failure is the tool's error that there is no such record."""
     process: str | None = None
     """Names the MCP session of a stdio server, since each has a process, and maybe a state, of its own."""
+    blocks: list[Json] | None = None
+    """The result's content, if it has no structure."""
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ _TROUBLE = re.compile(
     r"|permission|internal (server )?error|bad gateway|try again",
     re.I,
 )
+_SDK_PREFIX = re.compile(r"\AError (executing|calling) tool \S+: ")
 _STARTS_AS_ERROR = re.compile(r"\s*(error|failed|failure|exception)\b", re.I)
 _ABOUT_A_REQUEST = re.compile(
     r"status|(status|error|http)?_?(code|type|message)|msg|details?|errors?|reason|title|request_?id|retry_?after"
@@ -47,6 +48,7 @@ _PLAIN_KEY = re.compile(rf"[A-Za-z_][A-Za-z_ -]{{0,60}}|[A-Za-z_]{{3,60}}[A-Za-z
 
 def says_not_found(text: str) -> bool:
     """Whether an error says that the record is not there, and not that it could not be looked for."""
+    text = _SDK_PREFIX.sub("", text)
     return len(text) <= _LONGEST_ERROR and bool(_NOT_FOUND.search(text)) and not _TROUBLE.search(text)
 
 
@@ -164,6 +166,9 @@ def _is_number(value: Json) -> bool:
 def changes_between(before: Json, after: Json, ignore: Sequence[ArgumentPath] = ()) -> list[Change]:
     if (before is None) != (after is None):
         return [Change((EXISTS,), before, after)]
+    if isinstance(before, list) != isinstance(after, list):
+        # A listing with a text block for each record cannot be told from a lone record while it has just one.
+        before, after = ([it] if isinstance(it, dict) else it for it in (before, after))
     return list(_changes((), as_fields(before, ignore), as_fields(after, ignore), None))
 
 

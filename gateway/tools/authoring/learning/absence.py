@@ -113,7 +113,7 @@ def _adds_up(change: Change, given: dict[ArgumentPath, Json]) -> bool:
         return change.before is None and isinstance(change.after, dict) and not PLAIN_FIELD.fullmatch(change.path[-1])
     if isinstance(change.after, list):
         return not change.before
-    return not change.before or not any(jsonvalue.same(change.after, value) for value in given.values())
+    return jsonvalue.same(change.before, 0) or not any(jsonvalue.same(change.after, value) for value in given.values())
 
 
 def _target(change: Change, given: dict[ArgumentPath, Json]) -> str | None:

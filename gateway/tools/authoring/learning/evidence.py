@@ -13,6 +13,7 @@ from gateway.db.sqlite import Sqlite
 from gateway.features.probes import observation_store
 from gateway.ledger import registration
 from gateway.tools.authoring.learning.judging import Evidence
+from gateway.tools.authoring.learning.results import way_to_build
 
 ToolName = tuple[str, str]
 """An upstream, and one of its tools."""
@@ -36,7 +37,9 @@ def read_evidence(config: Config, tools: Iterable[ToolName]) -> dict[ToolName, l
 
 def _evidence_of(tx: Transaction, config: Config, name: ToolName) -> list[Evidence]:
     upstream, tool = name
-    return [
+    found = [
         Evidence(summary, observation_store.samples(tx, config.upstreams[upstream].id, tool, summary.probe), tx.now)
         for summary in observation_store.summaries(tx, config, upstream, tool)
     ]
+    # A refund shows in its order too, but only the list of refunds has the result that its caller is owed.
+    return sorted(found, key=lambda it: not way_to_build(it.shown, it.summary.probe.ignore, None))

@@ -37,6 +37,10 @@ class Evidence:
     read_at: int = 0
 
     @property
+    def shown(self) -> list[Sample]:
+        return [sample for sample in self.samples if sample.observed.status == Sign.CHANGED]
+
+    @property
     def is_overdue(self) -> bool:
         """Whether a success has gone unseen for longer than the others did. A busy gateway always has a new one."""
         waiting = (sample.observed for sample in self.samples if sample.observed.status == Sign.PENDING)
@@ -57,7 +61,7 @@ def judge(
 ) -> Judgement:
     """`write` and `read` are the two tools as their servers list them."""
     summary, seen = evidence.summary, describe(evidence.summary)
-    samples = [sample for sample in evidence.samples if sample.observed.status == Sign.CHANGED]
+    samples = evidence.shown
     names = _volatile_fields(summary, samples)
     ignore = [tuple(name.split(".")) for name in names]
     if objection := _objection(evidence):
