@@ -163,7 +163,8 @@ async def _structure(schema: JsonObject | None, built: JsonObject | None, state:
     needed = list(map(str, required)) if isinstance(required, list) else []
     said = acknowledgement(schema, text)
     for structure in (built, described, built and said | built, said):
-        is_whole = structure is not None and all(name in structure for name in needed)
-        if is_whole and not await rejections.breaks_schema(schema, structure):
+        if structure is None or any(name not in structure for name in needed):
+            continue
+        if not await rejections.breaks_schema(schema, structure):
             return structure
     return None
