@@ -61,7 +61,7 @@ _UNKNOWN_TRIES = Statement(
 )
 _UNMOVED = Statement(
     select(operations_table.c.revision).where(
-        operations_table.c.id == bindparam("id"), operations_table.c.revision == 0
+        operations_table.c.id == bindparam("id"), operations_table.c.revision == 0, ~operations_table.c.erased
     )
 )
 _FORGET_WAITER = Statement(delete(waiters).where(waiters.c.id == bindparam("id")))
@@ -87,6 +87,9 @@ def finish(
     if current is None:
         # The ledger has been set back since the claim. The sender is still told how the attempt ended.
         return replace(sent, state=outcome.state_of(sent), detail=outcome.detail)
+    if current.erased:
+        # The segments of a large answer are stored ahead, and may have crossed the erasure.
+        operations.drop_payloads(tx, current)
     state = outcome.state_of(current)
     if current.attempt != sent.attempt or current.owner is None:
         return _record_late_answer(tx, current, sent, outcome, key_is_kept=key_is_kept)
@@ -116,7 +119,11 @@ def _record_late_answer(
         operations.add_event(tx, current, "late_answer", note=f"an earlier attempt ended as {outcome.state_of(sent)}")
     if outcome.ending is not Ending.SUCCEEDED:
         return current
-    if current.state is State.SUCCEEDED and outcome.answer and not (current.has_result or current.pruned):
+    if (
+        current.state is State.SUCCEEDED
+        and outcome.answer
+        and not (current.has_result or current.pruned or current.erased)
+    ):
         # The sender is about to be given this result.
         operations.put_payload(tx, current, Payload.RESULT, outcome.answer.raw)
         return operations.amend(tx, current, has_result=True)
@@ -156,11 +163,11 @@ def _record_outcome(tx: Transaction, current: Operation, state: State, outcome: 
         operations.put_payload(tx, current, Payload.HANDLE, outcome.answer.raw)
         changes["task"] = outcome.task
     elif outcome.answer:
-        store = operations.add_payload if current.revision == 0 else operations.put_payload
+        store = operations.add_payload if current.revision == 0 and not current.erased else operations.put_payload
         store(tx, current, Payload.RESULT, outcome.answer.raw)
         # Whoever holds a task's handle can fetch its result unseen, so only `once` treats that as missed.
         heard = current.task is not None and current.heard and current.effect is not Effect.ONCE
-        changes |= {"has_result": True, "expects": outcome.expects, "heard": heard}
+        changes |= {"has_result": not current.erased, "expects": outcome.expects, "heard": heard}
     event = "became_task" if outcome.ending is Ending.BECAME_TASK else state
     return operations.move(tx, current, state, event, actor=None, note=outcome.detail, **changes)
 

@@ -15,6 +15,7 @@ from gateway.core.operation import Operation, State
 from gateway.core.outcome import Ending
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import LedgerUnavailable
+from gateway.features.erasure.rules import TAGS, with_tags
 from gateway.features.loops.rules import Loop, LoopWatch, loop_refusal, repeats_refusal
 from gateway.features.modes import rules as mode_rules
 from gateway.features.modes import store as mode_store
@@ -281,7 +282,8 @@ class Delivery:
         # A replay may echo a value that only the first call had, and which the mask therefore cannot know.
         unsafe = answer and answer.stored and (rule.ignore or rule.key) and (sensitive or rule.capture.mask)
         shown = answer.response if answer and not (answer.refusal or unsafe) else None
-        return capture.captured(rule.capture, sensitive, intent.arguments, shown)
+        kept = capture.captured(rule.capture, sensitive, intent.arguments, shown)
+        return with_tags(kept, rule.subject, intent, self._loops.call.content) if kept and rule.subject else kept
 
     def _report(self) -> None:
         request, call, trace = self.request, self._call, self.request.trace
@@ -310,7 +312,8 @@ class Delivery:
             trace.link(earlier.trace_id, earlier.span_id)
         trace.span.attributes.update({f"onceward.{name}": facts[name] for name in _IN_SPAN if facts.get(name)})
         for name, value in (self._record.captured or {}).items() if self._record else ():
-            trace.span.attributes[f"gen_ai.tool.call.{name}"] = jsonvalue.encode(value).decode()
+            if name != TAGS:
+                trace.span.attributes[f"gen_ai.tool.call.{name}"] = jsonvalue.encode(value).decode()
 
 
 _FIRST_PAUSE_SECONDS = 0.01

@@ -48,6 +48,8 @@ async def evaluate_condition(
     callers_session: UpstreamSession | None = None,
 ) -> tuple[bool | None, str]:
     """Whether one of a plan's conditions holds, or None if that cannot be told, and the same in words."""
+    if condition.is_removed:
+        return None, "its values have been erased or pruned"
     upstream = condition.upstream or next(iter(gateway.upstreams))
     intent = Intent(principal, upstream, condition.tool, condition.args, run, headers=headers)
     reading = await read(gateway, intent, callers_session)

@@ -70,6 +70,9 @@ def has_drifted(operation: Operation, looked: list[ProbeRecord]) -> bool:
 
 
 def add_result(tx: Transaction, operation: Operation, probe: str, look: ProbeResult, rule: str) -> None:
+    if look.detail and runs.is_erased(tx, operation.id):
+        # It may name fields of the state, and a field's name can be a value.
+        look = ProbeResult(look.answer)
     last = tx.row(_LAST, operation=operation.id, probe=probe)
     if last and last[1:] == (look.answer, look.detail, rule):
         tx.run(_AGAIN, id=last[0], at=tx.now)
