@@ -132,6 +132,9 @@ def _record_late_answer(
     if key_is_kept and duplicates.passed_on_its_key(tx, current):
         # The server makes one effect of the two, and the later operation stands for it.
         return current
+    if outcome.answer and not (current.pruned or current.erased):
+        # Only for the person who must now judge it. No retry is given it, since `has_result` stays false.
+        operations.put_payload(tx, current, Payload.RESULT, outcome.answer.raw)
     return record_late_effect(tx, current, "the server reported success after it was settled as not_applied")
 
 
