@@ -8,7 +8,7 @@ from sqlalchemy import bindparam, select
 from gateway.config.config import Config
 from gateway.core.operation import Operation, State
 from gateway.db.sql import Statement, Transaction
-from gateway.db.tables.operations import SERVER
+from gateway.db.tables.operations import SERVER, payloads
 from gateway.db.tables.operations import operations as operations_table
 from gateway.features.probes.comparison_rules import ObservedChange, Sign, Summary, summarize
 from gateway.features.probes.rules import Baseline
@@ -20,8 +20,10 @@ from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 MOST_SUCCESSES = 100
 """How many of a tool's latest successes count as its earlier ones."""
 
+_OBSERVED = (payloads.c.operation == operations_table.c.id) & (payloads.c.kind == Payload.OBSERVED.value)
 _LATEST_SUCCESSES = Statement(
-    select(*operations.COLUMNS)
+    select(*operations.COLUMNS, payloads.c.sealed_by, payloads.c.data)
+    .select_from(operations_table.outerjoin(payloads, _OBSERVED))
     .where(operations_table.c.tool == bindparam("tool"), operations_table.c.state == State.SUCCEEDED.value)
     .where(bindparam("server") == SERVER)
     .order_by(operations_table.c.id.desc())
@@ -75,9 +77,11 @@ def _successes(
     tx: Transaction, server: str, tool: str, probe: Comparison
 ) -> Iterator[tuple[Operation, ObservedChange]]:
     name = probe.name
-    for operation in map(operations.from_row, tx.rows(_LATEST_SUCCESSES, server=server, tool=tool)):
-        if observed := observed_of(tx, operation).get(name):
-            yield operation, observed.ignoring(probe.ignore)
+    for row in tx.rows(_LATEST_SUCCESSES, server=server, tool=tool):
+        operation = operations.from_row(row)
+        stored = operations.decode_payload(tx.keys, operation, Payload.OBSERVED, row[-2], row[-1], tx) or {}
+        if name in stored:
+            yield operation, ObservedChange(**stored[name]).ignoring(probe.ignore)
 
 
 def earlier_successes(tx: Transaction, server: str, tool: str, probe: Comparison) -> list[ObservedChange]:

@@ -3,12 +3,12 @@
 import functools
 from dataclasses import dataclass
 
-from sqlalchemy import bindparam, func, or_, select, union
+from sqlalchemy import and_, bindparam, func, or_, select, union
 
 from gateway.config.config import Config
 from gateway.core.operation import UNSENT, Operation, State
 from gateway.db.sql import Statement, Transaction
-from gateway.db.tables.operations import SERVER, events
+from gateway.db.tables.operations import SERVER, events, payloads
 from gateway.db.tables.operations import operations as operations_table
 from gateway.features.probes import observation_store, store
 from gateway.features.probes.comparison_rules import Sign
@@ -22,6 +22,7 @@ from gateway.times import SECOND
 
 _MOST_EVENTS = 50_000
 _MOST_WRITES = 2000
+_SMALL_BYTES = 4096
 _OUT_OF_ORDER = 30 * SECOND
 """A transaction is dated when it begins, so its event may be numbered after those of later ones."""
 _NO_EFFECT = (*UNSENT, State.SHADOWED, State.NOT_APPLIED)
@@ -34,7 +35,17 @@ _LAST_EVENT_BEFORE = Statement(
     .order_by(events.c.id.desc())
     .limit(1)
 )
-_ON_SERVERS = select(*operations.COLUMNS).where(or_(bindparam("server") == SERVER, bindparam("other") == SERVER))
+# Each probe of each doubt goes through all recent writes, so a query for each one's arguments would delay verdicts.
+_SMALL_ARGUMENTS = and_(
+    payloads.c.operation == operations_table.c.id,
+    payloads.c.kind == Payload.ARGUMENTS.value,
+    func.length(payloads.c.data) <= _SMALL_BYTES,
+)
+_ON_SERVERS = (
+    select(*operations.COLUMNS, payloads.c.sealed_by, payloads.c.data)
+    .select_from(operations_table.outerjoin(payloads, _SMALL_ARGUMENTS))
+    .where(or_(bindparam("server") == SERVER, bindparam("other") == SERVER))
+)
 _MOVED_SINCE = Statement(
     union(
         _ON_SERVERS.where(
@@ -60,7 +71,21 @@ class Search:
     own: str | None = None
 
 
-def _moved_since(tx: Transaction, search: Search, since: int, slack: int) -> list[Operation] | None:
+@dataclass(frozen=True, slots=True)
+class _Write:
+    operation: Operation
+    sealed_by: str | None
+    small_arguments: bytes | None
+
+    def arguments(self, tx: Transaction) -> JsonObject | None:
+        if self.small_arguments is None:
+            return operations.get_payload(tx, self.operation, Payload.ARGUMENTS)
+        return operations.decode_payload(
+            tx.keys, self.operation, Payload.ARGUMENTS, self.sealed_by, self.small_arguments, tx
+        )
+
+
+def _moved_since(tx: Transaction, search: Search, since: int, slack: int) -> list[_Write] | None:
     """None if there are too many, or if some may have been pruned."""
     if since < tx.now - search.config.retention:
         return None
@@ -68,13 +93,15 @@ def _moved_since(tx: Transaction, search: Search, since: int, slack: int) -> lis
     if at >= since - slack:
         return None
     rows = tx.rows(_MOVED_SINCE, server=search.servers[0], other=search.servers[1], event=event, since=since)
-    found = (it for it in map(operations.from_row, rows) if it.id != search.own)
-    return None if len(rows) > _MOST_WRITES else [it for it in found if it.state not in _NO_EFFECT or it.landed_late]
+    if len(rows) > _MOST_WRITES:
+        return None
+    found = (_Write(operations.from_row(row), row[-2], row[-1]) for row in rows)
+    others = (it for it in found if it.operation.id != search.own)
+    return [it for it in others if it.operation.state not in _NO_EFFECT or it.operation.landed_late]
 
 
-def _overlap(tx: Transaction, search: Search, other: Operation) -> Overlap:
-    arguments = operations.get_payload(tx, other, Payload.ARGUMENTS)
-    return search.target.overlap(arguments, same_tool=other.tool == search.tool)
+def _overlap(tx: Transaction, search: Search, other: _Write) -> Overlap:
+    return search.target.overlap(other.arguments(tx), same_tool=other.operation.tool == search.tool)
 
 
 def _overlaps_in_time(search: Search, other: Operation) -> bool:
@@ -92,7 +119,7 @@ def during(tx: Transaction, search: Search, *, for_verdict: bool) -> Overlap:
 def any_with(tx: Transaction, search: Search, values: JsonObject) -> bool:
     """Whether a write since the baseline may have had all these values, and so have added a row that looks alike."""
     others, texts = _moved_since(tx, search, search.read_at, _OUT_OF_ORDER), list(texts_in(values))
-    given = (Mentions(operations.get_payload(tx, it, Payload.ARGUMENTS) or values) for it in others or ())
+    given = (Mentions(it.arguments(tx) or values) for it in others or ())
     return others is None or any(all(text in mentions for text in texts) for mentions in given)
 
 
@@ -106,15 +133,13 @@ def not_yet_shown(tx: Transaction, search: Search, lag: int, *, read_may_lag: bo
         signs = {it.status for probe in probes for it in observation_store.earlier_successes(tx, server, tool, probe)}
         return Sign.UNCHANGED in signs and Sign.CHANGED not in signs
 
-    def may_be_missing(other: Operation) -> bool:
-        if other.was_turned_away:
+    def may_be_missing(other: Operation, overlap: Overlap) -> bool:
+        if other.was_turned_away or overlap < Overlap.RELATED:
             return False
         if other.state in DOUBTS or other.landed_late:
-            return _overlap(tx, search, other) >= Overlap.RELATED
+            return True
         observed = observation_store.observed_of(tx, other).values()
         if any(it.within is not None and it.ended_at + it.within <= search.read_at for it in observed):
-            return False
-        if (overlap := _overlap(tx, search, other)) < Overlap.RELATED:
             return False
         looks = store.history_of(tx, other)
         if any(it.answer == ProbeAnswer.APPLIED and it.at <= search.read_at for it in looks):
@@ -122,5 +147,7 @@ def not_yet_shown(tx: Transaction, search: Search, lag: int, *, read_may_lag: bo
         seen_missing = any(it.hidden_for is not None for it in observed) and not never_shows(other.server, other.tool)
         return seen_missing or (read_may_lag and overlap is Overlap.SAME)
 
-    others = _moved_since(tx, search, search.read_at - lag, 0)
-    return others and [it for it in others if not _overlaps_in_time(search, it) and may_be_missing(it)]
+    if (others := _moved_since(tx, search, search.read_at - lag, 0)) is None:
+        return None
+    ended = (it for it in others if not _overlaps_in_time(search, it.operation))
+    return [it.operation for it in ended if may_be_missing(it.operation, _overlap(tx, search, it))]
