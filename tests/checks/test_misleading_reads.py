@@ -5,6 +5,8 @@ import pytest
 from tests.support.shop import giving
 from tests.support.upstream import lose_reply, lose_request, saying
 
+pytestmark = pytest.mark.external
+
 RULES = "look: read\nwrite: {verify: {tool: look, args: [id], compare: true, absent_after: 1m}}"
 
 
