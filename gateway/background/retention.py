@@ -21,6 +21,7 @@ from gateway.db.tables.reviews import undos
 from gateway.db.tables.runs import charges, meters, run_marks, runs
 from gateway.features.approvals import store as approval_store
 from gateway.features.costs import span_store
+from gateway.features.erasure import plan_store
 from gateway.ledger import call_log, inbox, operations, registration
 from gateway.telemetry import logs
 from gateway.times import DAY, MINUTE, SECOND
@@ -85,7 +86,9 @@ _KEPT = (
     "contradicted",
     "duplicated",
     "undo_ordered",
+    "stood_for_undo",
     "repeat_confirmed",
+    "erased",
 )
 _DUE = Statement(
     select(*operations.COLUMNS)
@@ -121,7 +124,6 @@ _TO_TOMBSTONE = Statement(
     .where(*_AS_SEEN)
     .values(pruned=True, has_result=False, open_shape=None, open_content=bindparam("open_content"))
 )
-_DROP_PAYLOADS = Statement(delete(payloads).where(payloads.c.operation == bindparam("id")))
 _DROP_CHARGES = Statement(delete(charges).where(charges.c.operation == bindparam("id")))
 _DROP_EVENTS = dropping(events, events.c.operation == bindparam("id"), *(events.c.kind != kind for kind in _KEPT))
 _DROP_LAPSED = dropping(
@@ -157,11 +159,41 @@ def _leave_tombstone(tx: Transaction, operation: Operation) -> bool:
     findable = operation.content if unheard and operation.effect is Effect.ONCE else None
     if not tx.run(_TO_TOMBSTONE, id=operation.id, seen=operation.revision, open_content=findable):
         return False
-    tx.run(_DROP_PAYLOADS, id=operation.id)
+    operations.drop_payloads(tx, operation)
     approval_store.forget_evidence(tx, operation)
     if operation.state is not State.ERRORED:
         tx.run(_DROP_CHARGES, id=operation.id)
     return True
+
+
+_DENIED_WITH_CONTENTS = Statement(
+    select(*operations.COLUMNS)
+    .where(operations_table.c.state == State.DENIED.value, operations_table.c.changed_at <= bindparam("before"))
+    .where(exists().where(payloads.c.operation == operations_table.c.id))
+    .limit(AT_ONCE)
+)
+
+
+def _empty_denied(tx: Transaction, retention: int) -> bool:
+    """A denial stands for a day before it is pruned, and needs no contents for that. True if more may be due."""
+    due = [operations.from_row(row) for row in tx.rows(_DENIED_WITH_CONTENTS, before=tx.now - retention)]
+    tx.lock(operation.content for operation in due)
+    for operation in due:
+        operations.drop_payloads(tx, operation)
+        approval_store.forget_evidence(tx, operation)
+    return len(due) == AT_ONCE
+
+
+_OVERDUE = Statement(
+    select(func.count())
+    .where(text("NOT pruned"), operations_table.c.created_at <= bindparam("before"))
+    .where(exists().where(payloads.c.operation == operations_table.c.id))
+)
+
+
+def count_kept(tx: Transaction, retention: int) -> int:
+    """How many operations older than the retention still have contents."""
+    return int(tx.rows(_OVERDUE, before=tx.now - retention)[0][0])
 
 
 def _sweep_with_inbox(tx: Transaction, retention: int, after: str) -> str | None:
@@ -178,6 +210,9 @@ async def prune_all(ledger: Ledger, retention: int) -> int:
         if not more:
             break
         await asyncio.sleep(_PAUSE_SECONDS)
+    for prune_some in (_empty_denied, plan_store.prune):
+        while await ledger.write(partial(prune_some, retention=retention)):
+            await asyncio.sleep(_PAUSE_SECONDS)
     while (
         reached := await ledger.write(partial(_sweep_with_inbox, retention=retention, after=after), [b"sweep"])
     ) is not None:

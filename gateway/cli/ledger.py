@@ -1,7 +1,8 @@
-"""`onceward ledger`: upkeep. All but `accept` work on the database itself, whether or not a gateway is serving."""
+"""`onceward ledger`: upkeep. All but `accept` and `erase` work on the database itself, with or without a gateway."""
 
 import contextlib
 import os
+import sys
 import tempfile
 from collections.abc import AsyncGenerator, Generator
 from dataclasses import replace
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from gateway.db.database import Database
     from gateway.db.ledger import Ledger
 
-app = typer.Typer(help="Migrate, prune, back up or mend the ledger.", no_args_is_help=True)
+app = typer.Typer(help="Migrate, prune, back up or mend the ledger, or erase a subject.", no_args_is_help=True)
 
 _Ledger = Annotated[str | None, typer.Option("--ledger", metavar="URL", help="The ledger, in place of the file's.")]
 
@@ -83,9 +84,14 @@ def prune(
         if format_of(database) != latest_format():
             fail(f"the ledger {database.name} has an older format: run `onceward ledger migrate` first")
         keep = given or settings.retention
-        pruned = asyncio.run(_prune(database, keep))
+        pruned, kept = asyncio.run(_prune(database, keep))
     text = f"Pruned {pruned} operations older than {format_duration(keep)}. A late retry of one is still not sent."
-    print(json_text({"ledger": database.name, "pruned": pruned}) if json else text)
+    if kept:
+        text += (
+            f"\n{kept} older operations keep their contents, because they are unfinished, in doubt, recently changed "
+            "or owed to a caller. `onceward ledger erase` removes one subject's even so."
+        )
+    print(json_text({"ledger": database.name, "pruned": pruned, "kept": kept}) if json else text)
 
 
 @contextlib.asynccontextmanager
@@ -99,11 +105,45 @@ async def _ledger_with_clock(database: "Database") -> AsyncGenerator["Ledger"]:
         yield ledger
 
 
-async def _prune(database: "Database", retention: int) -> int:
-    from gateway.background.retention import prune_all
+async def _prune(database: "Database", retention: int) -> tuple[int, int]:
+    from gateway.background.retention import count_kept, prune_all
+    from gateway.db.write_ahead_log import empty_write_ahead_log
 
     async with _ledger_with_clock(database) as ledger:
-        return await prune_all(ledger, retention)
+        pruned = await prune_all(ledger, retention)
+        await empty_write_ahead_log(ledger)
+        return pruned, await ledger.read(lambda tx: count_kept(tx, retention))
+
+
+_LEFT_BY_ERASURE = {
+    "unfinished": "Erased while in flight, in doubt or being compensated, so a person may have to settle them",
+    "still_named": "The subject is still named in these, by a key, step or run, or in a call that is not about it",
+    "unreadable": "Not searched, because their ledger key is missing",
+}
+
+
+@app.command()
+def erase(
+    subject: Annotated[str, typer.Argument(help="As a rule's `subject` gives it. With -, it is read from stdin.")],
+    note: NoteOption = None,
+    config: ConfigOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Remove what the ledger holds about one subject, for good. It needs a running gateway."""
+    body = {"subject": sys.stdin.read() if subject == "-" else subject, "note": note}
+    if "\n" in (body["subject"] or "").strip():
+        fail("give one subject, on one line")
+    with connected(config) as gateway:
+        report = gateway.take(actions.ERASE, body=body)
+    if json:
+        return print(json_text(report))
+    counts = ", ".join(f"{name}: {report[name]}" for name in ("operations", "captures", "plans", "mentions"))
+    print(f"Erased {counts}. A late retry is still not sent.")
+    for name in (name for name in _LEFT_BY_ERASURE if report[name]):
+        print(visible(f"{_LEFT_BY_ERASURE[name]}: {', '.join(report[name])}"))
+    for warning in report["warnings"]:
+        print(visible(warning))
+    return None
 
 
 @app.command()

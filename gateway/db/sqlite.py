@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import os
 import sqlite3
+import threading
 import time
 from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
@@ -58,6 +59,8 @@ class _LedgerFiles:
         self._main_version: tuple[int, int] | None = None
         self._generation: int | None = None
         self._checkpoint_at = _WAL_LIMIT
+        self.to_empty: list[threading.Event] = []
+        """One for each request to empty the WAL, which is set if the next checkpoint does."""
 
     def watch(self) -> None:
         # One connection stays open, since SQLite deletes the -wal and -shm files when the last one closes.
@@ -74,7 +77,7 @@ class _LedgerFiles:
         if wal and wal.st_size <= _WAL_LIMIT:
             self._checkpoint_at = _WAL_LIMIT
         changed = bool(self._inodes) and _version(main) != self._main_version
-        return changed or (wal is not None and wal.st_size > self._checkpoint_at)
+        return changed or bool(self.to_empty) or (wal is not None and wal.st_size > self._checkpoint_at)
 
     def check(self) -> int:
         """Returns the main file's generation. Raises _FilesLost."""
@@ -93,10 +96,25 @@ class _LedgerFiles:
         # A new generation makes every copy that was taken until now recognisable as older.
         by_another_program = generation == known and _version(main) != self._main_version
         self._generation, self._main_version = generation, _version(main)
-        if known is None or by_another_program or self._wal_size() > self._checkpoint_at:
+        if self.to_empty:
+            self._empty_wal(connection, tx)
+        elif known is None or by_another_program or self._wal_size() > self._checkpoint_at:
             connection.execute("PRAGMA shrink_memory")
             self._checkpoint(connection, tx)
         connection.commit()
+
+    def _empty_wal(self, connection: sqlite3.Connection, tx: Transaction) -> None:
+        """The commit after a complete checkpoint restarts the WAL, and cuts it down to `journal_size_limit`."""
+        requests, self.to_empty = self.to_empty, []
+        connection.execute("PRAGMA journal_size_limit = 0")
+        try:
+            self._checkpoint(connection, tx)
+            size = self._wal_size()
+            connection.commit()
+        finally:
+            connection.execute(f"PRAGMA journal_size_limit = {_WAL_LIMIT}")
+        for request in requests if self._wal_size() < min(size, _WAL_LIMIT) else ():
+            request.set()
 
     def _checkpoint(self, connection: sqlite3.Connection, tx: Transaction) -> None:
         """Before 3.51.3, SQLite can corrupt a file if one connection restarts the WAL as another begins a checkpoint.
@@ -239,6 +257,10 @@ class Sqlite:
             if self._files.need_maintenance():
                 self._files.maintain(connection, self._begin(connection))
         return self._begin(connection)
+
+    def empty_wal_at_next_write(self) -> threading.Event:
+        self._files.to_empty.append(emptied := threading.Event())
+        return emptied
 
     def _begin(self, connection: Any) -> Transaction:
         # One writer at a time, so no lock by name is needed. `executescript` releases the GIL only once.

@@ -11,7 +11,7 @@ from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import WrongState
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.runs import plans
-from gateway.features.plans.settings import Plan, Step
+from gateway.features.plans.settings import REMOVED_CONDITION, Plan, Step
 from gateway.ledger import operations, runs
 from gateway.ledger.check_context import CheckContext
 from gateway.ledger.operations import Payload
@@ -26,6 +26,7 @@ _GET = Statement(select(plans.c.sealed_by, plans.c.data).where(_ONE))
 _FACTS = Statement(select(plans.c.by_operator, plans.c.ended).where(_ONE))
 _DROP = Statement(delete(plans).where(_ONE))
 _ADD = inserting(plans)
+_REWRITE = Statement(update(plans).where(_ONE).values(sealed_by=bindparam("sealed_by"), data=bindparam("data")))
 _END = Statement(update(plans).where(_ONE).values(ended=bindparam("ended")))
 
 _CACHE_SIZE = 128
@@ -87,6 +88,24 @@ def declare(tx: Transaction, run: Run, plan: Plan, actor: str, *, by_operator: b
     return runs.save_flags(tx, replace(run, plan=digest, shadow=plan.mode is not None))
 
 
+def rewrite(tx: Transaction, run: Run, plan: Plan) -> bool:
+    """Stores a locked run's plan with values taken out. False if the stored one cannot be read, and so stays.
+
+    The plan gets a new digest, so no replica goes on with the copy that it has cached.
+    """
+    if of_run(tx, run) is _UNREADABLE:
+        return False
+    sealed_by, data = tx.keys.seal(jsonvalue.encode(plan.as_json), f"{run.id}/plan")
+    tx.run(_REWRITE, run=run.id, sealed_by=sealed_by, data=data)
+    _BY_DIGEST.pop(run.plan or "", None)
+    runs.save_flags(tx, replace(run, plan=_digest_of(plan)))
+    if readings := end_of(tx, run):
+        removed = {"require": REMOVED_CONDITION, "detail": "as it was read before its values were removed"}
+        kept = [it | removed if condition.is_removed else it for condition, it in zip(plan.end, readings, strict=True)]
+        tx.run(_END, run=run.id, ended=jsonvalue.encode(kept).decode())
+    return True
+
+
 def _place_earlier_writes(tx: Transaction, run: Run, plan: Plan) -> None:
     taken: set[str] = set()
     for operation, named in operations.of_run(tx, run.id):
@@ -137,7 +156,10 @@ def _free_step(tx: Transaction, run: Run, call: CheckContext, fitting: list[Step
 def save_end(tx: Transaction, run: Run, found: list[JsonObject]) -> None:
     """Stores what the probes of the plan's end conditions found, unless the plan has changed since."""
     if runs.reread(tx, run).plan == run.plan:
-        tx.run(_END, run=run.id, ended=jsonvalue.encode(found).decode())
+        # A condition that has lost its values cannot be read again, so its last reading stands.
+        pairs = zip(end_of(tx, run) or found, found, strict=True)
+        kept = [earlier if new["require"] == REMOVED_CONDITION else new for earlier, new in pairs]
+        tx.run(_END, run=run.id, ended=jsonvalue.encode(kept).decode())
 
 
 def end_of(tx: Transaction, run: Run) -> list[JsonObject] | None:
