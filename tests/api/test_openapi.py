@@ -99,6 +99,8 @@ async def test_real_answers_of_every_route_fit_the_document(gateways, upstream, 
         await tour.call("POST", f"/v1/groups/{{group}}/{path}")
     for path in ("/v1/runs/{run}/settlement", "/v1/runs/{run}/certificate", "/v1/keys/rotate", "/v1/console/link"):
         await tour.call("POST", path)
+    await tour.call("POST", "/v1/erasures", {"subject": "ann", "note": "she asked"})
+    await tour.call("GET", "/v1/erasures")
     await agent.gateway.ledger.write(lambda tx: stops.doubt_ledger(tx, "It was restored."))
     await tour.call("POST", "/v1/ledger/accept", {})
 

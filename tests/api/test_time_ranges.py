@@ -27,6 +27,7 @@ async def two_days(gateways, upstream):
             await agent.call(tip, run=day)
         upstream.next(f"pay_{day}", lose_reply)
         await agent.call(f"pay_{day}", run="both")
+        await agent.act("/v1/erasures", subject="nobody", note=day)
     return agent, between
 
 

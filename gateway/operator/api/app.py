@@ -14,7 +14,7 @@ from gateway.auth.authentication import METADATA_PATH, Denied
 from gateway.background import hourly_stats
 from gateway.config.config import ANONYMOUS, Principal, Role
 from gateway.db.database import LedgerUnavailable
-from gateway.operator.api import console_routes, costs, openapi, operations, runs, switches, turns
+from gateway.operator.api import console_routes, costs, erasures, openapi, operations, runs, switches, turns
 from gateway.operator.api.monitor import Monitor
 from gateway.operator.api.routing import ApiError, ApiRequest, Route, as_api_error, check_answer, require_name
 from gateway.operator.console import app
@@ -23,7 +23,15 @@ from gateway.pipeline.gateway import Gateway
 from gateway.protocol import jsonvalue
 from gateway.runs.history import NEEDS_A_TOKEN
 
-ROUTES = [*operations.ROUTES, *costs.ROUTES, *turns.ROUTES, *runs.ROUTES, *switches.ROUTES, *console_routes.ROUTES]
+ROUTES = [
+    *operations.ROUTES,
+    *costs.ROUTES,
+    *turns.ROUTES,
+    *runs.ROUTES,
+    *switches.ROUTES,
+    *erasures.ROUTES,
+    *console_routes.ROUTES,
+]
 
 
 @cache
