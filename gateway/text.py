@@ -34,5 +34,10 @@ def inert(text: str, kept: str = "") -> str:
     return _LINKING.sub(r"[\g<0>]", revealed(text, kept=kept))
 
 
+def shortened(text: str, longest: int) -> str:
+    """Mask the text first: a secret that is cut in two can no longer be found."""
+    return text if len(text) <= longest else f"{text[:longest]}…"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"

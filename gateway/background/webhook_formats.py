@@ -3,7 +3,7 @@
 from gateway.config.config import Topic
 from gateway.config.team import WebhookFormat
 from gateway.protocol.jsonvalue import Json, JsonObject
-from gateway.text import inert
+from gateway.text import inert, shortened
 from gateway.times import format_time
 
 HEADLINES = {
@@ -50,7 +50,7 @@ def _in_words(value: Json) -> str:
     if isinstance(value, dict):
         value = [f"{name} {item}" for name, item in value.items()]
     text = inert(", ".join(map(str, value)) if isinstance(value, list) else str(value))
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}…"
+    return shortened(text, _LONGEST_VALUE)
 
 
 def _for_slack(headline: str, lines: list[str], url: str) -> JsonObject:

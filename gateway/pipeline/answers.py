@@ -24,6 +24,7 @@ from gateway.protocol.headers import RawHeaders
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
 from gateway.protocol.messages import Message
 from gateway.telemetry.masking import Mask
+from gateway.text import shortened
 from gateway.times import format_time
 
 RECEIPT = "onceward/receipt"
@@ -310,4 +311,4 @@ def cut_json(value: Json) -> str:
 
 
 def _cut(text: str) -> str:
-    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}…"
+    return shortened(text, _LONGEST_QUOTE)

@@ -19,6 +19,7 @@ from gateway.core.refusals import Cause, Refusal
 from gateway.features.loops.settings import WINDOW, LoopRule
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
+from gateway.text import shortened
 from gateway.times import MINUTE
 
 _COMPARED_CHARACTERS = 1_000_000
@@ -259,8 +260,7 @@ def refusal_after_read(rule: LoopRule, recent: RecentCalls, call: CallSummary, r
     if before is None or after is None or min(before.rounds, after.rounds) < rule.block:
         return None
     # The model may no longer have the answer, or may be another agent that shares the run.
-    text = messages.quote(response, _QUOTED_CHARACTERS + 1)
-    quoted = text if len(text) <= _QUOTED_CHARACTERS else f"{text[:_QUOTED_CHARACTERS]}…"
+    quoted = shortened(messages.quote(response, _QUOTED_CHARACTERS + 1), _QUOTED_CHARACTERS)
     return Refusal(Cause.LOOP_OF_READS, detail=f"{after}. This time the server said: {quoted}")
 
 
