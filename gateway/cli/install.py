@@ -18,7 +18,7 @@ from gateway.text import counted
 if TYPE_CHECKING:
     from gateway.tools.clients.entries import Entry
     from gateway.tools.install.finding import Found
-    from gateway.tools.install.installing import Plan
+    from gateway.tools.install.installing import Installation
     from gateway.tools.install.record import Record
 
 _Files = Annotated[
@@ -55,7 +55,7 @@ def install(files: _Files = None, yes: _Yes = False) -> None:
         fail("\n".join(problems), FAILED)
 
 
-def _planned(entries: list["Entry"], found: "Found", record: "Record", *, may_ask: bool) -> "Plan":
+def _planned(entries: list["Entry"], found: "Found", record: "Record", *, may_ask: bool) -> "Installation":
     from gateway.tools.install import installing
 
     def ask(reference: str) -> str | None:
@@ -71,7 +71,7 @@ def _planned(entries: list["Entry"], found: "Found", record: "Record", *, may_as
     return plan
 
 
-def _print_plan(plan: "Plan") -> None:
+def _print_plan(plan: "Installation") -> None:
     rows = [
         (change.entry, _before_and_after(change.entry, replace(change.entry, fields=change.fields)))
         for change in plan.changes
@@ -103,7 +103,7 @@ def _outline(entry: "Entry") -> str:
         found = URL.match(entry.url or "")
         return f"{found[1]}{found[3]}/..." if found and (entry.url or "").count("@") == bool(found[2]) else "(its URL)"
     words = list(map(as_text, entry.command))
-    server = connection.command if (connection := wrapping.connection_of(entry)) else words
+    server = connection.command if (connection := wrapping.connect_command_of(entry)) else words
     own = shlex.join(words[: len(words) - len(server)])
     program, *rest = " ".join(map(as_text, server)).split() or [""]
     return " ".join(filter(None, [own, "" if "=" in program else program, "..." if rest else ""]))
@@ -130,7 +130,7 @@ def _require_consent(yes: bool) -> None:
     fail("Nothing was changed: there is no terminal to ask on (add --yes).")
 
 
-def _carried_out(plan: "Plan", record: "Record") -> list[str]:
+def _carried_out(plan: "Installation", record: "Record") -> list[str]:
     from gateway.tools.install import installing
 
     try:
@@ -144,7 +144,7 @@ def _carried_out(plan: "Plan", record: "Record") -> list[str]:
     return problems
 
 
-def _signs_in(upstream: str, plan: "Plan", yes: bool) -> bool:
+def _signs_in(upstream: str, plan: "Installation", yes: bool) -> bool:
     from gateway.config.load import load_file
 
     if not yes and confirmed(f"Sign in to {upstream} now, in your browser?"):

@@ -52,7 +52,7 @@ def _server(entry: "Entry", found: "Found") -> dict[str, Any]:
     from gateway.tools.clients import wrapping
     from gateway.tools.install import installing
 
-    connection = wrapping.connection_of(entry)
+    connection = wrapping.connect_command_of(entry)
     problem = installing.fault_of(connection) if connection else installing.obstacle(entry, found)
     return {
         "name": label_of(entry),

@@ -11,7 +11,7 @@ import pytest
 from gateway.tools.clients import wrapping
 from gateway.tools.clients.files import read_client_file
 from gateway.tools.install.record import Edit, Record
-from gateway.tools.install.undoing import undo_of
+from gateway.tools.install.undoing import reverse_patch
 from gateway.tools.install.uninstalling import restore_file
 
 SECRET = "hunter2"
@@ -135,7 +135,7 @@ def rewrite(path):
     for entry in before.entries():
         changed = file.with_entry(entry.keys, wrapping.wrapped(entry, CONNECT))
         record.add(
-            entry, Edit(str(path), entry.keys, "shop", wrapping.outline(entry), undo_of(file.text, changed.text))
+            entry, Edit(str(path), entry.keys, "shop", wrapping.outline(entry), reverse_patch(file.text, changed.text))
         )
         file = changed
     file.save_over(before)

@@ -17,7 +17,7 @@ from ruamel.yaml.error import YAMLError
 from gateway.config.yaml_text import scalar
 from gateway.text import escaped
 from gateway.tools.authoring.file_saving import exact_encoding
-from gateway.tools.authoring.yaml_spans import Span, parse
+from gateway.tools.authoring.yaml_spans import NodeSpan, parse
 from gateway.tools.input_files import BadInput
 
 _BREAK = re.compile(r"\r\n|\r|\n")
@@ -138,7 +138,7 @@ class _Editor:
             self._splice(line_end, line_end, "".join(f"  {text}" for text in comments))
         self._splice(start, end, self._flow(parse(entry))[1:-1] if self._is_json else entry)
 
-    def _comments_in(self, node: Span) -> list[str]:
+    def _comments_in(self, node: NodeSpan) -> list[str]:
         children = [*itertools.chain(*node.entries or ()), *(node.items or ())]
         if not children:
             return []
@@ -146,7 +146,7 @@ class _Editor:
         gaps = (self.text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
         return [*_COMMENT.findall("\n".join(gaps)), *(text for child in children for text in self._comments_in(child))]
 
-    def _merge_into_new_mapping(self, parent: Span, key: Span, node: Span) -> None:
+    def _merge_into_new_mapping(self, parent: NodeSpan, key: NodeSpan, node: NodeSpan) -> None:
         """Turns `key: VALUE` into `key: {<<: VALUE}`, which means the same, and can be added to by itself."""
         if node.target and not node.values():
             self._splice(node.start, node.end, "{}")
@@ -162,7 +162,7 @@ class _Editor:
             line_break = "" if before.endswith(("\n", "\r")) else self._newline
             self._splice(len(before), node.end, f"{line_break}{indent}<<: {value}")
 
-    def _alias_inherited(self, location: Sequence[str], name: str, inherited: Span) -> None:
+    def _alias_inherited(self, location: Sequence[str], name: str, inherited: NodeSpan) -> None:
         """Writes out an entry that `<<` brings in. A new entry of that name would otherwise hide all that it holds."""
         anchor = inherited.anchor
         if anchor is None:
@@ -177,7 +177,7 @@ class _Editor:
             node = node.members()[part]
         self._append_to_mapping(node, f"{scalar(name)}: *{anchor}\n")
 
-    def _colon_before(self, node: Span, start: int) -> int:
+    def _colon_before(self, node: NodeSpan, start: int) -> int:
         """The place just after the colon of the entry whose value begins at `start`."""
         for key, value in node.entries or ():
             if value.start == start:
@@ -185,7 +185,7 @@ class _Editor:
         children = [*(value for _, value in node.entries or ()), *(node.items or ())]
         return self._colon_before([child for child in children if child.start < start][-1], start)
 
-    def _append(self, parent: Span | None, key: Span | None, node: Span, entries: str) -> None:
+    def _append(self, parent: NodeSpan | None, key: NodeSpan | None, node: NodeSpan, entries: str) -> None:
         if node.entries or (node.flow and (not parent or parent.flow)):
             self._append_to_mapping(node, entries)
         elif parent and parent.flow:
@@ -198,7 +198,7 @@ class _Editor:
             self._splice(start, node.end, "".join(f" {text}" for text in kept))
             self._insert_lines(start, self._indent_at(key.start) + self._step() if key else 0, entries)
 
-    def _append_to_mapping(self, node: Span, entries: str) -> None:
+    def _append_to_mapping(self, node: NodeSpan, entries: str) -> None:
         if node.flow:
             self._append_in_braces(node, entries)
             return
@@ -223,7 +223,7 @@ class _Editor:
         is_unended = at > 0 and self.text[at - 1] not in "\r\n"
         self._splice(at, at, self._newline + block.removesuffix(self._newline) if is_unended else block)
 
-    def _append_in_braces(self, node: Span, entries: str) -> None:
+    def _append_in_braces(self, node: NodeSpan, entries: str) -> None:
         # An alias cannot be parsed apart from its anchor.
         lines = [entries.strip()] if re.fullmatch(r"\S+: \*\w+\n", entries) else self._flow_lines(entries)
         brace, outer = node.end - 1, self._indent_at(node.start)
@@ -247,7 +247,7 @@ class _Editor:
             lines.append(f"{self._flow(key, is_key=True)}: {self._flow(value)}{',' * (number < len(pairs))}{comment}")
         return lines
 
-    def _flow(self, node: Span, *, is_key: bool = False) -> str:
+    def _flow(self, node: NodeSpan, *, is_key: bool = False) -> str:
         if node.entries is not None:
             pairs = (f"{self._flow(key, is_key=True)}: {self._flow(value)}" for key, value in node.entries)
             return f"{{{', '.join(pairs)}}}"

@@ -10,7 +10,7 @@ _FRAMING = (events.StreamStartEvent, events.StreamEndEvent, events.DocumentStart
 
 
 @dataclass(eq=False)
-class Span:
+class NodeSpan:
     start: int
     """Where the node begins, with its anchor and tag."""
     end: int
@@ -18,29 +18,29 @@ class Span:
     scalar: str | None = None
     style: str | None = None
     """A scalar's quote or block indicator."""
-    entries: list[tuple["Span", "Span"]] | None = None
-    items: list["Span"] | None = None
-    target: "Span | None" = None
+    entries: list[tuple["NodeSpan", "NodeSpan"]] | None = None
+    items: list["NodeSpan"] | None = None
+    target: "NodeSpan | None" = None
     """The node that this one is an alias of."""
     flow: bool = False
     """Whether it is written in braces or brackets."""
-    aliases: list["Span"] = field(default_factory=list)
+    aliases: list["NodeSpan"] = field(default_factory=list)
 
     @property
     def is_null(self) -> bool:
         return not self.style and self.scalar in _NULLS
 
     @property
-    def resolved(self) -> "Span":
+    def resolved(self) -> "NodeSpan":
         return self.target or self
 
-    def own(self, name: str) -> "tuple[Span, Span] | None":
+    def own(self, name: str) -> "tuple[NodeSpan, NodeSpan] | None":
         """The key and the value of an entry that is written in this mapping itself."""
         return next((entry for entry in self.entries or () if entry[0].resolved.scalar == name), None)
 
-    def members(self) -> dict[str, "Span"]:
+    def members(self) -> dict[str, "NodeSpan"]:
         """A mapping's values by name, with those that `<<` brings in."""
-        merged: dict[str, Span] = {}
+        merged: dict[str, NodeSpan] = {}
         own = {}
         for key, value in self.resolved.entries or ():
             if key.scalar == "<<" and not key.style:
@@ -60,13 +60,13 @@ class Span:
         return None if node.is_null else node.scalar
 
 
-def parse(text: str) -> Span:
+def parse(text: str) -> NodeSpan:
     """The root of the text's one document. Raises YAMLError."""
     stream = (event for event in YAML(typ="safe", pure=True).parse(text) if not isinstance(event, _FRAMING))
-    anchors: dict[str, Span] = {}
+    anchors: dict[str, NodeSpan] = {}
 
-    def node_of(event: Any) -> Span:
-        node = Span(event.start_mark.index, event.end_mark.index)
+    def node_of(event: Any) -> NodeSpan:
+        node = NodeSpan(event.start_mark.index, event.end_mark.index)
         if isinstance(event, events.AliasEvent):
             node.target = anchors[event.anchor]
             node.target.aliases.append(node)
@@ -76,7 +76,7 @@ def parse(text: str) -> Span:
         if isinstance(event, events.ScalarEvent):
             node.scalar, node.style = event.value, event.style
             return node
-        children: list[Span] = []
+        children: list[NodeSpan] = []
         while not isinstance(following := next(stream), events.CollectionEndEvent):
             children.append(node_of(following))
         if isinstance(event, events.MappingStartEvent):
@@ -91,10 +91,10 @@ def parse(text: str) -> Span:
         return node
 
     first = next(stream, None)
-    return node_of(first) if first else Span(len(text), len(text), scalar="")
+    return node_of(first) if first else NodeSpan(len(text), len(text), scalar="")
 
 
-def _place_omitted(text: str, key: Span, value: Span) -> None:
+def _place_omitted(text: str, key: NodeSpan, value: NodeSpan) -> None:
     """The parser puts a value that was left out at some later token. It belongs just after the colon."""
     if value.scalar == "" and not value.style and value.start == value.end:
         rest = text[key.end :].lstrip(" \t")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
-from gateway.tools.clients.known import Client
+from gateway.tools.clients.known import ClientProgram
 
 URL_FIELDS = ("httpUrl", "url", "serverUrl")
 TYPE_FIELDS = ("type", "transport", "transportType")
@@ -35,7 +35,7 @@ class Entry:
     """Values are as written, with the client's variables in them. A property raises ValueError for a malformed one."""
 
     file: Path
-    client: Client
+    client: ClientProgram
     keys: tuple[str, ...]
     fields: JsonObject = field(repr=False)
     project: Path | None = None

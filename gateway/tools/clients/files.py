@@ -11,7 +11,7 @@ from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.tools.authoring.file_saving import exact_encoding, replace_file
 from gateway.tools.clients import jsonc, known, toml
 from gateway.tools.clients.entries import Entry, as_text, describes_a_server
-from gateway.tools.clients.known import Client
+from gateway.tools.clients.known import ClientProgram
 from gateway.tools.input_files import BadInput, read_bytes
 
 _SECTIONS = (("mcpServers",), ("servers",), ("mcp_servers",), ("mcp", "servers"), ("mcp.servers",))
@@ -20,7 +20,7 @@ _SECTIONS = (("mcpServers",), ("servers",), ("mcp_servers",), ("mcp", "servers")
 @dataclass(frozen=True)
 class ClientFile:
     path: Path
-    client: Client
+    client: ClientProgram
     project: Path | None
     text: str = field(repr=False)
     """With no byte order mark, and with LF if every line ends alike."""

@@ -15,7 +15,7 @@ _BRACED = r"\$\{(?P<inner>[^${}]+)\}"
 
 
 @dataclass(frozen=True)
-class Client:
+class ClientProgram:
     name: str
     project_files: tuple[str, ...] = ()
     references: str | None = _BRACED
@@ -26,20 +26,20 @@ class Client:
     headers_field: str = "headers"
 
 
-CLAUDE_CODE = Client("Claude Code", (".mcp.json",), r"\$\{(?P<inner>\w+(?::-[^}]*)?)\}")
-CLAUDE_DESKTOP = Client("Claude Desktop", references=None)
-CURSOR = Client("Cursor", (".cursor/mcp.json",))
-VS_CODE = Client("VS Code", (".vscode/mcp.json", ".vscode/settings.json"))
-CODEX = Client("Codex", (".codex/config.toml",), None, merges=True, headers_field="http_headers")
-GEMINI = Client("Gemini CLI", (".gemini/settings.json",), rf"{_BRACED}|\$(?P<bare>[A-Za-z_]\w*)")
-OPENCODE = Client(
+CLAUDE_CODE = ClientProgram("Claude Code", (".mcp.json",), r"\$\{(?P<inner>\w+(?::-[^}]*)?)\}")
+CLAUDE_DESKTOP = ClientProgram("Claude Desktop", references=None)
+CURSOR = ClientProgram("Cursor", (".cursor/mcp.json",))
+VS_CODE = ClientProgram("VS Code", (".vscode/mcp.json", ".vscode/settings.json"))
+CODEX = ClientProgram("Codex", (".codex/config.toml",), None, merges=True, headers_field="http_headers")
+GEMINI = ClientProgram("Gemini CLI", (".gemini/settings.json",), rf"{_BRACED}|\$(?P<bare>[A-Za-z_]\w*)")
+OPENCODE = ClientProgram(
     "opencode",
     ("opencode.json", "opencode.jsonc", ".opencode/opencode.json", ".opencode/opencode.jsonc"),
     r"\{(?P<inner>(?:env|file):[^}]+)\}",
     merges=True,
     env_field="environment",
 )
-OTHER = Client("another client")
+OTHER = ClientProgram("another client")
 CLIENTS = (CLAUDE_CODE, CLAUDE_DESKTOP, CURSOR, VS_CODE, CODEX, GEMINI, OPENCODE)
 
 
@@ -69,7 +69,7 @@ def _settings(path: Path) -> JsonObject:
         return {}
 
 
-def user_files() -> Iterator[tuple[Client, Path]]:
+def user_files() -> Iterator[tuple[ClientProgram, Path]]:
     """Where the clients look for servers that all of the user's projects have. The files need not exist."""
     home, applications = Path.home(), platformdirs.user_config_path()
     yield CLAUDE_CODE, _claude_code_file()
@@ -91,11 +91,11 @@ def user_files() -> Iterator[tuple[Client, Path]]:
         yield OPENCODE, Path(named)
 
 
-def project_files(project: Path) -> Iterator[tuple[Client, Path]]:
+def project_files(project: Path) -> Iterator[tuple[ClientProgram, Path]]:
     return ((client, project / name) for client in CLIENTS for name in client.project_files)
 
 
-def by_place(path: Path) -> tuple[Client | None, Path | None]:
+def by_place(path: Path) -> tuple[ClientProgram | None, Path | None]:
     """The client that reads a file, if its place or its name tells, and the project that it is for, if any."""
     for client, known in user_files():
         if os.path.realpath(known) == os.path.realpath(path):
@@ -107,7 +107,7 @@ def by_place(path: Path) -> tuple[Client | None, Path | None]:
     return {".claude.json": CLAUDE_CODE, "claude_desktop_config.json": CLAUDE_DESKTOP}.get(path.name), None
 
 
-def by_contents(values: JsonObject) -> Client:
+def by_contents(values: JsonObject) -> ClientProgram:
     mcp = as_object(values.get("mcp"))
     servers = [as_object(server) for server in (*mcp.values(), *as_object(mcp.get("servers")).values())]
     if any(server.get("type") in ("local", "remote") for server in servers):

@@ -92,7 +92,7 @@ def _replacing(fields: JsonObject, name: str | None, added: JsonObject) -> JsonO
 
 
 @dataclass(frozen=True)
-class Connection:
+class ConnectCommand:
     """What an entry that runs `onceward connect` says."""
 
     program: str
@@ -108,7 +108,7 @@ class Connection:
         return Path(path) if (path := self.option("-c", "--config")) else None
 
 
-def connection_of(entry: Entry) -> Connection | None:
+def connect_command_of(entry: Entry) -> ConnectCommand | None:
     try:
         command = entry.command
     except ValueError:
@@ -120,7 +120,7 @@ def connection_of(entry: Entry) -> Connection | None:
         return None
     options = words[start + 2 : end]
     pairs = list(zip(options[::2], options[1::2], strict=False))
-    return Connection(words[0], words[start + 1], pairs, command[end + 1 :])
+    return ConnectCommand(words[0], words[start + 1], pairs, command[end + 1 :])
 
 
 def outline(entry: Entry) -> JsonObject:
@@ -129,7 +129,7 @@ def outline(entry: Entry) -> JsonObject:
     return {name: value if name in kept else None for name, value in entry.fields.items()}
 
 
-def unwrapped(entry: Entry, connection: Connection, before: JsonObject | None) -> JsonObject:
+def unwrapped(entry: Entry, connection: ConnectCommand, before: JsonObject | None) -> JsonObject:
     """The direct entry, with any edits made since. `before` is its outline, if that is known. Raises ValueError."""
     if connection.command:
         fields = entry.fields | _command_fields(entry, connection.command)
@@ -157,7 +157,7 @@ def unwrapped(entry: Entry, connection: Connection, before: JsonObject | None) -
 def direct(entry: Entry, before: JsonObject | None = None) -> Entry:
     """The entry without `connect`, if it has it and names its server."""
     with contextlib.suppress(ValueError):
-        if connection := connection_of(entry):
+        if connection := connect_command_of(entry):
             return replace(entry, fields=unwrapped(entry, connection, before))
     return entry
 

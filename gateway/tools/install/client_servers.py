@@ -19,7 +19,7 @@ def with_client_servers(config: Config, path: Path) -> Config:
     """The configuration at `path`, with each server as the first entry that leads to it has it."""
     upstreams, done = dict(config.upstreams), set[str]()
     for entry in finding.find_files([], read_record()).entries():
-        connection, direct = wrapping.connection_of(entry), wrapping.direct(entry)
+        connection, direct = wrapping.connect_command_of(entry), wrapping.direct(entry)
         if not (connection and connection.config and connection.config.resolve() == path.resolve()):
             continue
         if (name := connection.upstream) in upstreams.keys() - done and direct != entry:

@@ -63,7 +63,7 @@ def _usual_paths(record: Record) -> Iterator[Path]:
     yield from (Path(edit.file) for edit in record.edits)
 
 
-def obstacle(entry: Entry, found: Found) -> str | None:
+def why_not_editable(entry: Entry, found: Found) -> str | None:
     """Why an entry is to stay as it is, where that is known without starting its server."""
     try:
         wrapping.require_wrappable(entry)

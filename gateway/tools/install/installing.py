@@ -13,7 +13,7 @@ from gateway.tools.authoring.initial_config import GATEWAY_URLS
 from gateway.tools.clients import wrapping
 from gateway.tools.clients.entries import BEARER_FIELD, HEADER_VARIABLES_FIELD, Entry
 from gateway.tools.clients.files import ClientFile, read_client_file
-from gateway.tools.clients.wrapping import Connection
+from gateway.tools.clients.wrapping import ConnectCommand
 from gateway.tools.input_files import BadInput
 from gateway.tools.install import finding, trial, uninstalling
 from gateway.tools.install.client_servers import lone_upstream
@@ -21,28 +21,28 @@ from gateway.tools.install.finding import Found
 from gateway.tools.install.policy import PersonalPolicy, plain_url, upstreams_in
 from gateway.tools.install.record import Edit, Record
 from gateway.tools.install.trial import Failure
-from gateway.tools.install.undoing import undo_of
+from gateway.tools.install.undoing import reverse_patch
 
 SignInCheck = Callable[[UpstreamConfig], bool]
 
 
 @dataclass(frozen=True)
-class Change:
+class EntryChange:
     entry: Entry
     upstream: str
     fields: JsonObject = field(repr=False)
 
 
 @dataclass
-class Plan:
+class Installation:
     policy: PersonalPolicy
-    changes: list[Change] = field(default_factory=list)
+    changes: list[EntryChange] = field(default_factory=list)
     kept: list[tuple[Entry, Failure]] = field(default_factory=list)
     sign_ins: list[tuple[Entry, str]] = field(default_factory=list)
     """Kept until the user has signed in to the upstream named."""
 
 
-def fault_of(connection: Connection) -> str | None:
+def fault_of(connection: ConnectCommand) -> str | None:
     """Why an entry that runs `connect` cannot start any more, as after Onceward has moved."""
     if os.path.isabs(connection.program) and not shutil.which(connection.program):
         return f"{connection.program} is gone"
@@ -56,23 +56,23 @@ def fault_of(connection: Connection) -> str | None:
 
 
 def is_protected(entry: Entry) -> bool:
-    return (connection := wrapping.connection_of(entry)) is not None and fault_of(connection) is None
+    return (connection := wrapping.connect_command_of(entry)) is not None and fault_of(connection) is None
 
 
 def obstacle(entry: Entry, found: Found) -> str | None:
     """Why `install` leaves an unprotected entry alone without trying its server."""
-    if wrapping.connection_of(direct := wrapping.direct(entry)):
+    if wrapping.connect_command_of(direct := wrapping.direct(entry)):
         return "it runs onceward connect, and does not name its server"
     if (direct.url or "").startswith(GATEWAY_URLS):
         return "it already goes to a gateway that `onceward serve` runs"
-    return finding.obstacle(direct, found)
+    return finding.why_not_editable(direct, found)
 
 
 def make_plan(
     entries: Sequence[Entry], found: Found, record: Record, ask: trial.Ask, lacks_sign_in: SignInCheck
-) -> Plan:
+) -> Installation:
     """Starts the entries' servers, and changes nothing. Raises BadConfig."""
-    plan, candidates = Plan(PersonalPolicy(gateways.personal_file(), record)), []
+    plan, candidates = Installation(PersonalPolicy(gateways.personal_file(), record)), []
     for entry in entries:
         edit = record.edit_of(entry)
         direct = wrapping.direct(entry, edit.outline if edit else None)
@@ -88,7 +88,7 @@ def make_plan(
         else:
             name = plan.policy.add(entry, result)
             plan.changes.append(
-                Change(entry, name, wrapping.wrapped(entry, trial.connect_command(name, plan.policy.path)))
+                EntryChange(entry, name, wrapping.wrapped(entry, trial.connect_command(name, plan.policy.path)))
             )
     return plan
 
@@ -108,7 +108,7 @@ def _may_be_signed_in_to(entry: Entry, policy: PersonalPolicy) -> UpstreamConfig
     return policy.upstream_at(entry.name, url) or lone_upstream("server", url=url)
 
 
-def carry_out(plan: Plan, record: Record) -> list[str]:
+def carry_out(plan: Installation, record: Record) -> list[str]:
     """Gives a message for each change that could not be made. Raises BadInput or OSError before it edits any client.
 
     Each file is replaced in one step, and only after what it depends on. So a crash at any point breaks no client.
@@ -143,13 +143,13 @@ def _require_a_working_gateway(policy: PersonalPolicy) -> None:
         gateways.stop(policy.path)
 
 
-def _changed(file: ClientFile, change: Change, record: Record) -> ClientFile:
+def _changed(file: ClientFile, change: EntryChange, record: Record) -> ClientFile:
     """Raises ValueError."""
     entry = change.entry
     file = uninstalling.restored(file, entry.keys, record)
     if file.at(entry.keys) != entry.fields:
         raise ValueError("it has just been edited (run this again)")
     changed = file.with_entry(entry.keys, change.fields)
-    undo = undo_of(file.text, changed.text)
+    undo = reverse_patch(file.text, changed.text)
     record.add(entry, Edit(str(entry.file), entry.keys, change.upstream, wrapping.outline(entry), undo))
     return changed

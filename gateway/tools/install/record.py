@@ -13,7 +13,7 @@ from gateway.protocol.jsonvalue import JsonObject
 from gateway.tools.authoring.file_saving import replace_file
 from gateway.tools.clients.entries import Entry
 from gateway.tools.input_files import BadInput
-from gateway.tools.install.undoing import Undo
+from gateway.tools.install.undoing import ReversePatch
 
 
 class Edit(msgspec.Struct, frozen=True):
@@ -21,7 +21,7 @@ class Edit(msgspec.Struct, frozen=True):
     keys: tuple[str, ...]
     upstream: str
     outline: JsonObject
-    undo: Undo
+    undo: ReversePatch
 
     def is_of(self, entry: Entry) -> bool:
         return self.keys == entry.keys and os.path.realpath(self.file) == os.path.realpath(entry.file)

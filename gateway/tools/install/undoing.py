@@ -14,7 +14,7 @@ import msgspec
 _SHORTEST_PIECE = 4
 
 
-class Undo(msgspec.Struct, frozen=True):
+class ReversePatch(msgspec.Struct, frozen=True):
     lines: int
     digest: str
     """Of the new lines, by which they are found again when other lines have come or gone."""
@@ -22,15 +22,15 @@ class Undo(msgspec.Struct, frozen=True):
     """Text, or the start and the length of a piece of the new lines."""
 
 
-def undo_of(old: str, new: str) -> Undo:
+def reverse_patch(old: str, new: str) -> ReversePatch:
     old_lines, new_lines = old.splitlines(keepends=True), new.splitlines(keepends=True)
     start = _shared(old_lines, new_lines)
     end = _shared(old_lines[start:][::-1], new_lines[start:][::-1])
     before, after = old_lines[start : len(old_lines) - end], new_lines[start : len(new_lines) - end]
-    return Undo(len(after), _digest(after), list(_pieces("".join(before), "".join(after))))
+    return ReversePatch(len(after), _digest(after), list(_pieces("".join(before), "".join(after))))
 
 
-def undone(text: str, undo: Undo) -> Iterator[str]:
+def undone(text: str, undo: ReversePatch) -> Iterator[str]:
     """The text with the edit undone, for each place that has its lines. Two entries may have been edited alike."""
     lines = text.splitlines(keepends=True)
     for start in range(len(lines) - undo.lines + 1):

@@ -58,6 +58,6 @@ def restore_file(path: Path, record: Record) -> list[str]:
 def stop_if_unused(record: Record) -> bool:
     """Stops the personal gateway and its servers, unless another client's file still leads to it."""
     personal = gateways.personal_file()
-    connections = map(wrapping.connection_of, finding.find_files([], record).entries())
+    connections = map(wrapping.connect_command_of, finding.find_files([], record).entries())
     in_use = any(connection and connection.config in (None, personal) for connection in connections)
     return not in_use and gateways.stop(personal)

@@ -19,7 +19,7 @@ from gateway.protocol.headers import SESSION, VERSION, is_outage
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.times import new_id
 from gateway.upstreams.http.connections import Connections, HttpResponse
-from gateway.upstreams.http.routes import AccountIn, Route, within_origin
+from gateway.upstreams.http.routes import AccountIn, ServerRoute, within_origin
 from gateway.upstreams.oauth.store import SignInStore, account_id, has_own_token
 from gateway.upstreams.transport import SIGN_IN_RENEWED, MaybeSent, NotSent, SignInRequired, decoded
 
@@ -42,7 +42,7 @@ _BEARER = re.compile(r"(^|,)\s*Bearer\b", re.IGNORECASE)
 
 @dataclass(frozen=True, slots=True)
 class Outgoing:
-    route: Route
+    route: ServerRoute
     principal: str
     method: str
     headers: Mapping[str, str]

@@ -22,7 +22,7 @@ _MOST_CARRIED_BYTES = 2048
 
 
 @dataclass(slots=True)
-class Route:
+class ServerRoute:
     url: URL
     confirmed: bool = False
     """The server has answered a POST at this URL, and not with a redirect."""
@@ -69,23 +69,23 @@ class Routes:
         self._account_in = account_in
         self._keys = Keyring([secret.hex() or secrets.token_hex(32)])
         self._confirmed = False
-        self._special: dict[Hashable, Route] = {}
+        self._special: dict[Hashable, ServerRoute] = {}
         """The routes that have a redirect or cookies, the least lately used first. Most servers give neither."""
 
-    def find(self, principal: str, headers: dict[str, str], *, begins_session: bool) -> Route:
+    def find(self, principal: str, headers: dict[str, str], *, begins_session: bool) -> ServerRoute:
         """Also puts the server's own id for the MCP session in `headers`."""
         session = headers.get(SESSION)
         known = self._special.get(self._key(principal, session, headers)) if self._special else None
         if known and begins_session:
-            return Route(known.url, known.confirmed)
-        route = known or Route(self._url, self._confirmed)
+            return ServerRoute(known.url, known.confirmed)
+        route = known or ServerRoute(self._url, self._confirmed)
         if session and _COOKIES_FOLLOW in session:
             headers[SESSION], _, carried = session.rpartition(_COOKIES_FOLLOW)
             if not known:
                 route.add_cookies([f"{pair}; Path=/" for pair in self._unpacked(headers[SESSION], carried)])
         return route
 
-    def keep(self, principal: str, headers: Mapping[str, str], route: Route, response: HttpResponse) -> None:
+    def keep(self, principal: str, headers: Mapping[str, str], route: ServerRoute, response: HttpResponse) -> None:
         """`headers` are the caller's own. The response gets the id by which the caller knows its MCP session."""
         if route.url is self._url and route.jar is None:
             self._confirmed = route.confirmed

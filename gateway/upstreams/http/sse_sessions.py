@@ -17,7 +17,7 @@ from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.protocol.messages import Received
 from gateway.telemetry import logs
 from gateway.upstreams.http.requests import Outgoing, Requests, discard
-from gateway.upstreams.http.routes import Route, within_origin
+from gateway.upstreams.http.routes import ServerRoute, within_origin
 from gateway.upstreams.stdio import responses
 from gateway.upstreams.stdio.conversation import PROGRESS, meta_of, params_of
 from gateway.upstreams.stdio.responses import MessageQueue
@@ -46,7 +46,7 @@ class _Waiting:
 
 
 class _Session:
-    def __init__(self, requests: Requests, principal: str, route: Route) -> None:
+    def __init__(self, requests: Requests, principal: str, route: ServerRoute) -> None:
         self.id = SESSION_PREFIX + secrets.token_urlsafe(24)
         self.principal = principal
         self.last_used = time.monotonic()
