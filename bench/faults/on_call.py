@@ -9,7 +9,7 @@ from bench.faults.accounts import Account, Submission
 from bench.faults.agents import Agent, Answer, Call
 from bench.gateways import Gateway
 
-_RESOLVE = re.compile(r"`onceward ops resolve (op_\w+) --outcome")
+_RESOLVE = re.compile(r"A person must check.*? at (\S+/console/operations/op_\w+) whether it happened")
 _REPEAT = "onceward_repeat"
 
 
@@ -17,14 +17,17 @@ async def free(agent: Agent, account: Account, gateway: Gateway, http: aiohttp.C
     """None if that one step lets the task end with each effect there once. Otherwise, what went wrong."""
     # An agent that keeps trying is told in the end to stop and report what was in its way.
     stuck = [answer for answer in agent.writes if answer.receipt.get("reason") != "loop_detected"][-1]
+    if "`onceward " in stuck.text:
+        return "the last answer gives the model an operator's command"
     named, token = set(_RESOLVE.findall(stuck.text)), stuck.receipt.get("confirm")
     if token and _REPEAT in stuck.text and token in stuck.text:
         answer = await agent.call(Call(_REPEAT, {"confirm": token}))
     elif len(named) == 1:
+        if (link := named.pop()) != stuck.receipt.get("url"):
+            return "the last answer's receipt lacks the link that its text gives"
         outcome = "applied" if _look_and_complete(account) else "not_applied"
-        if not re.search(rf"[ `]{outcome}`", stuck.text):
-            return f"the last answer names no step for a write that was {outcome}"
-        url = f"{gateway.origin}/v1/operations/{named.pop()}/resolve"
+        # This is the route behind that page's two buttons.
+        url = f"{gateway.origin}/v1/operations/{link.rpartition('/')[2]}/resolve"
         async with http.post(url, json={"outcome": outcome}, headers=gateway.operator) as reply:
             if not reply.ok:
                 return f"the step that was named got HTTP {reply.status}"
