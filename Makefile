@@ -52,6 +52,7 @@ test-agents: $(READY)
 
 test-console: $(READY)
 	$(EXTERNAL) tests/console
+	$(EXTERNAL) --postgres tests/console/test_slips.py tests/console/test_browser.py -k "not axe"
 
 test-drill: $(READY)
 	$(EXTERNAL) tests/drill tests/demo
