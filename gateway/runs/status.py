@@ -45,7 +45,10 @@ def obstacles(tx: Transaction, run: Run, config: Config) -> list[Obstacle]:
 
 def obstacles_to(tx: Transaction, operation: Operation, config: Config) -> list[Obstacle]:
     """Those that bear on sending this operation. Only a stop of writes holds an undo."""
-    found = obstacles(tx, runs.get(tx, operation.run), config)
+    run = runs.get(tx, operation.run)
+    # A cap that has refused one amount may well let another through.
+    caps = {f"{text}." for text in _caps_reached(tx, run, config)}
+    found = [it for it in obstacles(tx, run, config) if it.text not in caps]
     found = [it for it in found if it.stop is None or it.stop.upstream in (None, operation.upstream)]
     return [it for it in found if not operation.undoes or (it.stop and it.stop.scope.startswith(runs.ALL_WRITES))]
 

@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+from gateway.core.outcome import Ending, Outcome
+from gateway.ledger import operations, outcomes
 from tests.support.shop import BEFORE, TRIP, VERIFY, claim_success, open_shop, rules, until_it
 from tests.support.trip import declare, travel
 from tests.support.upstream import lose_reply
@@ -28,6 +30,11 @@ def list_tools(upstream, *tools):
         return seen.result({"tools": [{"inputSchema": {"type": "object"}} | tool for tool in tools]})
 
     upstream.always("tools/list", listing)
+
+
+def lose_track_of(tx, operation):
+    """Makes a write in flight unknown, as the upstream's timeout does, with no wait for it."""
+    outcomes.finish(tx, operations.require(tx, operation), Outcome(Ending.LOST, "no answer came in time"))
 
 
 async def open_gateway(gateways, upstream):

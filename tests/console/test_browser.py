@@ -2,7 +2,6 @@
 
 import base64
 import json
-import shutil
 
 import pytest
 from aiohttp import web
@@ -10,35 +9,16 @@ from aiohttp import web
 from bench.upstream import listening
 from gateway.links import Links
 from tests.console import scenery
+from tests.console.browser import DESKTOP, PHONE, sign_in
 from tests.console.scenery import MARKUP, REFUND
 from tests.external.conftest import node_modules  # noqa: F401
-from tests.support.client import OPERATOR_TOKEN
 from tests.support.trip import declare, statuses
 from tests.support.upstream import lose_reply
 
 pytestmark = pytest.mark.external
 
-DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 360, "height": 740}
 FAULTS = """async (options) => (await axe.run({...options, resultTypes: ["violations"]})).violations
     .map((fault) => `${fault.id}: ${fault.nodes.map((node) => node.target).slice(0, 3)}`)"""
-
-
-@pytest.fixture
-async def page():
-    from playwright.async_api import async_playwright
-
-    if (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
-        pytest.fail("this test needs chromium, which was not found", pytrace=False)
-    async with async_playwright() as driver:
-        browser = await driver.chromium.launch(executable_path=chromium, args=["--no-proxy-server"])
-        page = await browser.new_page(viewport=DESKTOP)
-        page.set_default_timeout(60_000)
-        faults = []
-        page.on("pageerror", lambda error: faults.append(str(error)))
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        yield page
-        await browser.close()
-    assert faults == []
 
 
 @pytest.fixture
@@ -66,13 +46,6 @@ async def enter(page, text=None):
 async def note(page, text):
     await tab_to(page, "Note")
     await page.keyboard.type(text)
-
-
-async def sign_in(page, address, token=OPERATOR_TOKEN):
-    await page.goto(address)
-    await page.locator("[name=token]:focus").wait_for()
-    await page.keyboard.insert_text(token)
-    await enter(page)
 
 
 async def test_by_keyboard_alone_a_refund_is_approved_an_unknown_resolved_and_a_run_compensated(page, agent, upstream):

@@ -22,6 +22,8 @@ class Seen(HTMLParser):
         self.actions = [it["value"] for it in self.all("button") if it.get("name") == "action"]
         found = re.search(r'<p class="banner \w+" role="status">(.*?)</p>', response.text, re.S)
         self.notice = found and html.unescape(found[1])
+        posts = [it for it in self.all("form") if it.get("method") == "post" and it.get("class") != "who"]
+        self.target = posts[0].get("action", response.url) if posts else response.url
         self.next = next((it["href"] for it in self.all("a") if it.get("rel") == "next"), None)
 
     def all(self, name):
@@ -44,7 +46,7 @@ class Visitor:
 
     async def submit(self, page, action=None, *, headers=None, **fields):
         form = page.hidden | {"action": action} | fields
-        return Seen(await self.http.post(page.response.url, data=form, headers=headers, follow_redirects=True))
+        return Seen(await self.http.post(page.target, data=form, headers=headers, follow_redirects=True))
 
     async def confirm(self, page, action, **fields):
         return await self.submit(page, action, **{f"confirm_{action}": "on"}, **fields)

@@ -11,6 +11,7 @@ from mcp.shared.auth import OAuthClientInformationFull
 from mcp_types import ElicitResult
 from starlette.responses import JSONResponse, Response
 
+from tests.console.visitor import signed_in
 from tests.support.client import until
 from tests.support.commands import onceward
 from tests.support.faults import query
@@ -83,6 +84,15 @@ async def test_caller_is_told_to_sign_in_and_then_gets_through(gateways, hosted,
     assert not [token for token in hosted.issuer.issued if token in stored + shown]
     assert "YWNjZXNzX3Rva2Vu" not in stored and "FjY2Vzc190b2tlb" not in stored and "hY2Nlc3NfdG9rZW" not in stored
     assert (state_folder / "sign-in.key").stat().st_mode & 0o777 == 0o600
+
+
+async def test_console_shows_who_must_sign_in_and_who_has(gateways, hosted, login):
+    agent = await gateways.start(RULES, url=hosted.url)
+    visitor = await signed_in(agent)
+    await charge(agent, 0)
+    assert "anonymous must sign in" in (await visitor.open("/console/tools")).text
+    await login(agent.file, "una")
+    assert "anonymous is signed in" in (await visitor.open("/console/tools")).text
 
 
 async def test_replicas_refresh_an_expired_token_once_and_send_each_write_once(gateways, hosted, agent):

@@ -12,7 +12,7 @@ from httpx2 import AsyncClient
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.console.test_browser import page  # noqa: F401
+from tests.console.browser import page  # noqa: F401
 from tests.support.client import until
 from tests.support.gateways import TWO_AGENTS
 from tests.support.hosted import Hosted, new_browser

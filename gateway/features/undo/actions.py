@@ -5,7 +5,7 @@ from functools import partial
 from gateway.config.config import Config, Principal, Role, UpstreamConfig
 from gateway.core.identity import Intent, addressed
 from gateway.core.operation import Operation, State, Verification
-from gateway.core.refusals import Refusal
+from gateway.core.refusals import Cause, Refusal
 from gateway.features.undo import store as undo_store
 from gateway.features.undo.store import DueUndo
 from gateway.ledger import details, runs
@@ -45,6 +45,8 @@ async def _send_undo(gateway: Gateway, run: Run, due: DueUndo) -> Operation | st
         intent = addressed(asked, upstream, write.headers or {})
         agent = gateway.config.agent_named(run.principal) or Principal(run.principal, Role.AGENT)
         undo = await background_calls.send(gateway, agent, run, intent)
+    if isinstance(undo, Refusal) and undo.cause is Cause.APPROVAL_REQUIRED and undo.operation:
+        return f"{undo.operation.tool} ({undo.operation.id}) is waiting for approval"
     if not isinstance(undo, Operation):
         return undo.text(undo_action.upstream, undo_action.tool) if undo else "it has not been sent"
     sent = undo.id

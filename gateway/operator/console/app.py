@@ -133,7 +133,7 @@ async def _visit(api: Sequence[Route], page: ConsolePage, gateway: Gateway, requ
     principal, form = await session.principal(), await _fields(request) if request.method == "POST" else {}
     frame = request.state.frame = {"principal": principal, "csrf": session.csrf}
     # Another site must not be able to put its words on a page.
-    frame["form"] = form if request.headers.get("sec-fetch-site", "same-origin") == "same-origin" else {}
+    frame["form"] = form if session.is_from_the_console(request) else {}
     if principal is None and form.get("note"):
         frame["sign_in"] = links.to("sign-in", next=address)
         raise ApiError(403, "you have been signed out, so nothing was done")

@@ -91,7 +91,7 @@ def after_compensation(tx: Transaction, run: Run) -> Notice:
     standing = sum(write.state in _MAY_STAND for write in others)
     if not (left or standing):
         return Notice("Every write has been compensated." if done else "There was nothing to undo.")
-    parts = [f"{_counted(done, 'write')} compensated" if done else "nothing has been compensated"]
+    parts = [f"{_counted(done, 'write')} compensated" if done else f"nothing has been compensated{' yet' * bool(left)}"]
     parts += [f"{left:,} not finished"] if left else []
     parts += [f"{standing:,} left standing"] if standing else []
     return Notice(f"{sentence(', '.join(parts))} The sheet says which.", "warn" if left or not done else "good")

@@ -129,8 +129,8 @@ class ConsoleSession:
     def csrf(self) -> str:
         return hmac.digest(_key(self.gateway, "forms"), self.cookie.encode(), "sha256").hex()
 
-    def check_form(self, request: Request, csrf: str) -> None:
-        """Raises Denied unless the form came from the console. `allowed_origins` is only for MCP clients."""
+    def is_from_the_console(self, request: Request) -> bool:
+        """`allowed_origins` is only for MCP clients."""
         origin, headers = request.headers.get("origin"), request.headers
         own = (headers.get("host", ""), urlsplit(self.gateway.config.public_url or "").netloc)
         site = headers.get("sec-fetch-site")
@@ -138,7 +138,11 @@ class ConsoleSession:
         foreign = origin is not None and origin.partition("://")[2].lower() not in {
             host.lower() for host in own if host
         }
-        if site != "same-origin" and (site or foreign):
+        return site == "same-origin" or not (site or foreign)
+
+    def check_form(self, request: Request, csrf: str) -> None:
+        """Raises Denied unless the form came from the console, and from this sign-in."""
+        if not self.is_from_the_console(request):
             raise Denied(403, "this form came from another site")
         if not hmac.compare_digest(csrf.encode(errors="replace"), self.csrf.encode()):
             raise Denied(403, "this form is from an earlier sign-in, or cookies are off (load the page again)")
