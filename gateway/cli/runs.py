@@ -314,7 +314,8 @@ def _print_report(report: dict[str, Any], *, json: bool) -> None:
     if json:
         print(json_text(report))
         return
-    ending = "is compensated." if report["done"] else "is not wholly compensated yet."
+    done = "is compensated as far as was asked." if report["items"] else "had nothing to undo."
+    ending = done if report["done"] else "is not wholly compensated yet."
     print(
         visible(f"Dry run: {len(report['items'])} to compensate." if report["dry_run"] else f"{report['run']} {ending}")
     )

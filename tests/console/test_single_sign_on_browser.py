@@ -4,7 +4,6 @@ import os
 
 import pytest
 
-from tests.console.test_browser import page  # noqa: F401
 from tests.external.conftest import node_modules  # noqa: F401
 from tests.external.programs import PEERS, listening
 from tests.support.client import until
