@@ -274,3 +274,27 @@ async def test_question_that_nobody_answers_is_withdrawn(gateways, upstream, cli
     answer = await window.call("pay", too_slow)
     assert [it.get("method") for it in answer.messages] == ["elicitation/create", "notifications/cancelled", None]
     assert (answer.verdict, upstream.count("pay")) == ("replayed", 1)
+
+
+@pytest.mark.parametrize(("outcome", "fault"), [("applied", lose_reply), ("not_applied", lose_request)])
+async def test_reworded_retry_is_sent_only_if_the_first_try_did_not_happen(gateways, upstream, client, outcome, fault):
+    window = client(await gateways.start("pay: once"))
+    upstream.next("pay", fault)
+    await window.call("pay", {"action": "cancel"}, arguments={"memo": "rent"})
+    answer = await window.call("pay", accept(outcome=outcome), arguments={"memo": "the rent"})
+    assert (answer.verdict, upstream.count("pay")) == ("already_applied" if outcome == "applied" else "executed", 1)
+
+
+async def test_it_did_not_happen_sends_nothing_once_it_is_known_to_have(gateways, upstream, client):
+    agent = await gateways.start("pay: once")
+    window = client(agent)
+    upstream.next("pay", lose_reply)
+
+    async def too_late():
+        await agent.resolve((await agent.operations())[0]["id"], "applied")
+        await client(agent, {}).call("pay", arguments={"memo": "rent"})
+        return accept(outcome="not_applied")
+
+    await window.call("pay", {"action": "cancel"}, arguments={"memo": "rent"})
+    await window.call("pay", too_late, arguments={"memo": "the rent"})
+    assert upstream.count("pay") == 1

@@ -89,7 +89,7 @@ async def _decide(
     if not await gateway.ledger.write(lambda tx: store.record(tx, question, person, goes_ahead=goes_ahead)):
         return None
     if question.matter is not Matter.REPEATS:
-        return call
+        return replace(call, intent=replace(call.intent, declined=not goes_ahead))
     intent = replace(call.intent, repeats=question.operation, confirmed_by=person)
     repeat = identify(intent, call.rule, {}, named=call.named)
     return repeat if isinstance(repeat, Call) else None
@@ -118,13 +118,16 @@ def _reply_in(gateway: Gateway, request: Request) -> tuple[Question | None, Json
 
 
 def without_reply(gateway: Gateway, request: Request) -> tuple[Request, bool]:
-    """The call as it was first made, and whether it has come back from a question with anything but a go-ahead."""
+    """The call as it was first made, and whether it has come back from a question with no leave to be sent.
+
+    "It did not happen" gives leave only once it is recorded. The write may have turned out to be applied meanwhile.
+    """
     if _state_in(request) is None:
         return request, False
     asked, reply = _reply_in(gateway, request)
     params = jsonvalue.without(request.message.params, ("requestState", "inputResponses"))
     first = replace(request, message=replace(request.message, params=params)).with_params({})
-    return first, not (asked and rules.choice_in(asked.matter, reply))
+    return first, not (asked and asked.matter is not Matter.UNKNOWNS and rules.choice_in(asked.matter, reply))
 
 
 async def _ask_on_stream(gateway: Gateway, request: Request, client: Client, form: JsonObject, waits: int) -> Json:
