@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 
@@ -47,19 +48,50 @@ _NAMES = frozenset(
 )
 _OF_ONE_START = re.compile(r"(^|_)(P?PID|SOCK|TTY|NONCE|TIMESTAMP|(SESSION|TRACE|SPAN|LAUNCH|RUN|THREAD|WINDOW)_?ID)$")
 _NAMES_AN_ACCOUNT = re.compile(r"(^|_)(ACCOUNT|TENANT|ORG|WORKSPACE|PROJECT|MERCHANT|PROFILE|DATABASE)(_|$)")
+_NAMES_A_TARGET = re.compile(
+    r"(^|_|^PG)(HOST|PORT|USER(NAME)?|DB|DATABASE|SERVICE|URL|URI|ENDPOINT|REGION|CLUSTER|CONTEXT|NAMESPACE|STAGE|"
+    r"ENV|ENVIRONMENT|KUBECONFIG|CONFIG(_FILE|_DIR)?|(CREDENTIALS?|TOKEN|KEY|SECRET|PASSWORD)_(FILE|PATH))$"
+)
+_NEVER_AN_ACCOUNT = frozenset(
+    "DBUS_SESSION_BUS_ADDRESS DISPLAY GPG_TTY OLDPWD PATH SHLVL SSH_AGENT_PID SSH_AUTH_SOCK TERM TERM_SESSION_ID "
+    "TMPDIR TMUX TMUX_PANE WAYLAND_DISPLAY XAUTHORITY XDG_RUNTIME_DIR XDG_SESSION_ID".split()
+)
+"""Entries pass these on for clients that strip them, and a new shell or login has other values."""
+
+
+class _Kind(Enum):
+    ACCOUNT = auto()
+    IN_DOUBT = auto()
+    IGNORED = auto()
 
 
 def sort_variables(
     environment: Mapping[str, str], own: Collection[str], *, all_own_known: bool
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Those that pick the account, and those in doubt. `own` are known to be meant for the server."""
-    account = {name: environment[name] for name in own if name in environment}
-    inherited = {name: value for name, value in environment.items() if name not in own and not _means_nothing(name)}
-    likely = {name: value for name, value in inherited.items() if _may_pick_the_account(name, value)}
-    if all_own_known:
-        # A token that the user's shell exports may be this server's, and is more often some other program's.
-        return account, likely
-    return account | likely, {name: value for name, value in inherited.items() if name not in likely}
+    kinds = {
+        name: _kind_of_own(name) if name in own else _kind_of_inherited(name, value, all_own_known=all_own_known)
+        for name, value in environment.items()
+    }
+    account = {name: environment[name] for name, kind in kinds.items() if kind is _Kind.ACCOUNT}
+    return account, {name: environment[name] for name, kind in kinds.items() if kind is _Kind.IN_DOUBT}
+
+
+def _kind_of_own(name: str) -> _Kind:
+    if name in _NEVER_AN_ACCOUNT:
+        return _Kind.IGNORED
+    return _Kind.IN_DOUBT if _OF_ONE_START.search(name.upper()) else _Kind.ACCOUNT
+
+
+def _kind_of_inherited(name: str, value: str, *, all_own_known: bool) -> _Kind:
+    if _means_nothing(name):
+        # A model's key is the client's, and also that of a server which calls the same provider.
+        return _Kind.IN_DOUBT if name.endswith("_API_KEY") else _Kind.IGNORED
+    if not all_own_known:
+        return _Kind.ACCOUNT if _may_pick_the_account(name, value) else _Kind.IN_DOUBT
+    # A token that the user's shell exports may be this server's, and is more often some other program's.
+    likely = _may_pick_the_account(name, value) or _NAMES_A_TARGET.search(name.upper())
+    return _Kind.IN_DOUBT if likely else _Kind.IGNORED
 
 
 def _means_nothing(name: str) -> bool:
