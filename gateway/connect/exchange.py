@@ -62,14 +62,20 @@ class Exchange:
         except HungUp:
             return
         except Rejected as rejection:
+            client.rejected = True
             await client.send_message(jsonvalue.encode(rejection.response), rejection.status)
         finally:
             self._gateway.clients.discard(client)
 
+    def may_write(self, message: Message) -> bool:
+        if message.method != messages.TOOLS_CALL or self._upstream is None:
+            return False
+        rule = self._upstream.config.policy.rule_for(message.params["name"])
+        return any(case.effect is not Effect.READ for case in rule.variants)
+
     async def _commit_delivery(self, request: Request) -> None:
         """A gateway that was killed before it noted that a write's answer was heard would hold the next write up."""
-        message, policy = request.message, request.upstream.config.policy
-        if message.method == messages.TOOLS_CALL and policy.rule_for(message.params["name"]).effect is not Effect.READ:
+        if self.may_write(request.message):
             with contextlib.suppress(LedgerUnavailable):
                 await self._gateway.ledger.flush()
 

@@ -80,6 +80,8 @@ class LinkClient(Client):
     def __init__(self, on_message: OnMessage = _drop) -> None:
         super().__init__()
         self.status: int = 200
+        self.rejected = False
+        """The answer is the gateway's own rejection of the request."""
         self.session: str | None = None
         self.last_event: str | None = None
         self.retry_seconds: float | None = None

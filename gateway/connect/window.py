@@ -12,6 +12,8 @@ from gateway.config.config import StdioServer
 from gateway.connect import frames
 from gateway.connect.exchange import Exchange
 from gateway.connect.link import Link, LinkClient
+from gateway.connect.server_requests import RenewedIds
+from gateway.core.outcome import is_rejection
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.constants import INVALID_REQUEST
@@ -38,6 +40,8 @@ class _OpenRequest:
     message: Message
     client: LinkClient = field(default_factory=LinkClient)
     """That of its latest trip through the pipeline."""
+    session: str | None = None
+    """The MCP session of that trip."""
     may_renew: bool = True
     closed: bool = False
 
@@ -57,6 +61,7 @@ class Window:
         self._needs_session = bool(set_up)
         self._session_lock = asyncio.Lock()
         """Held while a session is set up. It is fair, so messages pass it in the order in which they came."""
+        self._renewed_ids: RenewedIds | None = None
         self._open: set[_OpenRequest] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._listener: asyncio.Task[None] | None = None
@@ -108,6 +113,10 @@ class Window:
         self.link.put(frames.TAKEN)
         if message.method is None and str(message.id).startswith(_OWN_ID):
             self._take_roots(message)
+            return
+        if message.method is None and self._renewed_ids:
+            if response := self._renewed_ids.to_server(message):
+                self._spawn(self._tell(response))
             return
         if message.method == CANCELLED:
             cancelled = [it for it in self._open if jsonvalue.same(it.message.id, message.params.get("requestId"))]
@@ -181,11 +190,14 @@ class Window:
                     return
                 if request.message.method == messages.TOOLS_CALL and not self._roots_known:
                     await self._learn_roots()
-            session = self.exchange.session
+            request.session = self.exchange.session
             await self._send(request)
-            if request.closed or request.client.status != 404 or session is None:
+            if request.closed or request.client.status != 404 or request.session is None:
                 return
-            self._needs_session |= self.exchange.session == session
+            self._note_lost_session(request)
+
+    def _note_lost_session(self, request: _OpenRequest) -> None:
+        self._needs_session |= self.exchange.session == request.session
 
     async def _send(self, request: _OpenRequest) -> None:
         """Sends the request, and asks for the rest of a stream that ends before the answer."""
@@ -223,8 +235,12 @@ class Window:
         self, request: _OpenRequest, resumed: bool, client: LinkClient, text: bytes, last: bool
     ) -> None:
         message = request.message
-        if request.closed or (client.status == 404 and request.may_renew and self.exchange.session):
+        if request.closed:
             return
+        if client.status == 404 and request.may_renew and request.session:
+            if client.rejected or not self._may_have_run(message, text):
+                return
+            self._note_lost_session(request)
         # A large answer has been checked by the pipeline, and reading it again would hold other windows up.
         checked = resumed or (last and (len(text) <= _LARGEST_CHECKED or message.method == _INITIALIZE))
         received = messages.receive(text) if checked else None
@@ -246,10 +262,15 @@ class Window:
         elif resumed:
             asyncio.get_running_loop().call_later(_RESUME_SECONDS, client.dismiss)
 
+    def _may_have_run(self, message: Message, text: bytes) -> bool:
+        """A 404 that answers a write may be its handler's own error, which can come after the effect."""
+        received = messages.receive(text) if self.exchange.may_write(message) else None
+        return bool(received and received.answers(message.id) and not is_rejection(message.id, 404, text, received))
+
     async def _unasked(self, client: LinkClient, text: bytes, last: bool) -> None:
         """A request or a notification of the server's."""
         if client.streaming and client.status == 200:
-            self.link.put(frames.MESSAGE, text)
+            self.link.put(frames.MESSAGE, self._renewed_ids.to_client(text) if self._renewed_ids else text)
             if not await self.link.flush():
                 client.hang_up()
 
@@ -259,7 +280,7 @@ class Window:
         async with self._session_lock:
             self._stop_listening()
             await self.exchange.end_session()
-            self._set_up, self._needs_session = {}, False
+            self._set_up, self._needs_session, self._renewed_ids = {}, False, None
             await self._send(request)
 
     def _note_success(self, message: Message, client: LinkClient, response: JsonObject) -> None:
@@ -285,6 +306,7 @@ class Window:
     async def _renew_session(self) -> JsonObject | None:
         """After the server or an earlier gateway has died. Gives the error if it fails."""
         error: JsonObject = {}
+        self._renewed_ids = RenewedIds()
         initialize, *others = (messages.parse(line.encode()) for line in self._set_up.values())
 
         async def begun(client: LinkClient, text: bytes, last: bool) -> None:

@@ -35,7 +35,7 @@ def call(request, tool, arguments):
         case "get_released":
             release()
             answer(request, "ok")
-        case "crash":
+        case _ if tool.startswith("crash"):
             os._exit(3)
         case "get_asked":
             asking[arguments["method"]] = request
