@@ -33,7 +33,7 @@ async def write(path):
         await encrypting.release(answer.operation)
         await encrypting.stop(), await plain.stop()
         with connect(gateways.ledger_url) as connection, path.open("x") as file:
-            file.writelines(f"{line}\n" for line in connection.iterdump())
+            file.writelines(f"{line}\n".replace(f"{gateways.folder}/", "") for line in connection.iterdump())
 
 
 if __name__ == "__main__":
