@@ -111,6 +111,12 @@ class Cause(Enum):
         "The user must sign in to {upstream}. This call changed nothing, and trying again will not help until they "
         "have. Tell the user to {detail}",
     )
+    CREDENTIAL_REFUSED = (
+        "upstream_unavailable",
+        _OPERATOR,
+        "The server {upstream} does not accept the credential that it was sent (HTTP 401). This call changed nothing, "
+        "and waiting is unlikely to help. Tell the user to replace the token or key that is set for this server.",
+    )
     SIGN_IN_RENEWED = (
         "upstream_unavailable",
         _LATER,
@@ -222,7 +228,11 @@ class Cause(Enum):
         _CONFIRM,
         f"An identical call to {{tool}} was made at {{sent}} ({{id}}), and was answered. {_UNSENT} {{detail}}",
     )
-    DECLINED = ("denied", _NEVER, f"The user was asked about this call, and did not say to send it. {_UNSENT}")
+    DECLINED = (
+        "denied",
+        _NEVER,
+        f"The user was asked about this call, and gave no answer that lets it be sent now. {_UNSENT}",
+    )
     BAD_TOKEN = ("denied", _NEVER, f"{{tool}} cannot repeat a call here: {{detail}}. {_UNSENT}")
     ALREADY_APPLIED = (
         "already_applied",
