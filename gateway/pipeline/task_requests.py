@@ -14,7 +14,7 @@ from gateway.db.database import LedgerUnavailable
 from gateway.db.ledger import TIMEOUT_SECONDS
 from gateway.ledger import outcomes, queries
 from gateway.ledger.queries import StoredOperation
-from gateway.pipeline import answers, delivery, notes, send
+from gateway.pipeline import answers, delivery, explaining, notes, send
 from gateway.pipeline.answers import Answer
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.relay import relay
@@ -59,7 +59,7 @@ def _from_ledger(gateway: Gateway, request: Request, client: Client, stored: Sto
         # A legacy call that repeats a task gets its handle, which has no room for the note.
         if message.method == messages.TASKS_RESULT and operation.heard and operation.effect is Effect.ONCE:
             named = operation.key is not None or operation.step is not None
-            answer = notes.added(answer, answers.not_done_again(operation), text_only=named)
+            answer = notes.added(answer, explaining.not_done_again(operation), text_only=named)
         if not client.gone:
             gateway.ledger.write_later(lambda tx: outcomes.heard(tx, operation), [operation.content], retry=True)
     if answer and message.method == messages.TASKS_RESULT:

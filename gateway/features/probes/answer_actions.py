@@ -20,7 +20,7 @@ from gateway.features.probes.state_rules import WHOLE, added_record
 from gateway.features.probes.verdict_actions import seconds_to_verdict
 from gateway.ledger import details
 from gateway.ledger.details import OperationDetails
-from gateway.pipeline import answers, notes, rejections
+from gateway.pipeline import answers, explaining, notes, rejections
 from gateway.pipeline.answers import Answer
 from gateway.pipeline.claim import Claim
 from gateway.pipeline.gateway import Gateway
@@ -70,9 +70,9 @@ def _in_words(shown: JsonObject) -> str:
     """The server's words come last in any note, so that they cannot pass for the gateway's."""
     if not shown:
         return ""
-    change = f"What changed: {answers.cut_json(shown['change'])} " if shown.get("change") else ""
+    change = f"What changed: {explaining.cut_json(shown['change'])} " if shown.get("change") else ""
     return change + (
-        "No such record is found." if shown["state"] is None else f"The state is: {answers.cut_json(shown['state'])}"
+        "No such record is found." if shown["state"] is None else f"The state is: {explaining.cut_json(shown['state'])}"
     )
 
 
