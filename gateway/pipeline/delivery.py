@@ -1,37 +1,33 @@
 """A client's side of a tools/call: waits for the outcome, gives the answer, and records what became of it."""
 
 import asyncio
-import contextlib
-from collections.abc import Callable
 from typing import Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.config.rules import Effect, Rule
-from gateway.core.decide import Action, Decision, lost_reply, outcome_for
+from gateway.core.decide import Action, lost_reply
 from gateway.core.identity import Call, Intent, RunContext
 from gateway.core.operation import Operation, State
 from gateway.core.outcome import Ending
 from gateway.core.refusals import Cause, Refusal
-from gateway.db.database import LedgerUnavailable
 from gateway.features.erasure.rules import TAGS, with_tags
 from gateway.features.loops.rules import Loop, LoopWatch, loop_refusal, repeats_refusal
 from gateway.features.modes import rules as mode_rules
 from gateway.features.modes import store as mode_store
 from gateway.features.probes import answer_actions, verdict_actions
-from gateway.features.probes.rules import DOUBTS
-from gateway.ledger import outcomes, queries
+from gateway.ledger import outcomes
 from gateway.ledger.outcomes import Waiter
-from gateway.ledger.queries import StoredOperation
 from gateway.ledger.runs import CallRecord
 from gateway.pipeline import answers, doubts, notes
 from gateway.pipeline.answers import Answer
 from gateway.pipeline.claim import Claim
+from gateway.pipeline.doubts import answer_once_settled
 from gateway.pipeline.gateway import CachedRun, Gateway
 from gateway.pipeline.request import Client, Request
 from gateway.pipeline.send import LEASE_LOST, AttemptResult, Feed, RecordedResult
-from gateway.protocol import headers, jsonvalue, messages
+from gateway.protocol import headers, jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.protocol.messages import failed
 from gateway.telemetry import capture, logs
@@ -316,10 +312,7 @@ class Delivery:
                 trace.span.attributes[f"gen_ai.tool.call.{name}"] = jsonvalue.encode(value).decode()
 
 
-_FIRST_PAUSE_SECONDS = 0.01
-_LONGEST_PAUSE_SECONDS = 0.25
-
-SEND_AGAIN = Answer()
+CLAIM_AGAIN = Answer()
 """In place of an answer: the call is to be claimed afresh."""
 
 
@@ -346,7 +339,7 @@ async def wait_for_attempt(
     if (operation.forwarded or operation.probed) and _is_doubt(attempt, sent):
         if (settled := await doubts.settle(gateway, delivery, claim, deadline, operation, attempt)) is None:
             delivery.resends += 1
-            return SEND_AGAIN
+            return CLAIM_AGAIN
         operation = settled
     return await _told(gateway, delivery, claim, operation, attempt)
 
@@ -365,7 +358,7 @@ async def _told(
     overruled &= not claim.request.run_context.observing
     late_answer = operation.state is State.SUCCEEDED and operation.has_result and _is_doubt(attempt, sent)
     if late_answer or (operation.owner is None and (overruled or _left_in_doubt(attempt, sent))):
-        return await _settled_since(gateway, delivery.request, claim, operation)
+        return await answer_once_settled(gateway, delivery.request, claim, operation)
     answer = _how_it_ended(gateway, delivery, claim, operation, attempt)
     # The ledger may have moved on since this attempt ended, to an outcome that the client has not been told.
     return replace(answer, tells=operation) if attempt.outcome.state_of(sent) is operation.state else answer
@@ -404,53 +397,6 @@ def _how_it_ended(
     return Answer(response, receipt, 200 if headers.is_outage(status) else status, attempt.headers)
 
 
-async def _settled_since(gateway: Gateway, request: Request, claim: Claim, settled: Operation) -> Answer:
-    """The reply was lost or was an error, and a probe, an operator or a late answer has since said what happened."""
-    if settled.state is State.NOT_APPLIED:
-        return Answer(refusal=Refusal(Cause.NOT_APPLIED, settled))
-    stored = None
-    with contextlib.suppress(LedgerUnavailable):
-        stored = await gateway.ledger.read_inline(lambda tx: queries.by_id(tx, settled.id))
-    if stored and stored.result:
-        # The answer has come after all.
-        receipt = answers.receipt("executed", settled, claim.run, settled.protected_until)
-        response = answers.replayed(request.message, stored.result, receipt)
-        return Answer(answers.with_contradiction(claim, response, settled), receipt, tells=settled)
-    decision = outcome_for(claim.call, replace(settled, has_result=False), gateway.clock(), repeat=False)
-    ended = replace(claim, decision=decision, awaited=settled, seen=stored.seen if stored else None)
-    return await answers.answer_for(gateway, request, ended)
-
-
-async def wait_for_joined(gateway: Gateway, delivery: Delivery, claim: Claim, deadline: float | None) -> Answer | None:
-    """The answer of the operation in flight that the call joined. None if that had no effect."""
-    request, client, joined = delivery.request, delivery.client, claim.decision.own
-
-    def has_handle(stored: StoredOperation) -> bool:
-        return stored.handle is not None and messages.accepts_task(request.message, stored.handle)
-
-    try:
-        async with client.waiting(deadline):
-            stored = await wait_until_ended(gateway, request, client, joined, has_handle)
-        ended = stored.operation
-        waits = ended.probed and ended.state in DOUBTS and not ended.was_turned_away
-        if waits and (await delivery.wait_for_verdict(ended, deadline)).revision != ended.revision:
-            async with client.waiting(deadline):
-                stored = await wait_until_ended(gateway, request, client, joined, has_handle)
-            ended = stored.operation
-        if ended.state is State.NOT_APPLIED:
-            async with client.waiting(deadline):
-                still_wanted = await delivery.registration.is_still_wanted()
-            return None if still_wanted else Answer(refusal=Refusal(Cause.NOT_APPLIED, ended))
-    except TimeoutError:
-        return Answer(refusal=Refusal(Cause.IN_PROGRESS, joined))
-    if ended.state is State.SENT:
-        decision, result = Decision(Action.REPLAY, ended), stored.handle
-    else:
-        decision, result = outcome_for(claim.call, ended, gateway.clock(), repeat=claim.decision.repeat), stored.result
-    finished = replace(claim, decision=decision, awaited=ended, result=result, seen=stored.seen)
-    return await answers.answer_for(gateway, request, finished)
-
-
 async def follow_feed(
     client: Client, feed: Feed, position: int = 0, *, may_pause: bool = False
 ) -> RecordedResult | None:
@@ -465,31 +411,3 @@ async def follow_feed(
             return feed.recorded
         else:
             await feed.changed()
-
-
-async def wait_until_ended(
-    gateway: Gateway,
-    request: Request,
-    client: Client,
-    operation: Operation,
-    enough: Callable[[StoredOperation], bool] | None = None,
-) -> StoredOperation:
-    """Watches the ledger until the operation is no longer in flight, or `enough` holds. It waits out an outage."""
-    pause = _FIRST_PAUSE_SECONDS
-    while True:
-        feed = gateway.writes_in_flight.get(operation.id)
-        if feed is None or feed.recorded:
-            await asyncio.sleep(pause)
-        else:
-            if feed.has_question and feed.operation.session == request.session and not request.message.modern:
-                # The call that began it has gone, and only this MCP session can give the upstream its answer.
-                await client.open_stream()
-                await client.emit(feed.after(feed.passed_on)[1])
-            await feed.changed(_LONGEST_PAUSE_SECONDS)
-            if feed.recorded is None:
-                continue
-        with contextlib.suppress(LedgerUnavailable):
-            stored = await gateway.ledger.read_inline(lambda tx: queries.by_id(tx, operation.id))
-            if stored and (stored.operation.state is not State.SENT or (enough and enough(stored))):
-                return stored
-        pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)

@@ -4,12 +4,20 @@ import asyncio
 import contextlib
 from typing import TYPE_CHECKING
 
-from gateway.core.decide import may_resend
+from msgspec.structs import replace
+
+from gateway.core.decide import may_resend, outcome_for
 from gateway.core.operation import ErrorKind, Operation, State
+from gateway.core.refusals import Cause, Refusal
+from gateway.db.database import LedgerUnavailable
 from gateway.features.probes import verdict_actions
 from gateway.features.probes.rules import DOUBTS
+from gateway.ledger import queries
+from gateway.pipeline import answers
+from gateway.pipeline.answers import Answer
 from gateway.pipeline.claim import Claim
 from gateway.pipeline.gateway import Gateway
+from gateway.pipeline.request import Request
 from gateway.pipeline.send import AttemptResult
 
 if TYPE_CHECKING:
@@ -70,3 +78,20 @@ async def _pause_before_resend(
             await asyncio.sleep(pause)
         return await delivery.registration.is_still_wanted()
     return False
+
+
+async def answer_once_settled(gateway: Gateway, request: Request, claim: Claim, settled: Operation) -> Answer:
+    """The reply was lost or was an error, and a probe, an operator or a late answer has since said what happened."""
+    if settled.state is State.NOT_APPLIED:
+        return Answer(refusal=Refusal(Cause.NOT_APPLIED, settled))
+    stored = None
+    with contextlib.suppress(LedgerUnavailable):
+        stored = await gateway.ledger.read_inline(lambda tx: queries.by_id(tx, settled.id))
+    if stored and stored.result:
+        # The answer has come after all.
+        receipt = answers.receipt("executed", settled, claim.run, settled.protected_until)
+        response = answers.replayed(request.message, stored.result, receipt)
+        return Answer(answers.with_contradiction(claim, response, settled), receipt, tells=settled)
+    decision = outcome_for(claim.call, replace(settled, has_result=False), gateway.clock(), repeat=False)
+    ended = replace(claim, decision=decision, awaited=settled, seen=stored.seen if stored else None)
+    return await answers.answer_for(gateway, request, ended)

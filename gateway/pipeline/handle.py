@@ -21,8 +21,9 @@ from gateway.features.windows.rules import SessionState
 from gateway.pipeline import mcp_sessions, send, sign_in
 from gateway.pipeline.answers import Answer, answer_for, send_answer
 from gateway.pipeline.claim import Claimant
-from gateway.pipeline.delivery import SEND_AGAIN, Delivery, ToolCall, wait_for_attempt, wait_for_joined
+from gateway.pipeline.delivery import CLAIM_AGAIN, Delivery, ToolCall, wait_for_attempt
 from gateway.pipeline.gateway import Gateway
+from gateway.pipeline.joining import wait_for_joined
 from gateway.pipeline.read import forward_read, forward_unrecorded
 from gateway.pipeline.relay import relay, relay_listing
 from gateway.pipeline.request import Client, HungUp, Request, parse_call, with_key_and_step
@@ -59,13 +60,12 @@ async def handle_call(gateway: Gateway, request: Request, client: Client) -> Non
             if claim.sends:  # The attempt belongs to the operation, and outlives the client.
                 feed = send.launch(gateway, call.request, claim)
                 answer = await wait_for_attempt(gateway, delivery, claim, feed, claimant.deadline)
-                if answer is SEND_AGAIN:  # A probe found that it had no effect.
-                    claimant.start_again()
-                    continue
-            elif claim.decision.action is not Action.JOIN:  # Replay, refuse, hold or shadow.
+            elif claim.decision.action is Action.JOIN:
+                answer = await wait_for_joined(gateway, delivery, claim, claimant.deadline)
+            else:  # Replay, refuse, hold or shadow.
                 answer = await answer_for(gateway, call.request, claim)
-            elif not (answer := await wait_for_joined(gateway, delivery, claim, claimant.deadline)):
-                claimant.start_again()  # The operation that it joined had no effect.
+            if answer is CLAIM_AGAIN:  # The attempt had no effect, or its forwarded key makes another safe.
+                claimant.start_again()
                 continue
             if answer and (answer.refusal or answer.stored):  # The person at the client may decide otherwise.
                 decided = await elicitation.consult(gateway, request, delivery, claim, answer)

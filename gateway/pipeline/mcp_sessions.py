@@ -14,7 +14,7 @@ from gateway.db.sql import Transaction
 from gateway.features.windows import actions as windows
 from gateway.features.windows.rules import SessionState
 from gateway.ledger import outcomes, queries
-from gateway.pipeline import answers, delivery, notes
+from gateway.pipeline import answers, delivery, joining, notes
 from gateway.pipeline.answers import Answer
 from gateway.pipeline.delivery import WaiterRegistration
 from gateway.pipeline.gateway import Gateway
@@ -130,7 +130,7 @@ async def _resume(gateway: Gateway, request: Request, client: Client, operation_
             async with client.waiting(None):
                 if feed := gateway.writes_in_flight.get(operation.id):
                     await delivery.follow_feed(client, feed, position)
-                stored = await delivery.wait_until_ended(
+                stored = await joining.wait_until_ended(
                     gateway, request, client, operation, lambda now: now.handle is not None
                 )
         except TimeoutError:

@@ -14,7 +14,7 @@ from gateway.db.database import LedgerUnavailable
 from gateway.db.ledger import TIMEOUT_SECONDS
 from gateway.ledger import outcomes, queries
 from gateway.ledger.queries import StoredOperation
-from gateway.pipeline import answers, delivery, explaining, notes, send
+from gateway.pipeline import answers, explaining, joining, notes, send
 from gateway.pipeline.answers import Answer
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.relay import relay
@@ -42,7 +42,7 @@ async def about_task(gateway: Gateway, request: Request, client: Client) -> Answ
     if operation.state is State.SENT and message.method == messages.TASKS_RESULT:
         try:
             async with client.waiting(None):
-                stored = await delivery.wait_until_ended(gateway, request, client, operation)
+                stored = await joining.wait_until_ended(gateway, request, client, operation)
         except TimeoutError:
             return Answer(refusal=Refusal(Cause.IN_PROGRESS, operation))
     if stored.result is None and stored.operation.state is not State.SENT:
