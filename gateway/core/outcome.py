@@ -277,7 +277,7 @@ def variables_of(intent: Intent, operation: Operation, response: JsonObject | No
 _STARTS_AS_AN_ERROR = re.compile(r"\s*Error(?![a-z])")
 
 
-def with_no_effect(intent: Intent, rule: Rule, operation: Operation, outcome: Outcome, complain: Complain) -> Outcome:
+def judge_by_rule(intent: Intent, rule: Rule, operation: Operation, outcome: Outcome, complain: Complain) -> Outcome:
     """The outcome after `error_when` and `no_effect`, with the kind of its error."""
     if outcome.answer is None or outcome.ending not in (Ending.SUCCEEDED, Ending.ERRORED):
         return outcome

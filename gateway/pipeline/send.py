@@ -17,7 +17,7 @@ from gateway.config.conditions import CannotEvaluate
 from gateway.config.rules import Effect, Rule
 from gateway.core.identity import Call, Intent, with_forwarded_key
 from gateway.core.operation import PROBED, Operation, State
-from gateway.core.outcome import Ending, Outcome, is_rejection, judge_final, judge_reply, releaser, with_no_effect
+from gateway.core.outcome import Ending, Outcome, is_rejection, judge_by_rule, judge_final, judge_reply, releaser
 from gateway.db.sql import Transaction
 from gateway.features.probes import actions as probe_actions
 from gateway.features.probes import learn_actions
@@ -282,7 +282,7 @@ def record(
     def complain(error: CannotEvaluate) -> None:
         logs.warning("condition_failed", operation=sent.id, tool=intent.tool, cause=str(error))
 
-    judged = with_no_effect(intent, rule, sent, outcome, complain)
+    judged = judge_by_rule(intent, rule, sent, outcome, complain)
     undoing = releaser(intent, sent, judged, request.upstream.config.policy, complain)
     locks = [sent.content, runs.lock_name(intent.principal, intent.run)]
     config = gateway.config

@@ -15,7 +15,7 @@ from gateway.config.config import Config
 from gateway.config.rules import Rule
 from gateway.core.identity import Call, RunContext, digest
 from gateway.core.operation import Operation, State
-from gateway.core.outcome import REFUSED_BY_SDK, Ending, Outcome, Wording, judge_answer, releaser, with_no_effect
+from gateway.core.outcome import REFUSED_BY_SDK, Ending, Outcome, Wording, judge_answer, judge_by_rule, releaser
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.migrate import migrate
 from gateway.db.sql import Transaction
@@ -152,7 +152,7 @@ def _finish(
         outcome = Outcome(Ending.NO_EFFECT, REFUSED_BY_SDK, outcome.answer)
     if outcome.ending in (Ending.BECAME_TASK, Ending.ASKED_FOR_INPUT):
         outcome = Outcome(Ending.LOST, "the recording does not say how it ended")
-    outcome = with_no_effect(intent, call.rule, sent, outcome, failures.append)
+    outcome = judge_by_rule(intent, call.rule, sent, outcome, failures.append)
     undoing = releaser(intent, sent, outcome, config.upstreams[intent.upstream].policy, failures.append)
     return outcomes.finish(tx, sent, outcome, undoing)
 
