@@ -88,6 +88,8 @@ class Intent(Struct, frozen=True, gc=False):
     """A subagent's own part of that conversation."""
     alias: Alias | None = None
     call_id: str | None = None
+    call_id_is_unique: bool = False
+    """The application made the id, so it still names this call when a paused agent is resumed days later."""
     repeats: str | None = None
     """The operation that the model or a person has confirmed a repeat of."""
     confirmed_by: str | None = None
@@ -195,7 +197,7 @@ def by_call_id(intent: Intent, content: bytes) -> Identity | None:
     # A person answers within the call that was asked about, and the model confirms in a call of its own.
     token = None if intent.confirmed_by else intent.repeats
     name = digest("call id", content.hex(), intent.identity_run, intent.call_id, token)
-    return Identity(IdentityKind.CALL_ID, name, content, _CALL_ID_WINDOW)
+    return Identity(IdentityKind.CALL_ID, name, content, None if intent.call_id_is_unique else _CALL_ID_WINDOW)
 
 
 def by_token(intent: Intent, content: bytes) -> Identity | None:

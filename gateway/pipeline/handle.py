@@ -104,7 +104,7 @@ async def classify(gateway: Gateway, request: Request) -> ToolCall:
         call = replace(call, hindrance=changed)
     if rule.effect is Effect.READ:
         return call
-    intent = replace(intent, shadow=mode is Mode.SHADOW, call_id=_call_id(request), declined=declined)
+    intent = _with_call_id(request, replace(intent, shadow=mode is Mode.SHADOW, declined=declined))
     if repeated:
         return _as_write(call, replace(intent, repeats=repeated.id, key=repeated.key, step=repeated.step))
     return _as_write(call, with_key_and_step(request, intent))
@@ -130,10 +130,12 @@ def _as_write(call: ToolCall, intent: Intent) -> ToolCall:
     return replace(call, intent=intent, write=write, refusal=call.refusal or refusal)
 
 
-def _call_id(request: Request) -> str | None:
-    """The id that Claude Code or Codex gives to the model's call."""
-    found = request.message.meta.get("claudecode/toolUseId") or request.message.meta.get("callId")
-    return found if isinstance(found, str) else None
+def _with_call_id(request: Request, intent: Intent) -> Intent:
+    """Adds the id that the application, Claude Code or Codex gives to the model's call."""
+    meta = request.message.meta
+    own = meta.get("onceward/call")
+    found = own or meta.get("claudecode/toolUseId") or meta.get("callId")
+    return replace(intent, call_id=found, call_id_is_unique=bool(own)) if isinstance(found, str) else intent
 
 
 async def handle(gateway: Gateway, request: Request, client: Client) -> None:

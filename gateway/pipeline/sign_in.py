@@ -30,6 +30,7 @@ LINK = "sign-in"
 
 _NAME = "onceward/sign-in"
 _STATE = re.compile(rf"{_NAME}/([0-9]{{1,12}})")
+_UNAUTHORIZED = "it answered HTTP 401"
 _MAY_ASK_FOR_INPUT = (messages.TOOLS_CALL, "prompts/get", "resources/read")
 # Less than the minute after which the TypeScript SDK gives a request up.
 _WAITS = 50 * SECOND
@@ -37,15 +38,22 @@ _POLL_SECONDS = 0.25
 
 
 def restated(gateway: Gateway, request: Request, refusal: Refusal) -> Refusal:
-    """The refusal itself, unless a sign-in is why the call or its probe was not sent. Waiting would not mend that."""
+    """The refusal itself, unless a credential is why the call or its probe was not sent. Waiting would not mend it."""
     if refusal.cause is Cause.UPSTREAM_UNAVAILABLE and refusal.detail == SIGN_IN_RENEWED:
         return Refusal(Cause.SIGN_IN_RENEWED, refusal.operation)
+    if refusal.cause is Cause.UPSTREAM_UNAVAILABLE and refusal.detail == _UNAUTHORIZED and not _renews_tokens(request):
+        return Refusal(Cause.CREDENTIAL_REFUSED, refusal.operation)
     unsent = refusal.cause is Cause.UPSTREAM_UNAVAILABLE or (
         refusal.cause is Cause.PRECONDITION and _probes_here(request)
     )
     if unsent and SIGN_IN_NEEDED in refusal.detail:
         return Refusal(Cause.SIGN_IN_REQUIRED, refusal.operation, _how_to(gateway, request))
     return refusal
+
+
+def _renews_tokens(request: Request) -> bool:
+    server = request.upstream.config.server
+    return isinstance(server, HttpServer) and server.oauth is not None
 
 
 def _probes_here(request: Request) -> bool:

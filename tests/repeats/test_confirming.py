@@ -216,7 +216,7 @@ async def test_tool_is_listed_once_across_pages(gateways, upstream):
     assert [tool["name"] for page in pages for tool in page] == ["a", "look", REPEAT]
 
 
-@pytest.mark.parametrize("name", ["claudecode/toolUseId", "callId"])
+@pytest.mark.parametrize("name", ["claudecode/toolUseId", "callId", "onceward/call"])
 @pytest.mark.parametrize(
     ("rule", "new_call"), [("", "repeat_unconfirmed"), ("click: repeatable", "executed"), ("click: once", "replayed")]
 )
@@ -230,6 +230,15 @@ async def test_call_id_tells_a_transports_retry_from_a_new_call(gateways, upstre
     assert (new.verdict, upstream.count("click")) == (new_call, 1 + (new_call == "executed"))
     assert its_retry.verdict == ("replayed" if new_call == "executed" else new_call)
     assert (await agent.call("click", {"other": 1}, meta={name: "call-1"})).verdict == "executed"
+
+
+@pytest.mark.parametrize(("name", "clicks"), [("callId", 2), ("onceward/call", 1)])
+async def test_only_the_applications_own_call_id_outlasts_a_long_pause(gateways, upstream, name, clicks):
+    agent = await gateways.start("click: repeatable")
+    await agent.call("click", run="r", meta={name: "call-1"})
+    gateways.clock.skip("3d")
+    await agent.call("click", run="r", meta={name: "call-1"})
+    assert upstream.count("click") == clicks
 
 
 async def test_missed_answer_of_a_tool_with_no_rule_never_passes_for_a_new_one(gateways, upstream):
