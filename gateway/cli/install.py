@@ -38,7 +38,7 @@ def install(files: _Files = None, yes: _Yes = False) -> None:
         _say(*found.unreadable.values())
         if not (entries := found.entries()):
             fail("no client with an MCP server was found (name its config file: onceward install FILE)", FAILED)
-        unprotected = [entry for entry in entries if not installing.is_protected(entry)]
+        unprotected = [entry for entry in entries if not installing.is_up_to_date(entry, record)]
         if already := len(entries) - len(unprotected):
             _say(f"Protected already: {counted(already, 'server')}.")
         plan = _planned(unprotected, found, record, may_ask=not yes and sys.stdin.isatty())

@@ -1,5 +1,6 @@
 """Plans what `install` changes, and carries that out."""
 
+import contextlib
 import os
 import shutil
 from collections.abc import Callable, Sequence
@@ -55,8 +56,16 @@ def fault_of(connection: ConnectCommand) -> str | None:
     return None
 
 
-def is_protected(entry: Entry) -> bool:
-    return (connection := wrapping.connect_command_of(entry)) is not None and fault_of(connection) is None
+def is_up_to_date(entry: Entry, record: Record) -> bool:
+    """Whether the entry runs `connect`, and still names each of its variables to it: only those pick the account."""
+    if (connection := wrapping.connect_command_of(entry)) is None or fault_of(connection):
+        return False
+    if not (connection.command and record.edit_of(entry)):
+        return True
+    named = {value for option, value in connection.options if option == "--env"}
+    with contextlib.suppress(ValueError):
+        return named >= {*entry.env, *entry.passed_variables}
+    return True
 
 
 def obstacle(entry: Entry, found: Found) -> str | None:
