@@ -14,7 +14,7 @@ from gateway.config import fields, soundness
 from gateway.config.build import Overrides, PolicyFiles, build_config
 from gateway.config.config import COMMAND_LINE, Config, Role, Tls
 from gateway.config.document import BadConfig, Document, Location, Problem, read_document
-from gateway.config.sections import ConfigFile, PolicyFile
+from gateway.config.sections import SERVER_FIELDS, ConfigFile, PolicyFile
 from gateway.features.plans.settings import Plan
 from gateway.protocol.jsonvalue import as_object
 
@@ -106,7 +106,7 @@ def _decides_calls(location: Location) -> bool:
     """True for a misspelt field too, so that the mistake is still reported."""
     match location:
         case ("upstreams", _, field, *_):
-            return field not in ("url", "headers", "oauth", "sign_in", "ca", "command", "env", "cwd")
+            return field not in SERVER_FIELDS
         case (field, *_):
             return field in _FIELDS_THAT_DECIDE_CALLS or field not in _CONFIG_FIELDS
     return True

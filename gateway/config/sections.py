@@ -61,6 +61,10 @@ def _only_true(value: bool) -> bool:
     return value
 
 
+SERVER_FIELDS = ("url", "headers", "oauth", "sign_in", "ca", "command", "env", "cwd")
+"""Those of an upstream that say how its server is reached, and not how its calls are treated."""
+
+
 @with_config(json_schema_extra={"oneOf": [given_schema("url"), given_schema("command"), given_schema("from_client")]})
 class UpstreamSection(PolicyFile):
     url: fields.Url | None = None

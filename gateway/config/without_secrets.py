@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from gateway.config.config import Config
 from gateway.config.document import Document, Location, read_document
 from gateway.config.load import is_policy_file, load_document, load_rules
-from gateway.config.sections import ConfigFile
+from gateway.config.sections import SERVER_FIELDS, ConfigFile
 
 # Tried in turn, until the field takes one. The mark is the same wherever the same variables are named.
 _STAND_INS = ("unset-{mark}", "https://{mark}.invalid", "sqlite:///{mark}.db", "127.0.0.1:8484")
@@ -54,7 +54,7 @@ def load_without_secrets(path: Path, environment: Mapping[str, str] = os.environ
 def _is_policy(location: Location) -> bool:
     match location:
         case ("upstreams", _, field, *_):
-            return field not in ("url", "headers", "oauth", "sign_in", "ca", "command", "env", "cwd")
+            return field not in SERVER_FIELDS
         case ("principals", _, field, *_):
             return field not in ("token", "subject")
         case ("jwt", field, *_):
