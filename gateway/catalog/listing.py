@@ -78,8 +78,7 @@ def as_listed(rule: Rule, tool: JsonObject, *, trusted: bool) -> JsonObject | No
     effects = {variant.effect for variant in rule.variants} - {Effect.DENY}
     if not effects:
         return None
-    writes = (variant for variant in rule.variants if variant.effect not in (Effect.READ, Effect.DENY))
-    (path, *others) = {it.forward_key.arg if it.forward_key else None for it in writes} or {None}
+    (path, *others) = {it.forward_key.arg if it.forward_key else None for it in rule.write_variants} or {None}
     if path and not others and isinstance(schema := tool.get("inputSchema"), dict):
         tool = tool | {"inputSchema": _without_property(schema, path, schema)}
     return with_room_for_note(tool) | {"annotations": _annotations(tool, effects, trusted=trusted)}

@@ -18,6 +18,7 @@ from typing import Annotated, Any, Self, dataclass_transform
 from urllib.parse import urlsplit
 
 from pydantic import (
+    BeforeValidator,
     Field,
     GetCoreSchemaHandler,
     GetJsonSchemaHandler,
@@ -35,6 +36,7 @@ from pydantic_core import CoreSchema, InitErrorDetails, PydanticUseDefault, core
 from gateway.config import conditions
 from gateway.config.conditions import Expression
 from gateway.protocol.jsonvalue import JsonObject
+from gateway.protocol.messages import checked_name
 from gateway.times import parse_duration
 
 ArgumentPath = tuple[str, ...]
@@ -436,6 +438,8 @@ Listen = Annotated[Address, PlainValidator(parse_address)]
 Url = Annotated[str, PlainValidator(_url)]
 LedgerUrl = Annotated[str, PlainValidator(parse_ledger)]
 Name = Annotated[str, PlainValidator(_matching(r"[A-Za-z0-9][\w.@-]{0,99}", "a name of letters, digits, . _ @ and -"))]
+GivenName = Annotated[str, BeforeValidator(lambda value: checked_name(value, "it"))]
+"""A name that an agent gives, such as that of a step, a turn or a model."""
 Token = Annotated[str, PlainValidator(_matching(r"[!-~]+", "a token of visible ASCII characters, with no spaces"))]
 HeaderName = Annotated[str, PlainValidator(_matching(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+", "the name of an HTTP header"))]
 HeaderValue = Annotated[str, PlainValidator(_matching(r"[^\x00-\x1f\x7f]+", "text on one line"))]

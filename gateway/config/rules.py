@@ -224,6 +224,10 @@ class Rule(RuleFields):
         """This rule and the rule of each of its cases."""
         return (self, *(rule for _, rule in self.cases))
 
+    @property
+    def write_variants(self) -> tuple["Rule", ...]:
+        return tuple(variant for variant in self.variants if variant.effect not in (Effect.READ, Effect.DENY))
+
 
 # Ledgers store digests, and an approval is void once its rule's digest changes. So never edit the text outside the
 # braces, and add nothing for a new setting: `_digest_text` appends what a format does not name, unless it is default.

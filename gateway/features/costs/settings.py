@@ -13,9 +13,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from gateway import amounts
 from gateway.config import fields
-from gateway.config.fields import Section
+from gateway.config.fields import GivenName, Section
 from gateway.protocol.jsonvalue import Json, Number
-from gateway.protocol.messages import checked_name
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
@@ -26,7 +25,6 @@ def _as_int(value: object) -> object:
 
 
 _Count = Annotated[int, Field(strict=True, ge=0, le=10**12), BeforeValidator(_as_int)]
-_Name = Annotated[str, BeforeValidator(lambda value: checked_name(value, "it"))]
 
 
 class Usage(BaseModel):
@@ -34,8 +32,8 @@ class Usage(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    id: _Name | None = None
-    model: _Name | None = None
+    id: GivenName | None = None
+    model: GivenName | None = None
     input_tokens: _Count = 0
     output_tokens: _Count = 0
     cache_read_tokens: _Count = 0

@@ -11,10 +11,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from gateway.config import conditions
 from gateway.config.conditions import Expression
-from gateway.config.fields import as_list, matches_tool, suggestion
+from gateway.config.fields import GivenName, as_list, matches_tool, suggestion
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.protocol.messages import checked_name
 
 _MOST_CONDITIONS = 50
 _MOST_HINTS = 20
@@ -46,9 +45,8 @@ def _must_be_list(value: Any) -> Any:
     return value
 
 
-_Name = Annotated[str, BeforeValidator(lambda value: checked_name(value, "it"))]
-_Names = Annotated[tuple[_Name, ...], BeforeValidator(as_list)]
-_Patterns = Annotated[tuple[Annotated[_Name, AfterValidator(_one_pattern)], ...], BeforeValidator(as_list)]
+_Names = Annotated[tuple[GivenName, ...], BeforeValidator(as_list)]
+_Patterns = Annotated[tuple[Annotated[GivenName, AfterValidator(_one_pattern)], ...], BeforeValidator(as_list)]
 _Arguments = Annotated[dict[str, Any], AfterValidator(_no_split_number)]
 _Text = Annotated[str, Field(max_length=4000, pattern=r"^[^\x00]*$")]
 
@@ -71,9 +69,9 @@ class _PlanPart(BaseModel):
 
 
 class Step(_PlanPart):
-    id: _Name
-    tool: _Name
-    upstream: _Name | None = None
+    id: GivenName
+    tool: GivenName
+    upstream: GivenName | None = None
     args: _Arguments = {}
     after: _Names = ()
 
@@ -90,8 +88,8 @@ class Step(_PlanPart):
 
 
 class Condition(_PlanPart):
-    tool: _Name
-    upstream: _Name | None = None
+    tool: GivenName
+    upstream: GivenName | None = None
     args: _Arguments = {}
     require: Annotated[str, Field(max_length=2000), AfterValidator(_compiles)]
 
@@ -105,9 +103,9 @@ class Condition(_PlanPart):
 
 
 class Owners(_PlanPart):
-    business: _Name | None = None
-    system: _Name | None = None
-    quality: _Name | None = None
+    business: GivenName | None = None
+    system: GivenName | None = None
+    quality: GivenName | None = None
 
 
 _Conditions = Annotated[tuple[Condition, ...], Field(max_length=_MOST_CONDITIONS), BeforeValidator(_must_be_list)]
@@ -115,9 +113,9 @@ _Conditions = Annotated[tuple[Condition, ...], Field(max_length=_MOST_CONDITIONS
 
 class Plan(_PlanPart):
     goal: _Text | None = None
-    task: _Name | None = None
-    variant: _Name | None = None
-    group: _Name | None = None
+    task: GivenName | None = None
+    variant: GivenName | None = None
+    group: GivenName | None = None
     owners: Owners = Owners()
     steps: Annotated[tuple[Step, ...], BeforeValidator(_must_be_list)] = ()
     allowed: _Patterns | None = None

@@ -1,7 +1,7 @@
 """The gateway's own tool, where it is listed, and the tokens that it takes."""
 
 from gateway.auth.authentication import Seal
-from gateway.config.rules import Effect, OnRepeat, Rule
+from gateway.config.rules import OnRepeat, Rule
 from gateway.protocol.jsonvalue import Json, JsonObject
 
 TOOL = "onceward_repeat"
@@ -24,8 +24,7 @@ DEFINITION: JsonObject = {
 
 def may_give_tokens(rule: Rule) -> bool:
     """Whether some call under the rule could be refused with `repeat_unconfirmed`."""
-    writes = (variant for variant in rule.variants if variant.effect not in (Effect.READ, Effect.DENY))
-    return any(write.stops_repeats and write.on_repeat is not OnRepeat.REFUSE for write in writes)
+    return any(write.stops_repeats and write.on_repeat is not OnRepeat.REFUSE for write in rule.write_variants)
 
 
 def token_for(secret: bytes, principal: str, operation_id: str) -> str:

@@ -97,11 +97,8 @@ def _warnings(request: ApiRequest, report: erasure_actions.Report) -> list[str]:
 
 async def list_erasures(request: ApiRequest) -> JsonObject:
     """Who erased, when and why, newest first. Whom they erased is not recorded."""
-    page, within = request.page, request.time_range
-    cursor = page.after or "0"
-    if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 19):
-        raise ApiError(400, "cursor must be the `next` of an earlier page")
-    found = await request.gateway.ledger.read(lambda tx: record_store.latest(tx, int(cursor), page.limit, within))
+    page, within, cursor = request.page, request.time_range, request.numeric_cursor
+    found = await request.gateway.ledger.read(lambda tx: record_store.latest(tx, cursor, page.limit, within))
     return request.listed(found, lambda it: _view(it.at, it.actor, it.note, it.counts), lambda it: str(it.id))
 
 

@@ -124,6 +124,14 @@ class ApiRequest:
         return Page(int(limit) + 1, self.query.get("cursor"))
 
     @property
+    def numeric_cursor(self) -> int:
+        """For a list whose items are numbered. 0 on the first page."""
+        cursor = self.page.after or "0"
+        if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 19):
+            raise ApiError(400, "cursor must be the `next` of an earlier page")
+        return int(cursor)
+
+    @property
     def time_range(self) -> TimeRange:
         now, bounds = self.gateway.clock(), {}
         for name in (name for name in TIMES if name in self.query):

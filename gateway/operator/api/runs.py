@@ -113,11 +113,8 @@ async def show_run(request: ApiRequest) -> JsonObject:
 
 async def list_calls(request: ApiRequest) -> JsonObject:
     """A run's tool calls, oldest first, with their contents where the policy captures them."""
-    page, within = request.page, request.time_range
-    after = page.after or "0"
-    if not (after.isascii() and after.isdigit() and len(after) < 19):
-        raise ApiError(400, "cursor must be the `next` of an earlier page")
-    found = await read_run(request, lambda tx, run: time_ranges.calls_in(tx, run, within, int(after), page.limit))
+    page, within, after = request.page, request.time_range, request.numeric_cursor
+    found = await read_run(request, lambda tx, run: time_ranges.calls_in(tx, run, within, after, page.limit))
     listed = request.listed(found, lambda item: views.call(*item, request.principal), lambda item: str(item[0]))
     captured = any(entry.captured for _, entry in found[: page.limit - 1])
     return listed | (WITHHELD if captured and not sees_contents(request.principal) else {})

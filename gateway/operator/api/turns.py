@@ -1,10 +1,9 @@
 """The route by which an agent asks, before each model call, whether its run may go on."""
 
-from typing import Annotated
-
-from pydantic import BaseModel, BeforeValidator
+from pydantic import BaseModel
 
 from gateway.config.config import Config
+from gateway.config.fields import GivenName
 from gateway.core.identity import RunContext, as_named
 from gateway.core.refusals import Cause
 from gateway.db.sql import Transaction
@@ -18,16 +17,13 @@ from gateway.operator.api.models.runs import TurnAnswer
 from gateway.operator.api.routing import ApiError, ApiRequest, Route
 from gateway.operator.api.runs import owner_of
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.protocol.messages import checked_name
-
-_Name = Annotated[str, BeforeValidator(lambda value: checked_name(value, "it"))]
 
 
 class TurnBody(BaseModel, title="Turn", extra="forbid"):
-    turn: _Name | None = None
+    turn: GivenName | None = None
     """What the tool calls of this model call will give as `onceward/turn`, so that it counts once."""
-    group: _Name | None = None
-    upstreams: tuple[_Name, ...] = ()
+    group: GivenName | None = None
+    upstreams: tuple[GivenName, ...] = ()
     """Those that the agent uses, or else all. If each of them is in observe mode, no budget refuses the turn."""
 
 

@@ -11,7 +11,6 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from gateway.protocol import jsonvalue, sse
-from gateway.protocol.constants import INVALID_REQUEST
 from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.protocol.messages import Received
@@ -180,7 +179,7 @@ class SseSessions:
         message = await decoded(body)
         session, _ = self._open.get(headers[SESSION], (None, None))
         if session is None or session.principal != principal:
-            return responses.error(404, INVALID_REQUEST, "Session not found: send initialize to start a new one")
+            return responses.no_such_session()
         session.last_used = time.monotonic()
         if method == "GET":
             return session.listen()

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from gateway.protocol import jsonvalue, messages, sse
+from gateway.protocol.constants import INVALID_REQUEST
 from gateway.protocol.headers import RawHeaders
 from gateway.protocol.jsonvalue import Json
 from gateway.upstreams.transport import MaybeSent, Response
@@ -79,6 +80,10 @@ def json_body(body: bytes, status: int = 200) -> Response:
 
 def error(status: int, code: int, text: str, request_id: Json = None) -> Response:
     return json_body(jsonvalue.encode(messages.error_response(request_id, code, text)), status)
+
+
+def no_such_session() -> Response:
+    return error(404, INVALID_REQUEST, "Session not found: send initialize to start a new one")
 
 
 class _CompleteResponse:

@@ -176,7 +176,7 @@ class StdioTransport:
     async def _in_session(self, name: str, principal: str, method: str, message: JsonObject) -> Response:
         session = self._sessions.get(name)
         if session is None or session.principal != principal or not session.open:
-            return responses.error(404, INVALID_REQUEST, "Session not found: send initialize to start a new one")
+            return responses.no_such_session()
         if method == "POST":
             return await session.post(message)
         if method == "GET":
