@@ -11,7 +11,7 @@ from gateway.db.sql import Row, Transaction
 from gateway.db.write_ahead_log import empty_write_ahead_log
 from gateway.features.erasure import capture_store, note_store, operation_store, plan_store, record_store
 from gateway.features.erasure.rules import Subject
-from gateway.features.erasure.search_store import Pages, Search
+from gateway.features.erasure.search_store import Pages, SubjectSearch
 from gateway.ledger import outbox, runs
 from gateway.pipeline.gateway import Gateway
 
@@ -23,7 +23,7 @@ _PAUSE_SECONDS = 0.003
 
 
 @dataclass
-class Report:
+class ErasureReport:
     at: int = 0
     note: str | None = None
     counts: record_store.Counts = field(default_factory=record_store.Counts)
@@ -33,10 +33,10 @@ class Report:
     log_emptied: bool = True
 
 
-async def erase(gateway: Gateway, subject: Subject, actor: str, note: str | None) -> Report:
+async def erase(gateway: Gateway, subject: Subject, actor: str, note: str | None) -> ErasureReport:
     """Raises LedgerUnavailable."""
-    ledger, search = gateway.ledger, Search(subject, gateway.config)
-    report = Report(note=note and subject.taken_out_of(note))
+    ledger, search = gateway.ledger, SubjectSearch(subject, gateway.config)
+    report = ErasureReport(note=note and subject.taken_out_of(note))
     counts = report.counts
     try:
         await _erase_operations(ledger, search, actor, report)
@@ -55,8 +55,8 @@ async def erase(gateway: Gateway, subject: Subject, actor: str, note: str | None
     return report
 
 
-async def _erase_operations(ledger: Ledger, search: Search, actor: str, report: Report) -> None:
-    def apply(tx: Transaction, found: operation_store.Finding) -> operation_store.Change:
+async def _erase_operations(ledger: Ledger, search: SubjectSearch, actor: str, report: ErasureReport) -> None:
+    def apply(tx: Transaction, found: operation_store.FoundOperation) -> operation_store.Erased:
         return operation_store.apply(tx, search.subject, actor, found)
 
     async for findings in _walk(ledger, operation_store.PAGES, partial(operation_store.look, search)):
@@ -68,7 +68,7 @@ async def _erase_operations(ledger: Ledger, search: Search, actor: str, report: 
             report.still_named += [change.operation] if change.still_named else []
 
 
-async def _erase_notes(ledger: Ledger, search: Search) -> int:
+async def _erase_notes(ledger: Ledger, search: SubjectSearch) -> int:
     def erase_in_run(tx: Transaction, run_id: str) -> tuple[int, tuple[str, str]]:
         run = runs.get(tx, run_id)
         return note_store.erase_in_run(tx, run_id), (run.principal, run.name)

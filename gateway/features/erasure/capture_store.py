@@ -6,7 +6,7 @@ from gateway.core.identity import Intent
 from gateway.db.sql import Row, Statement, Transaction
 from gateway.db.tables.runs import calls, runs
 from gateway.features.erasure.rules import TAGS
-from gateway.features.erasure.search_store import Pages, Search
+from gateway.features.erasure.search_store import Pages, SubjectSearch
 from gateway.protocol import jsonvalue
 
 _READ = ("run", "upstream", "tool", "content", "operation", "sealed_by", "captured")
@@ -20,7 +20,7 @@ PAGES = Pages(
 _FORGET = Statement(update(calls).where(calls.c.id == bindparam("id")).values(sealed_by=None, captured=None))
 
 
-def look(search: Search, tx: Transaction, row: Row) -> int | None:
+def look(search: SubjectSearch, tx: Transaction, row: Row) -> int | None:
     """The call's id, if its capture is to go. Nothing depends on a capture, so naming the subject is enough."""
     run, upstream, tool, content, operation, sealed_by, stored, principal, run_name, named, call = row
     if stored is None:

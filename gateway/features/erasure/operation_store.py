@@ -13,7 +13,7 @@ from gateway.db.tables.reviews import approvals, looks, undos
 from gateway.db.tables.runs import runs
 from gateway.features.approvals import store as approval_store
 from gateway.features.erasure.rules import ERASED, Subject, tag
-from gateway.features.erasure.search_store import Pages, Search
+from gateway.features.erasure.search_store import Pages, SubjectSearch
 from gateway.features.undo import store as undo_store
 from gateway.ledger import operations
 from gateway.ledger.operations import Payload
@@ -59,7 +59,7 @@ _SET_EVIDENCE = Statement(
 
 
 @dataclass(frozen=True)
-class Finding:
+class FoundOperation:
     operation: Operation
     is_subjects: bool
     naming: tuple[Payload, ...] = ()
@@ -70,7 +70,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Change:
+class Erased:
     operation: str
     erased: bool = False
     unfinished: bool = False
@@ -78,7 +78,7 @@ class Change:
     states: int = 0
 
 
-def look(search: Search, tx: Transaction, row: Row) -> Finding | None:
+def look(search: SubjectSearch, tx: Transaction, row: Row) -> FoundOperation | None:
     """Notes the subject's operations in `search` at once, since an undo is known by the write before it."""
     operation, (run, named), subject = operations.from_row(row), row[-3:-1], search.subject
     is_subjects = subject.is_among(operation.subjects, operation.content) or operation.undoes in search.operations
@@ -90,11 +90,11 @@ def look(search: Search, tx: Transaction, row: Row) -> Finding | None:
     if is_subjects:
         search.operations.add(operation.id)
         search.runs.update(operations.runs_of(tx, operation))
-        return Finding(operation, True, named_by_caller=in_names)
+        return FoundOperation(operation, True, named_by_caller=in_names)
     naming = tuple(kind for kind, value in stored.items() if subject.is_surely_named_in(value))
     unreadable = None in stored.values()
     if naming or in_names or unreadable or (stored and _evidence_names(tx, operation, subject)):
-        return Finding(operation, False, naming, in_names, unreadable)
+        return FoundOperation(operation, False, naming, in_names, unreadable)
     return None
 
 
@@ -103,19 +103,19 @@ def _evidence_names(tx: Transaction, operation: Operation, subject: Subject) -> 
     return any(subject.is_named_in(approval_store.evidence_of(tx, request)) for request in requests)
 
 
-def apply(tx: Transaction, subject: Subject, actor: str, found: Finding) -> Change:
+def apply(tx: Transaction, subject: Subject, actor: str, found: FoundOperation) -> Erased:
     current = operations.reread(tx, found.operation)
     if found.is_subjects:
         erased = _erase(tx, subject, actor, current)
         order = undo_store.get(tx, erased.id)
         unfinished = erased.state in _UNFINISHED or (order is not None and order.status != undo_store.UndoStatus.DONE)
-        return Change(erased.id, not current.erased, unfinished or erased.in_doubt, found.named_by_caller)
+        return Erased(erased.id, not current.erased, unfinished or erased.in_doubt, found.named_by_caller)
     # A verdict on another's write must not rest on half of the evidence.
     needed = current.state in (*_UNFINISHED, State.ERRORED) or current.due_at is not None
     spare = [kind for kind in found.naming if kind in _STATES_SEEN and not needed]
     states = sum(tx.run(_DROP_PAYLOAD, id=current.id, kind=kind) for kind in spare)
     states += take_out_of_evidence(tx, subject, current)
-    return Change(current.id, still_named=found.named_by_caller or len(spare) < len(found.naming), states=states)
+    return Erased(current.id, still_named=found.named_by_caller or len(spare) < len(found.naming), states=states)
 
 
 def _erase(tx: Transaction, subject: Subject, actor: str, locked: Operation) -> Operation:

@@ -17,7 +17,7 @@ from gateway.db.tables.runs import plans
 from gateway.db.tables.runs import runs as runs_table
 from gateway.features.erasure import operation_store
 from gateway.features.erasure.rules import ERASED
-from gateway.features.erasure.search_store import Pages, Search
+from gateway.features.erasure.search_store import Pages, SubjectSearch
 from gateway.features.plans import store as plan_store
 from gateway.features.plans.settings import REMOVED_CONDITION, Condition, Plan, Step
 from gateway.ledger import operations, runs
@@ -45,7 +45,7 @@ def _changed(plan: Plan, mark: str, goes: Callable[[Step | Condition], bool]) ->
     return None if new.as_json == plan.as_json else new
 
 
-def _is_about(search: Search, run: Run, part: Step | Condition) -> bool | None:
+def _is_about(search: SubjectSearch, run: Run, part: Step | Condition) -> bool | None:
     serving = [it for it in search.config.upstreams.values() if part.upstream in (None, it.name)]
     verdicts = {
         search.is_about_subject(upstream, Intent(run.principal, upstream.name, part.tool, part.args, run.given_name))
@@ -56,7 +56,7 @@ def _is_about(search: Search, run: Run, part: Step | Condition) -> bool | None:
     return False if False in verdicts else None
 
 
-def look(search: Search, tx: Transaction, row: Row) -> Run | None:
+def look(search: SubjectSearch, tx: Transaction, row: Row) -> Run | None:
     """The plan's run, if it has to do with the subject, even if it has made no call yet."""
     run = runs.get(tx, row[-1])
     if run.id not in search.runs and (plan := plan_store.of_run(tx, run)):
@@ -66,7 +66,7 @@ def look(search: Search, tx: Transaction, row: Row) -> Run | None:
     return run if run.id in search.runs else None
 
 
-def erase(search: Search, tx: Transaction, found: Run) -> bool:
+def erase(search: SubjectSearch, tx: Transaction, found: Run) -> bool:
     """Steps about others keep their values, so that a run with several subjects can go on."""
     run = runs.reread(tx, found)
     members = operations.of_run(tx, run.id)

@@ -19,7 +19,7 @@ _SLICE_SECONDS = 0.01
 
 
 @dataclass
-class Search:
+class SubjectSearch:
     subject: Subject
     config: Config
     operations: set[str] = field(default_factory=set)

@@ -13,9 +13,9 @@ from gateway.db.sql import Transaction
 from gateway.features.probes import observation_store, rival_store
 from gateway.features.probes.comparison_rules import (
     UNSTABLE,
-    Difference,
     ObservedChange,
     Sign,
+    StateDifference,
     cannot_tell,
     judge_doubt,
     judge_success,
@@ -23,7 +23,7 @@ from gateway.features.probes.comparison_rules import (
 )
 from gateway.features.probes.observation_store import Reading
 from gateway.features.probes.read_actions import ask
-from gateway.features.probes.rival_rules import Overlap, Target
+from gateway.features.probes.rival_rules import Overlap, ReadTarget
 from gateway.features.probes.rules import DOUBTS, Baseline, Finding, ProbeAnswer, ProbeReading, ProbeResult
 from gateway.features.probes.settings import Comparison, Verify
 from gateway.features.probes.state_rules import changes_between, error_in, is_comparable, says_not_found, unwrapped
@@ -77,11 +77,11 @@ def _target_of(probe: Comparison, intent: Intent) -> JsonObject:
     return target
 
 
-def search_for(gateway: Gateway, intent: Intent, probe: Comparison, baseline: Baseline) -> rival_store.Search:
+def search_for(gateway: Gateway, intent: Intent, probe: Comparison, baseline: Baseline) -> rival_store.RivalSearch:
     read_on = gateway.config.upstreams.get(probe.upstream or intent.upstream)
     servers = (intent.server_id, read_on.id if read_on else intent.server_id)
-    target = Target(baseline.target, baseline.state)
-    return rival_store.Search(gateway.config, intent.tool, servers, target, baseline.read_at)
+    target = ReadTarget(baseline.target, baseline.state)
+    return rival_store.RivalSearch(gateway.config, intent.tool, servers, target, baseline.read_at)
 
 
 async def read_baselines(gateway: Gateway, intent: Intent, rule: Rule, session: UpstreamSession) -> dict[str, Baseline]:
@@ -174,7 +174,7 @@ async def compare(
     if after.failure:
         return Compared(cannot_tell(after.failure, final=answered and ripe), reading=unclear if ripe else None)
 
-    difference = Difference(probe, intent, baseline, after.state)
+    difference = StateDifference(probe, intent, baseline, after.state)
     seen = {"state": after.state, "change": difference.as_json()}
     reading = Reading(name, after.state, bool(difference.changes))
     search = replace(search_for(gateway, intent, probe, baseline), own=operation.id)
@@ -224,7 +224,9 @@ _OF_SUCCESS = {
 }
 
 
-def _earlier_rivals(tx: Transaction, search: rival_store.Search, probe: Comparison, *, read_may_lag: bool) -> Overlap:
+def _earlier_rivals(
+    tx: Transaction, search: rival_store.RivalSearch, probe: Comparison, *, read_may_lag: bool
+) -> Overlap:
     unshown = rival_store.not_yet_shown(tx, search, _lag(probe), read_may_lag=read_may_lag)
     return Overlap.ELSEWHERE if unshown == [] else Overlap.SAME
 
@@ -257,7 +259,7 @@ async def find(
         # With no success to hold the change against, a field that ticks each second could be all of it.
         await asyncio.sleep(_CLOCK_TICK_SECONDS if compared.is_first else 0)
         again = await read_state(gateway, intent, probe, session)
-        moved = again.failure or Difference(probe, intent, Baseline(state=reading.state), again.state).changes
+        moved = again.failure or StateDifference(probe, intent, Baseline(state=reading.state), again.state).changes
         result = cannot_tell(again.failure or UNSTABLE, final=False) if moved else result
     return replace(finding, verify=result, seen=compared.seen, lag=_lag(probe)), reading
 

@@ -83,7 +83,7 @@ class ObservedChange:
         return replace(self, fields=kept, status=Sign.UNCHANGED if self.fields and not kept else self.status)
 
 
-class Difference:
+class StateDifference:
     """How the state differs from its baseline, as far as that may be the write's doing."""
 
     def __init__(self, probe: Comparison, write: Intent, baseline: Baseline, after: Json) -> None:
@@ -285,7 +285,7 @@ def _marks(batch: list[Json]) -> list[set[str]]:
     ]
 
 
-def judge_success(difference: Difference, *, crowded: bool, ripe: bool) -> ObservedChange:
+def judge_success(difference: StateDifference, *, crowded: bool, ripe: bool) -> ObservedChange:
     """`crowded`: another write may have made the change. `ripe`: it has had all the time that it may take to show."""
     if crowded:
         return ObservedChange(Sign.UNCLEAR if ripe else Sign.PENDING, crowded=True)
@@ -298,7 +298,7 @@ def cannot_tell(why: str, *, final: bool = True) -> ProbeResult:
 
 
 def judge_doubt(
-    difference: Difference,
+    difference: StateDifference,
     rivals: Overlap,
     earlier: Sequence[ObservedChange],
     *,
@@ -335,7 +335,7 @@ UNSTABLE = f"the read's answer changes by itself ({_NAME_IT})"
 
 
 def _judge_change(
-    difference: Difference, changed: Sequence[ObservedChange], earlier: Sequence[ObservedChange], *, ripe: bool
+    difference: StateDifference, changed: Sequence[ObservedChange], earlier: Sequence[ObservedChange], *, ripe: bool
 ) -> ProbeResult:
     now = difference.observed()
     if not changed and any(it.status == Sign.UNCHANGED for it in earlier):
@@ -361,7 +361,7 @@ def _judge_change(
     return ProbeResult(ProbeAnswer.APPLIED)
 
 
-def _changed_the_same_fields(difference: Difference, success: ObservedChange) -> bool:
+def _changed_the_same_fields(difference: StateDifference, success: ObservedChange) -> bool:
     essential = difference.essential(success.fields)
     untouched = set(essential).difference(difference.fields)
     if len(untouched) < len(essential) and all(map(difference.already_as_asked, untouched)):
@@ -380,7 +380,7 @@ def _moved_otherwise(now: ObservedChange, successes: Sequence[ObservedChange]) -
     return False
 
 
-def _lacks_an_echo(difference: Difference, now: ObservedChange, successes: Sequence[ObservedChange]) -> bool:
+def _lacks_an_echo(difference: StateDifference, now: ObservedChange, successes: Sequence[ObservedChange]) -> bool:
     """A new row that lacks the title which this write gave, and every success showed, is someone else's."""
     always = [name for name in difference.arguments if successes and all(name in it.echoed for it in successes)]
     # A field that held the value already had no need to change.
@@ -404,7 +404,7 @@ def _grew_as_a_whole(size: int, now: ObservedChange, successes: Sequence[Observe
     return any(it.growth == now.growth for it in batched)
 
 
-def shows_twice(since_first: Difference, retry: ObservedChange, successes: Sequence[ObservedChange]) -> bool:
+def shows_twice(since_first: StateDifference, retry: ObservedChange, successes: Sequence[ObservedChange]) -> bool:
     """Whether a list has gained twice as many rows with this write's values as one success adds."""
     arguments = since_first.arguments
     texts = list(texts_in([arguments.get(name) for name in retry.echoed]))

@@ -6,7 +6,7 @@ from gateway.config.rules import Effect
 from gateway.core.operation import State
 from gateway.db.sql import Transaction
 from gateway.features.probes import comparison_actions, observation_store, rival_store
-from gateway.features.probes.comparison_rules import Difference, shows_twice
+from gateway.features.probes.comparison_rules import StateDifference, shows_twice
 from gateway.features.probes.rules import backoff
 from gateway.ledger import duplicates, operations, outcomes
 from gateway.ledger.details import OperationDetails
@@ -58,7 +58,7 @@ async def _shows_twice(gateway: Gateway, stored: OperationDetails) -> bool | Non
     if retry is None or (retry.fields and not retry.gained):
         return None
     after = await comparison_actions.read_state(gateway, intent, probe, gateway.probe_sessions.get(freed.id))
-    if after.failure or not shows_twice(Difference(probe, intent, baseline, after.state), retry, others):
+    if after.failure or not shows_twice(StateDifference(probe, intent, baseline, after.state), retry, others):
         return False
     search = replace(comparison_actions.search_for(gateway, intent, probe, baseline), own=standing[0].id)
     echoed = {name: intent.arguments[name] for name in retry.echoed if name in intent.arguments}

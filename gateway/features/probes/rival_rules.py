@@ -24,7 +24,7 @@ class Overlap(IntEnum):
     SAME = 3
 
 
-class Target:
+class ReadTarget:
     """What a read looks at."""
 
     def __init__(self, arguments: JsonObject, state: Json) -> None:

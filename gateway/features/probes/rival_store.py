@@ -12,7 +12,7 @@ from gateway.db.tables.operations import SERVER, events, payloads
 from gateway.db.tables.operations import operations as operations_table
 from gateway.features.probes import observation_store, store
 from gateway.features.probes.comparison_rules import Sign
-from gateway.features.probes.rival_rules import Overlap, Target
+from gateway.features.probes.rival_rules import Overlap, ReadTarget
 from gateway.features.probes.rules import DOUBTS, ProbeAnswer
 from gateway.features.probes.state_rules import Mentions, texts_in
 from gateway.ledger import operations
@@ -58,14 +58,14 @@ _MOVED_SINCE = Statement(
 
 
 @dataclass(frozen=True)
-class Search:
+class RivalSearch:
     """Whose rivals are looked for."""
 
     config: Config
     tool: str
     servers: tuple[str, str]
     """The write's and the read's."""
-    target: Target
+    target: ReadTarget
     read_at: int
     """When the baseline was read."""
     own: str | None = None
@@ -85,7 +85,7 @@ class _Write:
         )
 
 
-def _moved_since(tx: Transaction, search: Search, since: int, slack: int) -> list[_Write] | None:
+def _moved_since(tx: Transaction, search: RivalSearch, since: int, slack: int) -> list[_Write] | None:
     """None if there are too many, or if some may have been pruned."""
     if since < tx.now - search.config.retention:
         return None
@@ -100,15 +100,15 @@ def _moved_since(tx: Transaction, search: Search, since: int, slack: int) -> lis
     return [it for it in others if it.operation.state not in _NO_EFFECT or it.operation.landed_late]
 
 
-def _overlap(tx: Transaction, search: Search, other: _Write) -> Overlap:
+def _overlap(tx: Transaction, search: RivalSearch, other: _Write) -> Overlap:
     return search.target.overlap(other.arguments(tx), same_tool=other.operation.tool == search.tool)
 
 
-def _overlaps_in_time(search: Search, other: Operation) -> bool:
+def _overlaps_in_time(search: RivalSearch, other: Operation) -> bool:
     return other.state is State.SENT or other.changed_at > search.read_at
 
 
-def during(tx: Transaction, search: Search, *, for_verdict: bool) -> Overlap:
+def during(tx: Transaction, search: RivalSearch, *, for_verdict: bool) -> Overlap:
     """How near the target the writes came that were under way at some time since the baseline was read."""
     others = _moved_since(tx, search, search.read_at, _OUT_OF_ORDER if for_verdict else 0)
     if others is None:
@@ -116,14 +116,14 @@ def during(tx: Transaction, search: Search, *, for_verdict: bool) -> Overlap:
     return max((_overlap(tx, search, it) for it in others), default=Overlap.ELSEWHERE)
 
 
-def any_with(tx: Transaction, search: Search, values: JsonObject) -> bool:
+def any_with(tx: Transaction, search: RivalSearch, values: JsonObject) -> bool:
     """Whether a write since the baseline may have had all these values, and so have added a row that looks alike."""
     others, texts = _moved_since(tx, search, search.read_at, _OUT_OF_ORDER), list(texts_in(values))
     given = (Mentions(it.arguments(tx) or values) for it in others or ())
     return others is None or any(all(text in mentions for text in texts) for mentions in given)
 
 
-def not_yet_shown(tx: Transaction, search: Search, lag: int, *, read_may_lag: bool) -> list[Operation] | None:
+def not_yet_shown(tx: Transaction, search: RivalSearch, lag: int, *, read_may_lag: bool) -> list[Operation] | None:
     """The writes on the target that ended before the baseline was read, and may be missing from it. None: too many."""
 
     @functools.cache
