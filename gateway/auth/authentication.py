@@ -140,6 +140,8 @@ def _unnamed_agent(config: Jwt, subject: str, claims: Mapping[str, Any]) -> Prin
     """Raises Denied, unless the configuration makes an agent of a subject that no principal names."""
     if not config.grant.tools:
         raise Denied(403, "no principal has its JWT's subject (add one, or list under jwt.tools what any may call)")
+    if not config.agents and (claim := people.personal_claim(claims)):
+        raise Denied(403, f"its JWT has a person's claim, {claim} (if it is an agent's, say so with jwt.agents)")
     for name, values in config.agents.items():
         if not people.has_any(claims, name, values):
             raise Denied(403, f"its JWT is not an agent's: its claim {name} has no value that jwt.agents lists")

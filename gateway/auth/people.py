@@ -9,6 +9,7 @@ from gateway.config.team import Sso
 from gateway.protocol.messages import checked_name
 
 SSO_PREFIX = "sso:"
+_OF_A_SIGN_IN = ("amr", "auth_time", "sid", "nonce", "email", "upn", "name", "given_name", "family_name")
 
 
 def values_of(claims: Mapping[str, Any], name: str) -> set[str]:
@@ -27,6 +28,11 @@ def is_a_persons(sso: Sso, claims: Mapping[str, Any]) -> bool:
     """The token has a group that gives a person a role, or was issued to the console."""
     for_the_console = any(has_any(claims, name, [sso.client_id]) for name in ("aud", "azp", "client_id"))
     return for_the_console or has_any(claims, sso.roles_claim, (*sso.approvers, *sso.operators))
+
+
+def personal_claim(claims: Mapping[str, Any]) -> str | None:
+    """A claim that tells of a sign-in or of who signed in, which a program's token seldom has."""
+    return next((name for name in _OF_A_SIGN_IN if claims.get(name)), None)
 
 
 @dataclass(frozen=True, slots=True)

@@ -156,3 +156,20 @@ async def test_claim_tells_agents_from_the_issuers_other_subjects(gateways, issu
     agent = await gateways.start(top=issuer.section("tools: '*', agents: {groups: [bots]}"))
     tokens = [issuer.token(groups=groups) for groups in (None, ["staff"], ["staff", "bots"], "bots")]
     assert [(await agent.call("pay", token=token)).status for token in tokens] == [403, 403, 200, 200]
+
+
+@pytest.mark.parametrize(
+    "claims", [{"email": "ann@example.org"}, {"amr": ["pwd"]}, {"auth_time": 1}, {"name": "Ann"}, {"sid": "1"}]
+)
+async def test_persons_token_calls_no_tool_unless_the_configuration_calls_it_an_agents(
+    gateways, upstream, issuer, claims
+):
+    guessing = await gateways.start(top=issuer.section() + "principals: {bot: {subject: svc-1}}")
+    told = await gateways.start(top=issuer.section("tools: '*', agents: {groups: [bots]}"))
+
+    refused = await guessing.call("pay", token=issuer.token(**claims))
+
+    assert (refused.status, upstream.count("pay")) == (403, 0)
+    assert "jwt.agents" in refused.error["message"]
+    assert (await guessing.call("pay", token=issuer.token("svc-1", **claims))).verdict == "executed"
+    assert (await told.call("pay", token=issuer.token(groups=["bots"], **claims))).verdict == "executed"
