@@ -18,6 +18,7 @@ _NEWEST_FIRST = (
     .order_by(run_events.c.id.desc())
     .limit(bindparam("limit"))
 )
+_NEWEST = Statement(_NEWEST_FIRST)
 
 
 @dataclass
@@ -44,6 +45,12 @@ def add(tx: Transaction, actor: str, note: str | None, counts: Counts) -> int:
     """Gives the record's time."""
     runs.add_event(tx, None, _KIND, actor=actor, subject=msgspec.json.encode(counts).decode(), note=note)
     return tx.now
+
+
+def newest_id(tx: Transaction) -> int:
+    """Zero if there has been no erasure."""
+    row = tx.row(_NEWEST, before=_LARGEST_ID, limit=1)
+    return int(row[0]) if row else 0
 
 
 def latest(tx: Transaction, before: int | None, limit: int, within: TimeRange) -> list[ErasureRecord]:

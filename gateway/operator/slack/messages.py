@@ -12,6 +12,7 @@ from gateway.core.operation import Operation, State
 from gateway.db.sql import Transaction
 from gateway.features.approvals import store as approval_store
 from gateway.features.approvals.store import ApprovalRequest, ApprovalStatus
+from gateway.features.erasure import record_store
 from gateway.ledger import operations, runs, timelines
 from gateway.links import Links
 from gateway.operator import actions, resolutions
@@ -58,6 +59,8 @@ class Standing:
     operation: Operation
     approval: ApprovalRequest | None
     status: ApprovalStatus | None
+    last_erasure: int = 0
+    """Any erasure may have taken its subject out of the evidence for someone else's call."""
 
     @property
     def round(self) -> int:
@@ -76,16 +79,17 @@ class Standing:
     def version(self) -> str:
         """Changes whenever the message must."""
         operation = self.operation
-        return (
-            f"{self.status or resolutions.revision_of(operation)}/{operation.pruned}/{operation.erased}/{self.is_final}"
-        )
+        stage = self.status or resolutions.revision_of(operation)
+        return f"{stage}/{operation.pruned}/{operation.erased}/{self.is_final}/{self.last_erasure}"
 
 
 def standings(tx: Transaction, operation_id: str) -> dict[int, Standing]:
     """By round. Empty for an operation that is not in the ledger."""
     if (operation := operations.get(tx, operation_id)) is None:
         return {}
-    asked = (Standing(operation, it, present_status(it, tx.now)) for it in approval_store.rounds(tx, operation))
+    rounds = approval_store.rounds(tx, operation)
+    erasure = record_store.newest_id(tx) if rounds else 0
+    asked = (Standing(operation, it, present_status(it, tx.now), erasure) for it in rounds)
     return {standing.round: standing for standing in (*asked, Standing(operation, None, None))}
 
 
