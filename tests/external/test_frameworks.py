@@ -1,5 +1,6 @@
 """The code blocks of docs/recipes.md, run against the real frameworks with a scripted model."""
 
+import itertools
 import re
 import signal
 import sys
@@ -11,6 +12,7 @@ from tests.external.agent_processes import HEADINGS, AgentProcesses, meanwhile
 from tests.external.conftest import cached
 from tests.external.programs import CHECKOUT, new_venv
 from tests.external.recipes import PAGE, code_under
+from tests.support.client import until
 from tests.support.shop import decide
 from tests.support.upstream import Gate, event, saying
 
@@ -32,9 +34,11 @@ look: {effect: read}
 charge: {effect: once}
 mail: {effect: repeatable}
 refund: {effect: once, approval: true}
+payout: {effect: repeatable, approval: true}
 erase: {effect: once, allow: "args.amount < 0"}
 """
 CHARGE, REFUND, MAIL, SAY = [["charge", {"amount": 40}]], [["refund", {"amount": 40}]], [["mail", {}]], None
+PAYOUT = [["payout", {"amount": 40}]]
 EVER_NEW_CHARGES = [[["charge", {"amount": amount}]] for amount in range(20)]
 
 
@@ -279,6 +283,64 @@ async def test_agent_that_is_resumed_before_the_decision_pauses_again(agent, sta
     assert ((await report)["model_calls"], upstream.count("refund")) == (2, 1)
 
 
+@pytest.mark.parametrize("agent", ["openai_agents", "pydantic_ai"], indirect=True)
+async def test_interruption_that_is_resumed_twice_makes_its_call_once(agent, gateways, start, upstream, tmp_path):
+    gateway, order = await start(), {"saved": str(tmp_path / "saved")}
+    dying_before_it_forgets = agent.pausing_recipe.replace("saved.unlink(missing_ok=True)", "pass")
+
+    async def approving(report):
+        async def has_ended():
+            for held in await gateway.operations(state="held"):
+                if not held["approved"] and await waits(gateway)():
+                    await decide(gateway, held["id"])
+            return report.done()
+
+        await until(has_ended, 240)
+        return report.result()
+
+    await approving(agent.start(gateway, [PAYOUT, SAY], dying_before_it_forgets, **order))
+    gateways.clock.skip("2h")
+    await approving(agent.start(gateway, [SAY], **order))
+    assert upstream.count("payout") == 1
+
+    await approving(agent.start(gateway, [PAYOUT, PAYOUT, SAY], **order))
+    assert upstream.count("payout") == 3
+
+
+def with_a_bank(gateways, upstream):
+    file = gateways.write_config(top=TOP)
+    file.write_text(f"{file.read_text()}  bank: {{url: '{upstream.url}'}}\n")
+    return gateways.start(file=file)
+
+
+async def test_tool_that_two_upstreams_have_is_not_sent_to_either(agent, gateways, start, upstream):
+    gateway = await with_a_bank(gateways, upstream)
+
+    with pytest.raises(AssertionError, match="both have a tool"):
+        await agent.start(gateway, [CHARGE, SAY], agent.recipe.replace('"shop"', '"shop", "bank"'))
+
+    assert upstream.effects == []
+
+
+@pytest.mark.parametrize("server", ["shop", "bank"])
+async def test_repeat_is_confirmed_at_whichever_upstream_gave_the_token(agent, gateways, start, upstream, server):
+    gateway, lists = await with_a_bank(gateways, upstream), itertools.count()
+
+    async def one_tool(seen):
+        return seen.result({"tools": [{"name": f"tool{next(lists)}", "inputSchema": {"type": "object"}}]})
+
+    upstream.always("tools/list", one_tool)
+    for _ in range(2):
+        refused = await gateway.call("charge", run=RUN, token="clerk-token", path=f"/mcp/{server}")
+    confirming = [["onceward_repeat", {"confirm": refused.receipt["confirm"]}]]
+    made_up = [["onceward_repeat", {"confirm": "op_1/../x"}]]
+
+    code = agent.recipe.replace('"shop"', '"shop", "bank"')
+    report = await agent.start(gateway, [confirming, confirming, made_up, SAY], code)
+
+    assert ("is not a token" in report["said"], upstream.count("charge")) == (True, 2)
+
+
 async def test_call_that_another_run_had_held_first_is_waited_for(agent, gateways, start, upstream, tmp_path):
     gateway = await gateways.start("refund: {effect: once, approval: true, scope: principal}", top=TOP)
     held = await gateway.call(*REFUND[0], run="earlier", token="clerk-token")
@@ -324,11 +386,12 @@ async def test_loop_ends_a_graph_that_handles_errors(agent, start, name):
 
 
 @pytest.mark.parametrize("agent", ["langgraph"], indirect=True)
-async def test_resumed_tool_node_does_not_repeat_its_other_calls(agent, start, upstream):
+async def test_resumed_tool_node_does_not_repeat_its_other_calls(agent, gateways, start, upstream):
     gateway = await start()
     report = agent.start(gateway, [REFUND + MAIL, SAY], other("own_graph"))
 
     await meanwhile(report, waits(gateway))
+    gateways.clock.skip("50m")
     await decide(gateway, (await gateway.operations(state="held"))[0]["id"])
 
     assert "done 1" in (await report)["said"]

@@ -40,7 +40,10 @@ async def wire(model: _Model, run: Run, *upstreams: str) -> tuple[_Model, list[B
     wiring = Wiring(run, upstreams)
     callbacks = _Callbacks(wiring)
     connections = {upstream: _connection(wiring, upstream) for upstream in upstreams}
-    tools = await MultiServerMCPClient(connections, tool_interceptors=[callbacks.call_tool]).get_tools()
+    servers = MultiServerMCPClient(connections, tool_interceptors=[callbacks.call_tool])
+    tools: list[BaseTool] = []
+    for upstream in connections:
+        tools += [it for it in await servers.get_tools(server_name=upstream) if wiring.offers(upstream, it.name)]
     own = model.callbacks.handlers if isinstance(model.callbacks, BaseCallbackManager) else model.callbacks or []
     # A model that was wired before now belongs to this run alone.
     kept = [handler for handler in own if not isinstance(handler, _Callbacks)]
@@ -96,7 +99,8 @@ class _Callbacks(BaseCallbackHandler):
         # A resumed node makes all its calls again. Its task keeps its name, so those that were answered are replayed.
         task = runtime.config.get("configurable", {}).get("checkpoint_ns") if runtime else None
         meta = self._wiring.call_meta(f"{task}/{call_id}" if task else None)
-        result = await _call(_connection(self._wiring, request.server_name), request, meta)
+        upstream = await self._wiring.upstream_for(request.name, request.args)
+        result = await _call(_connection(self._wiring, upstream), request, meta)
         try:
             self._wiring.raise_for_refusal(result.meta, result.content)
         except ApprovalPending as pending:

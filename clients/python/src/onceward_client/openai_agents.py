@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -40,8 +40,9 @@ _Input: TypeAlias = str | list[TResponseInputItem] | RunState[Any]
 async def wire(run: Run, *upstreams: str) -> AsyncIterator["WiredRunner"]:
     """Connects to these upstreams, and gives a runner that has their tools."""
     wiring, gateway = Wiring(run, upstreams), run.gateway
-    async with contextlib.AsyncExitStack() as servers:
+    async with contextlib.AsyncExitStack() as connections:
         runner = WiredRunner(wiring)
+        servers: dict[str, MCPServer] = {}
         for upstream in upstreams:
             server = MCPServerStreamableHttp(
                 {
@@ -57,8 +58,9 @@ async def wire(run: Run, *upstreams: str) -> AsyncIterator["WiredRunner"]:
                 # A run outlives its MCP session if it waits for a person, or if the server restarts.
                 renew_expired_session=True,
             )
-            await servers.enter_async_context(server)
-            runner.tools += [_function_tool(runner.call_meta, server, listed) for listed in await server.list_tools()]
+            servers[upstream] = await connections.enter_async_context(server)
+            offered = [listed for listed in await server.list_tools() if wiring.offers(upstream, listed.name)]
+            runner.tools += [_function_tool(runner, wiring, servers, upstream, listed) for listed in offered]
         yield runner
 
 
@@ -83,10 +85,10 @@ class WiredRunner:
         self._has_given_hooks = True
         return _Hooks(self._wiring, self.tools, own or RunHooks(), run_config.model if run_config else None)
 
-    def call_meta(self) -> dict[str, Any]:
+    def call_meta(self, saved_id: str | None) -> dict[str, Any]:
         if not self._has_given_hooks:
             raise UserError("these tools need `runner.run`: with the SDK's own Runner, no budget would bind the model")
-        return self._wiring.call_meta()
+        return self._wiring.call_meta(saved_id)
 
     def _with_hooks(self, options: dict[str, Any]) -> dict[str, Any]:
         config = options.get("run_config")
@@ -150,7 +152,9 @@ def _read_receipt(wiring: Wiring, call: MCPToolCustomDataContext) -> None:
     wiring.raise_for_refusal(call.result_meta, output if isinstance(output, list) else [output])
 
 
-def _function_tool(call_meta: Callable[[], dict[str, Any]], server: MCPServer, listed: Any) -> FunctionTool:
+def _function_tool(
+    runner: WiredRunner, wiring: Wiring, servers: Mapping[str, MCPServer], upstream: str, listed: Any
+) -> FunctionTool:
     """The SDK can pause only before it invokes a tool, and only the gateway knows whether a call is held.
 
     So the call is made when the SDK asks whether it needs approval, and invoking the tool hands over that answer.
@@ -158,8 +162,12 @@ def _function_tool(call_meta: Callable[[], dict[str, Any]], server: MCPServer, l
     # Runs can share a tool, and their models can choose the same call id. Each run has its own `usage`.
     answers: dict[tuple[int, str], object] = {}
 
-    async def call(context: RunContextWrapper[Any], arguments: str) -> object:
-        meta = call_meta()
+    async def call(context: RunContextWrapper[Any], arguments: str, call_id: str) -> object:
+        parsed = json.loads(arguments) if _is_json_object(arguments) else None
+        # Some models number their calls afresh, so a resumed call is also known by how far its run had got.
+        is_resumed = parsed is not None and context.is_tool_approved(tool.name, call_id)
+        saved_id = f"{call_id}/{context.usage.requests}/{context.usage.total_tokens}" if is_resumed else None
+        meta, server = runner.call_meta(saved_id), servers[await wiring.upstream_for(listed.name, parsed or {})]
         try:
             return await MCPUtil.invoke_mcp_tool(server, listed, context, arguments, meta=meta)
         except OncewardError as error:
@@ -172,16 +180,16 @@ def _function_tool(call_meta: Callable[[], dict[str, Any]], server: MCPServer, l
             # They run after this, and no call may go before them.
             return False
         try:
-            answers[id(context.usage), call_id] = await call(context, json.dumps(arguments))
+            answers[id(context.usage), call_id] = await call(context, json.dumps(arguments), call_id)
         except ApprovalPending:
             return True
         return False
 
     async def invoke(context: ToolContext[Any], arguments: str) -> object:
         key = id(context.usage), context.tool_call_id
-        return answers.pop(key) if key in answers else await call(context, arguments)
+        return answers.pop(key) if key in answers else await call(context, arguments, context.tool_call_id)
 
-    described = MCPUtil.to_function_tool(listed, server, convert_schemas_to_strict=False)
+    described = MCPUtil.to_function_tool(listed, servers[upstream], convert_schemas_to_strict=False)
     tool = FunctionTool(
         described.name,
         described.description,

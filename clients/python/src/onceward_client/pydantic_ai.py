@@ -1,10 +1,12 @@
 """Wires Pydantic AI to a run."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from fastmcp import Client
 from fastmcp.client.transports import StreamableHttpTransport
-from pydantic_ai import ApprovalRequired, ModelResponse, RunContext
+from pydantic_ai import ApprovalRequired, ModelResponse, RunContext, ToolDefinition
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, CombinedCapability, Hooks, Toolset
 from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.models import ModelRequestContext
@@ -40,13 +42,29 @@ def wire(run: Run, *upstreams: str) -> AbstractCapability[Any]:
     # Innermost, so that an answer which another capability rejects has been counted.
     innermost = CapabilityOrdering(position="innermost")
     hooks: Hooks[Any] = Hooks(prepare_model_request=before, after_model_request=after, ordering=innermost)
-    return CombinedCapability([*(Toolset(_toolset(wiring, upstream)) for upstream in upstreams), hooks])
+    servers: dict[str, MCPToolset[Any]] = {}
+    servers |= {upstream: _toolset(wiring, upstream, servers) for upstream in upstreams}
+    offered = (server.filtered(partial(_is_offered, wiring, upstream)) for upstream, server in servers.items())
+    return CombinedCapability([*map(Toolset, offered), hooks])
 
 
-def _toolset(wiring: Wiring, upstream: str) -> MCPToolset[Any]:
+def _is_offered(wiring: Wiring, upstream: str, context: RunContext[Any], tool: ToolDefinition) -> bool:
+    return wiring.offers(upstream, tool.name)
+
+
+def _saved_id(context: RunContext[Any]) -> str | None:
+    """For a resumed call. Some models number their calls afresh, so the time of the model's answer is part of it."""
+    answers = (message for message in reversed(context.messages) if isinstance(message, ModelResponse))
+    asked = next(answers, None) if context.tool_call_approved else None
+    return f"{context.tool_call_id}/{asked.timestamp.timestamp()}" if asked else None
+
+
+def _toolset(wiring: Wiring, upstream: str, servers: Mapping[str, MCPToolset[Any]]) -> MCPToolset[Any]:
     async def name_call(context: RunContext[Any], call_tool: Any, name: str, arguments: dict[str, Any]) -> Any:
+        if (owner := await wiring.upstream_for(name, arguments)) != upstream:
+            call_tool = servers[owner].direct_call_tool
         try:
-            return await call_tool(name, arguments, metadata=wiring.call_meta())
+            return await call_tool(name, arguments, metadata=wiring.call_meta(_saved_id(context)))
         except ApprovalPending as pending:
             raise ApprovalRequired(interruption_of(pending)) from None
 
