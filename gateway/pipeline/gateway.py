@@ -32,11 +32,10 @@ from gateway.ledger import call_log, replicas, runs
 from gateway.ledger.outcomes import Waiter
 from gateway.ledger.replicas import Replica
 from gateway.ledger.runs import CallRecord, Run, Spent, Stop
+from gateway.pipeline.capabilities import ClientCapabilities
 from gateway.pipeline.request import Client, Request
 from gateway.protocol import jsonvalue
-from gateway.protocol.constants import CLIENT_CAPABILITIES_META_KEY
-from gateway.protocol.headers import SESSION
-from gateway.protocol.jsonvalue import Json, JsonObject, as_object
+from gateway.protocol.jsonvalue import Json
 from gateway.telemetry import logs
 from gateway.telemetry.export import SpanExport
 from gateway.telemetry.otel import Metrics
@@ -315,7 +314,6 @@ Share = tuple[str, ...]
 
 _MOST_BUCKETS = 10_000
 _MOST_CATALOGS = 256
-_MOST_CLIENTS = 10_000
 
 
 class Limiter:
@@ -351,11 +349,6 @@ class Limiter:
 _T = TypeVar("_T")
 
 
-def _client_of(request: Request) -> tuple[bytes, str]:
-    """Where the server keeps no MCP sessions, only the User-Agent tells a principal's clients apart."""
-    return request.session, request.headers.get("user-agent", "")[:200]
-
-
 @dataclass
 class Gateway:
     config: Config
@@ -381,10 +374,9 @@ class Gateway:
     limiter: Limiter = field(default_factory=Limiter)
     unresolved_tools: set[tuple[str, str]] = field(default_factory=set)
     """Tools with unresolved writes. A read needs no ledger, unless its tool was one of these until lately."""
-    declared: dict[tuple[bytes, str], JsonObject] = field(default_factory=dict)
-    """What each client of an older revision said in `initialize` that it can do."""
+    capabilities: ClientCapabilities = field(default_factory=ClientCapabilities)
     open_questions: dict[bytes, asyncio.Future[Json]] = field(default_factory=dict)
-    """The replies that calls wait for from the people at such clients."""
+    """The replies that calls wait for from the people at clients of an older revision."""
     sign_ins: SignInStore | None = None
     refused_edit: tuple[str, ...] = ()
     """Why the configuration's files, as they are now, are not in force."""
@@ -413,21 +405,6 @@ class Gateway:
         if len(self.catalogs) > _MOST_CATALOGS:
             del self.catalogs[next(iter(self.catalogs))]
         return catalog
-
-    def capabilities_of(self, request: Request) -> JsonObject:
-        """Empty for a client that began its MCP session elsewhere, or before a restart."""
-        if request.message.modern:
-            return as_object(request.message.meta.get(CLIENT_CAPABILITIES_META_KEY))
-        return self.declared.get(_client_of(request), {})
-
-    def note_capabilities(self, initialize: Request, session: str | None) -> None:
-        in_session = replace(initialize, headers=initialize.headers | {SESSION: session}) if session else initialize
-        elicitation = as_object(initialize.message.params.get("capabilities")).get("elicitation")
-        self.declared.pop(client := _client_of(in_session), None)
-        if isinstance(elicitation, dict):
-            self.declared[client] = {"elicitation": {mode: {} for mode in ("form", "url") if mode in elicitation}}
-        if len(self.declared) > _MOST_CLIENTS:
-            del self.declared[next(iter(self.declared))]
 
     def new_waiter(self, request: Request) -> Waiter:
         request_id = jsonvalue.canonical(request.message.id).decode()

@@ -56,7 +56,7 @@ async def relay(
             request.upstream.send(request.principal, request.method, headers, body, is_read=not is_write) as reply,
         ):
             if request.message.method == "initialize":
-                gateway.note_capabilities(request, dict(reply.headers).get(SESSION.encode(), b"").decode("latin-1"))
+                gateway.capabilities.note(request, dict(reply.headers).get(SESSION.encode(), b"").decode("latin-1"))
             return await (_relay_stream if reply.is_stream else _relay_whole)(request, client, reply, for_client)
     except (UpstreamFailure, TimeoutError) as error:
         span.error = str(error.status) if isinstance(error, _Outage) else type(error).__name__

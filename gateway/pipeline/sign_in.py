@@ -88,7 +88,7 @@ def elicitation(gateway: Gateway, request: Request, refusal: Refusal, receipt: J
     """The response that has the client offer the receipt's link. None if this client or this request cannot."""
     message = request.message
     declared = (
-        message.params.get("capabilities") if message.method == "initialize" else gateway.capabilities_of(request)
+        message.params.get("capabilities") if message.method == "initialize" else gateway.capabilities.of(request)
     )
     if "url" not in as_object(as_object(declared).get("elicitation")) or "url" not in receipt:
         return None

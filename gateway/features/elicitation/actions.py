@@ -71,7 +71,7 @@ async def _prepare(
         return None
     matter, subject = found
     allowed = matter in rules.matters_for(config, request.agent, personal=gateway.personal)
-    if not (allowed and rules.takes_forms(gateway.capabilities_of(request))):
+    if not (allowed and rules.takes_forms(gateway.capabilities.of(request))):
         return None
     with contextlib.suppress(LedgerUnavailable):
         prepared = await gateway.ledger.read(lambda tx: store.prepare(tx, config, request.agent, matter, subject))
