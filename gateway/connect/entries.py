@@ -10,14 +10,13 @@ from gateway.config.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, 
 from gateway.config.document import Document, read_document
 from gateway.config.fields import Address
 from gateway.config.load import load_document
+from gateway.config.sections import SERVER_FIELDS
 from gateway.protocol.jsonvalue import JsonObject, as_object
 
 TOKEN_VARIABLE = "ONCEWARD_TOKEN"
 """Where an entry gives its agent's token, if the configuration has agents."""
 
 _GATEWAYS_SECRETS = (TOKEN_VARIABLE, OPERATOR_TOKEN_VARIABLE, LEDGER_KEY_VARIABLE)
-_REACHING = ("url", "headers", "oauth", "sign_in", "ca", "command", "env", "cwd")
-"""The fields of an upstream whose variables are each client's own."""
 _ANY_FREE_PORT = Overrides(Address("127.0.0.1", 0))
 
 
@@ -66,7 +65,7 @@ class ConfigurationFile:
         """Raises BadConfig."""
         document = Document(self._document.name, lines=self._document.lines)
         location, written = ("upstreams", entry.upstream), self._section(entry)
-        kept = {name: written[name] for name in (*_REACHING, "max_children", "idle_timeout") if name in written}
+        kept = {name: written[name] for name in (*SERVER_FIELDS, "max_children", "idle_timeout") if name in written}
         if entry.command:
             # The entry's own words need no checking, and have had their variables filled in by the client.
             kept["command"] = ["-"]
@@ -98,10 +97,11 @@ class ConfigurationFile:
 
 
 def _has_variables(section: JsonObject) -> bool:
-    return any("${" in repr(section.get(name)) for name in _REACHING)
+    """The variables in the server's fields are each client's own."""
+    return any("${" in repr(section.get(name)) for name in SERVER_FIELDS)
 
 
 def _for_all_clients(section: object) -> object:
     if not (isinstance(section, dict) and _has_variables(section)):
         return section
-    return {name: value for name, value in section.items() if name not in _REACHING} | {"from_client": True}
+    return {name: value for name, value in section.items() if name not in SERVER_FIELDS} | {"from_client": True}

@@ -14,7 +14,7 @@ from gateway.core.refusals import Cause, Refusal
 from gateway.features.elicitation.settings import Matter
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json, JsonObject, as_object
-from gateway.text import escaped
+from gateway.text import escaped, shortened
 from gateway.times import SECOND
 
 LONGEST_SHOWN = 4000
@@ -150,7 +150,7 @@ def _message(opening: str, operation: Operation, facts: JsonObject) -> str:
 
 def _shown(value: Json) -> str:
     text = escaped(jsonvalue.start_of(value, 4 * LONGEST_SHOWN + 4).decode(errors="ignore"))
-    return text if len(text) <= LONGEST_SHOWN else f"{text[:LONGEST_SHOWN]}…"
+    return shortened(text, LONGEST_SHOWN)
 
 
 def _local_time(moment: int) -> str:
