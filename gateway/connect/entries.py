@@ -21,7 +21,7 @@ _ANY_FREE_PORT = Overrides(Address("127.0.0.1", 0))
 
 
 @dataclass(frozen=True)
-class Entry:
+class RunningEntry:
     """How a client started `connect`."""
 
     upstream: str
@@ -57,11 +57,11 @@ class ConfigurationFile:
         self._document, self._upstreams = document, written
         return config
 
-    def is_the_same_for_all(self, entry: Entry) -> bool:
+    def is_the_same_for_all(self, entry: RunningEntry) -> bool:
         """Whether the file alone says how the entry's server is reached."""
         return not (entry.command or entry.url or entry.headers or _has_variables(self._section(entry)))
 
-    def server_for(self, entry: Entry) -> HttpServer | StdioServer:
+    def server_for(self, entry: RunningEntry) -> HttpServer | StdioServer:
         """Raises BadConfig."""
         document = Document(self._document.name, lines=self._document.lines)
         location, written = ("upstreams", entry.upstream), self._section(entry)
@@ -89,10 +89,10 @@ class ConfigurationFile:
             cwd=server.cwd if section.get("cwd") else Path(entry.folder),
         )
 
-    def variables_set_for(self, entry: Entry) -> list[str]:
+    def variables_set_for(self, entry: RunningEntry) -> list[str]:
         return list(as_object(self._section(entry).get("env")))
 
-    def _section(self, entry: Entry) -> JsonObject:
+    def _section(self, entry: RunningEntry) -> JsonObject:
         return as_object(self._upstreams.get(entry.upstream))
 
 

@@ -8,7 +8,7 @@ from gateway.auth.authentication import Denied
 from gateway.config.config import HttpServer
 from gateway.config.document import BadConfig
 from gateway.config.rules import Effect
-from gateway.connect.entries import TOKEN_VARIABLE, Entry
+from gateway.connect.entries import TOKEN_VARIABLE, RunningEntry
 from gateway.connect.link import LinkClient, OnMessage
 from gateway.connect.places import Place, Places
 from gateway.db.database import LedgerUnavailable
@@ -29,7 +29,7 @@ _WRITES_POLL_SECONDS = 0.1
 
 class Exchange:
     def __init__(
-        self, gateway: Gateway, places: Places, name: str, entry: Entry, print_line: Callable[[bytes], None]
+        self, gateway: Gateway, places: Places, name: str, entry: RunningEntry, print_line: Callable[[bytes], None]
     ) -> None:
         """Raises BadConfig."""
         self.name = name

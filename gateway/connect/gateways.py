@@ -40,7 +40,7 @@ class Status(NamedTuple):
     """The `upstream` and the `folder` of each `connect` that is attached."""
 
 
-class Connection(NamedTuple):
+class GatewayConnection(NamedTuple):
     socket: socket.socket
     lines: BufferedReader
     greeting: bytes
@@ -96,7 +96,7 @@ def tools_of(file: Path, upstream: str) -> bytes | None:
     return None
 
 
-def reach(file: Path, hello: dict[str, Any]) -> Connection:
+def reach(file: Path, hello: dict[str, Any]) -> GatewayConnection:
     """Greets this program's gateway, which is started if none runs. Raises NoGateway."""
     try:
         # One that is ending, or has just been killed, takes a connection and never answers.
@@ -110,13 +110,13 @@ def reach(file: Path, hello: dict[str, Any]) -> Connection:
     raise NoGateway(f"the gateway ended as it started (its log is {state.folder() / LOG_NAME})")
 
 
-def _status(connection: Connection) -> Status:
+def _status(connection: GatewayConnection) -> Status:
     with contextlib.closing(connection):
         said = json.loads(connection.greeting)
         return Status(*(said[name] for name in Status._fields))
 
 
-def _greet_all(file: Path, hello: dict[str, Any]) -> Iterator[Connection]:
+def _greet_all(file: Path, hello: dict[str, Any]) -> Iterator[GatewayConnection]:
     """This program's gateway comes first."""
     own = socket_path(file)
     for path in sorted(own.parent.glob(f"{own.name.partition('-')[0]}-*"), key=lambda path: path != own):
@@ -126,13 +126,13 @@ def _greet_all(file: Path, hello: dict[str, Any]) -> Iterator[Connection]:
             yield connection
 
 
-def _greet(peer: socket.socket, file: Path, hello: dict[str, Any]) -> Connection | None:
+def _greet(peer: socket.socket, file: Path, hello: dict[str, Any]) -> GatewayConnection | None:
     """None if the gateway goes without a word. Raises NoGateway."""
     lines, answer = peer.makefile("rb"), b""
     with contextlib.suppress(OSError):
         peer.sendall(json.dumps(hello | {"file": str(real_path(file))}).encode() + b"\n")
         answer = lines.readline()
-    connection = Connection(peer, lines, answer[1:])
+    connection = GatewayConnection(peer, lines, answer[1:])
     if answer.startswith(frames.READY):
         return connection
     connection.close()

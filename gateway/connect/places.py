@@ -18,7 +18,7 @@ from yarl import URL
 from gateway.config import addresses, credentials
 from gateway.config.config import HttpServer, StdioServer
 from gateway.config.document import BadConfig
-from gateway.connect.entries import ConfigurationFile, Entry
+from gateway.connect.entries import ConfigurationFile, RunningEntry
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol.headers import ENVIRONMENT, PLACE
 from gateway.protocol.jsonvalue import Json, as_object
@@ -111,7 +111,7 @@ def _digest(*parts: object) -> str:
 
 @dataclass(frozen=True)
 class Place:
-    entry: Entry
+    entry: RunningEntry
     server: HttpServer | StdioServer
     headers: dict[str, str] = field(default_factory=dict)
     """Its PLACE and ENVIRONMENT. It has neither if every client reaches the same account, as callers of `serve` do."""
@@ -136,7 +136,7 @@ class Places:
         self._file = file
         self._known: dict[tuple[str, PlaceKey], Place] = {}
 
-    def place_of(self, entry: Entry, roots: Json = None) -> Place:
+    def place_of(self, entry: RunningEntry, roots: Json = None) -> Place:
         """Raises BadConfig."""
         server = self._file.server_for(entry)
         if isinstance(server, HttpServer):

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.connect import frames, gateways
-from gateway.connect.gateways import Connection, NoGateway
+from gateway.connect.gateways import GatewayConnection, NoGateway
 
 _STDIN, _STDOUT, _STDERR = range(3)
 _MOST_DEATHS = 3
@@ -68,7 +68,7 @@ class Pump:
                 return
             pieces.append(rest)
 
-    def _exchange(self, connection: Connection) -> None:
+    def _exchange(self, connection: GatewayConnection) -> None:
         """Returns when the gateway closes the connection."""
         self._peer = connection.socket
         self._hello["window"] = connection.greeting.decode().strip()
@@ -131,7 +131,7 @@ class Pump:
             self._unsent.extendleft(reversed(again))
 
 
-def _read_line(connection: Connection) -> bytes:
+def _read_line(connection: GatewayConnection) -> bytes:
     try:
         return connection.lines.readline()
     except OSError:

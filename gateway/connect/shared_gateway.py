@@ -29,7 +29,7 @@ from gateway.config import fields
 from gateway.config.config import Config, Role
 from gateway.config.document import BadConfig
 from gateway.connect import frames
-from gateway.connect.entries import ConfigurationFile, Entry
+from gateway.connect.entries import ConfigurationFile, RunningEntry
 from gateway.connect.exchange import Exchange
 from gateway.connect.link import Link
 from gateway.connect.places import Places
@@ -197,7 +197,7 @@ class SharedGateway:
         return None
 
     async def _attach(self, link: Link, hello: dict[str, Any]) -> None:
-        gateway, entry = self._gateway, Entry(**hello["entry"])
+        gateway, entry = self._gateway, RunningEntry(**hello["entry"])
         problems = await self._reload()
         if entry.upstream not in gateway.upstreams:
             hint = fields.suggestion(entry.upstream, gateway.upstreams, "the upstreams are")
@@ -218,7 +218,7 @@ class SharedGateway:
         finally:
             self._windows.discard(window)
 
-    def _name_for(self, process_id: int, entry: Entry) -> str:
+    def _name_for(self, process_id: int, entry: RunningEntry) -> str:
         """`CLIENT/OWN`. One CLIENT's windows share a run. A process that opens a server twice is two clients."""
         open_now = (window.exchange for window in self._windows if not window.input_ended)
         taken = {it.name.partition("/")[0] for it in open_now if it.place.entry.upstream == entry.upstream}
