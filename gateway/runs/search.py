@@ -38,7 +38,12 @@ _RUNS_IN_GROUP = Statement(
 _LATEST = select(operations_table.c.id).order_by(operations_table.c.id.desc()).limit(bindparam("limit"))
 _LATEST_NAMES = Statement(_LATEST.add_columns(*(operations_table.c[name] for name in _NAMES)))
 _WITH_NAME = {name: Statement(_LATEST.where(operations_table.c[name] == bindparam("text"))) for name in _NAMES}
-_BOUND_TO = Statement(select(identities.c.operation).where(identities.c.digest == bindparam("digest")))
+_BOUND_TO = Statement(
+    select(identities.c.operation)
+    .join(operations_table)
+    # An erased subject's key still stops its retries, but must not lead a reader to its writes.
+    .where(identities.c.digest == bindparam("digest"), ~operations_table.c.erased)
+)
 _LATEST_ARGUMENTS = Statement(
     select(*operations.COLUMNS, payloads.c.sealed_by, payloads.c.data)
     .select_from(

@@ -38,3 +38,12 @@ async def test_older_entries_are_found_by_index_and_the_page_says_so(gateways, m
     assert [await found_by(agent, text) for text in ("1002", "k1", "lh1 12")] == [[refund], [refund], [seat]]
     text = (await (await signed_in(agent)).open(LINKS.to("search", q="OL"))).text
     assert "starts with it: 1 or more" in text and "too large to read through" in text
+
+
+async def test_erased_subject_is_not_found_by_its_business_key(gateways):
+    agent = await gateways.start("refund: {key: [email], subject: args.email}")
+    refund = (await agent.call("refund", {"email": "ann@example.com"})).operation
+    assert await found_by(agent, "ann@example.com") == [refund]
+    await agent.act("/v1/erasures", subject="ann@example.com", note="She asked.")
+    assert await found_by(agent, "ann@example.com") == []
+    assert "Its subject was erased" in (await (await signed_in(agent)).open(LINKS.operation(refund))).text
