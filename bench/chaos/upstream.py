@@ -19,7 +19,7 @@ _USUAL_SECONDS = (0.002, 0.02)
 _SLOW_SECONDS = (0.2, 2.0)
 _SLOW_SHARE = 0.01
 _FAILED_PROBE_SHARE = 0.02
-_ERROR_SHARE = 0.01
+_ERROR_SHARE = 0.02
 _ERROR = "The request timed out."
 
 

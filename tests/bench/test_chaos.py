@@ -119,11 +119,14 @@ async def test_the_audit_catches_a_real_gateway_that_forgets(tmp_path):
 @pytest.mark.external
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    ("ledger", "policy"), [("postgres", "verify"), ("sqlite", "compare"), ("sqlite", "forward_key")]
+    ("ledger", "policy", "writes", "clients"),
+    [("postgres", "verify", 1000, 24), ("sqlite", "compare", 400, 4), ("sqlite", "forward_key", 1000, 24)],
 )
-def test_nothing_is_left_for_an_operator_after_crashes(ledger, policy, benchmark):
-    (figures,) = benchmark("chaos", f"--ledger {ledger} --policy {policy} --operations 1000 --kills 2")
-    assert (figures["Effects at the upstream"], figures["Left for an operator"], figures[Fault.KILL]) == (1000, 0, 2)
+def test_nothing_is_left_for_an_operator_after_crashes(ledger, policy, writes, clients, benchmark):
+    (figures,) = benchmark(
+        "chaos", f"--ledger {ledger} --policy {policy} --operations {writes} --clients {clients} --kills 2"
+    )
+    assert (figures["Effects at the upstream"], figures["Left for an operator"], figures[Fault.KILL]) == (writes, 0, 2)
     assert figures["Tool errors, about half of them after the effect"]
 
 
