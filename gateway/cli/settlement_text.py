@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.cli.terminal import json_text, print_table, visible
+from gateway.text import shortened
 
 _Json = dict[str, Any]
 _STEP = "step,tool,planned,status,answer,check,checked at,rule,handed on,duplicates,remains".split(",")
@@ -59,7 +60,7 @@ def _cell(value: object) -> object:
 
 
 def _short(text: str | None) -> str | None:
-    return text if text is None or len(text) <= _WIDEST else f"{text[:_WIDEST]}…"
+    return text and shortened(text, _WIDEST)
 
 
 def _step(step: _Json) -> list[object]:

@@ -26,6 +26,7 @@ from gateway.runs import steps
 from gateway.runs.history import WITHHELD, OperationHistory, RunHistory, read_history, sees_contents
 from gateway.runs.steps import RunStep, StepStatus
 from gateway.telemetry.masking import Mask
+from gateway.text import shortened
 from gateway.times import format_time
 
 _PROBES_AT_ONCE = 8
@@ -257,7 +258,7 @@ def _answer(write: OperationHistory, mask: Mask) -> str | None:
     if (response := write.payload(Payload.RESULT)) is None:
         return write.operation.detail
     text = str(mask(messages.text_of(response) or jsonvalue.encode(messages.value_of(response)).decode()))
-    return text if len(text) <= _LONGEST_ANSWER else f"{text[:_LONGEST_ANSWER]}…"
+    return shortened(text, _LONGEST_ANSWER)
 
 
 def _remains(run_step: RunStep, write: OperationHistory | None) -> str:

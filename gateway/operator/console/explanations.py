@@ -18,6 +18,7 @@ from gateway.protocol import jsonvalue
 from gateway.runs.history import LARGEST_PAYLOAD
 from gateway.runs.status import Obstacle
 from gateway.telemetry.masking import Mask
+from gateway.text import shortened
 
 _LONGEST_SUMMARY, _LONGEST_VALUE = 120, 40
 _SMALL_ARGUMENTS = Statement(
@@ -37,12 +38,8 @@ def arguments_in_brief(tx: Transaction, operation: Operation, config: Config) ->
     row = tx.row(_SMALL_ARGUMENTS, operation=operation.id)
     arguments = operations.decode_payload(tx.keys, operation, Payload.ARGUMENTS, row[0], row[1]) if row else None
     masked = jsonvalue.as_object(Mask(config.sensitive_in(operation.upstream, operation.tool), arguments)(arguments))
-    pairs = (f"{name}: {_cut(jsonvalue.encode(value).decode(), _LONGEST_VALUE)}" for name, value in masked.items())
-    return _cut(", ".join(pairs), _LONGEST_SUMMARY)
-
-
-def _cut(text: str, longest: int) -> str:
-    return text if len(text) <= longest else f"{text[:longest]}…"
+    pairs = (f"{name}: {shortened(jsonvalue.encode(value).decode(), _LONGEST_VALUE)}" for name, value in masked.items())
+    return shortened(", ".join(pairs), _LONGEST_SUMMARY)
 
 
 def check_of(checked: str, accepted_by: str | None, state: str) -> str:

@@ -16,6 +16,7 @@ from gateway.operator.console import explanations, wording
 from gateway.operator.console.formats import sentence
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.runs.status import Obstacle
+from gateway.text import counted
 
 _MAY_STAND = (State.SUCCEEDED, State.ERRORED, State.UNKNOWN, State.SENT, State.AWAITING_INPUT)
 
@@ -79,7 +80,7 @@ def after_settling(sheet: JsonObject | None) -> Notice:
     lines = (*sheet["steps"], *sheet["unplanned"])
     failed = sum(bool(line["seen"]) and line["seen"]["answer"] == "cannot_tell" for line in lines)
     failed += sum(end["holds"] is None for end in sheet["end"])
-    text = f"The run is {sheet['outcome']}." + (f" {_counted(failed, 'probe')} could not tell." if failed else "")
+    text = f"The run is {sheet['outcome']}." + (f" {counted(failed, 'probe')} could not tell." if failed else "")
     return Notice(text, "warn" if failed or sheet["outstanding"] else "good")
 
 
@@ -91,7 +92,7 @@ def after_compensation(tx: Transaction, run: Run) -> Notice:
     standing = sum(write.state in _MAY_STAND for write in others)
     if not (left or standing):
         return Notice("Every write has been compensated." if done else "There was nothing to undo.")
-    parts = [f"{_counted(done, 'write')} compensated" if done else f"nothing has been compensated{' yet' * bool(left)}"]
+    parts = [f"{counted(done, 'write')} compensated" if done else f"nothing has been compensated{' yet' * bool(left)}"]
     parts += [f"{left:,} not finished"] if left else []
     parts += [f"{standing:,} left standing"] if standing else []
     return Notice(f"{sentence(', '.join(parts))} The sheet says which.", "warn" if left or not done else "good")
@@ -116,7 +117,3 @@ def after_write_switch(stops: Sequence[Stop], *, stopping: bool) -> Notice:
     names = [stop.upstream for stop in stops if stop.upstream]
     what = f"Writes to {', '.join(names)}" if len(names) == len(stops) else "All writes"
     return Notice(f"{what} are stopped.") if stopping else Notice(f"{what} are still stopped.", "warn")
-
-
-def _counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
