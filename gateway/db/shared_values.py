@@ -7,8 +7,6 @@ from sqlalchemy import bindparam, delete, select
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.gateways import settings
 
-SIGN_OUT_LOCK = b"setting/signed_out"
-
 _GET = Statement(select(settings.c.value).where(settings.c.name == bindparam("name")))
 _KEYS = Statement(select(settings.c.name, settings.c.value).where(settings.c.name.like("key/%")))
 _UNDER = Statement(select(settings.c.name, settings.c.value).where(settings.c.name.like(bindparam("names"))))
@@ -68,13 +66,3 @@ def shared_secret(tx: Transaction, name: str) -> bytes:
     if (value := get(tx, name)) is None:
         put(tx, name, value := secrets.token_hex(32))
     return bytes.fromhex(value)
-
-
-def sign_out(tx: Transaction, sign_in: str, remember_for: int) -> None:
-    """Ends a sign-in to the console, and forgets the ended ones that have expired since."""
-    tx.lock([SIGN_OUT_LOCK])
-    put_expiring(tx, f"signed_out/{sign_in}", "", remember_for)
-
-
-def is_signed_out(tx: Transaction, sign_in: str) -> bool:
-    return get(tx, f"signed_out/{sign_in}") is not None

@@ -22,7 +22,6 @@ from starlette.responses import Response
 from gateway.auth.authentication import Denied
 from gateway.auth.people import Person
 from gateway.config.config import Principal, Role
-from gateway.db import shared_values
 from gateway.ledger import single_use
 from gateway.links import Links
 from gateway.pipeline.gateway import Gateway
@@ -105,7 +104,7 @@ class ConsoleSession:
     async def principal(self) -> Principal | None:
         """Who is signed in. Raises Denied or LedgerUnavailable if unsure, as when a JWT's issuer is down."""
         if (sign_in := self._opened()) is None or await self.gateway.ledger.read(
-            lambda tx: shared_values.is_signed_out(tx, sign_in.id)
+            lambda tx: single_use.is_spent(tx, sign_in.id)
         ):
             return None
         try:
@@ -120,7 +119,7 @@ class ConsoleSession:
         """Signs out every copy of the cookie. Raises LedgerUnavailable."""
         if sign_in := self._opened():
             # The record outlasts the cookie, since the replicas' clocks may differ.
-            await self.gateway.ledger.write(lambda tx: shared_values.sign_out(tx, sign_in.id, 2 * LIFETIME))
+            await self.gateway.ledger.write(lambda tx: single_use.spend(tx, sign_in.id, 2 * LIFETIME))
 
     def _opened(self) -> _SignIn | None:
         return unseal(self.gateway, "cookie", self.cookie, _SignIn, LIFETIME)
