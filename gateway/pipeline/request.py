@@ -173,6 +173,11 @@ class Request(Struct, frozen=True):
         body = self.message.body | {"params": params}
         return replace(self, message=replace(self.message, raw=jsonvalue.encode(body), body=body, params=params))
 
+    def as_first_made(self) -> Self:
+        """Without the reply to a question of the gateway's own, which the upstream must not see."""
+        params = jsonvalue.without(self.message.params, ("requestState", "inputResponses"))
+        return replace(self, message=replace(self.message, params=params)).with_params({})
+
     def outbound(self) -> tuple[Span, dict[str, str], bytes]:
         """Starts the CLIENT span, and gives the headers and the body to send upstream."""
         span, context = self.trace.client() if self.trace else (otel.untraced(), {})

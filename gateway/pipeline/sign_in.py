@@ -11,15 +11,13 @@ import shlex
 import time
 from urllib.parse import urlsplit
 
-from msgspec.structs import replace
-
 from gateway.auth.authentication import Seal
 from gateway.config.config import ANONYMOUS, COMMAND_LINE, HttpServer, is_loopback
 from gateway.core.refusals import Cause, Refusal
 from gateway.links import Links
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Client, Request, deadline_in
-from gateway.protocol import jsonvalue, messages
+from gateway.protocol import messages
 from gateway.protocol.constants import URL_ELICITATION_REQUIRED
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.times import SECOND, new_id
@@ -121,6 +119,5 @@ async def resumed(gateway: Gateway, request: Request, client: Client) -> Request
             async with client.waiting(deadline_in(_WAITS)):
                 while not await sign_in.has_token_since(request.principal, int(asked[1])):
                     await asyncio.sleep(_POLL_SECONDS)
-            first = jsonvalue.without(params, ("requestState", "inputResponses"))
-            return replace(request, message=replace(request.message, params=first)).with_params({})
+            return request.as_first_made()
     return Refusal(Cause.SIGN_IN_REQUIRED, detail=_how_to(gateway, request))

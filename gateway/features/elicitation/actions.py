@@ -125,9 +125,9 @@ def without_reply(gateway: Gateway, request: Request) -> tuple[Request, bool]:
     if _state_in(request) is None:
         return request, False
     asked, reply = _reply_in(gateway, request)
-    params = jsonvalue.without(request.message.params, ("requestState", "inputResponses"))
-    first = replace(request, message=replace(request.message, params=params)).with_params({})
-    return first, not (asked and asked.matter is not Matter.UNKNOWNS and rules.choice_in(asked.matter, reply))
+    return request.as_first_made(), not (
+        asked and asked.matter is not Matter.UNKNOWNS and rules.choice_in(asked.matter, reply)
+    )
 
 
 async def _ask_on_stream(gateway: Gateway, request: Request, client: Client, form: JsonObject, waits: int) -> Json:
