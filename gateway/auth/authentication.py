@@ -121,7 +121,12 @@ class Authenticator:
         return principal
 
     def seal(self, principal: str, upstream: str) -> Seal:
+        """For an upstream's values, which pass unchanged while there is only one principal."""
         return Seal(self.secret if self._has_agents else None, principal, upstream)
+
+    def own_seal(self, principal: str, upstream: str) -> Seal:
+        """For the gateway's own values, which a client must never be able to make."""
+        return Seal(self.secret, principal, upstream)
 
     def public_url(self, headers: Mapping[str, str]) -> str:
         """The gateway's URL as this caller knows it."""

@@ -11,7 +11,6 @@ import shlex
 import time
 from urllib.parse import urlsplit
 
-from gateway.auth.authentication import Seal
 from gateway.config.config import ANONYMOUS, COMMAND_LINE, HttpServer, is_loopback
 from gateway.core.refusals import Cause, Refusal
 from gateway.links import Links
@@ -68,7 +67,7 @@ def link_for(gateway: Gateway, request: Request) -> str | None:
         return None
     if own.scheme != "https" and not is_loopback(own.hostname or ""):
         return None
-    seal = Seal(gateway.authenticator.secret, request.principal, request.upstream.name)
+    seal = gateway.authenticator.own_seal(request.principal, request.upstream.name)
     return Links(gateway.url).sign_in(request.upstream.name, principal=seal.close(LINK, request.principal))
 
 

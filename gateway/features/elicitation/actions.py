@@ -173,7 +173,7 @@ def _person(gateway: Gateway, request: Request) -> str:
 
 
 def _seal(gateway: Gateway, request: Request) -> Seal:
-    return Seal(gateway.authenticator.secret, request.principal, request.upstream.name)
+    return gateway.authenticator.own_seal(request.principal, request.upstream.name)
 
 
 def _key(request: Request, message_id: Json) -> bytes:

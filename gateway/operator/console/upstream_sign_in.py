@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from gateway.auth.authentication import Denied, Seal
+from gateway.auth.authentication import Denied
 from gateway.config.config import ANONYMOUS, HttpServer
 from gateway.links import Links
 from gateway.operator.api.routing import ApiError, body_of
@@ -81,7 +81,7 @@ def _sign_in_for(gateway: Gateway, name: str, sealed: str) -> tuple["SignIn", st
     from gateway.upstreams.oauth.sign_in import SignIn
 
     upstream, principal = gateway.upstreams.get(name), sealed.rpartition(".")[0]
-    given = Seal(gateway.authenticator.secret, principal, name).open(LINK, sealed)
+    given = gateway.authenticator.own_seal(principal, name).open(LINK, sealed)
     if not (given and upstream and isinstance(upstream.config.server, HttpServer) and upstream.sign_ins):
         raise ApiError(404, "this is not a sign-in link that the gateway gave")
     return SignIn(name, upstream.config.server, upstream.sign_ins), principal
