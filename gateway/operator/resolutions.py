@@ -11,9 +11,10 @@ from gateway.db.sql import Statement, Transaction
 from gateway.db.tables.operations import operations as operations_table
 from gateway.db.tables.reviews import undos
 from gateway.features.approvals import store as approval_store
+from gateway.features.probes import finding_store
 from gateway.features.undo import store as undo_store
 from gateway.features.undo.store import UndoStatus
-from gateway.ledger import findings, operations, outcomes, runs, stops
+from gateway.ledger import operations, outcomes, runs, stops
 from gateway.ledger.runs import Run
 from gateway.operator import actions
 from gateway.operator.actions import ApprovalFacts, OperationFacts, OperatorAction, RunFacts
@@ -59,7 +60,7 @@ def require_revision(tx: Transaction, operation: Operation, seen: str) -> None:
 def facts_of(tx: Transaction, operation: Operation, *, can_be_probed: bool = False) -> OperationFacts:
     order = undo_store.get(tx, operation.id)
     open_order = order if order and order.status is not UndoStatus.DONE else None
-    undo, finding = undo_store.undo_operation_for(tx, operation.id), findings.of_operation(tx, operation)
+    undo, finding = undo_store.undo_operation_for(tx, operation.id), finding_store.of_operation(tx, operation)
     return OperationFacts(operation, open_order, undo, can_be_probed, finding.effect_is_there)
 
 

@@ -8,9 +8,10 @@ from gateway.config.config import Config
 from gateway.core.operation import Operation, State, Verification
 from gateway.db.sql import Statement, Transaction
 from gateway.db.tables.operations import payloads
+from gateway.features.probes import finding_store
+from gateway.features.probes.finding_store import LatestFinding
 from gateway.features.probes.store import ProbeRecord
-from gateway.ledger import findings, operations, timelines
-from gateway.ledger.findings import LatestFinding
+from gateway.ledger import operations, timelines
 from gateway.ledger.operations import Payload
 from gateway.operator.console import wording
 from gateway.operator.console.formats import sentence
@@ -63,7 +64,7 @@ def failed_probe(failure: ProbeRecord) -> str:
 
 def contradiction(tx: Transaction, operation: Operation) -> str:
     """Why an operation is contradicted, by the latest finding."""
-    finding = findings.of_operation(tx, operation)
+    finding = finding_store.of_operation(tx, operation)
     if operation.state is not State.SUCCEEDED or finding.answer is None:
         return sentence(timelines.contradiction_of(tx, operation.id) or "a probe has contradicted it")
     if finding.effect_is_there and not finding.off_plan:

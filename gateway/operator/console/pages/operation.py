@@ -3,8 +3,9 @@
 from gateway.config.config import Config
 from gateway.core.operation import PROBED, State
 from gateway.db.sql import Transaction
+from gateway.features.probes import finding_store
 from gateway.features.undo import store as undo_store
-from gateway.ledger import details, duplicates, findings, operations
+from gateway.ledger import details, duplicates, operations
 from gateway.ledger.details import OperationDetails
 from gateway.ledger.operations import Payload
 from gateway.operator import actions, resolutions
@@ -27,7 +28,7 @@ async def show(request: PageRequest) -> Render:
 
     def query(tx: Transaction) -> dict[str, object]:
         stored = details.details_of(tx, view["id"])
-        operation, finding = stored.operation, findings.of_operation(tx, stored.operation)
+        operation, finding = stored.operation, finding_store.of_operation(tx, stored.operation)
         facts = resolutions.facts_of(tx, operation, can_be_probed=_can_be_probed(tx, stored, config))
         check = explanations.check_of(operation.checked, operation.accepted_by, operation.state)
         undo_action = undo_store.stored_action(tx, operation) if facts.open_order else None

@@ -103,7 +103,7 @@ async def show(request: PageRequest) -> Render | Response:
     return Render("run", facts | {"sheet": sheet, "limits": _LIMITS})
 
 
-def _notice(tx: Transaction, run: Run, request: PageRequest, view: JsonObject) -> notices.Notice | None:
+def _notice(tx: Transaction, run: Run, request: PageRequest, view: JsonObject) -> notices.PageNotice | None:
     if request.done == actions.STOP_RUN.name:
         return notices.after_stop(resolutions.facts_of_run(tx, run))
     if request.done in (actions.RESUME_RUN.name, actions.SET_LIMITS.name):
