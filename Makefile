@@ -29,7 +29,8 @@ test: $(READY)
 # Every test that has a ledger, with it in a real PostgreSQL server that they start. It needs initdb, pg_ctl and pg_dump.
 test-postgres: $(READY)
 	$(BIN)/pytest -q $(PARALLEL) --postgres
-	$(BIN)/pytest -q -m external tests/ledger/test_last_release.py --postgres
+	$(BIN)/pytest -q -m external --postgres tests/ledger/test_last_release.py tests/ledger/test_replicas.py \
+		tests/ledger/test_clock_steps.py::test_step_forward_frees_no_write_and_ends_no_window_on_any_replica
 
 # docs/evidence.md says what each of these needs.
 EXTERNAL := $(BIN)/pytest -q -m external

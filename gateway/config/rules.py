@@ -198,7 +198,7 @@ class Rule(RuleFields):
         key = [self.key.name, parts] if self.key else None
         return json.dumps([self.effect, self.ignore, key], separators=(",", ":"))
 
-    @property
+    @cached_property
     def stops_repeats(self) -> bool:
         """Whether an identical call with no key or step is stopped even though the first answer was heard."""
         return self.effect is Effect.ONCE or self.on_repeat is OnRepeat.CONFIRM

@@ -130,6 +130,8 @@ class Delivery:
         self.cached_run: CachedRun | None = None
         self.resends = 0
         """How often the gateway has tried the call again by itself."""
+        self.doubt: Answer | None = None
+        """What is true of the call if such a try cannot be claimed, or a check refuses it: an earlier one was sent."""
         self._gateway = gateway
         self._config = gateway.config
         self._call: ToolCall | None = None
@@ -339,6 +341,8 @@ async def wait_for_attempt(
     if (operation.forwarded or operation.probed) and _is_doubt(attempt, sent):
         if (settled := await doubts.settle(gateway, delivery, claim, deadline, operation, attempt)) is None:
             delivery.resends += 1
+            unknown = Refusal(lost_reply(claim.call, operation, gateway.clock()), operation)
+            delivery.doubt = Answer(refusal=unknown) if operation.forwarded else None
             return CLAIM_AGAIN
         operation = settled
     return await _told(gateway, delivery, claim, operation, attempt)

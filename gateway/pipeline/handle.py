@@ -53,7 +53,7 @@ async def handle_call(gateway: Gateway, request: Request, client: Client) -> Non
             try:
                 claim = await claimant.claim()  # One transaction: find, decide, check, apply the mode, record.
             except LedgerUnavailable as error:
-                return await delivery.give(await forward_unrecorded(gateway, call, delivery, error))
+                return await delivery.give(delivery.doubt or await forward_unrecorded(gateway, call, delivery, error))
             if await claimant.obtain(claim):  # A probe's answer, or a pause, was needed first.
                 continue
             delivery.follow(claim)
@@ -63,7 +63,8 @@ async def handle_call(gateway: Gateway, request: Request, client: Client) -> Non
             elif claim.decision.action is Action.JOIN:
                 answer = await wait_for_joined(gateway, delivery, claim, claimant.deadline)
             else:  # Replay, refuse, hold or shadow.
-                answer = await answer_for(gateway, call.request, claim)
+                unsent = claim.decision.subject is None
+                answer = delivery.doubt if unsent and delivery.doubt else await answer_for(gateway, call.request, claim)
             if answer is CLAIM_AGAIN:  # The attempt had no effect, or its forwarded key makes another safe.
                 claimant.start_again()
                 continue

@@ -85,6 +85,7 @@ async def test_demo_charges_twice_directly_and_once_through_the_gateway(start, t
     assert left_behind(tmp_path) == []
 
 
+@pytest.mark.external
 async def test_demo_fails_when_the_gateway_lets_the_retry_through(start, tmp_path):
     (policy := tmp_path / "wrong.yaml").write_text("tools: {charge: read}")
     imports = "from gateway.cli.main import main; from gateway.tools.demo import services"

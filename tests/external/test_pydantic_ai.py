@@ -6,8 +6,9 @@ import sys
 import httpx
 import pytest
 
+from tests.external.agent_processes import ENVIRONMENT
 from tests.external.programs import PEERS, listening, run
-from tests.external.test_frameworks import ENVIRONMENT, python  # noqa: F401
+from tests.external.test_frameworks import python  # noqa: F401
 
 pytestmark = [pytest.mark.external, pytest.mark.timeout(600)]
 

@@ -3,18 +3,28 @@
 import asyncio
 import json
 import subprocess
+import sys
 import sysconfig
 from decimal import Decimal
 
+import httpx
 import pytest
 
-from tests.external.programs import PEERS
-from tests.external.test_frameworks import python, shop  # noqa: F401
+from tests.external.programs import PEERS, listening
+from tests.external.test_frameworks import python  # noqa: F401
 
 pytestmark = [pytest.mark.external, pytest.mark.timeout(600)]
 
 # The script's usage at Anthropic's list prices: fresh input, cache reads, cache creation and output.
 EACH_CALL = (3000 * 3 + 6000 * Decimal("0.30") + 1000 * Decimal("3.75") + 500 * 15) / 1_000_000
+
+
+@pytest.fixture
+async def shop():
+    with listening(sys.executable, PEERS / "shop.py") as url:
+        async with httpx.AsyncClient(base_url=url.removesuffix("/mcp"), timeout=60, trust_env=False) as http:
+            http.mcp = url
+            yield http
 
 
 async def test_exported_usage_is_priced_and_stops_the_next_call(python, shop, gateways, tmp_path):  # noqa: F811

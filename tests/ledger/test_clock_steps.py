@@ -90,6 +90,7 @@ async def state_after_a_probe(agent, operation):
     return (await agent.operation(operation))["state"]
 
 
+@pytest.mark.external
 async def test_step_forward_frees_no_write_and_ends_no_window_on_any_replica(machine, upstream):
     open_shop(upstream)
     tools = f"{rules(VERIFY)}\npay: {{window: 10m}}"

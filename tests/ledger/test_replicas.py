@@ -108,6 +108,7 @@ async def test_answer_that_a_replica_taken_for_dead_may_have_delivered_is_replay
     assert ("nothing new was sent" in (await agent.call("click")).text, replica.holds(term)) == (True, False)
 
 
+@pytest.mark.external
 async def test_workers_share_the_ledger_are_replaced_and_stop_together(gateways, upstream):
     agent = await gateways.spawn(arguments=["-c", str(gateways.write_config()), "--workers", "2"])
     await until(lambda: len(agent.log("serving")) == 2)

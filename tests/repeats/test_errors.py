@@ -206,7 +206,7 @@ async def test_timeout_error_holds_its_content_in_any_run_and_under_any_key(gate
 
     assert (await agent.call("pay", run="b")).verdict == "replayed"
     held = await agent.call("pay", key="fresh")
-    assert (held.verdict, "--outcome" in held.text, upstream.count("pay")) == ("outcome_unknown", True, 0)
+    assert (held.verdict, held.receipt["url"] in held.text, upstream.count("pay")) == ("outcome_unknown", True, 0)
     assert (await agent.call("pay", {"other": 1}, run="a")).verdict == "executed"
     gateways.clock.skip("25h")
     assert (await agent.call("pay", key="fresh")).verdict == "executed"
@@ -291,3 +291,14 @@ async def test_retries_settle_a_doubt_within_the_call(gateways, upstream, faults
     answer = await agent.call("pay", run="r")
     assert (answer.verdict, keys(upstream)) == (verdict, [answer.operation] * sends)
     assert (await agent.usage("r"))["calls"] == 1
+
+
+async def test_resend_that_a_stop_refuses_does_not_say_that_nothing_was_sent(gateways, upstream):
+    agent = await gateways.start(KEYED % ", retries: 2")
+
+    async def stop_and_lose_reply(seen):
+        await agent.act("/v1/runs/r/stop")
+        return await lose_reply(seen)
+
+    upstream.next("pay", stop_and_lose_reply)
+    assert ((await agent.call("pay", run="r")).verdict, len(keys(upstream))) == ("outcome_unknown", 1)

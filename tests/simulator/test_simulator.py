@@ -66,6 +66,7 @@ def test_promises_hold_under_every_fault_at_every_named_step():
     assert expected <= set(sum((report.seen for report in reports), Counter()))
 
 
+@pytest.mark.external
 def test_a_seed_replays_line_for_line_in_another_process():
     simulate(1)
     here = simulate(2).transcript

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from gateway.upstreams.http.routes import within_origin
+from gateway.upstreams.http.requests import within_origin
 from tests.support.gateways import TWO_AGENTS
 from tests.support.upstream import ScriptedUpstream
 

@@ -318,6 +318,7 @@ async def test_idle_child_is_reaped_and_one_with_a_write_in_flight_is_not(start,
     await until_gone(held["pid"])
 
 
+@pytest.mark.external
 @pytest.mark.parametrize("ending", ["stopped", "killed"])
 async def test_grandchild_that_ignores_sigterm_does_not_outlive_the_gateway(start, ending):
     # A gateway in its own process runs on uvloop, and the others here on asyncio's loop.
@@ -333,6 +334,7 @@ async def test_grandchild_that_ignores_sigterm_does_not_outlive_the_gateway(star
     await until_gone(child, grandchild)
 
 
+@pytest.mark.external
 async def test_client_that_vanishes_a_thousand_times_leaves_nothing(start, logged):
     script = """read hello; echo '{"jsonrpc": "2.0", "id": 1, "result": {}}'; read never"""
     gateway = await start(["sh", "-c", script], max_children=8, idle_timeout="300ms")

@@ -15,8 +15,7 @@ from gateway.protocol.headers import SESSION
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.protocol.messages import Received
 from gateway.telemetry import logs
-from gateway.upstreams.http.requests import Outgoing, Requests, discard
-from gateway.upstreams.http.routes import ServerRoute, within_origin
+from gateway.upstreams.http.requests import Outgoing, Requests, ServerRoute, discard, within_origin
 from gateway.upstreams.stdio import responses
 from gateway.upstreams.stdio.conversation import PROGRESS, meta_of, params_of
 from gateway.upstreams.stdio.responses import MessageQueue

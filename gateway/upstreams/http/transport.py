@@ -6,8 +6,7 @@ from yarl import URL
 
 from gateway.config.config import HttpServer, Limits
 from gateway.protocol.headers import SESSION
-from gateway.upstreams.http.requests import Outgoing, Requests
-from gateway.upstreams.http.routes import AccountIn, Routes
+from gateway.upstreams.http.requests import AccountIn, Outgoing, Requests, Routes
 from gateway.upstreams.http.sse_sessions import SESSION_PREFIX, SseSessions
 from gateway.upstreams.oauth.store import SignInStore
 from gateway.upstreams.transport import RepeatsReads, Response, decoded
