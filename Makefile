@@ -8,7 +8,7 @@ PARALLEL := -n $(WORKERS) --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint format pins simulate faults chaos scale bench growth soak
-.PHONY: test-postgres test-conformance test-clients test-servers test-frameworks test-install test-bench test-deploy
+.PHONY: test-tools test-postgres test-conformance test-clients test-servers test-frameworks test-install test-bench test-deploy
 .PHONY: test-console test-drill test-runs test-trajectories test-image test-ledger test-sabotage test-agents
 
 install: $(READY)
@@ -23,12 +23,20 @@ $(READY): requirements-dev.txt pyproject.toml
 demo: $(READY)
 	@$(BIN)/onceward demo
 
-test: $(READY)
-	$(BIN)/pytest -q $(PARALLEL)
+# The commands and programs beside the gateway, and the pages and routes for its operators.
+BESIDE := agents authoring bench cli client connect demo deploy docs drill external install presets reliability
+OPERATOR := api chat console erasure learning
+without = $(addprefix --ignore=tests/,$(1))
 
-# Every test that has a ledger, with it in a real PostgreSQL server that they start. It needs initdb, pg_ctl and pg_dump.
+test: $(READY)
+	$(BIN)/pytest -q $(PARALLEL) $(call without,$(BESIDE) $(OPERATOR))
+
+test-tools: $(READY)
+	$(BIN)/pytest -q $(PARALLEL) $(addprefix tests/,$(BESIDE) $(OPERATOR))
+
+# The gateway's and the operators' tests, on a real PostgreSQL server that they start. It needs initdb, pg_ctl and pg_dump.
 test-postgres: $(READY)
-	$(BIN)/pytest -q $(PARALLEL) --postgres
+	$(BIN)/pytest -q $(PARALLEL) --postgres $(call without,$(BESIDE) upstreams)
 	$(BIN)/pytest -q -m external --postgres tests/ledger/test_last_release.py tests/ledger/test_replicas.py \
 		tests/ledger/test_clock_steps.py::test_step_forward_frees_no_write_and_ends_no_window_on_any_replica
 

@@ -26,7 +26,8 @@ _ERROR = "The request timed out."
 class Upstream:
     """Each door is a path of its own, so that it is known whose writes are in flight."""
 
-    def __init__(self, books: BinaryIO, seed: int) -> None:
+    def __init__(self, books: BinaryIO, seed: int, error_share: float = _ERROR_SHARE) -> None:
+        self._error_share = error_share
         self.origin = ""
         self.errors = 0
         """How many writes it has answered with a tool error. About half of them took effect."""
@@ -72,7 +73,7 @@ class Upstream:
         seconds = self._random.uniform(*_SLOW_SECONDS if self._random.random() < _SLOW_SHARE else _USUAL_SECONDS)
         # The effect may come at any point of the wait, and it comes whether or not the sender is still there.
         before = self._random.uniform(0, seconds)
-        fails = self._random.random() < _ERROR_SHARE
+        fails = self._random.random() < self._error_share
         commits = not fails or self._random.random() < 0.5
         self.errors += fails
         self._open[serial] = request
@@ -94,9 +95,9 @@ class Upstream:
 
 
 @contextlib.asynccontextmanager
-async def serving(books: Path, seed: int) -> AsyncGenerator[Upstream]:
+async def serving(books: Path, seed: int, error_share: float = _ERROR_SHARE) -> AsyncGenerator[Upstream]:
     with books.open("ab", buffering=0) as file:
-        upstream, app = Upstream(file, seed), web.Application()
+        upstream, app = Upstream(file, seed, error_share), web.Application()
         app.add_routes([web.post("/{door}/mcp", upstream.answer)])
         async with listening(app) as upstream.origin:
             yield upstream

@@ -114,7 +114,7 @@ class Postgres:
     def advice_if_lost(self, error: Exception) -> str | None:
         if not isinstance(error, errors.UndefinedTable):
             return None
-        return f"Its tables are gone: restore them, or make new ones with `onceward ledger migrate`. {HOW_TO_ACCEPT}"
+        return f"Its tables are gone. Restore them, or make new ones with `onceward ledger migrate`. {HOW_TO_ACCEPT}"
 
     def is_outage(self, error: Exception) -> bool:
         return isinstance(error, psycopg.Error) and not isinstance(error, _JOB_ERRORS)

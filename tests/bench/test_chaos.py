@@ -95,7 +95,7 @@ def test_a_seed_fixes_the_schedule_and_kills_are_spread():
 
 @pytest.mark.external
 async def test_the_audit_catches_a_real_gateway_that_forgets(tmp_path):
-    async with upstream.serving(tmp_path / "books", seed=1) as server, aiohttp.ClientSession() as http:
+    async with upstream.serving(tmp_path / "books", seed=1, error_share=0) as server, aiohttp.ClientSession() as http:
 
         async def work(name):
             ledger = f"sqlite:///{tmp_path}/{name}.db"

@@ -18,7 +18,7 @@ async def test_model_is_told_that_its_repeat_was_not_sent(gateways, python, tool
     environment = [f"{name}={value}" for name, value in ENVIRONMENT.items()]
     with listening(sys.executable, PEERS / "shop.py") as url:
         httpx.post(url.replace("/mcp", "/answer"), trust_env=False)
-        gateway = await gateways.start(url=url)
+        gateway = await gateways.start(f"{tool}: once", url=url)
         agent = [python, PEERS / "repeating_agent.py", f"{gateway.url}/mcp", tool]
         shown = await asyncio.to_thread(run, "env", "-i", *environment, *agent)
 

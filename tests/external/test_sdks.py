@@ -16,6 +16,7 @@ from tests.support.client import MODERN, until
 pytestmark = [pytest.mark.external, pytest.mark.timeout(600)]
 
 RECEIPT = "onceward/receipt"
+ONCE = '"charge*": once'
 LEGACY_SERVERS = ["python-1", "typescript"]
 
 
@@ -107,7 +108,7 @@ async def test_retry_without_the_gateway_charges_twice(shop, agent_of):
 @pytest.mark.parametrize("write", ["in-flight", "ended"])
 @pytest.mark.parametrize("session", ["same-session", "new-session"])
 async def test_retry_after_a_timeout_gets_the_result_of_the_only_charge(gateways, shop, agent_of, session, write):
-    gateway = await gateways.start(url=shop.url)
+    gateway = await gateways.start(ONCE, url=shop.url)
     async with agent_of(f"{gateway.url}/mcp") as agent:
         await agent.time_out_on_charge(shop)
         if session == "new-session":
@@ -170,7 +171,7 @@ async def test_client_that_checks_output_schemas_accepts_a_note(gateways, upstre
 
     upstream.always("initialize", hello)
     upstream.always("tools/list", listing)
-    gateway = await gateways.start()
+    gateway = await gateways.start(ONCE)
     async with agent_of(f"{gateway.url}/mcp") as agent:
         await agent.charge()
         repeat = (await agent.charge())["result"]
@@ -179,7 +180,7 @@ async def test_client_that_checks_output_schemas_accepts_a_note(gateways, upstre
 
 
 async def test_error_from_a_handler_is_errored_and_not_sent_again(gateways, shop):
-    gateway = await gateways.start(url=shop.url)
+    gateway = await gateways.start(ONCE, url=shop.url)
     async with mcp.Client(f"{gateway.url}/mcp") as client:
         receipts = await receipts_of_two_calls(client, "charge_then_fail", {"amount": 40})
 
@@ -193,7 +194,7 @@ async def test_error_from_a_handler_is_errored_and_not_sent_again(gateways, shop
     indirect=["shop"],
 )
 async def test_python_2_client_falls_back_only_for_a_legacy_server(gateways, shop, version):
-    gateway = await gateways.start(url=shop.url)
+    gateway = await gateways.start(ONCE, url=shop.url)
     await shop.answer()
     async with mcp.Client(f"{gateway.url}/mcp") as client:
         assert client.protocol_version == version
