@@ -3,10 +3,12 @@
 import asyncio
 import itertools
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from tests.external.programs import run
 from tests.support.client import until
 from tests.support.gateways import ENVIRONMENT
 from tests.support.upstream import Gate
@@ -25,6 +27,8 @@ def last_release(tmp_path_factory):
     if archive.returncode:
         pytest.skip("this checkout has no history")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    # That release needs this, and today's does not.
+    run(sys.executable, "-m", "pip", "install", "--quiet", "--target", folder, "httptools==0.9.0")
     return folder
 
 

@@ -110,7 +110,7 @@ async def test_answer_that_a_replica_taken_for_dead_may_have_delivered_is_replay
 
 @pytest.mark.external
 async def test_workers_share_the_ledger_are_replaced_and_stop_together(gateways, upstream):
-    agent = await gateways.spawn(arguments=["-c", str(gateways.write_config()), "--workers", "2"])
+    agent = await gateways.spawn(arguments=["-c", str(gateways.write_config("pay: once")), "--workers", "2"])
     await until(lambda: len(agent.log("serving")) == 2)
     os.kill(agent.log("serving")[0]["pid"], signal.SIGKILL)
     await until(lambda: len(agent.log("serving")) == 3)
