@@ -228,7 +228,8 @@ def contradict(tx: Transaction, operation: Operation, why: str) -> None:
 
 
 def halt_for(tx: Transaction, operation: Operation, run: str, why: str) -> None:
-    advice = f"An operator must look, and run `onceward ops accept {operation.id}` or resume the run."
+    command = f"resolve {operation.id} --outcome applied" if operation.landed_late else f"accept {operation.id}"
+    advice = f"An operator must look, and run `onceward ops {command}` or resume the run."
     note = f"For {operation.tool} ({operation.id}), {why}. {advice} {owners_in_words(operation.owners_by_role)}"
     stops.halt(tx, run, runs.CONTRADICTION + operation.id, None, note.strip())
     runs.add_event(tx, run, "contradicted", subject=operation.id, note=why)

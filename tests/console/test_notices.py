@@ -295,3 +295,11 @@ async def test_shared_run_name_offers_each_owner(gateways):
         await agent.call("pay", run="r", token=token)
     page = await (await signed_in(agent)).open(LINKS.to("operations", run="r"))
     assert {LINKS.to("operations", run="r", principal=it) for it in ("bot", "anonymous")} <= set(page.links)
+
+
+async def test_change_of_limits_with_none_typed_is_refused_and_keeps_the_note(gateways):
+    agent = await gateways.start()
+    visitor = await signed_in(agent)
+    await agent.call("pay", run="r")
+    text = (await visitor.submit(await visitor.open(RUN), "limits", note="why I came")).text
+    assert "at least one limit" in text and "why I came" in text

@@ -30,6 +30,10 @@ class LatestFinding:
     def effect_is_there(self) -> bool | None:
         return _IS_THERE.get(self.answer.answer) if self.answer else None
 
+    @property
+    def is_as_intended(self) -> bool:
+        return bool(self.effect_is_there) and not self.off_plan
+
 
 def of_operation(tx: Transaction, operation: Operation) -> LatestFinding:
     looks = [look for look in probe_store.history_of(tx, operation) if look.probe != "before"]

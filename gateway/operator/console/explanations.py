@@ -67,8 +67,8 @@ def contradiction(tx: Transaction, operation: Operation) -> str:
     finding = finding_store.of_operation(tx, operation)
     if operation.state is not State.SUCCEEDED or finding.answer is None:
         return sentence(timelines.contradiction_of(tx, operation.id) or "a probe has contradicted it")
-    if finding.effect_is_there and not finding.off_plan:
-        return "The effect has shown up since it was contradicted. Accept it, and do not have it sent again."
+    if finding.is_as_intended:
+        return "The effect has shown up since it was contradicted, so it must not be sent again."
     return f"The server reported success. {finding_in_words(finding)}"
 
 

@@ -38,10 +38,10 @@ def after_check(operation: Operation, finding: LatestFinding) -> PageNotice:
         return PageNotice(explanations.failed_probe(finding.failure), "warn")
     if finding.answer is None:
         return PageNotice("No probe has had anything to say about it.", "warn")
-    is_sound = finding.effect_is_there and not finding.off_plan
     state = operation.state.replace("_", " ")
     return PageNotice(
-        f"{explanations.finding_in_words(finding)} It is on record as {state}.", "good" if is_sound else "warn"
+        f"{explanations.finding_in_words(finding)} It is on record as {state}.",
+        "good" if finding.is_as_intended else "warn",
     )
 
 
@@ -52,11 +52,12 @@ def after_decision(facts: OperationFacts, obstacles: Sequence[Obstacle]) -> Page
     return _unless_held_up(wording.STATES[operation.state], obstacles)
 
 
-def after_approval(status: ApprovalStatus, fate: str, obstacles: Sequence[Obstacle]) -> PageNotice:
+def after_approval(held: Operation, status: ApprovalStatus, fate: str, obstacles: Sequence[Obstacle]) -> PageNotice:
     if status is ApprovalStatus.DENIED:
         return PageNotice("Denied. The call will not be sent.")
     if status in (ApprovalStatus.APPROVED, ApprovalStatus.USED):
-        return PageNotice(f"Approved. {fate}", "warn" if obstacles and status is ApprovalStatus.APPROVED else "good")
+        is_fine = held.state in (State.SENT, State.SUCCEEDED) or (held.state is State.HELD and not obstacles)
+        return PageNotice(f"Approved. {fate}", "good" if is_fine else "warn")
     return PageNotice(f"The request is {status}.", "warn")
 
 

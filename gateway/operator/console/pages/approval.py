@@ -55,13 +55,13 @@ async def show(request: PageRequest) -> Render:
         facts = _facts(tx, request)
         held, approval = facts.held, facts.request
         obstacles = status.obstacles_to(tx, held, request.gateway.config)
-        fate = explanations.fate_of_approved(
-            held, obstacles, by_gateway=evidence["then"] == "send" or bool(held.undoes)
-        )
+        by_gateway = evidence["then"] == "send" or bool(held.undoes)
+        fate = explanations.fate_of_approved(held, obstacles, by_gateway=by_gateway)
         return {
-            "notice": request.done and notices.after_approval(present_status(approval, tx.now), fate, obstacles),
+            "notice": request.done and notices.after_approval(held, present_status(approval, tx.now), fate, obstacles),
             "obstacles": obstacles,
             "fate": fate,
+            "by_gateway": by_gateway,
             "operation": held,
             "run": runs.get(tx, held.run).name,
             "offers": request.offered(facts, actions.APPROVE, actions.DENY),

@@ -15,7 +15,7 @@ from gateway.ledger import runs as ledger_runs
 from gateway.ledger.runs import CallRecord, Run, Stop
 from gateway.operator import actions, resolutions
 from gateway.operator.api import runs, views
-from gateway.operator.api.routing import require_name
+from gateway.operator.api.routing import ApiError, require_name
 from gateway.operator.console import explanations, notices
 from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, download, refusing_stale_forms
 from gateway.operator.console.pages import compensation
@@ -146,6 +146,8 @@ async def resume(request: PageRequest) -> Redirect:
     removed = [name for name, text in typed.items() if text.lower() == "none"]
     limits = {name: text for name, text in typed.items() if name not in removed}
     action = actions.SET_LIMITS if request.form["action"] == actions.SET_LIMITS.name else actions.RESUME_RUN
+    if action is actions.SET_LIMITS and not typed and request.principal.role in action.roles:
+        raise ApiError(400, "type at least one limit, or none to remove one")
     body = request.note_body | {"budget": limits or None, "remove_limits": removed}
     await request.take(action, body, **_run_names(request))
     return Redirect()
