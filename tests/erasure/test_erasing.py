@@ -108,7 +108,12 @@ async def plant(agent, upstream):
 
 
 async def test_planted_values_are_in_no_route_page_export_table_file_or_backup(gateways, upstream, tmp_path):
+    async def fail(seen):
+        return seen.rpc_error(0, "down", status=503)
+
     open_shop(upstream)
+    # The webhook's endpoint is down, so that its notices stay in the ledger.
+    upstream.always("POST", fail)
     hook = f"webhooks: [{{url: '{upstream.url}/missing', secret: sixteen-bytes-or-more}}]"
     agent = await gateways.start(TOOLS, top=hook)
     await plant(agent, upstream)
