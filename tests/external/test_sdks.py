@@ -198,7 +198,8 @@ async def test_python_2_client_falls_back_only_for_a_legacy_server(gateways, sho
     await shop.answer()
     async with mcp.Client(f"{gateway.url}/mcp") as client:
         assert client.protocol_version == version
-        assert [tool.name for tool in (await client.list_tools()).tools] == ["charge", "charge_then_fail"]
+        listed = [tool.name for tool in (await client.list_tools()).tools]
+        assert listed == ["charge", "charge_then_fail", "onceward_repeat"]
         results = [await client.call_tool("charge", {"amount": 40}) for _ in range(2)]
 
     assert [result.content[0].text for result in results] == ["charge 1", "charge 1"]
