@@ -25,7 +25,7 @@ demo: $(READY)
 
 # The commands and programs beside the gateway, and the pages and routes for its operators.
 BESIDE := agents authoring bench cli client connect demo deploy docs drill external install presets reliability
-OPERATOR := api chat console erasure learning
+OPERATOR := api chat console erasure learning runs telemetry
 without = $(addprefix --ignore=tests/,$(1))
 
 test: $(READY)
