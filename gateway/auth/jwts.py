@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import httpx
 import jwt
 
+from gateway.bounded import BoundedDict
 from gateway.config.config import Jwt
 from gateway.telemetry import logs
 
@@ -42,7 +43,7 @@ class Verifier:
         self._keys: list[dict[str, Any]] | None = None
         self._fetched_at = self._tried_at = float("-inf")
         self._fetching = asyncio.Lock()
-        self._verified: dict[str, dict[str, Any]] = {}
+        self._verified = BoundedDict[str, dict[str, Any]](_MAX_CACHED_TOKENS)
 
     async def claims(self, token: str) -> dict[str, Any]:
         """Raises BadToken or IssuerUnavailable."""
@@ -51,10 +52,7 @@ class Verifier:
             await self._refresh()
         claims = self._verified.get(token)
         if claims is None or float(claims["exp"]) <= time.time():
-            claims = await self._verify(token)
-            if len(self._verified) >= _MAX_CACHED_TOKENS:
-                self._verified.clear()
-            self._verified[token] = claims
+            claims = self._verified.put(token, await self._verify(token))
         return claims
 
     async def _verify(self, token: str) -> dict[str, Any]:

@@ -87,7 +87,8 @@ async def _apply(gateway: Gateway, new: Config) -> None:
     retired = [upstream for upstream in gateway.upstreams.values() if upstream not in upstreams.values()]
     for name, upstream in upstreams.items():
         upstream.config = new.upstreams[name]
-    gateway.config, gateway.authenticator, gateway.upstreams, gateway.catalogs = new, access, upstreams, {}
+    gateway.config, gateway.authenticator, gateway.upstreams = new, access, upstreams
+    gateway.catalogs.clear()
     if (old.principals, old.jwt, old.allow_anonymous) != (new.principals, new.jwt, new.allow_anonymous):
         # Streams never end by themselves, so close them. Callers who are still allowed open them again.
         for caller in gateway.clients - gateway.clients_in_tool_call:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from yarl import URL
 
+from gateway.bounded import BoundedDict
 from gateway.config import addresses, credentials
 from gateway.config.config import HttpServer, StdioServer
 from gateway.config.document import BadConfig
@@ -134,7 +135,7 @@ class Places:
     def __init__(self, gateway: Gateway, file: ConfigurationFile) -> None:
         self._gateway = gateway
         self._file = file
-        self._known: dict[tuple[str, PlaceKey], Place] = {}
+        self._known = BoundedDict[tuple[str, PlaceKey], Place](_MOST_PLACES)
 
     def place_of(self, entry: RunningEntry, roots: Json = None) -> Place:
         """Raises BadConfig."""
@@ -154,9 +155,7 @@ class Places:
             return
         kept = upstream.config.caller_headers.of(place.headers).for_probes
         upstream.windows.latest_place = tuple(kept.items())
-        self._known[upstream.name, (kept[PLACE], kept.get(ENVIRONMENT))] = place
-        if len(self._known) > _MOST_PLACES:
-            del self._known[next(iter(self._known))]
+        self._known.put((upstream.name, (kept[PLACE], kept.get(ENVIRONMENT))), place)
         for other in self._gateway.upstreams.values():
             other.windows.open_place = partial(self._open, other)
 

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from gateway.bounded import BoundedDict
 from gateway.pipeline.request import Request
 from gateway.protocol.constants import CLIENT_CAPABILITIES_META_KEY
 from gateway.protocol.headers import SESSION
@@ -12,7 +13,7 @@ _MOST_CLIENTS = 10_000
 
 class ClientCapabilities:
     def __init__(self) -> None:
-        self._declared: dict[tuple[bytes, str], JsonObject] = {}
+        self._declared = BoundedDict[tuple[bytes, str], JsonObject](_MOST_CLIENTS)
 
     def of(self, request: Request) -> JsonObject:
         """Empty for a client that began its MCP session elsewhere, or before a restart."""
@@ -25,9 +26,7 @@ class ClientCapabilities:
         elicitation = as_object(initialize.message.params.get("capabilities")).get("elicitation")
         self._declared.pop(client := _client_of(in_session), None)
         if isinstance(elicitation, dict):
-            self._declared[client] = {"elicitation": {mode: {} for mode in ("form", "url") if mode in elicitation}}
-        if len(self._declared) > _MOST_CLIENTS:
-            del self._declared[next(iter(self._declared))]
+            self._declared.put(client, {"elicitation": {mode: {} for mode in ("form", "url") if mode in elicitation}})
 
 
 def _client_of(request: Request) -> tuple[bytes, str]:
