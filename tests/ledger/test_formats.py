@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
 
+from gateway import shipped
 from gateway.db.ledger import database_at
-from gateway.db.migrate import latest_format, migrate
+from gateway.db.migrate import formats, latest_format, migrate, run_migrations
 from gateway.db.tables import metadata
 from gateway.server import CannotStart
 from tests.ledger import specimen
@@ -20,9 +22,21 @@ from tests.support.faults import connect, query
 SPECIMENS = sorted((Path(__file__).parent / "specimens").glob("*.sql"))
 
 
+def through_every_migration(url):
+    database = database_at(url)
+    database.prepare()
+    with database.migration_engine().begin() as connection:
+        run_migrations(connection)
+    return database
+
+
+def test_formats_are_the_revisions_in_their_order():
+    scripts = ScriptDirectory(shipped.folder("migrations")).walk_revisions()
+    assert [script.revision for script in scripts] == formats()[::-1]
+
+
 def test_migrations_make_exactly_the_tables(ledger_url):
-    database = database_at(ledger_url)
-    migrate(database)
+    database = through_every_migration(ledger_url)
     with database.inspection_engine().connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
@@ -30,15 +44,13 @@ def test_migrations_make_exactly_the_tables(ledger_url):
 @pytest.mark.sqlite
 def test_migrations_make_the_partial_indexes_and_checks_that_alembic_does_not_compare(ledger_url, tmp_path):
     def definitions(url):
-        rows = query(url, "SELECT sql FROM sqlite_master WHERE sql IS NOT NULL AND tbl_name <> 'alembic_version'")
+        rows = query(url, "SELECT sql FROM sqlite_master WHERE sql IS NOT NULL")
         # SQLite quotes the name of a table that has been rebuilt.
         rows = [(re.sub(r'^CREATE TABLE "(\w+)"', r"CREATE TABLE \1", sql),) for (sql,) in rows]
         return {frozenset(part.strip() for part in re.split("[,\n]", sql)) - {""} for (sql,) in rows}
 
-    migrate(database_at(ledger_url))
-    declared = database_at(f"sqlite:///{tmp_path}/declared.db")
-    declared.prepare()
-    metadata.create_all(declared.migration_engine())
+    through_every_migration(ledger_url)
+    migrate(database_at(f"sqlite:///{tmp_path}/declared.db"))
 
     assert definitions(ledger_url) == definitions(f"sqlite:///{tmp_path}/declared.db")
 
