@@ -1,9 +1,12 @@
 """The `onceward` command, which is also `python -m gateway`."""
 
+import gc
 import sys
 
 
 def main() -> None:
+    # Imports make many objects and next to no garbage. At the usual pace, the collector takes a sixth of a start.
+    gc.set_threshold(100_000)
     # A client runs `connect` once for each server, and waits for it. So it does without what other commands import.
     if sys.argv[1:2] == ["connect"]:
         from gateway.connect import command

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import importlib
 import logging
 import socket
 from collections.abc import AsyncGenerator, Callable, Generator
@@ -13,9 +12,10 @@ from typing import cast
 import uvicorn
 from starlette.types import ASGIApp
 
+from gateway import libraries
 from gateway.auth.authentication import Authenticator
 from gateway.auth.operator_token import with_an_operator
-from gateway.background import reconciler, reload, retention, webhooks
+from gateway.background import corruption_scan, reconciler, reload, retention, webhooks
 from gateway.background import reload as background_reload
 from gateway.config import locations
 from gateway.config.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, Config, Principal
@@ -67,11 +67,14 @@ def listen(address: Address) -> socket.socket:
 
 def prepare(config: Config) -> None:
     """Checks and migrates the ledger: once, however many workers will use it. Raises CannotStart."""
+    if missing := libraries.missing():
+        raise CannotStart(f"this installation lacks {', '.join(missing)} (install Onceward again)")
     try:
         # A gateway whose ledger and token are elsewhere needs no state folder. Any other fails where it needs it.
         with contextlib.suppress(OSError):
             locations.prepare(config)
-        migrate(database_at(config.ledger))
+        database = database_at(config.ledger)
+        migrate(database, check=not corruption_scan.is_needed(database))
     except (BadLedger, BadConfig) as error:
         raise CannotStart(str(error)) from None
 
@@ -84,8 +87,6 @@ def operators_routes(gateway: Gateway, monitor: Monitor) -> ASGIApp:
 
 
 def _all_routes(gateway: Gateway, monitor: Monitor) -> ASGIApp:
-    # The first request would wait for this import.
-    importlib.import_module("mcp.shared.inbound")
     return partial(http.route, gateway, operators_routes(gateway, monitor))
 
 
@@ -149,15 +150,21 @@ async def _assembled(config: Config, clock: Clock | None, exporting: bool) -> As
         monitor = Monitor(gateway, exporting=exporting)
         gateway.metrics = monitor.metrics
         shutdowns.append(monitor.provider.shutdown)
+        corruption_scan.begin(gateway)
         gateway.spawn(replica.keep_alive())
         gateway.spawn(sign_ins.keep_versions_fresh())
-        gateway.spawn(retention.keep_pruned(ledger, lambda: gateway.config))
+        gateway.spawn(_keep_pruned(gateway))
         gateway.spawn(webhooks.keep_delivering(gateway))
         gateway.spawn(slack.keep_posting(gateway))
         gateway.spawn(reconciler.keep_reconciling(gateway))
         await reload.refresh_unresolved(gateway)
         gateway.spawn(reload.keep_unresolved_fresh(gateway))
         yield gateway, monitor
+
+
+async def _keep_pruned(gateway: Gateway) -> None:
+    await gateway.replica.ledger_scanned.wait()
+    await retention.keep_pruned(gateway.ledger, lambda: gateway.config)
 
 
 def _principals(config: Config) -> tuple[Principal, ...]:

@@ -23,7 +23,7 @@ from gateway.core.operation import Operation, State
 from gateway.core.outcome import Ending, Outcome
 from gateway.db import shared_values
 from gateway.db.database import Database, LedgerUnavailable, owner_has_exited
-from gateway.db.ledger import CommitHooks, Ledger
+from gateway.db.ledger import TIMEOUT_SECONDS, CommitHooks, Ledger
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.gateways import LEASE, replicas
 from gateway.db.tables.gateways import settings as settings_table
@@ -291,6 +291,9 @@ class Replica:
         self.id = new_id("replica")
         self.others_seen = 0
         """Counts the seconds in which another replica was seen alive."""
+        self.ledger_scanned = asyncio.Event()
+        """Clear while the ledger is being scanned for corruption. No write is claimed until it is set."""
+        self.ledger_scanned.set()
         self._ledger = ledger
         self._monotonic = monotonic
         self._serial = itertools.count()
@@ -307,9 +310,17 @@ class Replica:
 
     async def term(self) -> int:
         """Renews a lapsed lease, and returns a number that rises with each lapse. Raises LedgerUnavailable."""
+        if not self.ledger_scanned.is_set():
+            await self._wait_for_scan()
         if not self.holds(self._term):
             await self.renew()
         return self._term
+
+    async def _wait_for_scan(self) -> None:
+        try:
+            await asyncio.wait_for(self.ledger_scanned.wait(), TIMEOUT_SECONDS)
+        except TimeoutError:
+            raise LedgerUnavailable("it is still being scanned for corruption") from None
 
     async def start(self) -> None:
         """Raises LedgerUnavailable."""
