@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from gateway.config.load import load_file
-from gateway.tools.authoring.initial_config import load_presets, matching_preset
 from gateway.tools.authoring.policy_check import named_rules
+from gateway.tools.authoring.surveying import load_presets, matching_preset
 from gateway.tools.authoring.variables import Variables
 from tests.support.commands import onceward
 

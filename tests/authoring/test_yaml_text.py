@@ -7,6 +7,7 @@ from gateway.tools.authoring import initial_config
 from gateway.tools.authoring.client_config import ServerEntry
 from gateway.tools.authoring.drafting.draft import Draft
 from gateway.tools.authoring.suggestions import rule_lines
+from gateway.tools.authoring.surveying import SurveyedServer
 from gateway.tools.reliability.autonomy import RuleChange, policy_changes
 
 NAMES = [
@@ -19,7 +20,7 @@ NAMES = [
 def of_init():
     server = ServerEntry("s", {"url": "http://127.0.0.1:1"}, ())
     drafts = dict.fromkeys(NAMES, Draft({"effect": "once"}, "a reason\n      pay: read"))
-    return initial_config.config_text([initial_config.SurveyedServer(server, drafts=drafts)], {})
+    return initial_config.config_text([SurveyedServer(server, drafts=drafts)], {})
 
 
 def of_the_console():

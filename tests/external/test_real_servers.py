@@ -11,7 +11,7 @@ import pytest
 from aiohttp import web
 from ruamel.yaml import YAML
 
-from gateway.tools.authoring.initial_config import load_presets, matching_preset
+from gateway.tools.authoring.surveying import load_presets, matching_preset
 from tests.external.programs import CHECKOUT, run
 from tests.external.servers import node_server, python_server
 from tests.support.client import until

@@ -23,7 +23,7 @@ _PAUSE_SECONDS = 0.003
 
 
 @dataclass
-class ErasureReport:
+class ErasureResult:
     at: int = 0
     note: str | None = None
     counts: record_store.Counts = field(default_factory=record_store.Counts)
@@ -33,10 +33,10 @@ class ErasureReport:
     log_emptied: bool = True
 
 
-async def erase(gateway: Gateway, subject: Subject, actor: str, note: str | None) -> ErasureReport:
+async def erase(gateway: Gateway, subject: Subject, actor: str, note: str | None) -> ErasureResult:
     """Raises LedgerUnavailable."""
     ledger, search = gateway.ledger, SubjectSearch(subject, gateway.config)
-    report = ErasureReport(note=note and subject.taken_out_of(note))
+    report = ErasureResult(note=note and subject.taken_out_of(note))
     counts = report.counts
     try:
         await _erase_operations(ledger, search, actor, report)
@@ -55,7 +55,7 @@ async def erase(gateway: Gateway, subject: Subject, actor: str, note: str | None
     return report
 
 
-async def _erase_operations(ledger: Ledger, search: SubjectSearch, actor: str, report: ErasureReport) -> None:
+async def _erase_operations(ledger: Ledger, search: SubjectSearch, actor: str, report: ErasureResult) -> None:
     def apply(tx: Transaction, found: operation_store.FoundOperation) -> operation_store.Erased:
         return operation_store.apply(tx, search.subject, actor, found)
 

@@ -69,7 +69,7 @@ async def erase(request: ApiRequest) -> JsonObject:
     """
     body, actor, gateway = await request.body(ErasureBody), request.principal.name, request.gateway
 
-    async def to_the_end() -> erasure_actions.ErasureReport | None:
+    async def to_the_end() -> erasure_actions.ErasureResult | None:
         try:
             report = await erasure_actions.erase(gateway, Subject(body.subject), actor, body.note)
         except LedgerUnavailable:
@@ -84,7 +84,7 @@ async def erase(request: ApiRequest) -> JsonObject:
     return _view(report.at, actor, report.note, report.counts) | lists | {"warnings": _warnings(request, report)}
 
 
-def _warnings(request: ApiRequest, report: erasure_actions.ErasureReport) -> list[str]:
+def _warnings(request: ApiRequest, report: erasure_actions.ErasureResult) -> list[str]:
     policies = (upstream.policy for upstream in request.gateway.config.upstreams.values())
     rules = (rule for it in policies for rule in (it.default, *(r for at in it.layers for r in at.rules.values())))
     warnings = []

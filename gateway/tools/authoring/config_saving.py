@@ -8,8 +8,8 @@ from pathlib import Path
 from gateway.config.document import BadConfig, read_document
 from gateway.config.load import load_document
 from gateway.protocol.jsonvalue import as_object
-from gateway.tools.authoring.file_saving import replace_file
 from gateway.tools.authoring.yaml_editing import YamlFile
+from gateway.tools.file_saving import save_edit
 from gateway.tools.input_files import BadInput
 
 
@@ -26,10 +26,7 @@ def save_config(config: Path, files: Iterable[YamlFile], environment: Mapping[st
         if YamlFile(file.path).original != file.original:
             raise BadInput(f"{file.path}: the file has just been changed, so nothing was written (run this again)")
     for file in edited:
-        try:
-            replace_file(file.path, file.contents)
-        except OSError as error:
-            raise BadInput(f"{file.path}: cannot write the file: {error.strerror}") from None
+        save_edit(file.path, file.contents)
     return [file.path for file in edited]
 
 

@@ -1,34 +1,27 @@
-"""Drafts a first onceward.yaml: lists each server's tools, finds its preset, and writes the YAML text."""
+"""Writes a first onceward.yaml for a client's servers."""
 
 import os
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gateway import shipped
-from gateway.config.config import Policy, UpstreamConfig
+from gateway.config.config import UpstreamConfig
 from gateway.config.document import BadConfig, read_document
-from gateway.config.load import LONE_POLICY, PRESET, load_file, load_rules
-from gateway.config.rules import Effect
+from gateway.config.load import load_file
 from gateway.config.yaml_text import scalar
 from gateway.protocol import jsonvalue
-from gateway.protocol.jsonvalue import JsonObject, as_object
+from gateway.protocol.jsonvalue import JsonObject
 from gateway.text import escaped
 from gateway.tools.authoring import tool_listing
 from gateway.tools.authoring.client_config import ClientConfig, ServerEntry, gateway_entries, server_from, upstream_name
-from gateway.tools.authoring.drafting.draft import Draft, review_order, rule_line
-from gateway.tools.authoring.drafting.rules import draft_rules
-from gateway.tools.authoring.policy_check import named_rules
+from gateway.tools.authoring.drafting.draft import review_order, rule_line
+from gateway.tools.authoring.surveying import SurveyedServer, load_presets, survey
 from gateway.tools.authoring.variables import Variable, Variables, literal
 from gateway.tools.input_files import BadInput
 
 LISTEN = "127.0.0.1:8484"
 
-_ANNOTATION_NOTES = {
-    Effect.READ: "the server says that it only reads",
-    Effect.IDEMPOTENT: "the server says that a repeat is harmless",
-}
 _HEAD = f"""\
 # Onceward's configuration. After an edit, run `onceward policy check --live`.
 #
@@ -53,22 +46,8 @@ budgets:
 # be polled `poll: true`. Where several agents share this gateway and name no runs, set `unnamed_runs: false`.
 loops: {{warn: 3, block: 5, unnamed_runs: true}}
 """
-_ENOUGH_SHARED_TOOLS = 5
 _SHORTEST_SECRET = 4
 GATEWAY_URLS = tuple(f"http://{host}:{LISTEN.partition(':')[2]}/" for host in ("127.0.0.1", "localhost"))
-
-
-@dataclass(frozen=True)
-class SurveyedServer:
-    server: ServerEntry
-    problem: str | None = None
-    """Why its tools are not known."""
-    tools: int = 0
-    preset: str | None = None
-    drafts: Mapping[str, Draft | None] = field(default_factory=dict)
-    """For each tool that the preset leaves out, its drafted rule."""
-    stderr: tuple[str, ...] = ()
-    """The last lines of a failed server. They are shown and never written, since they may hold a secret."""
 
 
 def config_text(surveyed: Iterable[SurveyedServer], variables: Mapping[str, Variable], place: str = "") -> str:
@@ -120,22 +99,6 @@ def _comment(text: str) -> str:
     return f"# {escaped(text)}"
 
 
-def load_presets() -> dict[str, Policy]:
-    names = (f"{PRESET}{path.stem}" for path in sorted(shipped.folder("policies").glob("*.yaml")))
-    return {name: load_rules(Path(name)).upstreams[LONE_POLICY].policy for name in names}
-
-
-def matching_preset(presets: dict[str, Policy], tools: Collection[str]) -> str | None:
-    """The preset that names most of these tools. It must name many: a wrong one could take a write for a read."""
-    overlaps = {}
-    for preset, policy in presets.items():
-        names = {name for name, _ in named_rules(policy)}
-        shared = len(names.intersection(tools))
-        if 2 * shared > len(tools) and (2 * shared > len(names) or shared >= _ENOUGH_SHARED_TOOLS):
-            overlaps[preset] = shared
-    return max(overlaps, key=overlaps.__getitem__, default=None)
-
-
 @dataclass(frozen=True)
 class ConfigDraft:
     surveyed: list[SurveyedServer]
@@ -169,14 +132,14 @@ def draft_config(
 
     listed = tool_listing.list_tools_of(upstream for upstream in loaded.values() if not isinstance(upstream, str))
     presets = load_presets()
+    secrets = [it.value for it in variables.found.values() if it.value and len(it.value) >= _SHORTEST_SECRET]
     surveyed = []
     for server in (_without_default_cwd(folder, server) for server in servers.values()):
         match listed.get(server.name, loaded[server.name]):
             case dict(tools):
                 surveyed.append(survey(server, tools, presets, accept_annotations=accept_annotations))
-            case tool_listing.ListingFailure(cause, stderr):
-                masked = tuple(_masked(line, variables.found) for line in stderr)
-                surveyed.append(SurveyedServer(server, cause, stderr=masked))
+            case tool_listing.ListingFailure() as failure:
+                surveyed.append(SurveyedServer(server, failure.cause, stderr=failure.stderr_without(secrets)))
             case why:
                 surveyed.append(SurveyedServer(server, str(why)))
     urls = {label: f"http://{LISTEN}/mcp/{server.name}" for label, server in servers.items()}
@@ -203,40 +166,8 @@ def _load_server(
             return error.problems[0].text.partition(" (")[0]
 
 
-def _masked(line: str, variables: Mapping[str, Variable]) -> str:
-    """The transport masks a server's `env`, but a server that fails often quotes its arguments too."""
-    for value in sorted((variable.value or "" for variable in variables.values()), key=len, reverse=True):
-        line = line.replace(value, "***") if len(value) >= _SHORTEST_SECRET else line
-    return line
-
-
 def _without_default_cwd(folder: Path, server: ServerEntry) -> ServerEntry:
     """Drops a `cwd` that is the file's folder: that is the default, and the file can then move with its project."""
     if server.settings.get("cwd") != literal(str(folder)):
         return server
     return replace(server, settings={name: value for name, value in server.settings.items() if name != "cwd"})
-
-
-def survey(
-    server: ServerEntry, tools: tool_listing.Tools, presets: dict[str, Policy], *, accept_annotations: bool = False
-) -> SurveyedServer:
-    preset = matching_preset(presets, tools)
-    if preset and len(tools) < _ENOUGH_SHARED_TOOLS and _takes_a_write_for_a_read(presets[preset], tools):
-        preset = None
-    drafts = draft_rules(tools, presets[preset] if preset else Policy())
-    if accept_annotations:
-        drafts = {name: draft or _from_annotations(tools[name]) for name, draft in drafts.items()}
-    return SurveyedServer(server, None, len(tools), preset, drafts)
-
-
-def _takes_a_write_for_a_read(preset: Policy, tools: tool_listing.Tools) -> bool:
-    """A few names can match by chance: another server's `fetch` may take `method: POST`."""
-    drafts = draft_rules(tools, Policy()).items()
-    return any(it and it.effect is Effect.ONCE and preset.rule_for(name).effect is Effect.READ for name, it in drafts)
-
-
-def _from_annotations(eras: list[JsonObject]) -> Draft | None:
-    """The rule that a tool's annotations ask for: the most cautious, if protocol versions disagree."""
-    effects = (Policy().rule_from_annotations(as_object(tool.get("annotations"))).effect for tool in eras)
-    effect = max(effects, key=list(Effect).index)
-    return Draft({"effect": effect.value}, _ANNOTATION_NOTES[effect]) if effect in _ANNOTATION_NOTES else None

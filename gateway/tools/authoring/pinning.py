@@ -8,8 +8,8 @@ from gateway.config.document import Problem
 from gateway.config.pins import definition_of, digest_of, read_definitions
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.tools.authoring.file_saving import replace_file
 from gateway.tools.authoring.tool_listing import Tools
+from gateway.tools.file_saving import replace_file
 from gateway.tools.input_files import BadInput
 
 _Definitions = Mapping[str, list[JsonObject]]

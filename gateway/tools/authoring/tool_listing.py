@@ -14,6 +14,7 @@ from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.upstreams import survey
 from gateway.upstreams.stdio.child import SEE_THE_LOG
+from gateway.upstreams.stdio.output import HIDDEN
 from gateway.upstreams.transport import NotSent, UpstreamFailure
 
 # Node prints its cause above a stack and a version.
@@ -63,6 +64,13 @@ class ListingFailure:
     def __str__(self) -> str:
         said = " | ".join(map(str.strip, self.stderr))
         return f"{self.cause}, and its stderr ends: {said}" if said else self.cause
+
+    def stderr_without(self, secrets: Iterable[str]) -> tuple[str, ...]:
+        """The transport masks a server's `env`, but a server that fails often quotes its arguments too."""
+        lines = self.stderr
+        for secret in sorted(secrets, key=len, reverse=True):
+            lines = tuple(line.replace(secret, HIDDEN) for line in lines)
+        return lines
 
 
 async def _list(upstream: UpstreamConfig, file: Path | None) -> list[list[JsonObject]]:

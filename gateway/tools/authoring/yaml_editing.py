@@ -16,8 +16,8 @@ from ruamel.yaml.error import YAMLError
 
 from gateway.config.yaml_text import scalar
 from gateway.text import escaped
-from gateway.tools.authoring.file_saving import exact_encoding
 from gateway.tools.authoring.yaml_spans import NodeSpan, parse
+from gateway.tools.file_saving import decode_exactly
 from gateway.tools.input_files import BadInput
 
 _BREAK = re.compile(r"\r\n|\r|\n")
@@ -34,19 +34,16 @@ class YamlFile:
         self.path = path
         try:
             self.original = path.read_bytes()
-            self._encoding = exact_encoding(self.original)
-            whole = self.original.decode(self._encoding)
-            self.text = whole.lstrip("\ufeff")
+            self.text, self._encoding = decode_exactly(self.original)
             parse(self.text)
         except OSError as error:
             raise BadInput(f"{path}: cannot read the file: {error.strerror}") from None
         except (UnicodeDecodeError, YAMLError, KeyError):
             raise BadInput(f"{path}: this is not valid YAML (`onceward policy check` says where)") from None
-        self._bom = whole.removesuffix(self.text)
 
     @property
     def contents(self) -> bytes:
-        return (self._bom + self.text).encode(self._encoding)
+        return self._encoding.encode(self.text)
 
     def value_at(self, location: Sequence[str]) -> Any:
         """As it is written: every scalar is text, and no variable is filled in."""
@@ -76,9 +73,9 @@ class YamlFile:
         mapping.update(parse(entry).values())
         self._apply(location, expected, lambda editor: editor.replace(location, entry, comment))
 
-    def _apply(self, location: Sequence[str], expected: Any, *attempts: Callable[["_Editor"], None]) -> None:
+    def _apply(self, location: Sequence[str], expected: Any, *attempts: Callable[["_YamlEditor"], None]) -> None:
         for attempt in attempts:
-            editor = _Editor(self.text)
+            editor = _YamlEditor(self.text)
             with contextlib.suppress(YAMLError, LookupError):
                 attempt(editor)
                 if parse(editor.text).values() == expected:
@@ -95,7 +92,7 @@ def _mapping_in(values: dict[str, Any], location: Sequence[str]) -> dict[str, An
     return values
 
 
-class _Editor:
+class _YamlEditor:
     """One try at an edit. Raises LookupError or YAMLError if the text has no place for it."""
 
     def __init__(self, text: str) -> None:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from gateway.protocol.jsonvalue import JsonObject, as_object
-from gateway.tools.authoring.file_saving import exact_encoding, replace_file
 from gateway.tools.clients import jsonc, known, toml
 from gateway.tools.clients.entries import Entry, as_text, describes_a_server
 from gateway.tools.clients.known import ClientProgram
+from gateway.tools.file_saving import Encoding, decode_exactly, save_edit
 from gateway.tools.input_files import BadInput, read_bytes
 
 _SECTIONS = (("mcpServers",), ("servers",), ("mcp_servers",), ("mcp", "servers"), ("mcp.servers",))
@@ -26,13 +26,12 @@ class ClientFile:
     """With no byte order mark, and with LF if every line ends alike."""
     values: JsonObject = field(repr=False)
     is_toml: bool
-    encoding: str
-    mark: str
+    encoding: Encoding
     newline: str
 
     @property
     def contents(self) -> bytes:
-        return (self.mark + self.text.replace("\n", self.newline)).encode(self.encoding)
+        return self.encoding.encode(self.text.replace("\n", self.newline))
 
     def entries(self) -> list[Entry]:
         inputs = self.at(("inputs",)) or self.at(("mcp", "inputs"))
@@ -94,10 +93,7 @@ class ClientFile:
             return
         if read_bytes(self.path) != before.contents:
             raise BadInput(f"{self.path}: the file has just been changed, so it was not written (run this again)")
-        try:
-            replace_file(self.path, self.contents)
-        except OSError as error:
-            raise BadInput(f"{self.path}: cannot write the file: {error.strerror}") from None
+        save_edit(self.path, self.contents)
 
     def differs_only_at(self, keys: tuple[str, ...], other: "ClientFile") -> bool:
         return _without(self.values, keys) == _without(other.values, keys)
@@ -116,11 +112,9 @@ def _is_switched_off(name: str, around: JsonObject) -> bool:
 
 def read_client_file(given: Path) -> ClientFile:
     """Raises BadInput."""
-    path, raw = Path(os.path.abspath(given)), read_bytes(given)
-    encoding = exact_encoding(raw)
-    whole = raw.decode(encoding)
-    text = whole.lstrip("\ufeff")
-    mark, endings = whole.removesuffix(text), set(re.findall(r"\r\n?|\n", text))
+    path = Path(os.path.abspath(given))
+    text, encoding = decode_exactly(read_bytes(given))
+    endings = set(re.findall(r"\r\n?|\n", text))
     newline = endings.pop() if len(endings) == 1 else "\n"
     text = text.replace(newline, "\n")
     is_toml = path.suffix == ".toml" or bool(re.search(r"^\s*\[\s*mcp_servers\b", text, re.MULTILINE))
@@ -130,4 +124,4 @@ def read_client_file(given: Path) -> ClientFile:
         raise BadInput(f"{given}: not valid {'TOML' if is_toml else 'JSON'}: {error}") from None
     client, project = known.by_place(path)
     client = client or known.by_contents(values)
-    return ClientFile(path, client, project, text, values, is_toml, encoding, mark, newline)
+    return ClientFile(path, client, project, text, values, is_toml, encoding, newline)

@@ -23,7 +23,7 @@ def load(text: str) -> Json:
 def edited(text: str, keys: Keys, old: Json, new: Json) -> str:
     # A client may keep megabytes of history beside its servers, so only the one value is read at each step.
     found = _find(strict_json(text), keys)
-    editor = _Editor(text[found.value : found.end])
+    editor = _JsonEditor(text[found.value : found.end])
     editing.edit(editor, (), old, new)
     return text[: found.value] + editor.text + text[found.end :]
 
@@ -67,7 +67,7 @@ def _spelled(value: Json) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-class _Editor:
+class _JsonEditor:
     def __init__(self, text: str) -> None:
         self.text = text
 

@@ -27,7 +27,7 @@ def load(text: str) -> Json:
 
 def edited(text: str, keys: Keys, old: Json, new: Json) -> str:
     # A key can be added after the last line only once that line has ended.
-    editor = _Editor(text if text.endswith("\n") else f"{text}\n")
+    editor = _TomlEditor(text if text.endswith("\n") else f"{text}\n")
     editing.edit(editor, keys, old, new)
     return editor.text if text.endswith("\n") else editor.text.removesuffix("\n")
 
@@ -65,7 +65,7 @@ def _comments(item: Item) -> _Body:
     return comments
 
 
-class _Editor:
+class _TomlEditor:
     """Each step parses the text again, since a changed `body` leaves the document's own index behind."""
 
     def __init__(self, text: str) -> None:

@@ -83,8 +83,7 @@ def make_plan(
     """Starts the entries' servers, and changes nothing. Raises BadConfig."""
     plan, candidates = Installation(PersonalPolicy(gateways.personal_file(), record)), []
     for entry in entries:
-        edit = record.edit_of(entry)
-        direct = wrapping.direct(entry, edit.outline if edit else None)
+        direct = record.direct(entry)
         if why := obstacle(entry, found):
             plan.kept.append((entry, Failure(why)))
         elif (upstream := _may_be_signed_in_to(direct, plan.policy)) and lacks_sign_in(upstream):

@@ -17,13 +17,13 @@ from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.tools.authoring import initial_config
 from gateway.tools.authoring.client_config import ServerEntry, upstream_name
 from gateway.tools.authoring.config_saving import save_config
-from gateway.tools.authoring.drafting.draft import rule_line
-from gateway.tools.authoring.file_saving import replace_file
-from gateway.tools.authoring.initial_config import SurveyedServer
+from gateway.tools.authoring.suggestions import rule_lines
+from gateway.tools.authoring.surveying import SurveyedServer, load_presets, survey
 from gateway.tools.authoring.tool_listing import Tools
 from gateway.tools.authoring.variables import Variables, literal
 from gateway.tools.authoring.yaml_editing import YamlFile
 from gateway.tools.clients.entries import Entry, as_text
+from gateway.tools.file_saving import replace_file
 from gateway.tools.install.client_servers import lone_upstream
 from gateway.tools.install.record import Record
 
@@ -60,7 +60,7 @@ class PersonalPolicy:
 
     @functools.cached_property
     def _presets(self) -> dict[str, Policy]:
-        return initial_config.load_presets()
+        return load_presets()
 
     def upstream_at(self, label: str, url: str) -> UpstreamConfig | None:
         """The upstream that the file has for this server, if any. It may have been signed in to."""
@@ -76,7 +76,7 @@ class PersonalPolicy:
         has_rules = section.keys() & {"policy", "default"} or section.get("tools")
         if not has_rules and (tools or name not in (*self._written, *self.drafted)):
             server = ServerEntry(name, {"url": url} if url else FROM_CLIENT)
-            self.drafted[name] = initial_config.survey(server, tools, self._presets)
+            self.drafted[name] = survey(server, tools, self._presets)
         return name
 
     def _name_for_tools(self, entry: Entry, tools: Tools) -> str:
@@ -111,7 +111,7 @@ class PersonalPolicy:
                 continue
             if item.preset:
                 file.add(("upstreams", name), f"policy: [{scalar(item.preset)}]\n")
-            file.add(("upstreams", name, "tools"), "".join(f"{rule_line(*it)}\n" for it in item.drafts.items()))
+            file.add(("upstreams", name, "tools"), rule_lines(item.drafts))
         save_config(self.path, [file])
 
 

@@ -10,8 +10,9 @@ import msgspec
 
 from gateway import state
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.tools.authoring.file_saving import replace_file
+from gateway.tools.clients import wrapping
 from gateway.tools.clients.entries import Entry
+from gateway.tools.file_saving import replace_file
 from gateway.tools.input_files import BadInput
 from gateway.tools.install.undoing import ReversePatch
 
@@ -35,6 +36,11 @@ class Record(msgspec.Struct):
 
     def edit_of(self, entry: Entry) -> Edit | None:
         return next((edit for edit in self.edits if edit.is_of(entry)), None)
+
+    def direct(self, entry: Entry) -> Entry:
+        """The entry without `connect`, with the fields that it had before `install` edited it."""
+        edit = self.edit_of(entry)
+        return wrapping.direct(entry, edit.outline if edit else None)
 
     def add(self, entry: Entry, edit: Edit) -> None:
         self.edits = [*(earlier for earlier in self.edits if not earlier.is_of(entry)), edit]

@@ -10,7 +10,7 @@ from gateway.config.config import UpstreamConfig
 from gateway.connect import gateways
 from gateway.tools.authoring import tool_listing
 from gateway.tools.authoring.client_config import ServerEntry, upstream_name
-from gateway.tools.authoring.initial_config import SurveyedServer
+from gateway.tools.authoring.surveying import SurveyedServer
 from gateway.tools.authoring.tool_listing import ListingFailure, Tools
 from gateway.tools.clients import wrapping
 from gateway.tools.clients.entries import Entry
@@ -106,7 +106,4 @@ class _Trial:
         cause = f"it did not work through the gateway: {_FOR_THE_MODEL.sub('', result.cause)}"
         if guessed := self._guessed[name]:
             cause += f", perhaps for lack of {' and '.join(guessed)} (run install in a terminal, and it will ask)"
-        stderr = list(result.stderr)
-        for typed in filter(None, self._answers.values()):
-            stderr = [line.replace(typed, "***") for line in stderr]
-        return Failure(cause, tuple(stderr))
+        return Failure(cause, result.stderr_without(filter(None, self._answers.values())))

@@ -22,8 +22,7 @@ def installed(entries: list[Entry]) -> list[Entry]:
 def restored(file: ClientFile, keys: tuple[str, ...], record: Record) -> ClientFile:
     """The file with one entry direct again: as it was written, unless it has been edited since. Raises ValueError."""
     for entry in (entry for entry in installed(file.entries()) if entry.keys == keys):
-        edit = record.edit_of(entry)
-        direct = wrapping.direct(entry, edit.outline if edit else None)
+        edit, direct = record.edit_of(entry), record.direct(entry)
         for text in undone(file.text, edit.undo) if edit else ():
             with contextlib.suppress(ValueError):
                 exact = file.with_text(text)

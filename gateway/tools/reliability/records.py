@@ -38,12 +38,12 @@ class EndState(StrEnum):
     SHADOW = "shadow"
 
 
-class EndReading(Struct, frozen=True):
+class RecordedEnd(Struct, frozen=True):
     holds: bool | None
     detail: str | None = None
 
 
-class RunUsage(Struct, frozen=True):
+class RecordedUsage(Struct, frozen=True):
     calls: _Count = 0
     tokens: _Count = 0
     estimated: bool = False
@@ -62,7 +62,7 @@ class RunUsage(Struct, frozen=True):
 class RunLine(Struct, frozen=True):
     run: str
     principal: str
-    end: list[EndReading]
+    end: list[RecordedEnd]
     shadow: bool
     group: str | None = None
     task: str | None = None
@@ -71,7 +71,7 @@ class RunLine(Struct, frozen=True):
     started_at: str = ""
     as_of: str = ""
     outcome: str | None = None
-    usage: RunUsage = RunUsage()
+    usage: RecordedUsage = RecordedUsage()
     lines: _Count | None = None
     since: str | None = None
     until: str | None = None
