@@ -1,6 +1,7 @@
 """Puts names and counts into text for a person, on a page, in a chat or in a terminal."""
 
 import re
+from collections.abc import Sequence
 
 _UNUSUAL = re.compile(r"[^ -~]")
 # Unicode counts these as letters, marks or symbols, and they draw nothing.
@@ -37,6 +38,10 @@ def inert(text: str, kept: str = "") -> str:
 def shortened(text: str, longest: int) -> str:
     """Mask the text first: a secret that is cut in two can no longer be found."""
     return text if len(text) <= longest else f"{text[:longest]}…"
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def counted(count: int, noun: str) -> str:

@@ -8,10 +8,11 @@ from gateway.core.operation import Operation, State
 from gateway.db.sql import Statement, Transaction
 from gateway.db.tables.operations import events
 from gateway.db.tables.operations import operations as operations_table
+from gateway.features.probes.rules import backoff
 from gateway.ledger import operations, outbox
-from gateway.times import HOUR, SECOND
 
 EVENT = "duplicated"
+"""Its note is the id of the other operation."""
 ITS_EVENT = (events.c.operation == operations_table.c.id, events.c.kind == EVENT)
 CONTRADICTED = (
     text("checked = 'contradicted' AND accepted_by IS NULL"),
@@ -19,7 +20,6 @@ CONTRADICTED = (
 )
 """The contradictions that wait for a person. Of a duplicate, that is the operation that landed late."""
 
-_NOTE = "the write took effect twice: here, and as "
 _MOST_TRIES = 20
 _LATER_TRIES = Statement(
     select(*operations.COLUMNS)
@@ -59,11 +59,10 @@ def report_if_doubled(tx: Transaction, late: Operation) -> Operation:
     twin = next((it for it in tries if it.landed_late or _was_answered_with_success(it)), None)
     if twin:
         for one, other in ((late, twin), (twin, late)):
-            operations.add_event(tx, one, EVENT, note=_NOTE + other.id)
+            operations.add_event(tx, one, EVENT, note=other.id)
         outbox.about_operation(tx, Topic.DUPLICATED, late, duplicate_of=twin.id)
     undecided = twin is None and any(it.state in (State.SENT, State.AWAITING_INPUT, State.UNKNOWN) for it in tries)
-    pause = min(SECOND // 4 << min(late.looks, 20), HOUR)
-    return operations.amend(tx, late, due_at=tx.now + pause if undecided else None)
+    return operations.amend(tx, late, due_at=tx.now + backoff(late.looks) if undecided else None)
 
 
 def _was_answered_with_success(operation: Operation) -> bool:
@@ -74,7 +73,7 @@ def _was_answered_with_success(operation: Operation) -> bool:
 def twin_of(tx: Transaction, operation: Operation) -> str | None:
     """The other operation that made the same effect."""
     row = tx.row(_NOTE_OF, operation=operation.id)
-    return row[0].removeprefix(_NOTE) if row else None
+    return row[0] if row else None
 
 
 def open_by_upstream(tx: Transaction) -> dict[str, int]:

@@ -46,13 +46,11 @@ def with_contradiction(response: JsonObject, operation: Operation) -> JsonObject
     """The operation's answer, made an error if a probe has contradicted it and no operator has accepted that."""
     if operation.checked is not Verification.CONTRADICTED or operation.accepted_by:
         return response
-    errored = messages.failed(response)
-    finding = "it did happen, despite this error" if errored else "it does not agree with this answer"
     note = (
-        f"[onceward:contradicted] The gateway has checked the server's state for {operation.id}, and {finding}. "
-        "This run takes no more writes. Do not try again: stop, and report it."
+        f"[onceward:contradicted] The gateway has checked the server's state for {operation.id}, and it does not agree "
+        "with this answer. This run takes no more writes. Do not try again: stop, and report it."
     )
-    is_success = not (errored or messages.asks_for_input(response) or messages.task_in(response))
+    is_success = not (messages.failed(response) or messages.asks_for_input(response) or messages.task_in(response))
     return _as_error(response, note) if is_success else added(response, note)
 
 

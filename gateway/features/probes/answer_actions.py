@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from gateway.catalog import cache
 from gateway.config.conditions import CannotEvaluate
-from gateway.config.rules import OnRepeat, Rule
+from gateway.config.rules import Rule
 from gateway.core.operation import Operation, State, Verification
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import LedgerUnavailable
 from gateway.features.probes import learn_actions
 from gateway.features.probes import store as probe_store
-from gateway.features.probes.result_rules import acknowledgement
+from gateway.features.probes.result_rules import acknowledgement, is_owed_a_success
 from gateway.features.probes.rules import DOUBTS, evaluated
 from gateway.features.probes.settings import WHOLE_RESULT
 from gateway.features.probes.state_rules import WHOLE, added_record
@@ -32,7 +32,6 @@ from gateway.telemetry.masking import Mask
 from gateway.times import format_time
 from gateway.upstreams.transport import UpstreamFailure
 
-WITHOUT_RESULT = (Cause.SEEN_APPLIED, Cause.ALREADY_APPLIED)
 _CHECKING = (Cause.REPLY_LOST_CHECKING, Cause.HELD_BACK_CHECKING)
 
 
@@ -43,18 +42,12 @@ async def with_what_was_seen(gateway: Gateway, request: Request, claim: Claim, a
     if about is None or about.principal != request.principal or about.was_turned_away:
         return answer, ""
     with contextlib.suppress(LedgerUnavailable):
-        if refusal and _did_happen(refusal, about, claim):
+        if refusal and is_owed_a_success(claim.call, refusal, repeat=claim.decision.repeat):
             return await _as_success(gateway, request, claim, answer, about), ""
         missed = refusal and refusal.cause is Cause.TURNED_OUT_APPLIED and not about.has_result
         if (about.state in DOUBTS or missed) and (about.probed or claim.call.rule.learn):
             return await _with_evidence(gateway, request, claim, answer, about)
     return answer, ""
-
-
-def _did_happen(refusal: Refusal, operation: Operation, claim: Claim) -> bool:
-    """A probe or a person has found the effect of this very call, and the server's result is all that is missing."""
-    settled = operation.state is State.SUCCEEDED and operation.owner is None and not operation.has_result
-    return settled and refusal.cause in WITHOUT_RESULT and operation.tool == claim.call.intent.tool
 
 
 def _shown(gateway: Gateway, request: Request, stored: OperationDetails) -> JsonObject:
@@ -98,9 +91,7 @@ async def _with_evidence(
 
 
 async def _as_success(gateway: Gateway, request: Request, claim: Claim, refused: Answer, applied: Operation) -> Answer:
-    """The refusal stays only where a success would break the tool's output schema, or the rule refuses repeats."""
-    if claim.decision.repeat and claim.call.rule.on_repeat in (OnRepeat.REFUSE, OnRepeat.CONFIRM):
-        return refused
+    """The refusal stays only where a success would break the tool's output schema."""
     stored = await gateway.ledger.read_inline(lambda tx: details.details_of(tx, applied.id))
     shown, again = _shown(gateway, request, stored), "" if claim.sends else " It was not done again."
     by_probe = applied.checked is not Verification.UNCHECKED or not applied.accepted_by

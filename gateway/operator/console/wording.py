@@ -33,7 +33,7 @@ EVENTS = {
     "unknown": "Outcome unknown",
     "settled": "Settled",
     "held_back": "It held back a call until the verdict",
-    "duplicated": "It happened twice",
+    "duplicated": "It happened twice: here, and as",
     "late_answer": "The answer came late",
     "undo_ordered": "Compensation ordered",
     "undo_overdue": "Compensation overdue",

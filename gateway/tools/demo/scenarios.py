@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from mcp import Client
 
+from gateway.text import counted
 from gateway.tools.demo.services import WRITES_PER_RUN, DemoServices, ToolAnswer, call_tool, connected, operator_request
 from gateway.tools.demo.shop import Charge, Disconnect, Stall
 
@@ -26,8 +27,7 @@ async def _charge(client: Client, order: str, run: str | None = None, meta: dict
 
 
 def _charges_line(charges: list[Charge]) -> tuple[str, str]:
-    count = f"{len(charges)} charge{'' if len(charges) == 1 else 's'}"
-    return "shop's books", f"{count}, ${sum(charge.dollars for charge in charges)}"
+    return "shop's books", f"{counted(len(charges), 'charge')}, ${sum(charge.dollars for charge in charges)}"
 
 
 async def _time_out_and_retry(services: DemoServices, url: str, order: str) -> tuple[list[tuple[str, str]], ToolAnswer]:

@@ -13,9 +13,9 @@ from gateway.config.rules import Effect, Rule
 from gateway.features.approvals.settings import Tier
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.runs.safeguards import Safeguards, safeguards_of
-from gateway.text import escaped
+from gateway.text import escaped, first_few
 from gateway.tools.authoring.policy_check import named_rules
-from gateway.tools.reliability.gate import FEWEST_TRIALS, first_few
+from gateway.tools.reliability.gate import FEWEST_TRIALS
 from gateway.tools.reliability.trials import ToolUse, Trial
 
 _RuleTexts = dict[str, Any]

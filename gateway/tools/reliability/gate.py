@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from gateway.protocol.jsonvalue import JsonObject
+from gateway.text import first_few
 
 FEWEST_TRIALS = 3
 
@@ -28,10 +29,6 @@ class Thresholds:
     def trials(self) -> int:
         """The fewest trials that each task needs. It is at least k, since pass^k skips a task with fewer."""
         return max([self.min_trials or FEWEST_TRIALS, *self.min_pass])
-
-
-def first_few(names: list[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def check_thresholds(figures: JsonObject, limits: Thresholds) -> JsonObject:

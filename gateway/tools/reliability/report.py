@@ -8,6 +8,7 @@ from decimal import Decimal
 
 from gateway.config.config import Config
 from gateway.protocol.jsonvalue import JsonObject
+from gateway.text import counted
 from gateway.tools.reliability import stats
 from gateway.tools.reliability.autonomy import recommend_autonomy
 from gateway.tools.reliability.gate import Thresholds, check_thresholds
@@ -177,6 +178,6 @@ def _notes(trials: Sequence[Trial], verdicts: Counter[EndState]) -> Iterator[str
         ),
     ):
         if count:
-            yield f"{count} run{'s' * (count != 1)}: {what}"
+            yield f"{counted(count, 'run')}: {what}"
     if len(agents := {trial.principal for trial in trials if trial.judged and trial.principal}) > 1:
         yield f"The runs of {len(agents)} principals are counted together. --principal picks one."
