@@ -4,15 +4,13 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
-import h11
-from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gateway.auth.authentication import Denied
 from gateway.config.config import Principal
+from gateway.fronts.framing import Framing
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.handle import handle
 from gateway.pipeline.request import JSON, Body, Client, HungUp, Request
@@ -39,7 +37,6 @@ CHECK_SECONDS = 0.5
 
 _PROGRESS_BYTES = 32 * 1024
 """Moving fewer than this is no progress, or a byte now and then would keep a connection for ever."""
-_MAX_PIPELINED_BYTES = 64 * 1024
 _MAX_UNSENT_IN_KERNEL = 128 * 1024
 CONNECTION_KEY = "onceward.connection"
 
@@ -48,10 +45,6 @@ _READER, _SENDER, _NEXT_REQUEST = "did not read its answer", "did not finish its
 
 
 def route(gateway: Gateway, other_routes: ASGIApp, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-    if {b"content-length", b"transfer-encoding"} <= dict(scope["headers"]).keys():
-        # A proxy in front might end the body elsewhere than h11 does.
-        refusal = PlainTextResponse("the request is not valid HTTP/1.1", 400, {"connection": "close"})
-        return refusal(scope, receive, send)
     if scope["path"] == PATH or scope["path"].startswith(f"{PATH}/"):
         return serve(gateway, scope, receive, send)
     return other_routes(scope, receive, send)
@@ -59,7 +52,7 @@ def route(gateway: Gateway, other_routes: ASGIApp, scope: Scope, receive: Receiv
 
 async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
     connection: Connection = scope["state"][CONNECTION_KEY]
-    client = HttpClient(receive, send, connection)
+    client = HttpClient(receive, send, connection, takes_body=scope["method"] != "HEAD")
     gateway.clients.add(client)
     connection.on_hangup.add(client.hang_up)
     try:
@@ -139,8 +132,9 @@ def _upstream_at(gateway: Gateway, agent: Principal, path: str) -> Upstream:
 class HttpClient(Client):
     """The caller's side of one HTTP request: its body, its answer, and its hanging up."""
 
-    def __init__(self, receive: Receive, send: Send, connection: "Connection") -> None:
+    def __init__(self, receive: Receive, send: Send, connection: "Connection", *, takes_body: bool) -> None:
         super().__init__()
+        self._takes_body = takes_body
         self._connection = connection
         self._receive = receive
         self._send = send
@@ -173,6 +167,7 @@ class HttpClient(Client):
         if status not in (204, 304):
             headers.append((b"content-length", b"%d" % size))
         self.status, self.answered = status, True
+        self._connection.body_follows = self._takes_body
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._write(body, last=True)
 
@@ -229,14 +224,11 @@ def _in_pieces(texts: list[bytes]) -> Iterator[bytes]:
     yield bytes(waiting)
 
 
-class Connection(asyncio.Protocol):
-    """Passes a socket's events on to uvicorn, and adds what ASGI lacks: every hang-up, and the caller's progress.
-
-    It uses uvicorn's h11 protocol. The httptools one drops the body of a request that offers an upgrade, and gives a
-    write's answer up for a 400 when a stray byte follows the write.
-    """
+class Connection(Framing):
+    """Adds what ASGI lacks: every hang-up, and the caller's progress."""
 
     def __init__(self, open_connections: set["Connection"], *, app_state: dict[str, Any], **options: Any) -> None:
+        super().__init__(app_state=app_state | {CONNECTION_KEY: self}, **options)
         self.on_hangup: set[Callable[[], None]] = set()
         """A hang-up that came before its listener shows when the request's body is read."""
         self.answer_bytes = 0
@@ -244,50 +236,35 @@ class Connection(asyncio.Protocol):
         self.waiting_for: str | None = None
         self.stalled_seconds = 0.0
         self._open_connections = open_connections
-        self._http = H11Protocol(app_state=app_state | {CONNECTION_KEY: self}, **options)
-        self._writing_paused = False
         self._request_bytes = self._moved_bytes = self._buffered_bytes = 0
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
         self._open_connections.add(self)
-        self._http.connection_made(self.transport)
         # The kernel would take megabytes of an answer that nobody reads, and the answer would count as heard.
         with contextlib.suppress(OSError):
             tcp = transport.get_extra_info("socket")
             tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_IN_KERNEL)
 
     def data_received(self, data: bytes) -> None:
-        parser = self._http.conn
-        if parser.their_state is h11.MUST_CLOSE:
-            # After the last request, uvicorn would answer any byte with a 400 in place of that request's answer.
-            return
-        self._http.data_received(data)
-        if parser.their_state in (h11.IDLE, h11.SEND_BODY):
+        super().data_received(data)
+        if self.in_request and not self.unanswered:
             self._request_bytes += len(data)
             self._moved_bytes += len(data)
-            return
-        self._request_bytes = 0
-        if not self._writing_paused:
-            self._note_progress()
-        # uvicorn stops reading at a large body and at a pipelined request, and so would not see the caller hang up.
-        if len(parser.trailing_data[0]) <= _MAX_PIPELINED_BYTES:
-            self.transport.resume_reading()
-        else:
-            self.transport.pause_reading()
 
-    def pause_writing(self) -> None:
-        self._writing_paused = True
-        self._http.pause_writing()
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._request_bytes = 0
+        if not self.flow.write_paused:
+            self._note_progress()
 
     def resume_writing(self) -> None:
-        self._writing_paused = False
         self._note_progress()
-        self._http.resume_writing()
+        super().resume_writing()
 
-    def connection_lost(self, error: Exception | None) -> None:
+    def connection_lost(self, exc: Exception | None) -> None:
         self._open_connections.discard(self)
-        self._http.connection_lost(error)
+        super().connection_lost(exc)
         while self.on_hangup:
             self.on_hangup.pop()()
 
@@ -298,15 +275,15 @@ class Connection(asyncio.Protocol):
 
     def check_progress(self) -> None:
         """Checks are counted, not seconds, so that a pause of the gateway's own is not held against the caller."""
-        parser, before = self._http.conn, (self.waiting_for, self._buffered_bytes)
-        self._buffered_bytes = self.transport.get_write_buffer_size() if self._writing_paused else 0
+        before = self.waiting_for, self._buffered_bytes
+        self._buffered_bytes = self.transport.get_write_buffer_size() if self.flow.write_paused else 0
         self._moved_bytes += max(before[1] - self._buffered_bytes, 0)
-        if self._writing_paused:
+        if self.flow.write_paused:
             self.waiting_for = _READER
-        elif parser.their_state is h11.IDLE and not parser.trailing_data[0]:
-            self.waiting_for, self._request_bytes = _NEXT_REQUEST, 0
+        elif self.unanswered:
+            self.waiting_for = None
         else:
-            self.waiting_for = _SENDER if parser.their_state in (h11.IDLE, h11.SEND_BODY) else None
+            self.waiting_for = _SENDER if self.in_request else _NEXT_REQUEST
         if self.waiting_for != before[0] or self._moved_bytes >= _PROGRESS_BYTES:
             self._note_progress()
         else:

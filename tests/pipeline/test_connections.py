@@ -6,10 +6,11 @@ import json
 import re
 
 import pytest
+from aiohttp import web
 
 from gateway.fronts import http
 from tests.support.client import request, until
-from tests.support.upstream import Gate
+from tests.support.upstream import Gate, event
 
 
 @pytest.mark.parametrize("size", [1000, 100_000, 1_000_000])
@@ -124,9 +125,8 @@ async def test_offer_of_another_protocol_is_ignored(gateways, upstream, caplog, 
 async def test_body_that_follows_such_an_offer_is_not_taken_for_a_request(gateways, upstream):
     body = post("pay")
     head = b"POST /mcp HTTP/1.1\r\nhost: localhost\r\ncontent-type: text/plain\r\ncontent-length: %d\r\n\r\n"
-    last = b"HEAD /mcp HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n"
 
-    answers = await exchanged(await gateways.start(), offering(b"h2c", head % len(body)), body, last)
+    answers = await exchanged(await gateways.start(), offering(b"h2c", head % len(body)), body, LAST)
 
     assert (answers, upstream.effects) == (b"415 405", [])
 
@@ -189,3 +189,49 @@ async def test_request_that_gives_its_length_in_two_ways_is_turned_down(gateways
     sent = b"%b\r\ntransfer-encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" % (head, len(body), body)
 
     assert (await exchanged(await gateways.start(), sent), upstream.effects) == (b"400", [])
+
+
+LAST = b"HEAD /mcp HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n"
+
+
+async def test_any_number_of_pipelined_requests_is_answered(gateways):
+    sent = b"HEAD /mcp HTTP/1.1\r\nhost: localhost\r\nx: %b\r\n\r\n" % (b"x" * 1000) * 200 + LAST
+
+    assert (await exchanged(await gateways.start(), sent)).split() == [b"405"] * 201
+
+
+@pytest.mark.parametrize("hosts", [b"", b"host: localhost\r\n" * 2], ids=["none", "two"])
+async def test_request_needs_one_host(gateways, hosts):
+    assert await exchanged(await gateways.start(), b"GET /healthz HTTP/1.1\r\n%b\r\n" % hosts) == b"400"
+
+
+def chunked(tool, trailers):
+    head, _, body = post(tool).partition(b"\r\n\r\n")
+    head = head.partition(b"content-length")[0] + b"transfer-encoding: chunked"
+    return b"%b\r\n\r\n%x\r\n%b\r\n0\r\n%b" % (head, len(body), body, trailers)
+
+
+@pytest.mark.parametrize(
+    ("before", "start"), [(b"", b"GET /mcp HTTP/1.1\r\nx: "), (chunked("pay", b""), b"x: ")], ids=["head", "trailer"]
+)
+async def test_endless_header_is_turned_down(gateways, before, start):
+    assert await exchanged(await gateways.start(), before, start.ljust(256 * 1024 + 1, b"x")) == b"400"
+
+
+async def test_trailer_is_not_taken_for_a_header(gateways, upstream):
+    assert await exchanged(await gateways.start(), chunked("pay", b"x-late: 1\r\n\r\n") + LAST) == b"200 executed 405"
+    assert "x-late" not in upstream.requests("pay")[0].headers
+
+
+async def test_stream_to_a_client_of_http_1_0_has_no_chunks(gateways, upstream):
+    async def streamed(seen):
+        return web.Response(body=event(seen.message({"content": []})), content_type="text/event-stream")
+
+    upstream.next("look", streamed)
+    reader, writer = await asyncio.open_connection("127.0.0.1", (await gateways.start("look: read")).http.base_url.port)
+    writer.write(post("look").replace(b"HTTP/1.1", b"HTTP/1.0"))
+    head, _, body = (await reader.read()).partition(b"\r\n\r\n")
+    writer.close()
+
+    assert b"text/event-stream" in head and b"chunked" not in head
+    assert json.loads(body.partition(b"data:")[2])["result"] == {"content": []}
