@@ -8,6 +8,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gateway import libraries
 from gateway.auth.authentication import Denied
 from gateway.config.config import Principal
 from gateway.fronts.framing import Framing
@@ -90,7 +91,9 @@ async def _accept(gateway: Gateway, scope: Scope, client: "HttpClient") -> Reque
             message = await messages.parse_large(body, nesting)
         else:
             message = messages.parse(body, nesting)
-        http.check_routing(message, headers)
+        if not http.is_plainly_routed(message, headers):
+            await libraries.load(http.SDK_ROUTING)
+            http.check_routing(message, headers)
     if gateway.authenticator is not access:
         # The policy was edited while the body was on its way, or being read.
         agent = await _authenticate(gateway, scope, headers)

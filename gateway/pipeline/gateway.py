@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from msgspec.structs import replace
 
 from gateway.auth.authentication import Authenticator
+from gateway.bounded import BoundedDict
 from gateway.catalog.cache import Catalog
 from gateway.config.config import Config, Limits
 from gateway.core.identity import UNNAMED_RUN_IDLE, RunContext
@@ -200,20 +201,18 @@ class RunCache:
         self._ledger = ledger
         self._recorder = recorder
         self._loop = asyncio.get_running_loop()
-        self._known: dict[_Key, CachedRun] = {}
+        self._known = BoundedDict[_Key, CachedRun](_MOST_RUNS)
         self._with_calls: dict[_Key, CachedRun] = {}
         """The named runs whose latest calls are kept here. The first is the next to be considered for dropping."""
         self._changes = 0
         self._retry_at = float("-inf")
 
     async def of(self, run_context: RunContext, now: int) -> CachedRun:
-        cached = self._known.pop(key := run_context.key, None)
+        cached = self._known.get(key := run_context.key)
         if cached is None or (not run_context.run and cached.recent.quiet_since(now - UNNAMED_RUN_IDLE)):
-            cached = CachedRun()
-        self._known[key] = cached
+            cached = self._known.put(key, CachedRun())
+        self._known.move_to_end(key)
         cached.in_flight += 1
-        if len(self._known) > _MOST_RUNS:
-            del self._known[next(iter(self._known))]
         if run_context.run:
             self._keep_calls(key, cached, now)
         now_here = self._loop.time()
@@ -314,6 +313,7 @@ Share = tuple[str, ...]
 
 _MOST_BUCKETS = 10_000
 _MOST_CATALOGS = 256
+_MOST_SESSIONS = 10_000
 
 
 class Limiter:
@@ -321,7 +321,7 @@ class Limiter:
 
     def __init__(self) -> None:
         self._open: dict[Share, int] = {}
-        self._buckets: dict[str, tuple[float, float]] = {}
+        self._buckets = BoundedDict[str, tuple[float, float]](_MOST_BUCKETS)
 
     def hold(self, share: Share) -> int:
         """Takes a share, and returns how many now hold it. Each holder must release it."""
@@ -338,11 +338,9 @@ class Limiter:
     def within_rate(self, principal: str, limits: Limits) -> bool:
         """A token bucket that holds one second's worth."""
         now, rate = monotonic(), limits.calls_per_second
-        tokens, then = self._buckets.pop(principal, (rate, now))
+        tokens, then = self._buckets.get(principal, (rate, now))
         tokens = min(rate, tokens + (now - then) * rate)
-        if len(self._buckets) >= _MOST_BUCKETS:
-            del self._buckets[next(iter(self._buckets))]
-        self._buckets[principal] = tokens - (tokens >= 1), now
+        self._buckets.put(principal, (tokens - (tokens >= 1), now))
         return tokens >= 1
 
 
@@ -359,13 +357,15 @@ class Gateway:
     upstreams: Mapping[str, Upstream]
     clock: Clock = system_clock
     metrics: Metrics = field(default_factory=Metrics)
-    catalogs: dict[bytes, Catalog] = field(default_factory=dict)
-    lanes: dict[bytes, tuple[asyncio.Future[str], float]] = field(default_factory=dict)
+    catalogs: BoundedDict[bytes, Catalog] = field(default_factory=lambda: BoundedDict(_MOST_CATALOGS))
+    lanes: BoundedDict[bytes, tuple[asyncio.Future[str], float]] = field(
+        default_factory=lambda: BoundedDict(_MOST_SESSIONS)
+    )
     """The lane of each MCP session, and until when a call waits for the ledger to give it."""
     writes_in_flight: dict[str, "Feed"] = field(default_factory=dict)
     """The writes that this replica has in flight, by operation."""
     sessions: UpstreamSessions = field(default_factory=UpstreamSessions)
-    probe_sessions: dict[str, UpstreamSession] = field(default_factory=dict)
+    probe_sessions: BoundedDict[str, UpstreamSession] = field(default_factory=lambda: BoundedDict(_MOST_SESSIONS))
     """The MCP session of each operation that probes have yet to settle. A stdio server may keep its state there."""
     param_headers: ParamHeaders = field(default_factory=ParamHeaders)
     jobs: dict[str, asyncio.Task[None]] = field(default_factory=dict)
@@ -401,9 +401,8 @@ class Gateway:
 
     def catalog_for(self, request: Request) -> Catalog:
         """One for each MCP session, or else each principal: they may reach different processes of the server."""
-        self.catalogs[request.session] = catalog = self.catalogs.pop(request.session, None) or Catalog()
-        if len(self.catalogs) > _MOST_CATALOGS:
-            del self.catalogs[next(iter(self.catalogs))]
+        catalog = self.catalogs.get(request.session) or self.catalogs.put(request.session, Catalog())
+        self.catalogs.move_to_end(request.session)
         return catalog
 
     def new_waiter(self, request: Request) -> Waiter:

@@ -12,7 +12,7 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from gateway.protocol.constants import HEADER_MISMATCH, INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
-from gateway.protocol.jsonvalue import JsonObject
+from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.protocol.messages import Message, Rejected
 
 
@@ -33,6 +33,10 @@ PLACE = "x-onceward-place"
 """A digest of the server's folder, command and credentials. It picks the account."""
 ENVIRONMENT = "x-onceward-environment"
 """A digest of the server's variables that may or may not pick the account."""
+
+SDK_ROUTING = "mcp.shared.inbound"
+"""The SDK's rules for routing headers. They take half a second and 20 MB to import, so plain requests do without."""
+_PLAIN_NAME = re.compile(r"(?!=)[!-~]+")
 
 _HOP_BY_HOP = frozenset(
     "connection keep-alive te trailer transfer-encoding upgrade content-length content-encoding".split()
@@ -99,9 +103,24 @@ def check_content(headers: Mapping[str, str]) -> None:
         raise Rejected(415, INVALID_REQUEST, "compressed request bodies are not supported")
 
 
+def is_plainly_routed(message: Message, headers: Mapping[str, str]) -> bool:
+    """Whether the routing headers repeat the body word for word, so that `check_routing` has nothing to refuse."""
+    name = _name_in(message.method, message.params)
+    if not (message.modern and message.is_request):
+        return headers.get("mcp-method", message.method) == message.method and (
+            "mcp-name" not in headers or (headers["mcp-name"] == name and _is_plain(name))
+        )
+    return (
+        headers.get("mcp-method") == message.method
+        and VERSION in headers
+        and headers[VERSION] == message.meta[PROTOCOL_VERSION_META_KEY]
+        and headers.get("mcp-name") == name
+        and (name is None or _is_plain(name))
+    )
+
+
 def check_routing(message: Message, headers: Mapping[str, str]) -> None:
     """Raises Rejected if the headers name another method, tool or version than the body does."""
-    # Importing the SDK takes half a second, and the gateway that `connect` starts seldom needs it.
     from mcp.shared import inbound
 
     problem = None
@@ -114,7 +133,7 @@ def check_routing(message: Message, headers: Mapping[str, str]) -> None:
         and inbound.decode_header_value(headers["mcp-name"]) != message.params.get(name_key)
     ):
         problem = f"the mcp-name header does not match the body's params.{name_key}"
-    elif message.modern and message.is_request and not _has_routing_headers(message, headers):
+    elif message.modern and message.is_request:
         # Only a mismatch is refused here. Other faults, such as an unknown version, are left to the upstream.
         verdict = inbound.classify_inbound_request(message.body, headers=headers)
         if isinstance(verdict, inbound.InboundLadderRejection) and verdict.code == HEADER_MISMATCH:
@@ -125,17 +144,25 @@ def check_routing(message: Message, headers: Mapping[str, str]) -> None:
 
 def routing_headers(method: str, params: JsonObject) -> dict[str, str]:
     """What a modern request must repeat of its body, apart from its version and its arguments."""
-    name = params.get("uri") if method == "resources/read" else params.get("name") or params.get("taskId")
+    name = _name_in(method, params)
     if not isinstance(name, str):
         return {"mcp-method": method}
+    if _is_plain(name):
+        return {"mcp-method": method, "mcp-name": name}
     from mcp.shared.inbound import encode_header_value
 
     return {"mcp-method": method, "mcp-name": encode_header_value(name)}
 
 
-def _has_routing_headers(message: Message, headers: Mapping[str, str]) -> bool:
-    version = message.meta[PROTOCOL_VERSION_META_KEY]
-    return "mcp-method" in headers and "mcp-name" in headers and VERSION in headers and headers[VERSION] == version
+def _name_in(method: str | None, params: JsonObject) -> Json:
+    if method and method.startswith("tasks/"):
+        return params.get("taskId")
+    return params.get("uri" if method == "resources/read" else "name")
+
+
+def _is_plain(name: Json) -> bool:
+    """Whether a header carries this name as it is, and not in base64."""
+    return isinstance(name, str) and _PLAIN_NAME.fullmatch(name) is not None
 
 
 Pairs = tuple[tuple[str, str], ...]

@@ -76,7 +76,6 @@ async def preflight(
 
 
 _CALLERS_WAIT_SECONDS = 3
-_MOST_REMEMBERED = 10_000
 
 
 async def verify(gateway: Gateway, operation_id: str, callers_session: UpstreamSession | None = None) -> Operation:
@@ -140,9 +139,7 @@ def _write_of(gateway: Gateway, stored: OperationDetails, callers_session: Upstr
 def remember_session(gateway: Gateway, operation: Operation, rule: Rule, session: UpstreamSession) -> None:
     """Another session may show another state. A stdio server's often does, and a comparison would see a change."""
     if SESSION in session.headers and (rule.comparisons or is_stdio(session)):
-        gateway.probe_sessions[operation.id] = session
-        if len(gateway.probe_sessions) > _MOST_REMEMBERED:
-            del gateway.probe_sessions[next(iter(gateway.probe_sessions))]
+        gateway.probe_sessions.put(operation.id, session)
 
 
 async def verify_briefly(gateway: Gateway, operation: Operation, callers_session: UpstreamSession) -> Operation:

@@ -11,7 +11,6 @@ from gateway.pipeline.request import Request
 from gateway.protocol import messages
 from gateway.protocol.headers import SESSION, WINDOW
 
-_MOST_REMEMBERED = 10_000
 _WAIT_SECONDS = 2
 _LONGEST_PROGRAM = 200
 
@@ -21,10 +20,8 @@ async def in_its_lane(gateway: Gateway, request: Request) -> Request:
     if request.message.method not in (messages.TOOLS_CALL, "tools/list") or not _is_followed(gateway, request):
         return request
     loop, session = asyncio.get_running_loop(), request.session
-    known = gateway.lanes.pop(session, None) or (_enter(gateway, request), loop.time() + _WAIT_SECONDS)
-    lane, deadline = gateway.lanes[session] = known
-    if len(gateway.lanes) > _MOST_REMEMBERED:
-        del gateway.lanes[next(iter(gateway.lanes))]
+    known = gateway.lanes.get(session) or (_enter(gateway, request), loop.time() + _WAIT_SECONDS)
+    lane, deadline = gateway.lanes.put(session, known)
     if not lane.done():
         await asyncio.wait([lane], timeout=deadline - loop.time())
     if lane.done() and (lane.cancelled() or lane.exception()):

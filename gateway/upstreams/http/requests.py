@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from aiohttp import CookieJar
 from yarl import URL
 
+from gateway.bounded import BoundedDict
 from gateway.config.config import HttpServer
 from gateway.core.outcome import is_rejection
 from gateway.db.sql import Keyring
@@ -88,7 +89,7 @@ class Routes:
         self._account_in = account_in
         self._keys = Keyring([secret.hex() or secrets.token_hex(32)])
         self._confirmed = False
-        self._special: dict[Hashable, ServerRoute] = {}
+        self._special = BoundedDict[Hashable, ServerRoute](_MOST_ROUTES)
         """The routes that have a redirect or cookies, the least lately used first. Most servers give neither."""
 
     def find(self, principal: str, headers: dict[str, str], *, begins_session: bool) -> ServerRoute:
@@ -117,10 +118,7 @@ class Routes:
                 if session is None or session.rsplit(_COOKIES_FOLLOW, 1)[0] != own:
                     session = own + self._packed(own, route.cookies())
                 response.headers[index] = name, session.encode("latin-1")
-        self._special.pop(key := self._key(principal, session, headers), None)
-        self._special[key] = route
-        if len(self._special) > _MOST_ROUTES:
-            del self._special[next(iter(self._special))]
+        self._special.put(self._key(principal, session, headers), route)
 
     def _key(self, principal: str, session: str | None, headers: Mapping[str, str]) -> Hashable:
         return principal, session or frozenset(self._account_in(headers).items())

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 
+from gateway.bounded import BoundedDict
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.constants import METHOD_NOT_FOUND
 from gateway.protocol.headers import SESSION
@@ -37,7 +38,7 @@ class LegacyConversation(Conversation):
         self.id = secrets.token_urlsafe(24)
         self._accepted = False
         self._closing: str | None = None
-        self._sent_as: dict[bytes, int] = {}
+        self._sent_as = BoundedDict[bytes, int](_CANCELLABLE)
         self._listener: MessageQueue | None = None
         self._backlog = MessageQueue()
         """What the child said while no stream was open, such as the roots/list that follows the handshake."""
@@ -99,9 +100,7 @@ class LegacyConversation(Conversation):
 
     def _send(self, request: JsonObject) -> PendingRequest:
         pending = super()._send(request)
-        self._sent_as[jsonvalue.canonical(pending.id)] = pending.number
-        if len(self._sent_as) > _CANCELLABLE:
-            del self._sent_as[next(iter(self._sent_as))]
+        self._sent_as.put(jsonvalue.canonical(pending.id), pending.number)
         if _reaches_client(pending):
             self._backlog.move_to(pending.queue)
         return pending
