@@ -266,7 +266,7 @@ async def test_loop_is_counted_across_replicas_and_restarts(agent, gateways):
 
 
 async def test_quiet_run_gives_up_its_memory_and_its_loop_is_still_found(gateways, upstream, monkeypatch):
-    monkeypatch.setattr("gateway.pipeline.gateway._CROWD", 1)
+    monkeypatch.setattr("gateway.pipeline.run_cache._CROWD", 1)
     agent = await gateways.start("look: read")
     upstream.always("look", saying("the same"))
     for _ in range(5):
@@ -281,7 +281,7 @@ async def test_quiet_run_gives_up_its_memory_and_its_loop_is_still_found(gateway
 
 
 async def test_busy_run_keeps_its_memory_in_a_crowd(agent, monkeypatch):
-    monkeypatch.setattr("gateway.pipeline.gateway._CROWD", 1)
+    monkeypatch.setattr("gateway.pipeline.run_cache._CROWD", 1)
     await fates(agent, ["look"] * 2)
 
     await agent.call("peek", run="other")
@@ -290,7 +290,7 @@ async def test_busy_run_keeps_its_memory_in_a_crowd(agent, monkeypatch):
 
 
 async def test_quiet_run_keeps_its_memory_while_a_call_is_in_flight(agent, gateways, upstream, monkeypatch):
-    monkeypatch.setattr("gateway.pipeline.gateway._CROWD", 1)
+    monkeypatch.setattr("gateway.pipeline.run_cache._CROWD", 1)
     await fates(agent, ["look"] * 2)
     gateways.clock.skip("1m")
     slow = upstream.next("look", Gate(saying("the same")))
@@ -307,7 +307,7 @@ async def test_quiet_run_keeps_its_memory_while_a_call_is_in_flight(agent, gatew
 
 
 async def test_quiet_run_keeps_its_memory_while_it_is_looked_up(agent, gateways, monkeypatch):
-    monkeypatch.setattr("gateway.pipeline.gateway._CROWD", 1)
+    monkeypatch.setattr("gateway.pipeline.run_cache._CROWD", 1)
     await fates(agent, ["look"] * 5)
     gateways.clock.skip("1m")
     agent.gateway.run_cache.invalidate()
@@ -326,7 +326,7 @@ async def test_quiet_run_keeps_its_memory_while_it_is_looked_up(agent, gateways,
 
 
 async def test_slow_call_does_not_keep_other_quiet_runs_in_memory(agent, gateways, upstream, monkeypatch):
-    monkeypatch.setattr("gateway.pipeline.gateway._CROWD", 1)
+    monkeypatch.setattr("gateway.pipeline.run_cache._CROWD", 1)
     slow = upstream.next("look", Gate())
     calling = asyncio.create_task(agent.call("look", run="slow"))
     await slow.reached.wait()
@@ -342,8 +342,8 @@ async def test_slow_call_does_not_keep_other_quiet_runs_in_memory(agent, gateway
 
 
 async def test_call_in_flight_is_judged_though_its_run_is_forgotten(agent, upstream, monkeypatch):
-    monkeypatch.setattr("gateway.pipeline.gateway._CROWD", 1)
-    monkeypatch.setattr("gateway.pipeline.gateway._MOST_RUNS", 1)
+    monkeypatch.setattr("gateway.pipeline.run_cache._CROWD", 1)
+    monkeypatch.setattr("gateway.pipeline.run_cache._MOST_RUNS", 1)
     await fates(agent, ["look"] * 2)
     slow = upstream.next("look", Gate(saying("the same")))
 

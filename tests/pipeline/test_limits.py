@@ -114,7 +114,7 @@ async def test_open_streams(gateways, upstream):
 
 async def test_call_rate_is_for_each_principal_and_refills(gateways, monkeypatch):
     now = [0]
-    monkeypatch.setattr("gateway.pipeline.gateway.monotonic", lambda: now[0])
+    monkeypatch.setattr("gateway.pipeline.limiter.monotonic", lambda: now[0])
     agent = await gateways.start("click: repeatable", top=f"{TWO_AGENTS}\nlimits: {{calls_per_second: 2}}")
 
     burst = [await agent.call("click", token=token) for token in ["ann-token"] * 3 + ["bob-token"]]

@@ -1,0 +1,162 @@
+"""What a gateway keeps in memory of runs. All of it is in the ledger, or on its way there.
+
+A lone gateway makes every change itself, and so seldom reads a run. When other replicas are running, it reads the run
+from the ledger on every call. If the ledger does not answer, calls go on with what is known.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from gateway.bounded import BoundedDict
+from gateway.core.identity import UNNAMED_RUN_IDLE, RunContext
+from gateway.db.database import LedgerUnavailable
+from gateway.db.ledger import Ledger
+from gateway.db.sql import Transaction
+from gateway.features.loops.rules import RecentCalls
+from gateway.features.plans import store as plan_store
+from gateway.features.plans.settings import Plan
+from gateway.ledger import call_log, replicas, runs
+from gateway.ledger.replicas import Replica
+from gateway.ledger.runs import CallRecord, Stop
+from gateway.pipeline.call_recorder import CallRecorder, RunKey
+from gateway.times import SECOND
+
+_MOST_RUNS = 5000
+_FRESH_SECONDS = 60
+_CROWD = 500
+"""Past this many runs, a quiet one with no call in flight drops its latest calls from memory."""
+_QUIET = 30 * SECOND
+_TIMEOUT_SECONDS = 1
+_RETRY_SECONDS = 3
+
+
+@dataclass(slots=True)
+class CachedRun:
+    recent: RecentCalls = field(default_factory=RecentCalls)
+    stop: Stop | None = None
+    limited: bool = False
+    """An operator has given the run limits of its own that apply to reads."""
+    plan: Plan | None = None
+    shadow: bool = False
+    alone: bool = False
+    """No other replica was alive at the latest refresh, so `recent` misses nothing."""
+    fresh_until: float = float("-inf")
+    others_seen: int = 0
+    """The replica's count of others seen, at the latest refresh."""
+    in_flight: int = 0
+    """How many of the run's calls are not yet recorded. Each still needs `recent`."""
+
+
+class RunCache:
+    def __init__(self, ledger: Ledger, replica: Replica, recorder: CallRecorder) -> None:
+        self._replica = replica
+        self._ledger = ledger
+        self._recorder = recorder
+        self._loop = asyncio.get_running_loop()
+        self._known = BoundedDict[RunKey, CachedRun](_MOST_RUNS)
+        self._with_calls: dict[RunKey, CachedRun] = {}
+        """The named runs whose latest calls are kept here. The first is the next to be considered for dropping."""
+        self._changes = 0
+        self._retry_at = float("-inf")
+
+    async def of(self, run_context: RunContext, now: int) -> CachedRun:
+        cached = self._known.get(key := run_context.key)
+        if cached is None or (not run_context.run and cached.recent.quiet_since(now - UNNAMED_RUN_IDLE)):
+            cached = self._known.put(key, CachedRun())
+        self._known.move_to_end(key)
+        cached.in_flight += 1
+        if run_context.run:
+            self._keep_calls(key, cached, now)
+        now_here = self._loop.time()
+        if now_here >= self._retry_at and (
+            now_here >= cached.fresh_until or cached.others_seen != self._replica.others_seen
+        ):
+            try:
+                await self._refresh(run_context, cached)
+            except BaseException:
+                cached.in_flight -= 1
+                raise
+        return cached
+
+    def _keep_calls(self, key: RunKey, cached: CachedRun, now: int) -> None:
+        """Drops quiet runs' latest calls, which take most of the memory. A run that comes back reads them again."""
+        self._with_calls.pop(key, None)
+        self._with_calls[key] = cached
+        while len(self._with_calls) > _CROWD:
+            name, oldest = next(iter(self._with_calls.items()))
+            if name in self._known and oldest.recent.calls and not oldest.recent.quiet_since(now - _QUIET):
+                break
+            del self._with_calls[name]
+            if not oldest.in_flight:
+                oldest.recent, oldest.alone, oldest.fresh_until = RecentCalls(), False, float("-inf")
+            elif name in self._known:
+                # It goes to the back, so that one slow call does not keep every quiet run in memory.
+                self._with_calls[name] = oldest
+                break
+
+    async def change(
+        self, work: Callable[[Transaction], object], locks: Iterable[bytes] = (), run_context: RunContext | None = None
+    ) -> None:
+        """Stops or resumes runs, or gives this one a plan. Raises LedgerUnavailable."""
+        try:
+            await self._ledger.write(work, locks)
+        except (LedgerUnavailable, asyncio.CancelledError):
+            # It may yet be committed.
+            self._ledger.write_with_retry(lambda _: None).add_done_callback(lambda _: self.invalidate(run_context))
+            raise
+        finally:
+            self.invalidate(run_context)
+
+    def invalidate(self, run_context: RunContext | None = None) -> None:
+        """Makes the next call of this run, or of every run, read the run from the ledger."""
+        self._changes += 1
+        self._retry_at = float("-inf")
+        for cached in filter(None, [self._known.get(run_context.key)]) if run_context else self._known.values():
+            cached.fresh_until = float("-inf")
+
+    async def _refresh(self, run_context: RunContext, cached: CachedRun) -> None:
+        def look(tx: Transaction) -> tuple[CachedRun, RecentCalls | None]:
+            alone, run = replicas.count_alive(tx) <= 1, runs.find(tx, run_context)
+            if run is None or (run_context.run is None and run.has_ended(tx.now)):
+                return CachedRun(alone=alone), None
+            recent = None if alone and cached.alone else call_log.recent(tx, run)
+            stop, plan = runs.stop_on_reads(tx, run), plan_store.of_run(tx, run)
+            return CachedRun(
+                stop=stop, limited=run.raised.limits_reads, plan=plan, shadow=run.shadow, alone=alone
+            ), recent
+
+        changes, others_seen = self._changes, self._replica.others_seen
+        try:
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                read, recent = await self._ledger.read_inline(look)
+        except (LedgerUnavailable, TimeoutError):
+            self._retry_at = self._loop.time() + _RETRY_SECONDS
+            return
+        alone, stop, limited = read.alone, read.stop, read.limited
+        cached.plan, cached.shadow = read.plan or cached.plan, read.shadow
+        if recent is not None and not (alone and cached.alone):
+            cached.recent = recent
+        cached.alone, cached.others_seen = alone, others_seen
+        if changes == self._changes:
+            cached.stop, cached.limited = stop, limited
+            cached.fresh_until = self._loop.time() + _FRESH_SECONDS if alone else float("-inf")
+        else:
+            # The change may have been to another run. What binds this one holds, until the next call has looked.
+            cached.stop, cached.limited = stop or cached.stop, limited or cached.limited
+            cached.fresh_until = float("-inf")
+
+    def record(self, run_context: RunContext, cached: CachedRun | None, entry: CallRecord, traffic: int) -> None:
+        if cached:
+            cached.recent.add(entry.seen)
+            cached.in_flight -= 1
+        self._recorder.add(run_context, traffic=traffic, entry=entry)
+
+    async def publish(self, run_context: RunContext, cached: CachedRun) -> None:
+        """Commits the run's record if its next call may go to another replica."""
+        if not cached.alone and self._loop.time() >= self._retry_at:
+            try:
+                async with asyncio.timeout(_TIMEOUT_SECONDS):
+                    await self._recorder.flush(run_context)
+            except (LedgerUnavailable, TimeoutError):
+                self._retry_at = self._loop.time() + _RETRY_SECONDS
