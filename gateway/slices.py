@@ -30,6 +30,7 @@ async def run(work: Sliced[_T]) -> _T:
             begun = True
             until = time.perf_counter() + _SLICE_SECONDS
             try:
+                next(work)
                 while time.perf_counter() < until:
                     next(work)
             except StopIteration as end:

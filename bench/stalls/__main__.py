@@ -12,11 +12,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Generator
 from pathlib import Path
 
 import aiohttp
 
+from bench.processes import cpu_seconds
 from bench.stalls.shapes import MIB, SHAPES
 
 _VERSION = "2026-07-28"
@@ -47,6 +48,12 @@ class Gateway:
         if expected not in end:
             raise SystemExit(f"expected {expected!r}, and the answer ends with {end[-400:]!r}")
         return end
+
+    @contextlib.contextmanager
+    def timing(self, figures: list[str]) -> Generator[None]:
+        began, used = time.monotonic(), cpu_seconds(self.pid)
+        yield
+        figures.append(f"{time.monotonic() - began:.2f} ({cpu_seconds(self.pid) - used:.2f})")
 
     async def show(self, answer: bytes) -> None:
         (operation,) = set(re.findall(r"op_\w+", answer.decode(errors="ignore")))
@@ -96,28 +103,29 @@ async def _serving(folder: Path) -> AsyncGenerator[Gateway]:
             yield Gateway(http, pid)
 
 
-async def _play(gateway: Gateway, case: str, value: bytes, shape: str) -> float:
-    """Gives the seconds that the first write took."""
+async def _play(gateway: Gateway, case: str, value: bytes, shape: str) -> list[str]:
+    """Gives the times of the first write and of the read."""
     upstream = case if case in ("sse", "stdio") else "json"
     size = (20 if case == "unread" else 60) * MIB
     arguments = b'{"v":%b}' % value if case == "request" else b'{"answer":"%b %d"}' % (shape.encode(), size)
     if case == "error":
         arguments = arguments[:-1] + b',"as_error":true}'
-    began = time.monotonic()
-    # An error is passed on as it came, with no receipt.
-    await gateway.call(upstream, "put", "large", arguments, b"" if case == "error" else b"executed")
-    seconds = time.monotonic() - began
+    times: list[str] = []
+    with gateway.timing(times):
+        # An error is passed on as it came, with no receipt.
+        await gateway.call(upstream, "put", "large", arguments, b"" if case == "error" else b"executed")
     if case == "unread":
         unread = await asyncio.gather(*(gateway.send(upstream, "put", "large", arguments) for _ in range(20)))
         await asyncio.sleep(1)
         for response in unread:
             response.close()
-        return seconds
+        return [*times, ""]
     answer = await gateway.call(upstream, "put", "large", arguments, b"replayed")
     await gateway.call(upstream, "put", "large", b'{"v":[]}', b"key_conflict")
     await gateway.show(answer)
-    await gateway.call(upstream, "look", "large", arguments, b"")
-    return seconds
+    with gateway.timing(times):
+        await gateway.call(upstream, "look", "large", arguments, b"")
+    return times
 
 
 async def _measure(case: str, shape: str) -> str:
@@ -133,7 +141,7 @@ async def _measure(case: str, shape: str) -> str:
                 waits.append(time.monotonic() - began)
                 await asyncio.sleep(0.02)
             longest = max(map(float, Path(folder, "rounds").read_text().split()))
-            figures = f"{playing.result():.1f} | {longest * 1000:.0f} | {max(waits) * 1000:.0f}"
+            figures = f"{' | '.join(playing.result())} | {longest * 1000:.0f} | {max(waits) * 1000:.0f}"
             return f"| {case} | {shape} | {figures} | {gateway.megabytes('VmHWM')} |"
 
 
@@ -142,8 +150,9 @@ async def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=_CASES, default=_CASES)
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
     options = parser.parse_args()
-    print("| Message | Shape | First write, s | Longest round, CPU ms | Slowest other write, ms | Peak MB |")
-    print("|---|---|--:|--:|--:|--:|")
+    times = "Write, s (CPU) | Read, s (CPU) | Longest round, CPU ms | Slowest other write, ms"
+    print(f"| Message | Shape | {times} | Peak MB |")
+    print("|---|---|--:|--:|--:|--:|--:|")
     for case, shape in itertools.product(options.cases, options.shapes):
         print(await _measure(case, shape), flush=True)
 

@@ -18,7 +18,7 @@ JsonObject = dict[str, Any]
 _ALWAYS_QUICK_BYTES = 32 * 1024
 _MOST_QUICK_BYTES = 2 * 1024 * 1024
 _MOST_QUICK_VALUES = 16_000
-_PLAIN_DIGITS = 40
+PLAIN_DIGITS = 40
 _NUMBER = re.compile(r"(-?)([0-9]+)(?:\.([0-9]+))?(?:[eE]([-+]?[0-9]{1,30}))?")
 
 
@@ -70,7 +70,7 @@ class Number:
         if not significant:
             return "0"
         power = int(exponent or 0) - len(fraction) + len(digits) - len(significant)
-        if 0 <= power <= _PLAIN_DIGITS - len(significant):
+        if 0 <= power <= PLAIN_DIGITS - len(significant):
             return sign + significant + "0" * power
         return f"{sign}{significant}e{power}"
 
@@ -112,7 +112,7 @@ def document(text: bytes | bytearray, value: Json) -> JsonDocument:
 
 
 def _integer(text: str) -> int | Number:
-    return int(text) if len(text) <= _PLAIN_DIGITS and text != "-0" else Number(text)
+    return int(text) if len(text) <= PLAIN_DIGITS and text != "-0" else Number(text)
 
 
 def _without_duplicates(pairs: list[tuple[str, Json]]) -> JsonObject:

@@ -7,10 +7,10 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from operator import itemgetter
+from operator import indexOf, itemgetter
 from typing import TypeVar
 
-from gateway.protocol import jsonvalue, large
+from gateway.protocol import bulk, jsonvalue, large
 from gateway.protocol.jsonvalue import BadJson, Json, JsonObject, LoneSurrogate, TooDeep
 from gateway.protocol.large import PROTOCOL_KEYS, Batch, Large, LargeArray, LargeObject, LargeScalar, Part, Single
 from gateway.slices import Sliced
@@ -31,7 +31,10 @@ _KEYS_REMEMBERED = 10_000
 _SPACE = re.compile(rb"[ \t\n\r]*+")
 _BARE_VALUE = re.compile(rb"[-+.0-9A-Za-z]*+")
 _HIGH_SURROGATE = re.compile(rb"\\u[dD][89abAB]")
-_LEVEL_CHANGE = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))
+_OPEN, _CLOSE = b"\x01", b"\xff"
+"""A bracket as the change of level that it makes, in a signed byte."""
+_LEVEL_CHANGE = bytes(_OPEN[0] if byte in b"[{" else _CLOSE[0] if byte in b"]}" else 0 for byte in range(256))
+_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{},')
 _LOOSE_PROTOCOL_KEYS = {key.lower() for key in PROTOCOL_KEYS}
 _KEY_READER = json.JSONDecoder()
 
@@ -140,13 +143,8 @@ class Scan:
             if length:
                 if len(path) + 1 + levels > self._deepest:
                     raise TooDeep
-                text = (b"{%b}" if is_object else b"[%b]") % window[:length]
-                values, intact = self._decode(text)
-                if self._clean and (b"onceward" in text or b"\\u00" in text) and self._clean(path, values):
-                    self.changed, intact = True, False
+                self._add_batch(contents, path, (b"{%b}" if is_object else b"[%b]") % window[:length])
                 self._at += length
-                yield
-                contents.add_batch(values, window[:length] if intact else None)
             else:
                 key = (yield from self._key()) if is_object else None
                 value = yield from self._any_value((*path, key))
@@ -167,6 +165,17 @@ class Scan:
         canonical = list(jsonvalue.pieces(container, canonical=True)) if self._is_request else None
         flat = LargeScalar(_join_short(jsonvalue.pieces(container)), canonical and _join_short(canonical))
         return (yield from self._with_digest(flat)) if len(path) == _INDEXED_LEVELS else flat
+
+    def _add_batch(self, contents: "_ArrayBuilder | _ObjectBuilder", path: KeyPath, text: bytes) -> None:
+        clean = self._clean if self._clean and (b"onceward" in text or b"\\u00" in text) else None
+        if self._is_request:
+            contents.add_text(text, bulk.canonical(text) or jsonvalue.canonical(self._decode(text)[0]))
+        elif not clean and bulk.is_strict(text):
+            contents.add_text(text, None)
+        else:
+            values, _ = self._decode(text)
+            self.changed |= bool(clean and clean(path, values))
+            contents.add_decoded(values)
 
     def _key(self) -> Sliced[str]:
         if self._next_byte() != b'"':
@@ -214,14 +223,15 @@ class _ArrayBuilder:
         self._parts: list[Part] = []
         self._canonical: list[Part] | None = [] if is_request else None
 
-    def add_batch(self, items: list[Json], text: bytes | None) -> None:
-        # A line break would end the message on its way to a stdio server.
-        if text is None or b"\n" in text or b"\r" in text:
-            text = jsonvalue.encode(items)[1:-1]
-        self._parts.append(Batch(text, len(items)))
-        if self._canonical is not None:
-            spelled = jsonvalue.canonical(items)[1:-1]
-            self._canonical.append(self._parts[-1] if spelled == text else Batch(spelled, len(items)))
+    def add_text(self, text: bytes, canonical: bytes | None) -> None:
+        """Adds the items of a strict array. A request's come with their canonical spelling."""
+        batch = Batch(bulk.on_one_line(text)[1:-1], bulk.count_items(text))
+        self._parts.append(batch)
+        if self._canonical is not None and canonical:
+            self._canonical.append(batch if canonical == text else Batch(canonical[1:-1], batch.count))
+
+    def add_decoded(self, items: list[Json]) -> None:
+        self._parts.append(Batch(jsonvalue.encode(items)[1:-1], len(items)))
 
     def add_single(self, _: str | None, value: Json) -> None:
         self._parts.append(Single(None, value))
@@ -243,15 +253,19 @@ class _ObjectBuilder:
         self._sorted: list[Iterator[tuple[str, bytes | Single]]] = []
         self._seen_keys: set[str] = set()
 
-    def add_batch(self, members: JsonObject, _: bytes | None) -> None:
+    def add_text(self, text: bytes, canonical: bytes | None) -> None:
+        """Adds the members of a strict object. A request's come with their canonical spelling."""
+        self.add_decoded(bulk.members(bulk.on_one_line(text)))
+        if canonical:
+            lines = (jsonvalue.encode({key: value})[1:-1] for key, value in bulk.members(canonical).items())
+            self._sorted.append(_with_keys(b"\n".join(lines)))
+
+    def add_decoded(self, members: JsonObject) -> None:
         if not members:
             return
         # Encoded again, so that a key has one spelling and can be searched for.
         self._parts.append(large.batch_of(members, lookalikes=_lookalikes(members) if self._is_request else ()))
-        if self._is_request:
-            lines = (jsonvalue.canonical({key: members[key]})[1:-1] for key in sorted(members))
-            self._sorted.append(_with_keys(b"\n".join(lines)))
-        else:
+        if not self._is_request:
             self.has_repeats |= bool(self._repeats(members))
 
     def add_single(self, key: str | None, value: Json) -> None:
@@ -344,26 +358,49 @@ def _whole_characters(window: bytes) -> tuple[int, bool]:
     return (escape - 6 if splits_a_pair else escape), False
 
 
+def _structure_of(window: bytes) -> bytes:
+    """The window up to any string that is cut short. Each bracket and comma that is left is outside the strings."""
+    plain = _without_escapes(window)
+    if b'"' not in plain:
+        return plain
+    if plain.count(b'"') % 2:
+        plain = plain[: plain.rfind(b'"')]
+    if b'"' not in plain.translate(None, _NOT_STRUCTURE).replace(b'""', b""):
+        return plain
+    segments = plain.split(b'"')
+    segments[1::2] = map(bytes, map(len, segments[1::2]))
+    return b'"'.join(segments)
+
+
+def _levels(brackets: bytes, start: int = 0) -> Iterator[int]:
+    """The level before the first bracket, and after each."""
+    return itertools.accumulate(memoryview(brackets).cast("b"), initial=start)
+
+
+def _rise(changes: bytes) -> int:
+    return changes.count(_OPEN) - changes.count(_CLOSE)
+
+
+def _after_bracket(changes: bytes, number: int) -> int:
+    """The position after that bracket, counting from 1."""
+    return changes.replace(_CLOSE, _OPEN).replace(_OPEN, _CLOSE, number).rfind(_CLOSE) + 1
+
+
 def _whole_values(window: bytes) -> tuple[int, int]:
     """How many bytes the whole items or members at the start of the window take, and how deep they are nested."""
-    segments = _without_escapes(window).split(b'"')
-    if len(segments) % 2 == 0:
-        segments.pop()
-    segments[1::2] = map(bytes, map(len, segments[1::2]))
-    plain = b'"'.join(segments)
+    plain = _structure_of(window)
     changes = plain.translate(_LEVEL_CHANGE)
-    if b"\x01" not in changes:
-        end = changes.find(b"\xff")
-        return max(plain.rfind(b",") if end < 0 else end, 0), 0
-    levels = list(itertools.accumulate(memoryview(changes).cast("b")))
-    if -1 in levels:
-        end = levels.index(-1)
+    brackets = changes.translate(None, b"\0")
+    # Walking the brackets is the slow part. Innermost pairs never end the container, and are often most of them.
+    if -1 in _levels(brackets.replace(_OPEN + _CLOSE, b"")):
+        end = _after_bracket(changes, indexOf(_levels(brackets), -1)) - 1
     else:
         # The last value may be cut short, so the batch ends at the comma before it.
-        end, outside = len(levels), levels[::-1]
-        while end > 0 and (end == len(levels) or levels[end]):
-            try:
-                end = plain.rfind(b",", 0, len(levels) - outside.index(0, len(levels) - end))
-            except ValueError:
-                end = 0
-    return (end, max(levels[:end])) if end > 0 else (0, 0)
+        end = max(plain.rfind(b","), 0)
+        if level := _rise(brackets) - _rise(changes[end:]):
+            backwards = changes[:end][::-1]
+            end -= _after_bracket(backwards, indexOf(_levels(backwards.translate(None, b"\0"), -level), 0))
+            end = max(plain.rfind(b",", 0, end), 0)
+    # Two neighbours are as deep as the one container that they would make together.
+    whole = changes[:end].translate(None, b"\0").replace(_CLOSE + _OPEN, b"")
+    return end, max(_levels(whole))

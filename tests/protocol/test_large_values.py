@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from gateway.protocol import jsonvalue, large, messages, packing, scanning
+from gateway.protocol import bulk, jsonvalue, large, messages, packing, scanning
 from gateway.protocol.jsonvalue import BadJson
 
 NUMBERS = "0 -0 7 -12 1.0 1.50 -0.0 0.001 -0.25 10.01 1e3 1E-2 12e39 1e40 0e5 123.456e+7".split()
@@ -114,6 +114,41 @@ def test_the_canonical_spelling_is_that_of_the_first_release_and_numbers_pass_th
         assert jsonvalue.canonical(value) == jsonvalue.canonical(jsonvalue.decode(text)) == reference(text)
         assert as_written(jsonvalue.encode(value)) == as_written(text)
         assert b"\n" not in jsonvalue.encode(value)
+
+
+def a_number(dice):
+    def digits(*lengths):
+        return "".join(dice.choices(dice.choice(["0123456789", "01", "0001", "0"]), k=dice.choice(lengths)))
+
+    whole = dice.choice(["", "-"]) + (digits(1, 2, 5, 19, 20, 39, 40, 41, 42).lstrip("0") or "0")
+    fraction = "." + digits(1, 1, 2, 3, 17, 40, 45)
+    exponent = dice.choice("eE") + dice.choice(["", "+", "-"]) + dice.choice([digits(1, 2, 3, 30), "39", "40", "41"])
+    return whole + dice.choice(["", fraction, fraction, exponent, fraction + exponent])
+
+
+@pytest.mark.parametrize("item", ["%s", " [%s, true,false]", '{"b":%s,"a":"-0.10e1"}'])
+def test_numbers_respelled_in_bulk_are_spelled_as_each_is_alone(item):
+    dice, in_bulk = random.Random(item), 0
+    for _ in range(700):
+        numbers = dice.choices([a_number(dice) for _ in range(dice.choice([1, 2, 5]))], k=dice.choice([1, 9]))
+        text = f"[{','.join(item % number for number in numbers)}]".encode()
+        if (spelled := bulk.canonical(text)) is not None:
+            in_bulk += 1
+            assert spelled == reference(text)
+    assert in_bulk > 500
+
+
+@pytest.mark.parametrize("number", ["1E" + "0" * 31, "1.50e-" + "1" * 31, "0." + "1" * 1000, "1" * 1000 + "0"])
+def test_a_number_too_long_for_bulk_work_keeps_its_spelling(number):
+    for text in (f"[{number}]".encode(), f'[{{"a":{number}}}]'.encode()):
+        assert jsonvalue.canonical(scanned(text, is_request=True)) == reference(text)
+
+
+@pytest.mark.parametrize("twice", [b'{"a":1,"a":2}', b'{"a":1,"\\u0061":2}', b'{"a":1,"a":"\\u003a"}'])
+def test_a_repeated_key_is_found_inside_a_batch(twice):
+    with pytest.raises(BadJson, match="appears twice"):
+        scanned(b"[1.5,%b]" % twice, is_request=True)
+    assert jsonvalue.encode(scanned(b"[1.5,%b]" % twice)).count(b'"a"') == 1
 
 
 def test_a_stored_value_is_the_same_value(dice):
