@@ -7,11 +7,17 @@ MODERN, LEGACY = "2026-07-28", "2025-11-25"
 
 _META = {"io.modelcontextprotocol/protocolVersion": MODERN, "io.modelcontextprotocol/clientCapabilities": {}}
 HEADERS = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
+_HELLO = {"protocolVersion": LEGACY, "capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
+HANDSHAKE: tuple[dict[str, object], ...] = (
+    {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": _HELLO},
+    {"jsonrpc": "2.0", "method": "notifications/initialized"},
+    {"jsonrpc": "2.0", "id": 2, "method": "tools/list"},
+)
 
 
-def headers(tool: str, *, legacy: bool = False) -> dict[str, str]:
+def headers(tool: str, *, legacy: bool = False, session: str = "bench") -> dict[str, str]:
     if legacy:
-        return HEADERS | {"mcp-protocol-version": LEGACY, "mcp-session-id": "bench"}
+        return HEADERS | {"mcp-protocol-version": LEGACY, "mcp-session-id": session}
     return HEADERS | {"mcp-protocol-version": MODERN, "mcp-method": "tools/call", "mcp-name": tool}
 
 

@@ -7,14 +7,16 @@ import argparse
 import asyncio
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from bench import command, figures, processes
+from bench import calls, command, figures, processes
 from bench.checks import Invalid
+from bench.gateways import plain_environment
 from gateway.connect import gateways
 
 _SERVERS = 10
@@ -23,12 +25,6 @@ _KINDS = {
     "a minimal server": [sys.executable, "-m", "bench.stdio_upstream", os.devnull],
     "the Python SDK's server": [sys.executable, "-c", "from mcp.server import MCPServer; MCPServer('shop').run()"],
 }
-_HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
-_HANDSHAKE = (
-    {"id": 1, "method": "initialize", "params": _HELLO},
-    {"method": "notifications/initialized"},
-    {"id": 2, "method": "tools/list"},
-)
 
 
 class Cost(NamedTuple):
@@ -37,18 +33,28 @@ class Cost(NamedTuple):
     megabytes: float
 
 
-async def _ready(arguments: list[str], folder: Path) -> asyncio.subprocess.Process:
+def front(upstream: str) -> list[str]:
+    """What goes before a server's command to put it behind `connect`."""
+    return [sys.executable, "-m", "gateway", "connect", upstream, "--"]
+
+
+async def ready(arguments: list[str], folder: Path) -> asyncio.subprocess.Process:
     """Ready means that it has listed its tools."""
-    environment = os.environ | {"PYTHONPATH": str(_ROOT), "XDG_STATE_HOME": str(folder)}
+    environment = plain_environment(folder) | {"PYTHONPATH": str(_ROOT)}
     process = await asyncio.create_subprocess_exec(
         *arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=folder, env=environment
     )
     assert process.stdin and process.stdout
-    for message in _HANDSHAKE:
-        process.stdin.write(json.dumps({"jsonrpc": "2.0"} | message).encode() + b"\n")
+    for message in calls.HANDSHAKE:
+        process.stdin.write(json.dumps(message).encode() + b"\n")
         if "id" in message and b'"result"' not in await process.stdout.readline():
             raise Invalid(f"{message['method']} got no result")
     return process
+
+
+async def end(process: asyncio.subprocess.Process) -> None:
+    processes.send_signal(process, signal.SIGTERM)
+    await process.wait()
 
 
 def _with_children(pid: int) -> list[int]:
@@ -61,9 +67,9 @@ async def _measure(server: list[str], folder: Path, *, connected: bool) -> Cost:
     file, names = folder / "onceward.yaml", [f"server{number}" for number in range(_SERVERS)]
     tools = {f"get_{number}": "read" for number in range(10)}
     file.write_text(json.dumps({"upstreams": {name: {"from_client": True, "tools": tools} for name in names}}))
-    fronts = [[sys.executable, "-m", "gateway", "connect", name, "--"] if connected else [] for name in names]
+    fronts = [front(name) if connected else [] for name in names]
     began = time.monotonic()
-    started = await asyncio.gather(*(_ready([*front, *server], folder) for front in fronts))
+    started = await asyncio.gather(*(ready([*before, *server], folder) for before in fronts))
     seconds = time.monotonic() - began
     try:
         status = gateways.find(file)
@@ -71,8 +77,7 @@ async def _measure(server: list[str], folder: Path, *, connected: bool) -> Cost:
         return Cost(seconds, sum(map(processes.cpu_seconds, pids)), processes.resident_bytes(pids) / 1e6)
     finally:
         for process in started:
-            process.terminate()
-            await process.wait()
+            await end(process)
         gateways.stop(file)
 
 

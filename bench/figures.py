@@ -17,6 +17,8 @@ def in_turn(cells: Sequence[_T], round_number: int) -> list[_T]:
 
 
 def spread(values: Sequence[float], style: str) -> str:
+    if len(values) == 1:
+        return f"{values[0]:{style}}"
     return f"{median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
 
 

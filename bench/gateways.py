@@ -61,7 +61,7 @@ async def serving_file(
 ) -> AsyncGenerator[Gateway]:
     """Raises Invalid if it does not start. Imports are most of a start, and a `forked` gateway finds them done."""
     token, arguments = secrets.token_hex(16), ["serve", "-c", str(config), "--listen", "127.0.0.1:0"]
-    environment = _environment(config.parent) | {"ONCEWARD_OPERATOR_TOKEN": token, **(variables or {})}
+    environment = plain_environment(config.parent) | {"ONCEWARD_OPERATOR_TOKEN": token, **(variables or {})}
     began = time.monotonic()
     async with processes.started("gateway", arguments, environment, log, IMPORTED if forked else ()) as process:
         url = await _announced_url(process, log)
@@ -71,12 +71,15 @@ async def serving_file(
 async def command(arguments: Sequence[str], log: Path, gateway: Gateway | None = None) -> None:
     """Runs `onceward`, with its state beside `log`, as the operator of `gateway`. Raises Invalid if it fails."""
     operator = {"ONCEWARD_URL": gateway.origin, "ONCEWARD_OPERATOR_TOKEN": gateway.token} if gateway else {}
-    async with processes.started("gateway", arguments, _environment(log.parent) | operator, log, IMPORTED) as process:
+    async with processes.started(
+        "gateway", arguments, plain_environment(log.parent) | operator, log, IMPORTED
+    ) as process:
         if await process.wait():
             raise Invalid(f"`onceward {' '.join(arguments)}` failed: {log.read_text().strip()}")
 
 
-def _environment(folder: Path) -> dict[str, str]:
+def plain_environment(folder: Path) -> dict[str, str]:
+    """With no collector and none of the user's settings, and with its state in `folder`."""
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(("OTEL_", "ONCEWARD_"))}
     places = {"XDG_STATE_HOME": str(folder / "state"), "XDG_CACHE_HOME": str(folder / "cache")}
     return inherited | places | {"no_proxy": "127.0.0.1"}

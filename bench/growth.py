@@ -18,7 +18,8 @@ import aiohttp
 from bench import calls, command, proxies, upstream
 from bench.checks import expect
 from bench.cpu.measure import Cell, Sample, measure
-from bench.cpu.report import FEW, Target, verdicts
+from bench.cpu.report import Target, verdicts
+from bench.cpu.rows import FEW
 from bench.cpu.scenarios import READ, WRITE, Scenario
 from bench.figures import in_turn, machine, spread
 from bench.processes import resident_bytes
@@ -120,7 +121,7 @@ async def _growth(rounds: int, folder: Path) -> list[Target]:
 async def _soak(total: int, folder: Path) -> list[Target]:
     """Reads and writes in turn, in runs of about a hundred calls."""
     each, samples = max(total // _SOAK_PARTS, 1), []
-    async with upstream.serving() as server, proxies.onceward(server, folder) as proxy:
+    async with upstream.serving() as server, proxies.onceward(server, folder, export_spans=True) as proxy:
         at_rest = resident_bytes(proxy.pids)
         for part in range(_SOAK_PARTS):
             scenario = replace(WRITE if part % 2 else READ, runs=max(each // 100, 1))

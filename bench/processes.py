@@ -41,7 +41,10 @@ async def started(
 @contextlib.asynccontextmanager
 async def running(command: Sequence[str], environment: Mapping[str, str], log: Path) -> AsyncGenerator[Process]:
     with log.open("wb") as file:
-        process = await asyncio.create_subprocess_exec(*command, env=environment, stdout=file, stderr=file)
+        # Its input stays open, since supergateway exits when that ends.
+        process = await asyncio.create_subprocess_exec(
+            *command, env=environment, stdin=subprocess.PIPE, stdout=file, stderr=file
+        )
     async with _ending(process):
         yield process
 
@@ -89,6 +92,8 @@ def resident_bytes(pids: Sequence[int]) -> int:
 
 async def cpu_seconds_at_rest(pids: Sequence[int]) -> float:
     """Waits until they are idle, so that work put off until after an answer is counted too."""
+    if not pids:
+        return 0
     last = sum(map(cpu_seconds, pids))
     for _ in range(_MOST_QUIET_TRIES):
         await asyncio.sleep(_QUIET_SECONDS)

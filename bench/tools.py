@@ -7,9 +7,10 @@ from bench import calls
 
 READ_TOOL = "get_item"
 WRITE_TOOL = "create_item"
+PROBE_TOOL = "find_item"
 
 _INFO = {"name": "bench", "version": "1"}
-_TOOLS = [{"name": name, "inputSchema": {"type": "object"}} for name in (READ_TOOL, WRITE_TOOL)]
+_TOOLS = [{"name": name, "inputSchema": {"type": "object"}} for name in (READ_TOOL, WRITE_TOOL, PROBE_TOOL)]
 _MODERN = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 _RESULTS: dict[str, dict[str, object]] = {
     "initialize": {"protocolVersion": calls.LEGACY, "capabilities": {"tools": {}}, "serverInfo": _INFO},
@@ -22,6 +23,8 @@ def answer(message: dict[str, Any], listed: Sequence[object] = _TOOLS) -> dict[s
     """A call may ask for a tool's `error`, or for `size` bytes more in its result."""
     if message["method"] == "tools/call":
         arguments = message["params"]["arguments"]
+        if message["params"]["name"] == PROBE_TOOL:
+            return calls.response(message["id"], '{"found": true}')
         return calls.response(
             message["id"], arguments["item"], error="error" in arguments, size=arguments.get("size", 0)
         )

@@ -21,6 +21,8 @@ class Upstream:
     origin: str = ""
     arrivals: Counter[str] = field(default_factory=Counter)
     """How often each `item` argument has arrived. For a write, each arrival is an effect."""
+    probes: Counter[str] = field(default_factory=Counter)
+    """How often a probe has asked about each item."""
     spans: Counter[str] = field(default_factory=Counter)
     """By service."""
     streams: int = 0
@@ -34,6 +36,10 @@ class Upstream:
         taken, self.arrivals = self.arrivals, Counter()
         return taken
 
+    def take_probes(self) -> Counter[str]:
+        taken, self.probes = self.probes, Counter()
+        return taken
+
 
 @contextlib.asynccontextmanager
 async def serving() -> AsyncGenerator[Upstream]:
@@ -44,7 +50,9 @@ async def serving() -> AsyncGenerator[Upstream]:
         if "id" not in message:
             return web.Response(status=202)
         arguments = message["params"]["arguments"] if message["method"] == "tools/call" else {}
-        if arguments:
+        if "wanted" in arguments:
+            upstream.probes[arguments["wanted"]] += 1
+        elif arguments:
             upstream.arrivals[arguments["item"]] += 1
         # A call may ask to fail with an HTTP `status`, or to be answered in a `stream`.
         if "status" in arguments:

@@ -4,17 +4,19 @@ import math
 from html import escape
 from statistics import median
 
-from bench.cpu.report import FEW, OURS, Samples
+from bench.cpu.report import Samples
+from bench.cpu.rows import FEW, OTHERS, PEERS, Setup
 
-_LEFT, _PLOT, _ROW, _TOP = 330, 440, 24, 44
+_LEFT, _PLOT, _ROW, _TOP = 440, 400, 24, 64
 _STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #1f2937 } .grid { stroke: #e5e7eb }
+.fastest { stroke: #6b7280; stroke-dasharray: 4 }
 .ours { fill: #0f766e; stroke: #0f766e } .other { fill: #6b7280; stroke: #6b7280 }
 """
 
 
 def chart(samples: Samples) -> str:
-    cells = (cell for cell in samples if cell.connections == FEW and cell.proxy.pids)
+    cells = (cell for cell in samples if cell.connections == FEW and cell.setup is not Setup.DIRECT)
     rows = sorted(
         ((cell, [it.microseconds_per_call for it in samples[cell]]) for cell in cells), key=lambda row: median(row[1])
     )
@@ -31,9 +33,12 @@ def chart(samples: Samples) -> str:
     for tick in (10**power for power in range(least, most + 1)):
         parts.append(f'<path class="grid" d="M{x(tick)} {_TOP - 10}V{bottom}"/>')
         parts.append(f'<text x="{x(tick)}" y="{bottom + 16}" text-anchor="middle">{tick:,}</text>')
+    for cell, values in [row for row in rows if row[0].setup in PEERS][:1]:
+        parts.append(f'<text x="12" y="42">The dashed line is {cell.setup}, the fastest peer that speaks MCP.</text>')
+        parts.append(f'<path class="fastest" d="M{x(median(values))} {_TOP - 10}V{bottom}"/>')
     for number, (cell, values) in enumerate(rows):
-        y, ours = _TOP + _ROW * number + 6, cell.proxy.name == OURS
-        label = f"{OURS}: {cell.scenario.name}" if ours else cell.proxy.name
+        y, ours = _TOP + _ROW * number + 6, cell.setup not in OTHERS
+        label = f"{cell.setup}: {cell.scenario.name}" if ours else cell.setup
         parts.append(f'<text x="{_LEFT - 12}" y="{y + 4}" text-anchor="end">{escape(label)}</text>')
         marks = f'<path d="M{x(min(values))} {y}H{x(max(values))}"/><circle cx="{x(median(values))}" cy="{y}" r="4"/>'
         parts.append(f'<g class="{"ours" if ours else "other"}">{marks}</g>')

@@ -1,51 +1,77 @@
-"""Starts everything that is measured, and says which calls each is given."""
+"""Starts each set-up that is measured."""
 
 import contextlib
+from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from bench import proxies, rivals
-from bench.cpu.scenarios import READ, REPLAY, WRITE, Scenario
+from bench import proxies, rivals, tools
+from bench.cpu import delay
+from bench.cpu.connect import through_connect
+from bench.cpu.rows import Setup
 from bench.postgres import PostgresServer
 from bench.proxies import Proxy
 from bench.upstream import Upstream
 
-BUDGETED = Scenario("read under a budget")
-
-_PLAIN = (
-    READ,
-    WRITE,
-    REPLAY,
-    Scenario("read, SSE answer", stream=True),
-    Scenario("read, revision 2025-11-25", legacy=True),
-    replace(WRITE, name="write, revision 2025-11-25 and SSE", legacy=True, stream=True),
-)
-_LARGE = Scenario("read, 1 MiB result", result_size=1 << 20)
-
-Lineup = list[tuple[Proxy, Scenario]]
+_BUDGETS = {"budgets": {"run": {"calls": 10**9, "tokens": 10**12}}}
+_VERIFY = {"tool": tools.PROBE_TOOL, "args": {"wanted": "args.item"}, "applied": "state.found"}
+_PROBED = {tools.PROBE_TOOL: "read", tools.WRITE_TOOL: {"effect": "once", "verify": _VERIFY}}
 
 
 async def start(
-    stack: contextlib.AsyncExitStack, upstream: Upstream, folder: Path, *, alone: bool, brief: bool
-) -> Lineup:
-    """`alone`: nothing that must be installed. `brief`: only the calls that have a target against another proxy."""
-    enter = stack.enter_async_context
-    gateway = await enter(proxies.onceward(upstream, folder))
-    lineup = [(gateway, scenario) for scenario in ((READ, WRITE) if brief else _PLAIN)]
-    if not brief:
-        budgets = {"budgets": {"run": {"calls": 10**9, "tokens": 10**12}}}
-        lineup.append((await enter(proxies.onceward(upstream, folder, "budgeted", settings=budgets)), BUDGETED))
-        # In a process of its own, so that the memory which it takes shows in no other row.
-        lineup.append((await enter(proxies.onceward(upstream, folder, "large")), _LARGE))
-        stdio = await enter(proxies.onceward(upstream, folder, "stdio", stdio=True))
-        lineup += [(stdio, replace(it, name=f"{it.name}, stdio")) for it in (READ, WRITE)]
-    if not (alone or brief):
-        ledger = {"ledger": stack.enter_context(PostgresServer()).new_database()}
-        shared = await enter(proxies.onceward(upstream, folder, "postgres", settings=ledger))
-        lineup += [(shared, replace(it, name=f"{it.name}, PostgreSQL")) for it in (READ, WRITE)]
-    if not alone:
-        others = [rivals.nginx(upstream, folder), rivals.fastmcp(upstream, folder, tuned=True)]
-        others += [] if brief else [rivals.fastmcp(upstream, folder, tuned=False)]
-        lineup += [(await enter(other), READ) for other in others]
-    direct = proxies.direct(upstream)
-    return [*lineup, *((direct, wire) for wire in dict.fromkeys(scenario.on_the_wire for _, scenario in lineup))]
+    stack: contextlib.AsyncExitStack, setups: Iterable[Setup], upstream: Upstream, folder: Path
+) -> dict[Setup, Proxy]:
+    """Raises Invalid."""
+    onceward = partial(proxies.onceward, upstream, folder)
+    starters: dict[Setup, Callable[[], contextlib.AbstractAsyncContextManager[Proxy]]] = {
+        Setup.HTTP: partial(onceward, "http"),
+        Setup.STDIO: partial(onceward, "stdio", stdio=True),
+        Setup.CONNECT: partial(through_connect, folder),
+        Setup.POSTGRES: partial(_on_postgres, upstream, folder),
+        Setup.DISTANT: partial(_on_distant_postgres, upstream, folder),
+        Setup.COLLECTOR: partial(onceward, "collector", export_spans=True),
+        Setup.PROBE: partial(_probing, upstream, folder),
+        Setup.BUDGET: partial(onceward, "budget", settings=_BUDGETS),
+        Setup.LARGE: partial(onceward, "large"),
+        Setup.SUPERGATEWAY: partial(rivals.supergateway, folder),
+        Setup.FASTMCP_TUNED: partial(rivals.fastmcp, upstream, folder, tuned=True),
+        Setup.FASTMCP: partial(rivals.fastmcp, upstream, folder, tuned=False),
+        Setup.NGINX: partial(rivals.nginx, upstream, folder),
+        Setup.DIRECT: lambda: contextlib.nullcontext(proxies.direct(upstream)),
+    }
+    return {it: replace(await stack.enter_async_context(starters[it]()), name=it) for it in dict.fromkeys(setups)}
+
+
+def install(setups: Iterable[Setup]) -> None:
+    """Downloads what these need, which cannot be done once there is no network. Raises Invalid."""
+    installers = {
+        Setup.SUPERGATEWAY: rivals.installed_supergateway,
+        Setup.FASTMCP_TUNED: rivals.installed_fastmcp,
+        Setup.FASTMCP: rivals.installed_fastmcp,
+        Setup.NGINX: rivals.installed_nginx,
+    }
+    for setup in installers.keys() & setups:
+        installers[setup]()
+
+
+@contextlib.asynccontextmanager
+async def _on_postgres(upstream: Upstream, folder: Path) -> AsyncGenerator[Proxy]:
+    with PostgresServer() as server:
+        async with proxies.onceward(upstream, folder, "postgres", settings={"ledger": server.new_database()}) as proxy:
+            yield proxy
+
+
+@contextlib.asynccontextmanager
+async def _on_distant_postgres(upstream: Upstream, folder: Path) -> AsyncGenerator[Proxy]:
+    with PostgresServer() as server:
+        async with delay.relaying(server.port) as relay:
+            settings = {"ledger": relay.url("postgres")}
+            async with proxies.onceward(upstream, folder, "distant", settings=settings) as proxy:
+                yield replace(proxy, ledger_traffic=relay.counts)
+
+
+@contextlib.asynccontextmanager
+async def _probing(upstream: Upstream, folder: Path) -> AsyncGenerator[Proxy]:
+    async with proxies.onceward(upstream, folder, "probe", rules=_PROBED) as proxy:
+        yield replace(proxy, probes=upstream.take_probes)

@@ -1,12 +1,13 @@
 """Drives a proxy with calls, checks that it did the work, and takes its CPU time, latency and memory."""
 
 import asyncio
+import contextlib
 import itertools
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import dataclass, field
 
 import aiohttp
 
@@ -15,7 +16,7 @@ from bench.checks import Invalid, expect
 from bench.cpu import scenarios
 from bench.cpu.scenarios import Scenario
 from bench.processes import cpu_seconds_at_rest, resident_bytes
-from bench.proxies import Proxy, Work
+from bench.proxies import UNNAMED, Proxy, Send, Work
 
 _ANSWER_SECONDS = 120
 
@@ -38,6 +39,11 @@ class Sample:
     p50: float = 0
     p99: float = 0
     resident: int = 0
+    ledger_traffic: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def calls_per_second(self) -> float:
+        return self.calls / self.seconds
 
     @property
     def microseconds_per_call(self) -> float:
@@ -49,34 +55,49 @@ async def measure(cell: Cell, most_calls: int, most_seconds: float, *, earlier_c
     name, scenario, proxy = f"bench-{secrets.token_hex(8)}", cell.scenario, cell.proxy
     fresh = ((f"{name}-{number % scenario.runs}", f"{name}-item-{number}") for number in itertools.count())
     proxy.arrivals()
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=cell.connections),
-        headers=calls.headers(scenario.tool, legacy=scenario.legacy),
-        timeout=aiohttp.ClientTimeout(total=_ANSWER_SECONDS),
-    ) as http:
+    async with contextlib.nullcontext(proxy.send) if proxy.send else _over_http(cell) as send:
         # Connections are opened, on both sides of the proxy, before the clock starts.
         warming = itertools.islice(fresh, max(2 * cell.connections, earlier_calls))
-        before = await _drive(http, cell, warming, float("inf"))
+        before = await _drive(send, cell, warming, float("inf"))
         wanted: Iterator[_Call] = itertools.islice(fresh, most_calls)
         if scenario.replays:
-            before |= (first := await _drive(http, cell, wanted, most_seconds))
+            before |= (first := await _drive(send, cell, wanted, most_seconds))
             wanted = iter(first)
-        cpu_before, began = await cpu_seconds_at_rest(proxy.pids), time.monotonic()
-        timed = await _drive(http, cell, wanted, most_seconds, replayed=scenario.replays)
+        cpu_before = await cpu_seconds_at_rest(proxy.pids)
+        traffic_before, began = await proxy.ledger_traffic(), time.monotonic()
+        timed = await _drive(send, cell, wanted, most_seconds, replayed=scenario.replays)
         seconds, resident = time.monotonic() - began, resident_bytes(proxy.pids)
         cpu_seconds = await cpu_seconds_at_rest(proxy.pids) - cpu_before
+        traffic = await proxy.ledger_traffic() - traffic_before
     sent, arrived = Counter(item for _, item in before | timed), proxy.arrivals()
     expect("calls that never reached the upstream", (sent - arrived).total(), 0)
     expect("extra calls at the upstream", (arrived - sent).total(), 0)
+    if proxy.probes:
+        expect("writes that no probe asked about", (sent - proxy.probes()).total(), 0)
     if proxy.audit:
-        runs = Counter(run for run, _ in (*before, *timed))
+        runs = Counter(run if scenario.named else UNNAMED for run, _ in (*before, *timed))
         await proxy.audit(Work(runs, len(sent) if scenario.writes else 0, len(timed) if scenario.replays else 0))
     waits = sorted(timed.values())
-    return Sample(len(timed), seconds, cpu_seconds, waits[len(waits) // 2], waits[len(waits) * 99 // 100], resident)
+    p50, p99 = waits[len(waits) // 2], waits[len(waits) * 99 // 100]
+    return Sample(len(timed), seconds, cpu_seconds, p50, p99, resident, traffic)
+
+
+@contextlib.asynccontextmanager
+async def _over_http(cell: Cell) -> AsyncGenerator[Send]:
+    async def send(_: str, request: bytes) -> tuple[int, bytes]:
+        async with http.post(cell.proxy.url, data=request) as response:
+            return response.status, await response.read()
+
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=cell.connections),
+        headers=calls.headers(cell.scenario.tool, legacy=cell.scenario.legacy, session=cell.proxy.session),
+        timeout=aiohttp.ClientTimeout(total=_ANSWER_SECONDS),
+    ) as http:
+        yield send
 
 
 async def _drive(
-    http: aiohttp.ClientSession, cell: Cell, wanted: Iterator[_Call], most_seconds: float, *, replayed: bool = False
+    send: Send, cell: Cell, wanted: Iterator[_Call], most_seconds: float, *, replayed: bool = False
 ) -> dict[_Call, float]:
     """Each connection makes one call after another. Gives the seconds that each took."""
     waits: dict[_Call, float] = {}
@@ -85,10 +106,9 @@ async def _drive(
     async def connection() -> None:
         for run, item in wanted:
             request, began = scenarios.request(cell.scenario, run, item), time.monotonic()
-            async with http.post(cell.proxy.url, data=request) as response:
-                body = await response.read()
+            status, body = await send(item, request)
             waits[run, item] = time.monotonic() - began
-            scenarios.check_answer(cell.scenario, item, response.status, body, replayed=replayed)
+            scenarios.check_answer(cell.scenario, item, status, body, replayed=replayed)
             if time.monotonic() >= deadline:
                 return
 

@@ -4,16 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from bench.cpu.lineup import BUDGETED
-from bench.cpu.measure import Cell, Sample
-from bench.cpu.scenarios import READ, REPLAY, WRITE, Scenario
+from bench.cpu import delay
+from bench.cpu.measure import Sample
+from bench.cpu.rows import GOALS, Row, Setup
+from bench.cpu.scenarios import READ
 from bench.figures import spread
-from bench.rivals import TUNED
 
-FEW, MANY = 32, 256
-OURS = "Onceward"
-
-Samples = Mapping[Cell, Sequence[Sample]]
+Samples = Mapping[Row, Sequence[Sample]]
 
 
 @dataclass(frozen=True)
@@ -21,69 +18,71 @@ class Target:
     name: str
     values: list[float]
     """One for each round."""
-    most: float
+    bound: float
+    at_least: bool = False
 
     @property
     def missed(self) -> bool:
-        return median(self.values) > self.most
-
-
-def _taken(samples: Samples, proxy: str | None, scenario: Scenario, connections: int) -> Sequence[Sample]:
-    """None for no proxy."""
-    for cell, taken in samples.items():
-        if (cell.proxy.name if cell.proxy.pids else None, cell.scenario, cell.connections) == (
-            proxy,
-            scenario,
-            connections,
-        ):
-            return taken
-    return ()
+        return median(self.values) < self.bound if self.at_least else median(self.values) > self.bound
 
 
 def targets(samples: Samples) -> Iterator[Target]:
-    comparisons = [
-        (f"A read against {TUNED}", (OURS, READ, FEW), (TUNED, READ, FEW), 1 / 6),
-        (f"A durable write against {TUNED}", (OURS, WRITE, FEW), (TUNED, READ, FEW), 1 / 4),
-        ("A replay against a write", (OURS, REPLAY, FEW), (OURS, WRITE, FEW), 1),
-        ("A read under a budget against a write", (OURS, BUDGETED, FEW), (OURS, WRITE, FEW), 1),
-        *(
-            (f"A {it.name} at {MANY} connections against {FEW}", (OURS, it, MANY), (OURS, it, FEW), 1.5)
-            for it in (READ, WRITE)
-        ),
-    ]
-    for name, ours, other, most in comparisons:
-        pairs = zip(_taken(samples, *ours), _taken(samples, *other), strict=False)
-        if ratios := [one.microseconds_per_call / another.microseconds_per_call for one, another in pairs]:
-            yield Target(name, ratios, most)
+    for goal in GOALS:
+        if pairs := list(zip(samples.get(goal.row, ()), samples.get(goal.peer, ()), strict=False)):
+            name = f"{goal.row}, against {goal.peer_setup}"
+            cpu = [ours.microseconds_per_call / theirs.microseconds_per_call for ours, theirs in pairs]
+            yield Target(f"{name}: CPU", cpu, goal.most_cpu)
+            if goal.least_rate:
+                rates = [ours.calls_per_second / theirs.calls_per_second for ours, theirs in pairs]
+                yield Target(f"{name}: calls per second", rates, goal.least_rate, at_least=True)
 
 
 def verdicts(found: Sequence[Target]) -> str:
-    lines = ["| Target | Measured | At most | |", "|---|--:|--:|---|"]
-    lines += [
-        f"| {it.name} | {spread(it.values, '.3g')} | {it.most:.3g} | {'missed' if it.missed else 'met'} |"
+    lines = [
+        f"| {it.name} | {spread(it.values, '.3g')} | at {'least' if it.at_least else 'most'} {it.bound:.3g} "
+        f"| {'missed' if it.missed else 'met'} |"
         for it in found
     ]
-    return "\n".join(lines)
+    return _markdown("| What | Measured | Target | |", "|---|--:|--:|---|", lines)
 
 
 def table(samples: Samples) -> str:
-    lines = [
-        "| Proxy | Call | Connections | CPU µs per call | Calls per second | Added ms, p50 | Added ms, p99 | MB |",
-        "|---|---|--:|--:|--:|--:|--:|--:|",
-    ]
-    for cell, taken in samples.items():
-        rate = spread([it.calls / it.seconds for it in taken], ",.0f")
-        if cell.proxy.pids:
-            bare = list(zip(taken, _taken(samples, None, cell.scenario.on_the_wire, cell.connections), strict=True))
+    lines = []
+    for row in _in_reading_order(samples):
+        taken = samples[row]
+        rate = spread([it.calls_per_second for it in taken], ",.0f")
+        if row.setup is not Setup.DIRECT:
+            bare = list(zip(taken, samples[row.baseline], strict=True))
             added = [
                 spread([(getattr(it, share) - getattr(other, share)) * 1000 for it, other in bare], ",.1f")
                 for share in ("p50", "p99")
             ]
             cpu = spread([it.microseconds_per_call for it in taken], ",.0f")
-            figures = [cpu, rate, *added, spread([it.resident / 1e6 for it in taken], ".0f")]
-        elif cell.scenario == READ:
-            figures = ["", rate, "", "", ""]
-        else:
-            continue
-        lines.append(f"| {' | '.join([cell.proxy.name, cell.scenario.name, str(cell.connections), *figures])} |")
-    return "\n".join(lines)
+            lines.append(_line(row, [cpu, rate, *added, f"{median(it.resident for it in taken) / 1e6:.0f}"]))
+        elif row.scenario == READ:
+            lines.append(_line(row, ["", rate, "", "", ""]))
+    head = "| Proxy | Call | Connections | CPU µs per call | Calls per second | Added ms, p50 | Added ms, p99 | MB |"
+    return _markdown(head, "|---|---|--:|--:|--:|--:|--:|--:|", lines)
+
+
+def traffic(samples: Samples) -> str:
+    """What went to the database for each call, in the rows where a relay counts it."""
+    lines = [
+        _line(row, [spread([it.ledger_traffic[name] / it.calls for it in taken], ".2f") for name in delay.COUNTED])
+        for row, taken in samples.items()
+        if taken[0].ledger_traffic
+    ]
+    head = f"| Proxy | Call | Connections | {' | '.join(f'{name} per call' for name in delay.COUNTED)} |"
+    return _markdown(head, "|---|---|--:|--:|--:|--:|", lines)
+
+
+def _in_reading_order(samples: Samples) -> list[Row]:
+    return sorted(samples, key=lambda row: (list(Setup).index(row.setup), row.scenario.name, row.connections))
+
+
+def _line(row: Row, figures: Sequence[str]) -> str:
+    return f"| {' | '.join([row.setup, row.scenario.name, str(row.connections), *figures])} |"
+
+
+def _markdown(head: str, alignment: str, lines: Sequence[str]) -> str:
+    return "\n".join([head, alignment, *lines]) if lines else ""

@@ -19,6 +19,8 @@ class Scenario:
     result_size: int = 0
     request_size: int = 0
     runs: int = 1
+    named: bool = True
+    """Whether each call names its run."""
 
     @property
     def tool(self) -> str:
@@ -26,8 +28,8 @@ class Scenario:
 
     @property
     def on_the_wire(self) -> "Scenario":
-        """The same bytes, as a server with no proxy before it sees them."""
-        return Scenario("read", stream=self.stream, legacy=self.legacy, result_size=self.result_size)
+        """A call of about the same size, for a server with no proxy before it."""
+        return Scenario("read", result_size=self.result_size)
 
 
 READ = Scenario("read")
@@ -38,7 +40,8 @@ REPLAY = Scenario("replay", writes=True, replays=True)
 def request(scenario: Scenario, run: str, item: str) -> bytes:
     asked = {"stream": scenario.stream, "size": scenario.result_size, "padding": "y" * scenario.request_size}
     arguments = {"item": item, "quantity": 2} | {name: value for name, value in asked.items() if value}
-    return calls.request(item, scenario.tool, arguments, {"onceward/run": run}, legacy=scenario.legacy)
+    meta = {"onceward/run": run} if scenario.named else {}
+    return calls.request(item, scenario.tool, arguments, meta, legacy=scenario.legacy)
 
 
 def check_answer(scenario: Scenario, item: str, status: int, body: bytes, *, replayed: bool = False) -> None:

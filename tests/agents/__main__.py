@@ -4,15 +4,15 @@ It downloads the clients, and then runs pytest in a network namespace that has o
 a namespace of their own too, so none outlives them.
 """
 
-import os
 import sys
 
+from bench import isolation
 from tests.agents.clients import node_modules
 
-ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+OWN_PROCESSES = ["--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
 # With a command after it, the shell does not become pytest. It stays as process 1, and collects orphans.
-WITH_LOOPBACK = ["sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"]
+UNDER_A_SHELL = ["sh", "-c", '"$@"; exit $?', "sh"]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "external", "-o", "testpaths=tests/agents"]
 
 node_modules()
-os.execvp(ISOLATED[0], [*ISOLATED, *WITH_LOOPBACK, *PYTEST, *sys.argv[1:]])
+isolation.become([*UNDER_A_SHELL, *PYTEST, *sys.argv[1:]], OWN_PROCESSES)

@@ -1,7 +1,6 @@
-import socket
-
 import pytest
 
+from bench.isolation import is_isolated
 from tests.agents.clients import ClaudeCode, Codex
 from tests.agents.home import Home
 from tests.agents.workshop import Workshop
@@ -11,7 +10,7 @@ from tests.support.commands import onceward
 
 @pytest.fixture
 async def home(tmp_path):
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+    if not is_isolated():
         pytest.fail("real clients run only without a network: use `python -m tests.agents`", pytrace=False)
     async with Home(tmp_path / "home") as home:
         yield home
