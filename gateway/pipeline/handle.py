@@ -1,7 +1,6 @@
 """A request's way through the gateway. Start reading at `handle_call`."""
 
 import dataclasses
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -142,8 +141,8 @@ def _with_call_id(request: Request, intent: Intent) -> Intent:
 async def handle(gateway: Gateway, request: Request, client: Client) -> None:
     """Any request. Raises Rejected, which the front answers, or HungUp."""
     if request.message.is_request:
-        timer = partial(gateway.metrics.timed, request.upstream.name)
-        request = replace(request, trace=Trace(gateway.span_export, request.message, request.headers, timer))
+        trace = Trace(gateway.span_export, gateway.metrics, request.upstream.name, request.message, request.headers)
+        request = replace(request, trace=trace)
     try:
         await _within_limits(gateway, request, client)
     except SessionGone:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -226,11 +226,16 @@ class HeaderRules:
     delivered: bool = True
     """False for a stdio server, which sees no header."""
 
+    @functools.cached_property
+    def use_of(self) -> Callable[[str], Use]:
+        """The use of a header, by its name."""
+        return functools.lru_cache(1024)(functools.partial(_use, self))
+
     def sort(self, headers: Mapping[str, str]) -> tuple[dict[str, str], "CallerHeaders"]:
         """The headers that go upstream, and those that may bear on what a write does."""
         forwarded, significant = {}, []
         for name, value in headers.items():
-            use = _use(self, name)
+            use = self.use_of(name)
             if use is Use.WITHHELD or (_CREDENTIAL_VALUE.fullmatch(value) and not self._names(name)):
                 continue
             if use is not Use.AMBIGUOUS:
@@ -250,7 +255,6 @@ def _named(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
-@functools.lru_cache(4096)
 def _use(rules: HeaderRules, name: str) -> Use:
     if _PROTOCOL.fullmatch(name) or name == WINDOW:
         return Use.TRANSPORT
@@ -275,7 +279,7 @@ class CallerHeaders(Struct, frozen=True, gc=False):
     values: Pairs = ()
 
     def used_as(self, *uses: Use) -> Pairs:
-        return tuple(pair for pair in self.values if _use(self.rules, pair[0]) in uses)
+        return tuple(pair for pair in self.values if self.rules.use_of(pair[0]) in uses)
 
     @property
     def for_probes(self) -> dict[str, str]:
@@ -294,7 +298,7 @@ class CallerHeaders(Struct, frozen=True, gc=False):
             return []
         ours, theirs = self._digests(), json.loads(digests)
         names = (name for name in sorted(ours | theirs) if ours.get(name) != theirs.get(name))
-        return [name for name in names if _use(self.rules, name) in uses]
+        return [name for name in names if self.rules.use_of(name) in uses]
 
     def _digests(self) -> dict[str, str]:
         return {name: hashlib.sha256(value.encode(errors="replace")).hexdigest()[:24] for name, value in self.values}

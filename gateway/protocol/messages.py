@@ -62,6 +62,7 @@ NO_SUCH_UPSTREAM = -31003
 GATEWAY_FAULT = -31004
 
 _ID_TYPES, _OBJECT_OR_NULL = (str, int, Number, NoneType), (dict, NoneType)
+_SMALL_BYTES = 32 * 1024
 _ENVELOPE_KEYS = ("jsonrpc", "id", "method", "params")
 _CALL_KEYS = ("name", "arguments", "_meta", "requestState", "inputResponses", "task")
 
@@ -223,7 +224,13 @@ def for_upstream(message: Message, added_meta: JsonObject) -> bytes:
     params = params | {"_meta": meta} if meta else jsonvalue.without(params, ("_meta",))
     if keyed:
         params = jsonvalue.without(params, ("idempotencyKey",))
-    return jsonvalue.encode(message.body | {"params": params})
+    return encoded(message.body | {"params": params})
+
+
+def encoded(message: JsonObject) -> bytes:
+    """The message's JSON. A small one keeps its value, as a large one does, so that it is not parsed again."""
+    text = jsonvalue.encode(message)
+    return jsonvalue.document(text, message) if len(text) <= _SMALL_BYTES else text
 
 
 def result_response(request_id: Json, result: JsonObject) -> JsonObject:
@@ -288,7 +295,9 @@ def _same_id(theirs: Json, ours: Json) -> bool:
 def receive(raw: bytes) -> Received | None:
     """The message with any forged `onceward/` keys removed, or None if it is not a JSON object."""
     if isinstance(raw, JsonDocument):
-        return Received(raw, raw.value) if isinstance(raw.value, dict) else None
+        # The ledger takes a document apart to store it, which pays only for a large one.
+        text = raw if len(raw) > _SMALL_BYTES else bytes(raw)
+        return Received(text, raw.value) if isinstance(raw.value, dict) else None
     try:
         body, changed = jsonvalue.decode(raw), False
     except BadJson:

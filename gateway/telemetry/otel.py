@@ -3,13 +3,16 @@
 import hashlib
 import random
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.metrics import Meter, NoOpMeter
-from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, StatusCode, TraceFlags, Tracer
+from opentelemetry.metrics import Meter, NoOpMeter, Observation
+from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, StatusCode, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from prometheus_client import CollectorRegistry
 
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.constants import PROTOCOL_VERSION_META_KEY
@@ -17,44 +20,37 @@ from gateway.protocol.headers import SESSION, VERSION
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.protocol.messages import TOOLS_CALL, Message
 from gateway.telemetry.export import SpanExport
+from gateway.telemetry.histograms import Histogram, ScrapedHistogram, SdkHistogram
+
+Timer = Callable[[SpanKind, str | None, float], None]
+"""Is given a span's kind, error and seconds as the span ends."""
 
 
 class Span:
-    """Wraps an SDK span. Without a tracer nothing is recorded, but the span still has ids and is timed."""
+    """Has an id and is timed, as receipts, upstreams and metrics need. With a collector, it wraps an SDK span too."""
 
-    def __init__(
-        self,
-        tracer: Tracer | None,
-        name: str,
-        kind: SpanKind,
-        parent: SpanContext | None,
-        attributes: dict[str, str],
-        on_end: Callable[["Span"], None],
-    ) -> None:
-        self.name, self.kind, self.attributes = name, kind, attributes
-        self.error: str | None = None
-        """The `error.type` attribute."""
-        self.seconds = 0.0
-        self._on_end, self._started = on_end, time.perf_counter()
-        if tracer:
-            context = trace.set_span_in_context(NonRecordingSpan(parent), Context()) if parent else Context()
-            self.sdk_span = tracer.start_span(name, context, kind)
+    sdk_span: trace.Span | None = None
+    error: str | None = None
+    """The `error.type` attribute."""
+
+    def __init__(self, timer: Timer | None, kind: SpanKind, sdk_span: trace.Span | None = None) -> None:
+        self._timer, self._kind, self._started = timer, kind, time.perf_counter()
+        self.attributes: dict[str, str] = {}
+        """Those that it has beyond its request's."""
+        if sdk_span:
+            self.sdk_span, self.id = sdk_span, trace.format_span_id(sdk_span.get_span_context().span_id)
         else:
-            # The API's no-op tracer makes no ids, and receipts, logs and upstreams need them.
-            trace_id = parent.trace_id if parent else random.getrandbits(128) or 1
-            flags = parent.trace_flags if parent else TraceFlags(TraceFlags.SAMPLED)
-            self.sdk_span = NonRecordingSpan(SpanContext(trace_id, random.getrandbits(64) or 1, False, flags))
-        self.context = self.sdk_span.get_span_context()
-        self.id = trace.format_span_id(self.context.span_id)
+            self.id = random.randbytes(8).hex()
 
     def end(self) -> None:
-        self.seconds = time.perf_counter() - self._started
-        self._on_end(self)
-        if self.sdk_span.is_recording():
-            self.sdk_span.set_attributes(self.attributes)
+        if self._timer:
+            self._timer(self._kind, self.error, time.perf_counter() - self._started)
+        if self.sdk_span:
             if self.error:
-                self.sdk_span.set_attribute("error.type", self.error)
+                self.attributes["error.type"] = self.error
                 self.sdk_span.set_status(StatusCode.ERROR)
+            if self.attributes:
+                self.sdk_span.set_attributes(self.attributes)
             self.sdk_span.end()
 
 
@@ -63,68 +59,85 @@ _LONGEST_VALUE = 255
 
 
 class Trace:
-    """A request's SERVER span, and the CLIENT spans under it. `timer` is given each span as that span ends."""
+    """A request's SERVER span, and the CLIENT spans under it."""
+
+    exported = False
 
     def __init__(
-        self, export: SpanExport | None, message: Message, headers: Mapping[str, str], timer: Callable[[Span], None]
+        self, export: SpanExport | None, metrics: "Metrics", upstream: str, message: Message, headers: Mapping[str, str]
     ) -> None:
-        in_meta, in_http = _context_in(message.meta), _context_in(headers)
+        self.method = (message.method or "")[:_LONGEST_VALUE]
+        self.tool: str | None = message.params["name"][:_LONGEST_VALUE] if self.method == TOOLS_CALL else None
+        self._timer = partial(metrics.timed, upstream, self.method, self.tool)
+        in_meta = _context_in(message.meta["traceparent"]) if "traceparent" in message.meta else None
+        in_http = _context_in(headers["traceparent"]) if "traceparent" in headers else None
         parent = in_meta or in_http
-        name, self._attributes = _name_and_attributes(message, headers)
-        self._tracer, self._timer = export.tracer if export else None, timer
-        self.span = Span(self._tracer, name, SpanKind.SERVER, parent, self._attributes.copy(), timer)
-        self.id = trace.format_trace_id(self.span.context.trace_id)
         self.continued = parent is not None
         """Whether the caller began the trace."""
-        self.exported = self.span.sdk_span.is_recording()
-        if in_meta and in_http:
-            self.span.sdk_span.add_link(in_http)
-        # Of the flags that go upstream, the gateway decides only `sampled`. The others are the caller's.
-        callers_flags = parent.trace_flags & ~TraceFlags.SAMPLED if parent else 0
-        self._flags = callers_flags | self.span.context.trace_flags.sampled
+        self._flags: int = parent.trace_flags if parent else TraceFlags.SAMPLED
+        self._export = export
+        if export:
+            self._attributes = _attributes_of(self, message, headers)
+            sdk_span = self._start(export, SpanKind.SERVER, NonRecordingSpan(parent) if parent else None)
+            if in_meta and in_http:
+                sdk_span.add_link(in_http)
+            self.span, self.exported = Span(self._timer, SpanKind.SERVER, sdk_span), sdk_span.is_recording()
+            self.id = trace.format_trace_id(sdk_span.get_span_context().trace_id)
+            # Of the flags that go upstream, the gateway decides only `sampled`. The others are the caller's.
+            self._flags = self._flags & ~TraceFlags.SAMPLED | sdk_span.get_span_context().trace_flags.sampled
+        else:
+            self.span = Span(self._timer, SpanKind.SERVER)
+            self.id = trace.format_trace_id(parent.trace_id) if parent else random.randbytes(16).hex()
+        self._forwarded = {}
         # A tracestate belongs to the traceparent that it came with.
-        carried = ("baggage", "tracestate") if in_http and not in_meta else ("baggage",)
-        self._forwarded = {key: headers[key] for key in carried if key in headers and key not in message.meta}
+        for key in ("baggage", "tracestate") if in_http and not in_meta else ("baggage",):
+            if key in headers and key not in message.meta:
+                self._forwarded[key] = headers[key]
+
+    def _start(self, export: SpanExport, kind: SpanKind, parent: trace.Span | None) -> trace.Span:
+        name = self.method if self.tool is None else f"{self.method} {self.tool}"
+        context = trace.set_span_in_context(parent, Context()) if parent else Context()
+        return export.tracer.start_span(name, context, kind, self._attributes)
 
     def link(self, trace_id: str, span_id: str) -> None:
         """Links to the SERVER span of the call that sent an earlier operation."""
-        original = SpanContext(int(trace_id, 16), int(span_id, 16), is_remote=True)
-        self.span.sdk_span.add_link(original, {"onceward.link": "original"})
+        if self.span.sdk_span:
+            original = SpanContext(int(trace_id, 16), int(span_id, 16), is_remote=True)
+            self.span.sdk_span.add_link(original, {"onceward.link": "original"})
 
     def client(self) -> tuple[Span, dict[str, str]]:
         """Starts a CLIENT span, and returns it with the `_meta` keys that make the upstream's work its child."""
-        span = Span(self._tracer, self.span.name, SpanKind.CLIENT, self.span.context, self._attributes, self._timer)
+        sdk_span = self._start(self._export, SpanKind.CLIENT, self.span.sdk_span) if self._export else None
+        span = Span(self._timer, SpanKind.CLIENT, sdk_span)
         return span, {"traceparent": f"00-{self.id}-{span.id}-{self._flags:02x}", **self._forwarded}
 
 
 def untraced() -> Span:
     """A span that is neither exported nor measured, for a message that is not a request."""
-    return Span(None, "", SpanKind.CLIENT, None, {}, lambda _: None)
+    return Span(None, SpanKind.CLIENT)
 
 
-def _context_in(carrier: Mapping[str, object]) -> SpanContext | None:
-    traceparent = carrier.get("traceparent")
+def _context_in(traceparent: object) -> SpanContext | None:
     if not isinstance(traceparent, str):
         return None
     found = trace.get_current_span(_PROPAGATOR.extract({"traceparent": traceparent}, Context())).get_span_context()
     return found if found.is_valid else None
 
 
-def _name_and_attributes(message: Message, headers: Mapping[str, str]) -> tuple[str, dict[str, str]]:
-    name = (message.method or "")[:_LONGEST_VALUE]
+def _attributes_of(request: Trace, message: Message, headers: Mapping[str, str]) -> dict[str, str]:
     request_id = message.id if isinstance(message.id, str) else jsonvalue.encode(message.id).decode()
-    attributes = {"mcp.method.name": name, "jsonrpc.request.id": request_id[:_LONGEST_VALUE]}
+    attributes = {"mcp.method.name": request.method, "jsonrpc.request.id": request_id[:_LONGEST_VALUE]}
     if isinstance(version := message.meta.get(PROTOCOL_VERSION_META_KEY) or headers.get(VERSION), str):
         attributes["mcp.protocol.version"] = version[:_LONGEST_VALUE]
     if SESSION in headers:
         attributes["mcp.session.id"] = _session_digest(headers[SESSION])
-    if name != TOOLS_CALL:
-        return name, attributes
+    if request.tool is None:
+        return attributes
     attributes["gen_ai.operation.name"] = "execute_tool"
-    attributes["gen_ai.tool.name"] = tool = message.params["name"][:_LONGEST_VALUE]
+    attributes["gen_ai.tool.name"] = request.tool
     if isinstance(call_id := message.meta.get("claudecode/toolUseId"), str):
         attributes["gen_ai.tool.call.id"] = call_id[:_LONGEST_VALUE]
-    return f"{name} {tool}", attributes
+    return attributes
 
 
 def _session_digest(session: str) -> str:
@@ -145,7 +158,12 @@ OTHER = "_OTHER"
 MOST_NAMES = 100
 
 _LOOP_ACTIONS = ("recorded", "warned", "blocked")
-_BUCKET_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
+_MOST_SERIES = 2000
+_DURATION_LABELS = ("upstream", "mcp.method.name", "gen_ai.tool.name", "error.type")
+_DURATIONS = {
+    SpanKind.SERVER: ("mcp.server.operation.duration", "How long callers waited."),
+    SpanKind.CLIENT: ("mcp.client.operation.duration", "How long upstreams took."),
+}
 _NO_METER = NoOpMeter("onceward")
 
 
@@ -165,42 +183,68 @@ class _LabelValues:
 class Metrics:
     """Counts decisions and times requests. No caller or upstream can make the number of series grow without limit."""
 
-    def __init__(self, meter: Meter = _NO_METER) -> None:
-        self._decisions = meter.create_counter("onceward.decisions", description="Tool calls, by what was decided.")
-        self._stops = meter.create_counter("onceward.budget.stops", description="Calls that a budget refused.")
-        self._loops = meter.create_counter("onceward.loops", description="Calls that were part of a loop.")
-        self._durations = {
-            kind: meter.create_histogram(name, "s", description, explicit_bucket_boundaries_advisory=_BUCKET_SECONDS)
-            for kind, name, description in (
-                (SpanKind.SERVER, "mcp.server.operation.duration", "How long callers waited."),
-                (SpanKind.CLIENT, "mcp.client.operation.duration", "How long upstreams took."),
-            )
+    def __init__(self, meter: Meter = _NO_METER, only_reader: CollectorRegistry | None = None) -> None:
+        """`only_reader`: the registry of /metrics, if no collector reads the meter too."""
+        self._decisions = _counts(
+            meter, "onceward.decisions", "Tool calls, by what was decided.", ("upstream", "decision", "reason")
+        )
+        self._stops = _counts(meter, "onceward.budget.stops", "Calls that a budget refused.", ("upstream",))
+        self._loops = _counts(meter, "onceward.loops", "Calls that were part of a loop.", ("upstream", "action"))
+        self._durations: dict[SpanKind, Histogram] = {
+            kind: ScrapedHistogram(only_reader, name, description, _DURATION_LABELS)
+            if only_reader and not isinstance(meter, NoOpMeter)
+            else SdkHistogram(meter, name, description, _DURATION_LABELS)
+            for kind, (name, description) in _DURATIONS.items()
         }
+        self._series: dict[tuple[object, ...], Callable[[float], None]] = {}
         self._methods, self._tools, self._codes = _LabelValues(30), _LabelValues(MOST_NAMES), _LabelValues(20)
 
     def start_at_zero(self, upstreams: Iterable[str]) -> None:
         """Prometheus sees no increase in a series that begins at 1, so an alert would miss its first event."""
         for upstream in upstreams:
-            self._stops.add(0, {"upstream": upstream})
+            self._stops[upstream,] += 0
             for action in _LOOP_ACTIONS:
-                self._loops.add(0, {"upstream": upstream, "action": action})
+                self._loops[upstream, action] += 0
 
     def decided(self, upstream: str, decision: str, reason: str | None, loop: str | None) -> None:
-        self._decisions.add(1, {"upstream": upstream, "decision": decision, "reason": reason or ""})
+        self._decisions[upstream, decision, reason or ""] += 1
         if reason == "budget_exhausted":
-            self._stops.add(1, {"upstream": upstream})
+            self._stops[upstream,] += 1
         if loop:
-            self._loops.add(1, {"upstream": upstream, "action": loop})
+            self._loops[upstream, loop] += 1
 
-    def timed(self, upstream: str, span: Span) -> None:
-        method, tool, error = span.attributes["mcp.method.name"], span.attributes.get("gen_ai.tool.name"), span.error
-        labels = {"upstream": upstream, "mcp.method.name": method}
+    def timed(
+        self, upstream: str, method: str, tool: str | None, kind: SpanKind, error: str | None, seconds: float
+    ) -> None:
+        known = self._series.get((kind is SpanKind.SERVER, upstream, method, tool, error))
+        (known or self._series_for(upstream, method, tool, kind, error))(seconds)
+
+    def _series_for(
+        self, upstream: str, method: str, tool: str | None, kind: SpanKind, error: str | None
+    ) -> Callable[[float], None]:
         # Only a success admits a name, so that names which a caller invents do not crowd out the real ones.
         if tool is None:
-            labels["mcp.method.name"] = self._methods.label(method, admit=not error)
+            method = self._methods.label(method, admit=not error)
         else:
-            labels["gen_ai.tool.name"] = self._tools.label(tool, admit=not error)
-        if error:
+            tool = self._tools.label(tool, admit=not error)
+        if error and error[-1].isdigit():
             # The upstream chooses numeric codes, so they are limited. The words are the gateway's own.
-            labels["error.type"] = self._codes.label(error, admit=True) if error[-1].isdigit() else error
-        self._durations[span.kind].record(span.seconds, labels)
+            error = self._codes.label(error, admit=True)
+        labels, is_server = (upstream, method, tool, error), kind is SpanKind.SERVER
+        if (is_server, *labels) not in self._series and len(self._series) >= _MOST_SERIES:
+            labels = upstream, OTHER, None, error and OTHER
+        if (key := (is_server, *labels)) not in self._series:
+            self._series[key] = self._durations[kind].series(labels)
+        return self._series[key]
+
+
+def _counts(meter: Meter, name: str, description: str, labels: tuple[str, ...]) -> Counter[tuple[str, ...]]:
+    """Counts by the labels' values. The SDK reads them when it is asked, and so costs a call nothing."""
+    counts: Counter[tuple[str, ...]] = Counter()
+
+    def observe(_: object) -> list[Observation]:
+        # This runs in another thread, so it takes a copy first.
+        return [Observation(count, dict(zip(labels, key, strict=True))) for key, count in dict(counts).items()]
+
+    meter.create_observable_counter(name, [observe], description=description)
+    return counts

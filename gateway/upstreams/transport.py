@@ -1,7 +1,6 @@
 """What HTTP and stdio have in common: a request, a response, and failures whose text is safe to show."""
 
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -63,18 +62,12 @@ class Response(Protocol):
 
 
 class Transport(Protocol):
-    async def send(self, principal: str, method: str, headers: Mapping[str, str], body: bytes) -> Response:
-        """Raises NotSent or MaybeSent."""
+    async def send(
+        self, principal: str, method: str, headers: Mapping[str, str], body: bytes, *, is_read: bool = False
+    ) -> Response:
+        """Raises NotSent or MaybeSent. A read may be sent again, after a redirect or with a new token."""
 
     async def aclose(self) -> None: ...
-
-
-class RepeatsReads(ABC):
-    """A transport that can do better for a request that it knows to be no write."""
-
-    @abstractmethod
-    async def send_read(self, principal: str, method: str, headers: Mapping[str, str], body: bytes) -> Response:
-        """Like `send`, but after a redirect or with a new token it sends the request again."""
 
 
 async def decoded(body: bytes) -> JsonObject:

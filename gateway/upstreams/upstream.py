@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from contextlib import AbstractAsyncContextManager
 
 from msgspec.structs import replace
 
@@ -15,7 +16,7 @@ from gateway.protocol.messages import Received
 from gateway.upstreams.oauth.store import SignInStore
 from gateway.upstreams.retry_after import seconds_to_wait
 from gateway.upstreams.stdio import StdioTransport
-from gateway.upstreams.transport import MaybeSent, RepeatsReads, Response, SessionGone, TooLarge, Transport
+from gateway.upstreams.transport import MaybeSent, Response, SessionGone, TooLarge, Transport
 from gateway.upstreams.windows import WindowTransports
 
 # How long a stream may stay open after its answer and still leave a connection that can be used again.
@@ -131,6 +132,18 @@ async def _excerpt_of(body: bytearray) -> Excerpt:
     return excerpt
 
 
+class _Exchange:
+    def __init__(self, sending: Awaitable[Response], largest: int) -> None:
+        self._sending, self._largest = sending, largest
+
+    async def __aenter__(self) -> Reply:
+        self._response = await self._sending
+        return Reply(self._response, self._largest)
+
+    async def __aexit__(self, *_: object) -> None:
+        self._response.close()
+
+
 class Upstream:
     def __init__(
         self, config: UpstreamConfig, largest_answer: int, sign_ins: SignInStore | None = None, secret: bytes = b""
@@ -157,17 +170,14 @@ class Upstream:
             server, self.config.timeout, self.name, self.largest_answer, self._account_in, self.sign_ins, self._secret
         )
 
-    @contextlib.asynccontextmanager
-    async def send(
+    def send(
         self, principal: str, method: str, headers: Mapping[str, str], body: bytes = b"", *, is_read: bool = False
-    ) -> AsyncGenerator[Reply]:
-        """Entering the block raises NotSent or MaybeSent. A tools/call is taken for a write unless `is_read`."""
+    ) -> AbstractAsyncContextManager[Reply]:
+        """For an `async with`. Raises NotSent or MaybeSent. A tools/call is taken for a write unless `is_read`."""
         transport = self._transport
         if WINDOW in headers or PLACE in headers:
             transport, headers = self.windows.route(headers)
-        send = transport.send_read if is_read and isinstance(transport, RepeatsReads) else transport.send
-        with contextlib.closing(await send(principal, method, headers, body)) as response:
-            yield Reply(response, self.largest_answer)
+        return _Exchange(transport.send(principal, method, headers, body, is_read=is_read), self.largest_answer)
 
     async def ask(self, principal: str, headers: Mapping[str, str], request: JsonObject) -> Received:
         """The answer to a request of the gateway's own, which is never a write. Raises NotSent or MaybeSent."""

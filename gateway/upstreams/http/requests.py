@@ -10,10 +10,11 @@ import contextlib
 import re
 import secrets
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from aiohttp import CookieJar
+from msgspec import Struct
+from msgspec.structs import replace
 from yarl import URL
 
 from gateway.bounded import BoundedDict
@@ -41,8 +42,7 @@ _COOKIES_FOLLOW = "~onceward~"
 _MOST_CARRIED_BYTES = 2048
 
 
-@dataclass(slots=True)
-class ServerRoute:
+class ServerRoute(Struct):
     url: URL
     confirmed: bool = False
     """The server has answered a POST at this URL, and not with a redirect."""
@@ -150,8 +150,7 @@ _IN_PREFLIGHT = ("accept", "content-type", "user-agent", SESSION, VERSION)
 _BEARER = re.compile(r"(^|,)\s*Bearer\b", re.IGNORECASE)
 
 
-@dataclass(frozen=True, slots=True)
-class Outgoing:
+class Outgoing(Struct, frozen=True):
     route: ServerRoute
     principal: str
     method: str

@@ -8,7 +8,9 @@ import contextlib
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from gateway.protocol import jsonvalue, sse
 from gateway.protocol.headers import SESSION

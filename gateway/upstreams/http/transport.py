@@ -9,13 +9,13 @@ from gateway.protocol.headers import SESSION
 from gateway.upstreams.http.requests import AccountIn, Outgoing, Requests, Routes
 from gateway.upstreams.http.sse_sessions import SESSION_PREFIX, SseSessions
 from gateway.upstreams.oauth.store import SignInStore
-from gateway.upstreams.transport import RepeatsReads, Response, decoded
+from gateway.upstreams.transport import Response, decoded
 
 _MAY_BE_SSE = (400, 404, 405)
 _LARGEST_INITIALIZE = 1 << 20
 
 
-class HttpTransport(RepeatsReads):
+class HttpTransport:
     def __init__(
         self,
         server: HttpServer,
@@ -53,9 +53,6 @@ class HttpTransport(RepeatsReads):
                 return begun
         self._routes.keep(principal, headers, route, response)
         return response
-
-    async def send_read(self, principal: str, method: str, headers: Mapping[str, str], body: bytes) -> Response:
-        return await self.send(principal, method, headers, body, is_read=True)
 
     async def aclose(self) -> None:
         await self._sse.close()

@@ -189,8 +189,10 @@ class Child:
 
     async def ready(self) -> None:
         """Waits until the last line is all in the pipe, so that at most one is buffered for a stuck child."""
+        if not self._unwritten:
+            return
         try:
-            async with asyncio.timeout(self.send_timeout if self._unwritten else None):
+            async with asyncio.timeout(self.send_timeout):
                 while self._unwritten:
                     self._writable.clear()
                     await self._writable.wait()

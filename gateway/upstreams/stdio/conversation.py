@@ -27,7 +27,6 @@ PROGRESS = "notifications/progress"
 
 _LATE_POLL_SECONDS = 5
 _MAX_LARGE_LINES = 3
-_MAX_QUEUED_LINES = 1000
 
 
 def params_of(message: JsonObject) -> JsonObject:
@@ -64,7 +63,6 @@ class Conversation(ABC):
         self._numbers = itertools.count(1)
         self._pending: dict[int, PendingRequest] = {}
         self._posts_in_progress = 0
-        self._lines: asyncio.Queue[bytes | LongLine] = asyncio.Queue()
         self._large_lines: set[asyncio.Task[None]] = set()
         self._task_active_until = 0.0
         self._current = self
@@ -85,13 +83,11 @@ class Conversation(ABC):
 
     async def run(self) -> None:
         cause = "the gateway stopped"
-        handler = asyncio.create_task(self._handle_lines())
         try:
-            cause = await self.child.run(self._enqueue)
-            await self._lines.join()
+            cause = await self.child.run(self._on_line)
             await asyncio.gather(*self._large_lines)
         finally:
-            for task in (handler, *self._large_lines):
+            for task in self._large_lines:
                 task.cancel()
             self._current._on_child_exit(cause)
 
@@ -169,27 +165,22 @@ class Conversation(ABC):
         self.child.log.learn(message, line)
         self.child.write(line)
 
-    def _enqueue(self, line: bytes | LongLine) -> None:
-        self._lines.put_nowait(line)
-        self._limit_reading()
+    def _on_line(self, line: bytes | LongLine) -> None:
+        """Smaller lines overtake a large one, so that the child's other callers do not wait."""
+        try:
+            if isinstance(line, LongLine):
+                self._current._handle_too_long(line)
+            elif jsonvalue.needs_scan(line):
+                self._large_lines.add(task := asyncio.create_task(self._handle_large_line(line)))
+                task.add_done_callback(self._large_line_done)
+                self._limit_reading()
+            else:
+                self._handle_line(line)
+        except Exception as error:
+            logs.fault("child_failed", error)
 
     def _limit_reading(self) -> None:
-        self.child.set_reading(len(self._large_lines) < _MAX_LARGE_LINES and self._lines.qsize() < _MAX_QUEUED_LINES)
-
-    async def _handle_lines(self) -> None:
-        """In order, except that smaller lines overtake a large one, so that the child's other callers do not wait."""
-        while True:
-            line = await self._lines.get()
-            with logs.log_and_continue("child_failed"):
-                if isinstance(line, LongLine):
-                    self._current._handle_too_long(line)
-                elif jsonvalue.needs_scan(line):
-                    self._large_lines.add(task := asyncio.create_task(self._handle_line(line)))
-                    task.add_done_callback(self._large_line_done)
-                else:
-                    await self._handle_line(line)
-            self._lines.task_done()
-            self._limit_reading()
+        self.child.set_reading(len(self._large_lines) < _MAX_LARGE_LINES)
 
     def _large_line_done(self, task: asyncio.Task[None]) -> None:
         self._large_lines.discard(task)
@@ -202,17 +193,26 @@ class Conversation(ABC):
         else:
             self.child.log.add_line("child_stdout", line)
 
-    async def _handle_line(self, line: bytes) -> None:
-        found = False
-        # Noise with no newline runs into the next message. A request there is more likely a log of one received.
-        for start in sorted({0, max(line.find(b'{"'), 0)}) if b"{" in line else ():
-            async for received in messages.receive_each(line[start:]):
-                if _is_message(received) and (received.is_response or not start):
-                    found = True
-                    self._current._handle_message(received, line)
-            if found:
+    def _handle_line(self, line: bytes) -> None:
+        for start in _starts_in(line):
+            taken = [self._take(messages.receive(text), line, start) for text in messages.split_batch(line[start:])]
+            if any(taken):
                 return
         self.child.log.add_line("child_stdout", line)
+
+    async def _handle_large_line(self, line: bytes) -> None:
+        for start in _starts_in(line):
+            taken = [self._take(received, line, start) async for received in messages.receive_each(line[start:])]
+            if any(taken):
+                return
+        self.child.log.add_line("child_stdout", line)
+
+    def _take(self, received: Received | None, line: bytes, start: int) -> bool:
+        """Handles it if it is a message. A request after noise is more likely a log of one received."""
+        if not (received and _is_message(received) and (not start or received.is_response)):
+            return False
+        self._current._handle_message(received, line)
+        return True
 
     def _handle_message(self, received: Received, line: bytes) -> None:
         body = received.body
@@ -225,7 +225,7 @@ class Conversation(ABC):
                 self._try_write(messages.error_response(body["id"], INTERNAL_ERROR, "No client can take this request"))
         elif answered:
             self._note_task(body, answered)
-            self._finish(answered, jsonvalue.encode(self._for_caller(body, answered)))
+            self._finish(answered, messages.encoded(self._for_caller(body, answered)))
         elif body.get("id") is None:
             self.child.log.add_line("child_stdout", line)
 
@@ -235,6 +235,13 @@ class Conversation(ABC):
         if task and str(task.get("status")) not in messages.ENDED_TASK_STATUSES:
             due = time.monotonic() + messages.poll_interval(task) + _LATE_POLL_SECONDS
             self._task_active_until = max(self._task_active_until, due)
+
+
+def _starts_in(line: bytes) -> tuple[int, ...]:
+    """Where a message may begin. Noise with no newline runs into the next message."""
+    if (start := line.find(b'{"')) > 0:
+        return 0, start
+    return (0,) if b"{" in line else ()
 
 
 def _is_message(received: Received) -> bool:

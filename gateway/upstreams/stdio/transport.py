@@ -138,7 +138,9 @@ class StdioTransport:
         self._shared: dict[str, ModernConversation] = {}
         self._starting_shared = asyncio.Lock()
 
-    async def send(self, principal: str, method: str, headers: Mapping[str, str], body: bytes) -> Response:
+    async def send(
+        self, principal: str, method: str, headers: Mapping[str, str], body: bytes, *, is_read: bool = False
+    ) -> Response:
         """Raises NotSent or MaybeSent."""
         if jsonvalue.needs_scan(body):
             body = jsonvalue.document(body, await slices.run(Scan(body, sys.maxsize).value()))
@@ -151,7 +153,7 @@ class StdioTransport:
             self._sessions[session.id] = session
             return await session.begin(message)
         if is_request and PROTOCOL_VERSION_META_KEY in meta_of(message):
-            return await (await self._shared_for(principal)).post(message)
+            return await (self._live_shared(principal) or await self._start_shared(principal)).post(message)
         if SESSION in headers:
             return await self._in_session(headers[SESSION], principal, method, message)
         if is_request:
@@ -186,9 +188,7 @@ class StdioTransport:
             return responses.empty(200)
         return responses.empty(405)
 
-    async def _shared_for(self, principal: str) -> ModernConversation:
-        if shared := self._live_shared(principal):
-            return shared
+    async def _start_shared(self, principal: str) -> ModernConversation:
         async with self._starting_shared:
             shared = self._live_shared(principal) or await self._pool.start(ModernConversation, principal, self._forget)
             self._shared[principal] = shared
