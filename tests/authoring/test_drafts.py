@@ -96,6 +96,14 @@ def test_description_does_not_turn_a_write_into_a_read(description):
     assert [name for name in names if label_of(draft_rule(tool(f"{name}() {description}"))) in SENT_AGAIN] == []
 
 
+def test_saying_whether_is_no_write():
+    drafted = labels("""
+        get_booking() Say whether it has been cancelled. | check_seat() Confirms whether a seat is free
+        get_news() Say the news aloud | get_mode() Sets whether alerts are on | say_result() Say whether it passed
+    """)
+    assert [text.partition("(")[0] for text, got in drafted.items() if got == "read"] == ["get_booking", "check_seat"]
+
+
 def test_any_sign_of_a_write_outweighs_a_name_that_reads():
     drafted = labels("""
         get_ticket() Creates a ticket | fetch_mail() Fetch mail and mark it as read | get_api_key() Generates a new key

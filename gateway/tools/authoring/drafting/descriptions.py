@@ -36,6 +36,7 @@ _WARNINGS = re.compile(
 _ANSWERING = word_set("return provide give indicate tell display obtain look monitor watch")
 # Descriptions of reads use these as freely as others do.
 _VAGUE = _ANSWERING | vocabulary.LIGHT_VERBS | word_set("manage handle use report take process test raise accept")
+_TELLING = word_set("say confirm")
 _COUNTING = word_set("increment decrement increase decrease insert generate trigger toggle rotate")
 _OUTWARD = word_set("send email notify pay charge refund bill append")
 _OPENS_A_WRITE = vocabulary.ALSO_NOUNS - vocabulary.MOSTLY_NOUNS - _VAGUE | {"log", "record", "request"}
@@ -129,7 +130,8 @@ def _write_verbs(sentence: list[str], *, first: bool) -> list[str]:
         if word in _NEGATIONS:
             break
         verb, before = _base(word), words[at - 1] if at else None
-        if verb not in WRITE_VERBS or verb in _VAGUE:
+        # "Says whether" and "confirms whether" answer a question.
+        if verb not in WRITE_VERBS or verb in _VAGUE or (verb in _TELLING and words[at + 1 : at + 2] == ["whether"]):
             continue
         claimed = first or before == "will" or word in (f"{verb}s", f"{verb}es")
         placed = before is None or before in _BEFORE_A_VERB or at == first_verb
