@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Annotated, Any, ClassVar, TypeVar
+from urllib.parse import parse_qsl
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from starlette.requests import Request
@@ -30,6 +31,7 @@ _Item = TypeVar("_Item")
 PAGING = ("limit", "cursor")
 TIMES = ("since", "until")
 JSON, JSON_LINES, PROBLEM_JSON = "application/json", "application/jsonl", "application/problem+json"
+_LARGEST_FORM = 64 << 10
 _LARGEST_BODY = 1024 * 1024
 _USUAL_PAGE, LARGEST_PAGE = 100, 1000
 
@@ -76,6 +78,10 @@ async def body_of(request: Request, largest: int = _LARGEST_BODY) -> bytes:
         if len(body) > largest:
             raise ApiError(413, f"the body is larger than the limit of {largest} bytes")
     return bytes(body)
+
+
+async def form_of(request: Request) -> dict[str, str]:
+    return dict(parse_qsl((await body_of(request, _LARGEST_FORM)).decode(errors="replace")))
 
 
 # Each body sets its `title`, which is its name in /v1/openapi.json.

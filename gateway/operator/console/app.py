@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from urllib.parse import parse_qsl, quote
+from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
@@ -12,7 +12,7 @@ from starlette.routing import Route as StarletteRoute
 
 from gateway.auth.authentication import Denied
 from gateway.links import PATH
-from gateway.operator.api.routing import ApiError, Route, as_api_error, body_of, require_name
+from gateway.operator.api.routing import ApiError, Route, as_api_error, form_of, require_name
 from gateway.operator.console import sessions, single_sign_on, submissions, upstream_sign_in
 from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Render, render_page, static_file
 from gateway.operator.console.pages import approval, inbox, lists, operation, overview, run, search, tools
@@ -32,7 +32,6 @@ HEADERS = {
 }
 
 _PAGES = [page for part in (inbox, approval, lists, search, operation, run, tools, overview) for page in part.PAGES]
-_LARGEST_FORM = 64 << 10
 _DONE = "onceward_done"
 
 _Handler = Callable[[Gateway, Request], Awaitable[Response]]
@@ -70,12 +69,8 @@ async def _no_page(_: PageRequest) -> Render:
     raise ApiError(404, "there is no such page")
 
 
-async def _fields(request: Request) -> dict[str, str]:
-    return dict(parse_qsl((await body_of(request, _LARGEST_FORM)).decode(errors="replace")))
-
-
 async def _form(session: ConsoleSession, request: Request) -> dict[str, str]:
-    form = await _fields(request)
+    form = await form_of(request)
     session.check_form(request, form.get("csrf", ""))
     return form
 
@@ -92,7 +87,7 @@ async def _sign_in(gateway: Gateway, request: Request) -> Response:
     wanted = RedirectResponse(sessions.own_page(gateway, request.query_params.get("next", "")), 303)
     is_form, ticket = request.method == "POST", request.query_params.get("ticket")
     if is_form or ticket:
-        form = await _fields(request) if is_form else {}
+        form = await form_of(request) if is_form else {}
         if is_form and form.get("csrf") != session.csrf and await session.principal():
             # Another tab has signed in since this form was loaded.
             return wanted
@@ -130,7 +125,7 @@ async def _sign_out(gateway: Gateway, request: Request) -> Response:
 
 async def _visit(api: Sequence[Route], page: ConsolePage, gateway: Gateway, request: Request) -> Response:
     session, links, address = ConsoleSession.of(gateway, request), links_of(gateway), _address(gateway, request)
-    principal, form = await session.principal(), await _fields(request) if request.method == "POST" else {}
+    principal, form = await session.principal(), await form_of(request) if request.method == "POST" else {}
     frame = request.state.frame = {"principal": principal, "csrf": session.csrf}
     # Another site must not be able to put its words on a page.
     frame["form"] = form if session.is_from_the_console(request) else {}

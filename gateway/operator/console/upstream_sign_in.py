@@ -5,7 +5,7 @@ the browser that began may finish: else a link or a URL passed on to someone els
 """
 
 from typing import TYPE_CHECKING
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import urlsplit
 
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
@@ -13,7 +13,7 @@ from starlette.responses import RedirectResponse, Response
 from gateway.auth.authentication import Denied
 from gateway.config.config import ANONYMOUS, HttpServer
 from gateway.links import Links
-from gateway.operator.api.routing import ApiError, body_of
+from gateway.operator.api.routing import ApiError, form_of
 from gateway.operator.console.page import Render, render_page
 from gateway.operator.console.sessions import ConsoleSession, set_cookie
 from gateway.pipeline.gateway import Gateway
@@ -25,7 +25,6 @@ from gateway.upstreams.transport import NotSent
 if TYPE_CHECKING:
     from gateway.upstreams.oauth.sign_in import SignIn
 
-_LARGEST_FORM = 64 << 10
 _BEGUN = "onceward_signing_in"
 """The cookie that keeps the link's `principal` until the browser comes back."""
 
@@ -93,7 +92,7 @@ async def _is_from(gateway: Gateway, request: Request, session: ConsoleSession, 
     if principal != ANONYMOUS:
         if request.method != "POST":
             return False
-        form = dict(parse_qsl((await body_of(request, _LARGEST_FORM)).decode(errors="replace")))
+        form = await form_of(request)
         session.check_form(request, form.get("csrf", ""))
         headers["authorization"] = f"Bearer {form.get('token', '').strip()}"
     try:
