@@ -279,6 +279,10 @@ def as_named(run: str | None) -> str | None:
     return None if run and _UNNAMED_RUN.fullmatch(run) else run
 
 
+RunKey = tuple[str, str | None, str]
+"""A principal, and the name or the lane of its run."""
+
+
 class RunContext(Struct, frozen=True, gc=False):
     principal: str
     run: str | None = None
@@ -297,7 +301,7 @@ class RunContext(Struct, frozen=True, gc=False):
     """The call is in observe mode, so no limit will really stop it."""
 
     @property
-    def key(self) -> tuple[str, str | None, str]:
+    def key(self) -> RunKey:
         return self.principal, self.run, self.lane
 
 

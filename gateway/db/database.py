@@ -47,8 +47,6 @@ class Database(Protocol):
     """For messages. It holds no password."""
     reach: str
     """Says, for the log, which gateways deduplicate against each other through this ledger."""
-    max_group_size: int
-    """How many changes one transaction may commit."""
     dialect: Dialect
     error: type[Exception]
     """The base class of the driver's errors."""
@@ -63,6 +61,8 @@ class Database(Protocol):
 
     def begin(self, connection: Any, locks: Iterable[bytes]) -> Transaction:
         """Begins a transaction that may write."""
+
+    def roll_back(self, connection: Any) -> None: ...
 
     def begin_read(self, cursor: Any) -> Transaction:
         """Begins a transaction on a cursor of the reading engine."""

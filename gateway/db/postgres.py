@@ -19,6 +19,7 @@ from sqlalchemy.engine import Dialect, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from gateway import state
+from gateway.db.batch import BatchingTransaction
 from gateway.db.database import HOW_TO_ACCEPT, BadLedger, witness_folder
 from gateway.db.sql import Keyring, Transaction
 from gateway.db.tables import metadata
@@ -34,14 +35,17 @@ _CONNECTION = {
     "keepalives_count": "3",
     "tcp_user_timeout": "5000",
 }
-# Set for each transaction, so that they hold behind a pooler too. The first one frees the locks of a paused replica.
+# Each statement must see what was committed while it waited for a lock. The settings are for each transaction, so that
+# they hold behind a pooler too. The first frees the locks of a paused replica. The planner cannot see a batch's
+# parameters, and would scan a table in the hope of an early match, or compile a plan for rows that are not there.
 _BEGIN = """
+    BEGIN ISOLATION LEVEL READ COMMITTED;
     SELECT pg_postmaster_start_time()::text,
         set_config('idle_in_transaction_session_timeout', '3s', true), set_config('lock_timeout', '5s', true),
+        set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true),
         CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
 """
 _NOW = "(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
-_LOCK = f"SELECT count(pg_advisory_xact_lock(name)), {_NOW} FROM unnest(%s::bigint[]) AS name"
 # A row that holds the ids of its own table and transaction. A restore keeps that value, but changes both real ids.
 _ORIGIN = "'settings'::regclass::oid || '/' || txid_current() % 4294967296"
 _MARK_ORIGIN = f"INSERT INTO settings VALUES ('ledger/origin', {_ORIGIN}) ON CONFLICT (name) DO NOTHING"
@@ -49,13 +53,12 @@ _MOVE_ORIGIN = (
     f"UPDATE settings SET value = {_ORIGIN} WHERE name = 'ledger/origin' AND value <> tableoid || '/' || xmin"
 )
 _SERVER = "SELECT pg_postmaster_start_time(), host(inet_server_addr()), current_setting('port'), current_database()"
+_PREPARE_AFTER = 2
 _JOB_ERRORS = (psycopg.IntegrityError, psycopg.DataError, errors.DeadlockDetected, errors.ProgramLimitExceeded)
 
 
 class Postgres:
     reach = "every gateway that uses this database"
-    # A group holds all its locks until it commits, so with large groups replicas would wait for each other.
-    max_group_size = 8
     dialect: Dialect = psycopg_dialect.dialect(paramstyle="pyformat")  # type: ignore[no-untyped-call]
     error: type[Exception] = psycopg.Error
 
@@ -76,17 +79,26 @@ class Postgres:
         """An administrator creates the database."""
 
     def connect(self) -> psycopg.Connection[Any]:
-        # No prepared statements: behind a pooler, each transaction may get a session that lacks them.
-        connection = psycopg.connect(**self._options, prepare_threshold=None)
-        # Each statement must see what was committed while it waited for a lock.
-        connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+        connection = psycopg.connect(**self._options, prepare_threshold=None, autocommit=True)
+        # Behind a pooler, each transaction may get a session that lacks the prepared statements.
+        if _is_direct(connection):
+            connection.prepare_threshold = _PREPARE_AFTER
         return connection
 
     def begin(self, connection: Any, locks: Iterable[bytes]) -> Transaction:
-        cursor, locks = connection.execute(_BEGIN), list(locks)
-        server = cursor.fetchone()[0]
-        now = self._now(_lock(cursor, locks))
-        return Transaction(cursor, self.dialect, now, self._keys, partial(_lock, cursor), held=locks, server=server)
+        locks = list(locks)
+        cursor = connection.execute(f"{_BEGIN}; {_locking(locks)}", prepare=False)
+        server, now = cursor.set_result(1).fetchone()[0], self._now(cursor.set_result(2).fetchone()[1])
+
+        def lock(names: list[bytes]) -> None:
+            cursor.execute(_locking(names), prepare=False)
+
+        return BatchingTransaction(cursor, self.dialect, now, self._keys, lock, locks, server)
+
+    def roll_back(self, connection: Any) -> None:
+        # The driver's own `rollback` also drops the prepared statements, in case the transaction altered a table.
+        if connection.pgconn.exec_(b"ROLLBACK").status != psycopg.pq.ExecStatus.COMMAND_OK:
+            raise psycopg.OperationalError("the rollback failed")
 
     def begin_read(self, cursor: Any) -> Transaction:
         cursor.execute(f"SELECT {_NOW}")
@@ -123,11 +135,16 @@ class Postgres:
         return bool(connection.closed)
 
     def inspection_engine(self) -> Engine:
-        return create_engine("postgresql+psycopg://", creator=self.connect, poolclass=NullPool)
+        return create_engine(
+            "postgresql+psycopg://",
+            creator=partial(psycopg.connect, **self._options, prepare_threshold=None),
+            isolation_level="READ COMMITTED",
+            poolclass=NullPool,
+        )
 
     def migration_engine(self) -> Engine:
         engine = self.inspection_engine()
-        event.listen(engine, "begin", lambda connection: _lock(connection.connection.cursor(), [b"migration"]))
+        event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(_locking([b"migration"])))
         return engine
 
     def reading_engine(self) -> AsyncEngine:
@@ -174,8 +191,7 @@ class Postgres:
 
         pg_dump empties its session's search path, and a pooler would hand that session to the gateways afterwards.
         """
-        # A pooler greets its clients with a process id of its own making, so that it can route their cancellations.
-        if connection.execute("SELECT pg_backend_pid()").fetchall() == [(connection.info.backend_pid,)]:
+        if _is_direct(connection):
             return dict(self._options)
         started, address, port, name = connection.execute(_SERVER).fetchall()[0]
         beside_the_pooler = address is None or ipaddress.ip_address(address).is_loopback
@@ -203,8 +219,13 @@ class Postgres:
         """The writer and the engines close their own connections."""
 
 
-def _lock(cursor: Any, names: list[bytes]) -> int:
-    """Takes the locks in one order, so that two groups cannot deadlock, and returns the server's time after that."""
-    numbers = {int.from_bytes(hashlib.sha256(name).digest()[:8], signed=True) for name in names}
-    now: int = cursor.execute(_LOCK, ["{" + ",".join(map(str, sorted(numbers))) + "}"]).fetchone()[1]
-    return now
+def _is_direct(connection: psycopg.Connection[Any]) -> bool:
+    """A pooler greets its clients with a process id of its own making, so that it can route their cancellations."""
+    return connection.execute("SELECT pg_backend_pid()").fetchall() == [(connection.info.backend_pid,)]
+
+
+def _locking(names: list[bytes]) -> str:
+    """Takes the locks in one order, so that two groups cannot deadlock, and gives the server's time after that."""
+    numbers = sorted({int.from_bytes(hashlib.sha256(name).digest()[:8], signed=True) for name in set(names)})
+    each = f"unnest('{{{','.join(map(str, numbers))}}}'::bigint[])"
+    return f"SELECT count(pg_advisory_xact_lock(name)), {_NOW} FROM {each} AS name"

@@ -3,13 +3,26 @@
 import hmac
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec import Struct
-from sqlalchemy import ColumnDefault, ColumnElement, Table, bindparam, delete, insert, select, tuple_
+from sqlalchemy import (
+    BindParameter,
+    ColumnDefault,
+    ColumnElement,
+    Table,
+    UpdateBase,
+    bindparam,
+    delete,
+    insert,
+    select,
+    tuple_,
+)
 from sqlalchemy.engine import Dialect
 from sqlalchemy.sql import ClauseElement
 
@@ -49,23 +62,43 @@ def _derive(secret: bytes, purpose: bytes) -> bytes:
 
 
 Row = tuple[Any, ...]
+Parameters = dict[str, Any]
+Merge = Callable[[Parameters, Parameters], None]
+"""Adds a later change's parameters to an earlier one's, so that the earlier one does the work of both."""
 
 
 class Raced(Exception):
     """A guarded update found that its row had changed. The writer runs the transaction again."""
 
 
+class WrongGuess(Exception):
+    """What these jobs were told in a batch was not so. The writer runs them again, unbatched."""
+
+    def __init__(self, jobs: Sequence[Any]) -> None:
+        self.jobs = jobs
+
+
 class Statement:
     """A SQLAlchemy Core statement, compiled once for each dialect and run on the driver's own cursor."""
 
     def __init__(self, clause: ClauseElement) -> None:
-        self._clause = clause
+        self.clause = clause
+        self.changed_table: str | None = clause.entity_description["name"] if isinstance(clause, UpdateBase) else None
         self._compiled: dict[Dialect, tuple[str, dict[str, Any], Callable[[dict[str, Any]], Any]]] = {}
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        """Among them is the name of each table that the statement reads."""
+        return frozenset(re.findall(r"\w+", str(self.clause)))
+
+    def binds(self, dialect: Dialect) -> dict[str, BindParameter[Any]]:
+        compiled: Any = self.clause.compile(dialect=dialect)
+        return {name: bind for bind, name in compiled.bind_names.items()}
 
     def bind(self, dialect: Dialect, parameters: dict[str, Any]) -> tuple[str, Any]:
         """Returns the SQL text, and the parameters in the form that the driver takes."""
         if dialect not in self._compiled:
-            compiled: Any = self._clause.compile(dialect=dialect)
+            compiled: Any = self.clause.compile(dialect=dialect)
             literals = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
             self._compiled[dialect] = str(compiled), literals, _in_order(compiled.positiontup)
         sql, literals, in_order = self._compiled[dialect]
@@ -104,7 +137,12 @@ class Locks(Struct, frozen=True):
 
 
 class Transaction:
-    """What every change and query is given. `now` is the ledger's time, and stays the same throughout."""
+    """What every change and query is given. `now` is the ledger's time, and stays the same throughout.
+
+    The statements of a plain write go through `queue` and the methods that say what is likely. Here each runs at once,
+    and on PostgreSQL `db/batch.py` sends many together. Their `about` names what a change alters, and what a lookup
+    depends on: a lookup must be given the `about` of every queued change that could alter its answer.
+    """
 
     def __init__(
         self,
@@ -124,6 +162,7 @@ class Transaction:
         self._dialect = dialect
         self._lock = lock
         self._held = set(held)
+        self._known: dict[str | None, dict[Hashable, Any]] = {}
 
     def lock(self, names: Iterable[bytes]) -> None:
         """Keeps every other transaction that asks for one of these names waiting until this one ends."""
@@ -131,7 +170,12 @@ class Transaction:
             self._lock(wanted)
             self._held.update(wanted)
 
-    def execute(self, statement: Statement, parameters: dict[str, Any]) -> Any:
+    def known(self, table: Table) -> dict[Hashable, Any]:
+        """Keeps locked rows for later jobs. Any change to the table empties it, but one that is made with `queue`."""
+        return self._known.setdefault(table.name, {})
+
+    def execute(self, statement: Statement, parameters: Parameters) -> Any:
+        self._known.pop(statement.changed_table, None)
         self.cursor.execute(*statement.bind(self._dialect, parameters))
         return self.cursor
 
@@ -145,3 +189,37 @@ class Transaction:
     def row(self, statement: Statement, /, **parameters: Any) -> Row | None:
         rows = self.rows(statement, **parameters)
         return rows[0] if rows else None
+
+    def rows_for_each(self, statement: Statement, each: Sequence[Parameters]) -> list[list[Row]]:
+        return [self.rows(statement, **parameters) for parameters in each]
+
+    def unlikely_rows(self, statement: Statement, about: Hashable, /, **parameters: Any) -> list[Row]:
+        """Like `rows`, for a lookup that seldom finds any."""
+        rows: list[Row] = self.execute(statement, parameters).fetchall()
+        return rows
+
+    def likely_exists(self, statement: Statement, about: Hashable, /, **parameters: Any) -> bool:
+        return bool(self.execute(statement, parameters).fetchall())
+
+    def likely_changes(self, statement: Statement, about: Hashable, /, **parameters: Any) -> bool:
+        """Whether an update or a delete changed a row, as it nearly always does."""
+        return bool(self.execute(statement, parameters).rowcount)
+
+    def queue(self, statement: Statement, about: Hashable, parameters: Parameters, merge: Merge | None = None) -> None:
+        """Makes a change, before anything else can look at it. An `about` of None is for a row added to a log."""
+        self.cursor.execute(*statement.bind(self._dialect, parameters))
+
+    def keep_apart(self, subject: Hashable, kind: object) -> None:
+        """For a lookup whose answer a queued change alters only if it is about another kind of the same subject."""
+
+    def batch_for(self, job: object) -> bool:
+        """Returns whether what follows may be batched, as this job's. With None it may not. Raises WrongGuess."""
+        return False
+
+    def flush(self) -> None:
+        """Sends what has been batched. Raises WrongGuess."""
+
+    @property
+    def is_full(self) -> bool:
+        """Whether further jobs should wait for the next transaction."""
+        return False

@@ -205,7 +205,6 @@ sqlite3.register_adapter(bool, int)
 
 class Sqlite:
     reach = "only gateways on this machine that open this same file"
-    max_group_size = 128
     dialect: Dialect = sqlite.dialect(paramstyle="qmark")
     error: type[Exception] = sqlite3.Error
 
@@ -297,6 +296,9 @@ class Sqlite:
 
     def timeline(self, tx: Transaction) -> str:
         return ""
+
+    def roll_back(self, connection: Any) -> None:
+        connection.rollback()
 
     def begin_read(self, cursor: Any) -> Transaction:
         cursor.execute("BEGIN")

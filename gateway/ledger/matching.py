@@ -11,7 +11,7 @@ from gateway.core import shapes
 from gateway.core.decide import MISSED_ANSWER_WAITS, Action, Decision, History, Match, by_table, guard, match
 from gateway.core.identity import Call, Identity, IdentityKind, may_be_callers, step
 from gateway.core.operation import Operation, State
-from gateway.db.sql import Raced, Statement, Transaction, inserting
+from gateway.db.sql import Raced, Row, Statement, Transaction, inserting
 from gateway.db.tables.operations import SERVER, identities, memberships
 from gateway.db.tables.operations import holds as holds_table
 from gateway.db.tables.operations import operations as operations_table
@@ -45,7 +45,8 @@ def _other_shapes(call: Call) -> dict[str, bytes]:
 
 def under_other_rules(tx: Transaction, call: Call) -> list[Match]:
     intent, found = call.intent, []
-    for row in tx.rows(_OF_OTHER_SHAPES, **_other_shapes(call)):
+    tx.keep_apart((intent.server_id, intent.tool), call.rule.shape)
+    for row in tx.unlikely_rows(_OF_OTHER_SHAPES, call.content, **_other_shapes(call)):
         earlier, (run, named) = operations.from_row(row), row[-2:]
         if intent.headers.differing(earlier.headers, Use.ACCOUNT):
             continue
@@ -196,7 +197,7 @@ def _claimable(alias: Call, history: History) -> History:
 def look_up(tx: Transaction, call: Call, run: str, arrived: int | None) -> History:
     bound = []
     for identity in identities_of(call):
-        row = tx.row(_BOUND, digest=identity.digest, run=run)
+        row = _bound_to(tx, identity, run)
         if row and identity is call.business and (content := operations.from_row(row).content) != call.content:
             # The call may join an operation of other content, whose lock it does not hold yet.
             tx.lock([content])
@@ -212,7 +213,9 @@ def look_up(tx: Transaction, call: Call, run: str, arrived: int | None) -> Histo
             bound.append(Match(as_bound, operation, bound_at, bool(in_run), overtaken))
     identical = []
     if call.inferred:
-        rows = tx.rows(_OPEN[call.rule.effect], content=call.content, identity=call.primary.digest, run=run)
+        rows = tx.unlikely_rows(
+            _OPEN[call.rule.effect], call.content, content=call.content, identity=call.primary.digest, run=run
+        )
         identical = [Match(call.primary, operations.from_row(row), in_run=bool(row[-1])) for row in reversed(rows)]
     asking = tx.rows(_ASKING, content=call.content, answers=call.leg.answers, run=run) if call.leg else []
     return History(
@@ -225,12 +228,17 @@ def look_up(tx: Transaction, call: Call, run: str, arrived: int | None) -> Histo
     )
 
 
+def _bound_to(tx: Transaction, identity: Identity, run: str) -> Row | None:
+    rows = tx.unlikely_rows(_BOUND, identity.digest, digest=identity.digest, run=run)
+    return rows[0] if rows else None
+
+
 def _step_twin(tx: Transaction, call: Call, run: str) -> list[Match]:
     """The same call in the same step, from before `many_per_step` or the effect was edited."""
     if call.primary.kind is not IdentityKind.STEP:
         return []
     twin = step(call.intent, call.content, alone=not call.rule.alone_in_step)
-    row = tx.row(_BOUND, digest=twin.digest, run=run)
+    row = _bound_to(tx, twin, run)
     return [Match(twin, operations.from_row(row), in_run=bool(row[-1]))] if row and row[-4] == call.content else []
 
 
@@ -242,10 +250,8 @@ def gating(tx: Transaction, run: str) -> Operation | None:
 
 def holding(tx: Transaction, call: Call, run: str) -> list[Operation]:
     """The operations whose holds cover this call, the oldest first."""
-    return [
-        operations.from_row(row)
-        for row in sorted(tx.rows(_HOLDING, **operations.hold_scopes_covering(call, run)), key=_ID)
-    ]
+    rows = tx.unlikely_rows(_HOLDING, holds_table, **operations.hold_scopes_covering(call, run))
+    return [operations.from_row(row) for row in sorted(rows, key=_ID)]
 
 
 def bind(tx: Transaction, call: Call, history: History, operation: Operation, wanted: list[Identity]) -> None:
@@ -257,7 +263,7 @@ def bind(tx: Transaction, call: Call, history: History, operation: Operation, wa
         if identity.digest in history.foreign:
             continue
         if found is None:
-            tx.run(_BIND, **values, operation=operation.id, bound_at=tx.now)
+            tx.queue(_BIND, identity.digest, values | {"operation": operation.id, "bound_at": tx.now})
         elif _rebinds(call, found, history, operation):
             rebound = tx.run(_REBIND, **values, operation=operation.id, bound_at=tx.now, earlier=found.operation.id)
             if not rebound:

@@ -91,7 +91,7 @@ def shape_key(server: str, tool: str, shape: str) -> bytes:
 def create(tx: Transaction, operation: Operation) -> None:
     row = msgspec.structs.asdict(operation)
     row.update(open_columns(operation))
-    tx.execute(_INSERT, row)
+    tx.queue(_INSERT, operation.content, row)
     add_event(tx, operation, operation.state, actor=operation.principal, run=operation.run, note=operation.detail)
 
 
@@ -118,8 +118,12 @@ def move(
     new = msgspec.structs.replace(old, **changes)
     # A sent operation is already indexed as open, and usually stays open until its answer is delivered.
     changes |= {} if old.state is State.SENT and new.open else open_columns(new)
-    if not tx.run(_guarded_update(*changes), id=old.id, old_state=old.state, old_revision=old.revision, **changes):
+    guard = {"id": old.id, "old_state": old.state, "old_revision": old.revision}
+    if not tx.likely_changes(_guarded_update(*changes), old.content, **guard, **changes):
         raise Raced
+    if old.state is not State.SENT:
+        # It may have become open, and calls with other content may then have to find it.
+        tx.flush()
     add_event(tx, new, event, actor=actor, note=note or new.detail)
     if new.in_doubt:
         hold_for_unknown(tx, new)
@@ -170,7 +174,16 @@ def add_event(
     run: str | None = None,
     note: str | None = None,
 ) -> None:
-    tx.run(_EVENT, operation=operation.id, at=tx.now, kind=kind, state=operation.state, actor=actor, run=run, note=note)
+    event = {
+        "operation": operation.id,
+        "at": tx.now,
+        "kind": kind,
+        "state": operation.state,
+        "actor": actor,
+        "run": run,
+        "note": note,
+    }
+    tx.queue(_EVENT, None, event)
 
 
 _IN_RUN = memberships.c.run == bindparam("run")
@@ -206,7 +219,7 @@ def add_to_run(tx: Transaction, operation: Operation, run: str, step: str | None
     """Adds the operation to the run. Returns False if the run had it already."""
     if not new and is_in_run(tx, run, operation):
         return False
-    tx.run(_ADD_MEMBER, run=run, operation=operation.id, step=step, fence=None)
+    tx.queue(_ADD_MEMBER, operation.content, {"run": run, "operation": operation.id, "step": step, "fence": None})
     if operation.in_doubt:
         hold_for_unknown(tx, operation)
     return True
@@ -258,6 +271,7 @@ PACKED_MARK = b"\0"
 IS_NO_SEGMENT = payloads.c.kind.not_like("segment.%")
 
 _SEGMENT_BYTES = 2 * 1024 * 1024
+_LARGEST_QUEUED = 32 * 1024
 _ONE_PAYLOAD = (payloads.c.operation == bindparam("operation"), payloads.c.kind == bindparam("kind"))
 _GET_PAYLOAD = Statement(select(payloads.c.sealed_by, payloads.c.data).where(*_ONE_PAYLOAD))
 _ALL_PAYLOADS = Statement(
@@ -379,7 +393,11 @@ def unpack_payload(data: bytes, operation: str, tx: Transaction | None) -> JsonO
 
 def add_payload(tx: Transaction, operation: Operation, kind: Payload, data: bytes) -> None:
     sealed_by, stored = tx.keys.seal(pack_payload(data, operation.id), f"{operation.id}/{kind}")
-    tx.run(_INSERT_PAYLOAD, operation=operation.id, kind=kind, sealed_by=sealed_by, data=stored)
+    row = {"operation": operation.id, "kind": kind, "sealed_by": sealed_by, "data": stored}
+    if len(stored) <= _LARGEST_QUEUED:
+        tx.queue(_INSERT_PAYLOAD, (operation.id, kind), row)
+    else:
+        tx.execute(_INSERT_PAYLOAD, row)
 
 
 def put_payload(tx: Transaction, operation: Operation, kind: Payload, data: bytes) -> None:

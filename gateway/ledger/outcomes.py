@@ -108,7 +108,7 @@ def _is_unchanged(tx: Transaction, sent: Operation) -> bool:
     With no probe and no move, only `waiting`, `invited` and `maybe_heard` can differ, and the sender never reads them.
     """
     tx.lock([sent.content])
-    return not (sent.revision or sent.probed) and tx.row(_UNMOVED, id=sent.id) is not None
+    return not (sent.revision or sent.probed) and tx.likely_exists(_UNMOVED, sent.content, id=sent.id)
 
 
 def _record_late_answer(
@@ -273,14 +273,7 @@ _SENT_IN_SESSION = Statement(
 
 
 def add_waiter(tx: Transaction, operation: Operation, waiter: Waiter) -> None:
-    tx.run(
-        _ADD,
-        operation=operation.id,
-        id=waiter.id,
-        replica=waiter.replica,
-        session=waiter.session,
-        request=waiter.request,
-    )
+    tx.queue(_ADD, operation.content, msgspec.structs.asdict(waiter) | {"operation": operation.id})
 
 
 def remove_waiter(tx: Transaction, operation: Operation, waiter: Waiter, *, invited: bool = False) -> bool:
@@ -306,14 +299,15 @@ def invite(tx: Transaction, operation: Operation) -> None:
 
 def delivered(tx: Transaction, told: Operation, waiter: Waiter) -> None:
     """Records that the client was given the outcome, unless it had cancelled and so was not listening."""
-    if tx.run(_REMOVE, operation=told.id, id=waiter.id):
+    if tx.likely_changes(_REMOVE, told.content, operation=told.id, id=waiter.id):
         # A sender that waited for its first answer to the end has caused no hold.
         heard(tx, told, may_hold=told.revision > 1 or told.attempt != waiter.id)
 
 
 def heard(tx: Transaction, told: Operation, *, may_hold: bool = True) -> None:
-    current = tx.run(
+    current = tx.likely_changes(
         _HEARD,
+        told.content,
         id=told.id,
         told=told.revision,
         **operations.open_columns(msgspec.structs.replace(told, heard=True)),

@@ -17,18 +17,20 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import bindparam, delete, select, update
+from sqlalchemy import Text, bindparam, delete, select, update
 
 from gateway.core.operation import Operation, State
 from gateway.core.outcome import Ending, Outcome
 from gateway.db import shared_values
 from gateway.db.database import Database, LedgerUnavailable, owner_has_exited
 from gateway.db.ledger import TIMEOUT_SECONDS, CommitHooks, Ledger
+from gateway.db.ledger import Ledger
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.gateways import LEASE, replicas
 from gateway.db.tables.gateways import settings as settings_table
 from gateway.db.tables.operations import operations as operations_table
 from gateway.db.tables.operations import waiters
+from gateway.db.writer import CommitHooks
 from gateway.ledger import operations, outcomes, runs, stops
 from gateway.telemetry import logs
 from gateway.times import SECOND, format_time, new_id, uptime
@@ -110,12 +112,13 @@ _FAILOVER_WAIT = 30 * SECOND
 _COMMITS, _ACCEPTED, _TIMELINE, _UNCONFIRMED = (
     f"ledger/{name}" for name in ("commits/", "accepted_at", "timeline", "unconfirmed")
 )
+_NEXT = bindparam("next", type_=Text)
 # The ledger already holds the next count if the last commit went through unacknowledged.
 _COUNT = Statement(
     update(settings_table)
     .where(settings_table.c.name == bindparam("row"))
-    .where(settings_table.c.value.in_([bindparam("last"), bindparam("next")]))
-    .values(value=bindparam("next"))
+    .where(settings_table.c.value.in_([bindparam("last", type_=Text), _NEXT]))
+    .values(value=_NEXT)
 )
 _REPLICAS = Statement(select(replicas.c.id))
 LOCK = b"continuity"
@@ -135,7 +138,7 @@ class Continuity(CommitHooks):
     def before_jobs(self, tx: Transaction) -> Callable[[], None] | None:
         commits = self._own.commits
         audited = tx.server == self._audited_server and tx.now < self._audit_due
-        if audited and tx.run(_COUNT, row=self._row, last=str(commits), next=str(commits + 1)):
+        if audited and tx.likely_changes(_COUNT, self._row, row=self._row, last=str(commits), next=str(commits + 1)):
             return None
         return self._audit(tx)
 

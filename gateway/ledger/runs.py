@@ -11,9 +11,9 @@ from msgspec.structs import asdict, replace
 from sqlalchemy import bindparam, delete, select, union_all, update
 
 from gateway import amounts
-from gateway.core.identity import UNNAMED, UNNAMED_RUN_IDLE, RunContext, digest
+from gateway.core.identity import UNNAMED, UNNAMED_RUN_IDLE, RunContext, RunKey, digest
 from gateway.core.refusals import Cause, Refusal
-from gateway.db.sql import Locks, Row, Statement, Transaction, inserting
+from gateway.db.sql import Locks, Parameters, Row, Statement, Transaction, inserting
 from gateway.db.tables.operations import operations
 from gateway.db.tables.runs import calls, run_events, run_marks, runs
 from gateway.db.tables.runs import stops as stops_table
@@ -162,19 +162,45 @@ def reread(tx: Transaction, run: Run) -> Run:
     return get(tx, run.id)
 
 
+def _lookup_of(run_context: RunContext) -> tuple[Statement, Parameters]:
+    if run_context.run is None:
+        return _UNNAMED, {"principal": run_context.principal, "lane": run_context.lane}
+    return _NAMED, {"principal": run_context.principal, "name": run_context.run}
+
+
 def find(tx: Transaction, run_context: RunContext) -> Run | None:
     """Returns the caller's run without locking it. An unnamed run is returned even if it has ended."""
-    if run_context.run is None:
-        row = tx.row(_UNNAMED, principal=run_context.principal, lane=run_context.lane)
-    else:
-        row = tx.row(_NAMED, principal=run_context.principal, name=run_context.run)
+    statement, parameters = _lookup_of(run_context)
+    row = tx.row(statement, **parameters)
     return from_row(row) if row else None
+
+
+def preload(tx: Transaction, run_contexts: list[RunContext]) -> None:
+    """Reads at once the locked runs that the jobs of a group will enter."""
+    lookups = {run_context.key: _lookup_of(run_context) for run_context in run_contexts}
+    for statement in {statement for statement, _ in lookups.values()}:
+        each = {key: parameters for key, (its, parameters) in lookups.items() if its is statement}
+        for key, rows in zip(each, tx.rows_for_each(statement, list(each.values())), strict=True):
+            if rows:
+                _keep(tx, key, from_row(rows[0]))
+
+
+def _keep(tx: Transaction, key: RunKey, run: Run) -> Run:
+    """A run is kept by its id, since an unnamed one can be asked for by its lane and by its name."""
+    tx.known(runs).update({key: run.id, run.id: run})
+    return run
+
+
+def _find_locked(tx: Transaction, run_context: RunContext) -> Run | None:
+    known = tx.known(runs)
+    run = known.get(known.get(run_context.key)) or find(tx, run_context)
+    return _keep(tx, run_context.key, run) if run else None
 
 
 def enter(tx: Transaction, run_context: RunContext) -> Run:
     """Locks and returns the caller's run, which it creates if need be."""
     tx.lock(locks_of(run_context))
-    run = find(tx, run_context)
+    run = _find_locked(tx, run_context)
     if run and run_context.run is None and run.has_ended(tx.now):
         tx.run(_END, run=run.id)
         run = None
@@ -193,8 +219,8 @@ def _create(tx: Transaction, run_context: RunContext) -> Run:
     run = Run(new_id("run"), run_context.principal, name, named, run_context.group, tx.now, tx.now, UNLIMITED, Spent())
     facts = (run.id, run.principal, name, named, run.group, tx.now, tx.now, None, "0")
     values = dict(zip(_FACTS, facts, strict=True)) | dict.fromkeys(_COUNTERS, 0) | _flags_of(run)
-    tx.run(_INSERT, **values, lane=None if named else run_context.lane)
-    return run
+    tx.queue(_INSERT, run.id, values | {"lane": None if named else run_context.lane})
+    return _keep(tx, run_context.key, run)
 
 
 def cost_of(tx: Transaction, run: Run, run_context: RunContext, *, free: bool = False, writes: int = 0) -> Spent:
@@ -216,11 +242,19 @@ def add(tx: Transaction, run: Run, more: Spent, allowance: Allowance) -> Run:
     """Adds to what a locked run and its principal have spent. Writes are charged to the meters separately."""
     before, after = run.spent, run.spent.plus(more)
     capped = after.reported_tokens - before.reported_tokens
-    tx.execute(_ADD, asdict(more) | {"reported_tokens": capped, "cost": str(after.cost), "run": run.id, "now": tx.now})
+    added = asdict(more) | {"reported_tokens": capped, "cost": str(after.cost), "run": run.id, "now": tx.now}
+    tx.queue(_ADD, run.id, added, _add_up)
     for name, scope in principal_meters(run.principal, allowance).items():
         if name != "writes" and (amount := getattr(after, name) - getattr(before, name)) > 0:
             meters.add(tx, scope, allowance.per, Decimal(amount))
-    return replace(run, spent=after, seen_at=tx.now)
+    known, updated = tx.known(runs), replace(run, spent=after, seen_at=tx.now)
+    if known.pop(run.id, None) is run:
+        known[run.id] = updated
+    return updated
+
+
+def _add_up(earlier: Parameters, later: Parameters) -> None:
+    earlier.update({name: earlier[name] + later[name] for name in _COUNTERS}, cost=later["cost"])
 
 
 def _flags_of(run: Run) -> dict[str, object]:
@@ -305,7 +339,9 @@ def add_call(tx: Transaction, run: Run, entry: CallRecord) -> None:
     # A late answer or retry must not bring back what an erasure took.
     if entry.captured and not (entry.operation and is_erased(tx, entry.operation)):
         sealed_by, captured = tx.keys.seal(jsonvalue.encode(entry.captured), f"{run.id}/call")
-    tx.run(_ADD_CALL, **asdict(seen) | asdict(entry) | {"run": run.id, "sealed_by": sealed_by, "captured": captured})
+    tx.queue(
+        _ADD_CALL, None, asdict(seen) | asdict(entry) | {"run": run.id, "sealed_by": sealed_by, "captured": captured}
+    )
 
 
 BY_OPERATOR = "operator"
@@ -367,7 +403,10 @@ def _applying_to(tx: Transaction, run: Run | None, upstream: str | None) -> list
         upstream and ALL_WRITES + upstream,
         upstream and ALL_WRITES,
     )
-    return sorted(starmap(Stop, tx.rows(_IN_SCOPES, **dict(zip(_SCOPES, scopes, strict=True)))), key=_precedence)
+    return sorted(
+        starmap(Stop, tx.unlikely_rows(_IN_SCOPES, stops_table, **dict(zip(_SCOPES, scopes, strict=True)))),
+        key=_precedence,
+    )
 
 
 def _precedence(stop: Stop) -> tuple[bool, bool, bool, str, str]:

@@ -484,7 +484,8 @@ class Claimant:
         if busy := gateway.busy(self._request.principal, self._request.upstream.name):
             request = replace(request, hindrance=Refusal(Cause.OVERLOADED, detail=busy))
         try:
-            claimed = await ledger.write(lambda tx: claim(tx, request), request, brief=True)
+            preload = runs.preload, request.run_context
+            claimed = await ledger.write(lambda tx: claim(tx, request), request, brief=True, preload=preload)
         except LedgerUnavailable as error:
             if error.in_doubt:
                 ledger.write_later(lambda tx: outcomes.withdraw(tx, request.waiter, request), request, retry=True)

@@ -65,7 +65,7 @@ async def test_change_that_joins_a_transaction_late_is_dated_no_earlier_than_it_
     begun, may_go, begin, now = threading.Event(), threading.Event(), ledger.database.begin, [1]
     monkeypatch.setattr(ledger.database, "clock", lambda: now[0])
     monkeypatch.setattr(ledger.database, "begin", lambda *given: (begin(*given), begun.set(), may_go.wait())[0])
-    monkeypatch.setattr("gateway.db.ledger._LOOP_SECONDS", 60)
+    monkeypatch.setattr("gateway.db.writer._LOOP_SECONDS", 60)
 
     first = ledger.write_with_retry(lambda tx: tx)
     await asyncio.to_thread(begun.wait)
