@@ -9,6 +9,7 @@ from gateway.times import format_time
 
 _LATER, _OPERATOR, _NEVER, _CONFIRM = "later", "after_operator", "never", "confirm"
 
+_UNAVAILABLE = "The server {upstream} is unavailable: "
 _UNSENT = "This call was not sent, and it changed nothing."
 # No text names a command that decides, since a model with a shell would run it. The console shows a person those.
 _ASK = "A person must check {upstream}, and say {where} whether it happened."
@@ -103,7 +104,7 @@ class Cause(Enum):
     UPSTREAM_UNAVAILABLE = (
         "upstream_unavailable",
         _LATER,
-        "The server {upstream} is unavailable: {detail}. This call changed nothing. It is safe to try again later.",
+        _UNAVAILABLE + "{detail}. This call changed nothing. It is safe to try again later.",
     )
     SIGN_IN_REQUIRED = (
         "sign_in_required",
@@ -386,6 +387,17 @@ class Refusal:
         if earlier and earlier.owners and (self.retry == _OPERATOR or self.cause.reason in _HAND_OFFS):
             text += f" {owners_in_words(earlier.owners_by_role)}"
         return f"[onceward:{self.cause.reason}] {text}"
+
+
+def unavailable_text(upstream: str, cause: str) -> str:
+    """For a message of which the gateway cannot say that it changed nothing."""
+    return f"[onceward:{Cause.UPSTREAM_UNAVAILABLE.reason}] {_UNAVAILABLE.format(upstream=upstream)}{cause}."
+
+
+def problem_in(text: str, upstream: str) -> str:
+    """What a refusal says is wrong with this server, for a person: without its tag and its advice to the model."""
+    problem = re.sub(r"^\[onceward:\w+\] ", "", text).removeprefix(_UNAVAILABLE.format(upstream=upstream))
+    return problem.partition(". This call changed nothing")[0]
 
 
 def owners_in_words(owners: dict[str, str]) -> str:

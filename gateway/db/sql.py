@@ -91,6 +91,12 @@ class Statement:
         """Among them is the name of each table that the statement reads."""
         return frozenset(re.findall(r"\w+", str(self.clause)))
 
+    @cached_property
+    def any_row(self) -> "Statement":
+        """Asks whether this query finds a row."""
+        assert isinstance(self.clause, SelectBase)
+        return Statement(select(self.clause.exists()))
+
     def binds(self, dialect: Dialect) -> dict[str, BindParameter[Any]]:
         compiled: Any = self.clause.compile(dialect=dialect)
         return {name: bind for bind, name in compiled.bind_names.items()}
@@ -99,7 +105,7 @@ class Statement:
         """Returns the SQL text, and the parameters in the form that the driver takes."""
         if dialect not in self._compiled:
             compiled: Any = self.clause.compile(dialect=dialect)
-            literals = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
+            literals = {name: bind.value for name, bind in self.binds(dialect).items() if not bind.required}
             self._compiled[dialect] = str(compiled), literals, _in_order(compiled.positiontup)
         sql, literals, in_order = self._compiled[dialect]
         return sql, in_order(literals | parameters if literals else parameters)
@@ -195,8 +201,9 @@ class Transaction:
 
     def unlikely_rows(self, statement: Statement, about: Hashable, /, **parameters: Any) -> list[Row]:
         """Like `rows`, for a lookup that seldom finds any."""
-        rows: list[Row] = self.execute(statement, parameters).fetchall()
-        return rows
+        # The driver takes longer to describe the columns of a wide query than SQLite does to find no row.
+        found = self.execute(statement.any_row, parameters).fetchall()[0][0]
+        return self.rows(statement, **parameters) if found else []
 
     def likely_exists(self, statement: Statement, about: Hashable, /, **parameters: Any) -> bool:
         return bool(self.execute(statement, parameters).fetchall())

@@ -23,8 +23,7 @@ from gateway.core.operation import Operation, State
 from gateway.core.outcome import Ending, Outcome
 from gateway.db import shared_values
 from gateway.db.database import Database, LedgerUnavailable, owner_has_exited
-from gateway.db.ledger import TIMEOUT_SECONDS, CommitHooks, Ledger
-from gateway.db.ledger import Ledger
+from gateway.db.ledger import TIMEOUT_SECONDS, Ledger
 from gateway.db.sql import Statement, Transaction, inserting
 from gateway.db.tables.gateways import LEASE, replicas
 from gateway.db.tables.gateways import settings as settings_table

@@ -104,7 +104,8 @@ class CallRecorder:
             self._queue_more()
 
         self._queued += 1
-        self._ledger.write_deferred(record, runs.locks_of(batch.run_context)).add_done_callback(ended)
+        locks, preload = runs.locks_of(batch.run_context), (runs.preload, batch.run_context)
+        self._ledger.write_deferred(record, locks, preload).add_done_callback(ended)
 
     def _close(self, batch: _Batch) -> None:
         with self._lock:

@@ -32,14 +32,16 @@ from gateway.features.plans.settings import Condition
 from gateway.features.probes import actions as probe_actions
 from gateway.features.probes import store as probe_store
 from gateway.features.probes import verdict_actions
+from gateway.features.probes.result_rules import is_owed_a_success
 from gateway.features.probes.rules import NO_PREFLIGHT, Preflight
 from gateway.ledger import forwarded_keys, identity_transfer, matching, operations, outcomes, runs
 from gateway.ledger.check_context import CallKind, CheckContext
 from gateway.ledger.operations import Payload
 from gateway.ledger.outcomes import Waiter
 from gateway.ledger.runs import Run, Spent
+from gateway.pipeline.call_recorder import record_usage
 from gateway.pipeline.checks import run_checks
-from gateway.pipeline.gateway import Gateway, record_usage
+from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Client, Request, deadline_in
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject
@@ -353,6 +355,8 @@ def _record_duplicate(
     another = cause in _FOR_ANOTHER_CALL and subject.content != call.content
     note = (f"{cause.reason}, for another call" if another else cause.reason) if cause else None
     event = _EVENTS.get(decision.action, "refused")
+    if decision.refusal and is_owed_a_success(call, decision.refusal, repeat=decision.repeat):
+        event, note = _EVENTS[Action.REPLAY], None
     operations.add_event(tx, subject, event, actor=call.intent.principal, run=run.id, note=note)
 
     awaited = subject if decision.tells_outcome and (subject.state is State.SENT or not subject.heard) else None

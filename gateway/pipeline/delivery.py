@@ -24,8 +24,9 @@ from gateway.pipeline import answers, doubts, notes
 from gateway.pipeline.answers import Answer
 from gateway.pipeline.claim import Claim
 from gateway.pipeline.doubts import answer_once_settled
-from gateway.pipeline.gateway import CachedRun, Gateway
+from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Client, Request
+from gateway.pipeline.run_cache import CachedRun
 from gateway.pipeline.send import LEASE_LOST, AttemptResult, Feed, RecordedResult
 from gateway.protocol import headers, jsonvalue
 from gateway.protocol.jsonvalue import JsonObject

@@ -16,11 +16,9 @@ from gateway.db.ledger import Ledger
 from gateway.ledger.outcomes import Waiter
 from gateway.ledger.replicas import Replica
 from gateway.pipeline.call_recorder import CallRecorder
-from gateway.pipeline.call_recorder import record_usage as record_usage
 from gateway.pipeline.capabilities import ClientCapabilities
 from gateway.pipeline.limiter import Limiter
 from gateway.pipeline.request import Client, Request
-from gateway.pipeline.run_cache import CachedRun as CachedRun
 from gateway.pipeline.run_cache import RunCache
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json

@@ -76,13 +76,13 @@ async def test_trace_is_not_held_while_waiting_for_a_run(gateways, mover):
 
     with connect(gateways.ledger_url) as replica:
         replica.execute("BEGIN; SET LOCAL lock_timeout = '100ms'")
-        postgres._lock(replica, [runs.lock_name("anonymous", "made up")])
+        replica.execute(postgres._locking([runs.lock_name("anonymous", "made up")]))
         moving = asyncio.ensure_future(
             agent.call("pay", run="r", meta=within()) if mover == "call" else export(agent, agent_span(100, run="r"))
         )
         blocked = f"SELECT 1 FROM pg_locks WHERE {replica.info.backend_pid} = ANY(pg_blocking_pids(pid))"
         await until(lambda: query(gateways.ledger_url, blocked))
-        postgres._lock(replica, [span_store.lock_name("anonymous", TRACE)])
+        replica.execute(postgres._locking([span_store.lock_name("anonymous", TRACE)]))
     await moving
 
     assert await tokens(agent) == {"r": 100}

@@ -33,6 +33,7 @@ async def test_lost_reply_whose_effect_is_there_is_told_with_the_state(gateways,
     assert upstream.count("refund") == 1
     shown = await agent.operation(first.operation)
     assert [(it["probe"], it["answer"], it["rule"]) for it in shown["looks"]] == [("verify", "applied", shown["rule"])]
+    assert shown["events"][-1]["kind"] == "replayed"
 
 
 async def test_lost_request_is_freed_only_after_absent_after_and_by_any_replica(gateways, upstream, orders):
