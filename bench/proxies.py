@@ -51,7 +51,8 @@ class Proxy:
     """For a proxy that is not called over HTTP."""
     probes: Callable[[], Counter[str]] | None = None
     """For a proxy that probes every write: the items that were asked about since it was last asked."""
-    ledger_traffic: Callable[[], Awaitable[Counter[str]]] = _nothing_counted
+    ledger_counts: Callable[[], Awaitable[Counter[str]]] = _nothing_counted
+    """Running totals of what its database has done."""
 
 
 class StdioServer:

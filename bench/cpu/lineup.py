@@ -68,7 +68,7 @@ async def _on_distant_postgres(upstream: Upstream, folder: Path) -> AsyncGenerat
         async with delay.relaying(server.port) as relay:
             settings = {"ledger": relay.url("postgres")}
             async with proxies.onceward(upstream, folder, "distant", settings=settings) as proxy:
-                yield replace(proxy, ledger_traffic=relay.counts)
+                yield replace(proxy, ledger_counts=relay.counts)
 
 
 @contextlib.asynccontextmanager

@@ -39,7 +39,7 @@ class Sample:
     p50: float = 0
     p99: float = 0
     resident: int = 0
-    ledger_traffic: Counter[str] = field(default_factory=Counter)
+    ledger_counts: Counter[str] = field(default_factory=Counter)
 
     @property
     def calls_per_second(self) -> float:
@@ -64,11 +64,11 @@ async def measure(cell: Cell, most_calls: int, most_seconds: float, *, earlier_c
             before |= (first := await _drive(send, cell, wanted, most_seconds))
             wanted = iter(first)
         cpu_before = await cpu_seconds_at_rest(proxy.pids)
-        traffic_before, began = await proxy.ledger_traffic(), time.monotonic()
+        counts_before, began = await proxy.ledger_counts(), time.monotonic()
         timed = await _drive(send, cell, wanted, most_seconds, replayed=scenario.replays)
         seconds, resident = time.monotonic() - began, resident_bytes(proxy.pids)
         cpu_seconds = await cpu_seconds_at_rest(proxy.pids) - cpu_before
-        traffic = await proxy.ledger_traffic() - traffic_before
+        counts = await proxy.ledger_counts() - counts_before
     sent, arrived = Counter(item for _, item in before | timed), proxy.arrivals()
     expect("calls that never reached the upstream", (sent - arrived).total(), 0)
     expect("extra calls at the upstream", (arrived - sent).total(), 0)
@@ -79,7 +79,7 @@ async def measure(cell: Cell, most_calls: int, most_seconds: float, *, earlier_c
         await proxy.audit(Work(runs, len(sent) if scenario.writes else 0, len(timed) if scenario.replays else 0))
     waits = sorted(timed.values())
     p50, p99 = waits[len(waits) // 2], waits[len(waits) * 99 // 100]
-    return Sample(len(timed), seconds, cpu_seconds, p50, p99, resident, traffic)
+    return Sample(len(timed), seconds, cpu_seconds, p50, p99, resident, counts)
 
 
 @contextlib.asynccontextmanager

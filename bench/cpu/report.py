@@ -68,9 +68,9 @@ def table(samples: Samples) -> str:
 def traffic(samples: Samples) -> str:
     """What went to the database for each call, in the rows where a relay counts it."""
     lines = [
-        _line(row, [spread([it.ledger_traffic[name] / it.calls for it in taken], ".2f") for name in delay.COUNTED])
+        _line(row, [spread([it.ledger_counts[name] / it.calls for it in taken], ".2f") for name in delay.COUNTED])
         for row, taken in samples.items()
-        if taken[0].ledger_traffic
+        if taken[0].ledger_counts
     ]
     head = f"| Proxy | Call | Connections | {' | '.join(f'{name} per call' for name in delay.COUNTED)} |"
     return _markdown(head, "|---|---|--:|--:|--:|--:|", lines)

@@ -16,7 +16,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--ledger", action="append", choices=DATABASES, help="repeat it for more (default: both)")
     parser.add_argument("--small", type=int, default=10_000, help="operations (default: %(default)s)")
     parser.add_argument("--large", type=int, default=1_000_000, help="operations (default: %(default)s)")
-    parser.add_argument("--rounds", type=int, default=7, help="samples of each row (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=5, help="samples of each row (default: %(default)s)")
     parser.add_argument("--calls", type=int, default=100, help="most requests in a sample (default: %(default)s)")
     options = parser.parse_args()
     if not (options.rounds > 0 and options.calls > 0):

@@ -1,55 +1,51 @@
-"""Makes copies of a ledger's rows that a gateway could have written earlier: with other ids, names and digests."""
+"""SQL that copies a ledger's rows as a gateway could have written them earlier, with other ids, names and digests."""
 
-import random
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Column, LargeBinary
+from sqlalchemy import Column, LargeBinary, Table
+from sqlalchemy.engine import Dialect
 
 _CROCKFORD = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
 _TIME_DIGITS = 10
-_RANDOM_DIGITS = 16
 _NAMES = ("key", "step", "name")
+_PLACEHOLDERS = {"sqlite": ":{}", "postgresql": "%({})s"}
 
-Rows = Sequence[Sequence[Any]]
+
+def _salt(copy: int) -> bytes:
+    """Each copy has another, and they come in no order, as callers' names and digests do."""
+    return zlib.crc32(copy.to_bytes(4)).to_bytes(4)
 
 
 def name_in(copy: int, name: str) -> str:
-    """Callers' names come in no order, so one copy's are spread over the whole index. Copy 0 is the original."""
-    return f"{zlib.crc32(f'{copy}/{name}'.encode()):08x}-{copy}-{name}" if copy else name
+    """Copy 0 is the original."""
+    return f"{_salt(copy).hex()}-{name}" if copy else name
 
 
-def copy_of(
-    tables: Mapping[str, tuple[Sequence[Column[Any]], Rows]], ids: Sequence[str], copy: int, age: int
-) -> Iterator[tuple[str, Rows]]:
-    """The rows of each table, `age` milliseconds older. `ids` are those of the operations and the runs."""
-    chance = random.Random(copy)
-    older_ids = {old: _older_id(old, age) for old in ids}
-    digests: dict[bytes, bytes] = {}
-
-    def change_for(column: Column[Any]) -> Callable[[Any], Any] | None:
-        if column.name in ("id", "run", "operation") or column.foreign_keys:
-            return older_ids.__getitem__
-        if column.name == "at" or column.name.endswith("_at"):
-            return lambda time: time - age
-        if column.name in _NAMES:
-            return lambda name: name_in(copy, name)
-        if isinstance(column.type, LargeBinary) and column.name != "data":
-            return lambda digest: digests.setdefault(digest, chance.randbytes(len(digest)))
-        return None
-
-    for table, (columns, rows) in tables.items():
-        copied = [
-            values if change is None else [None if value is None else change(value) for value in values]
-            for change, values in zip(map(change_for, columns), zip(*rows, strict=True), strict=True)
-        ]
-        yield table, list(zip(*copied, strict=True))
+def parameters(copy: int, age: int, now: int) -> dict[str, object]:
+    """For the copy whose rows are `age` milliseconds older."""
+    time = "".join(_CROCKFORD[(now - age) >> 5 * place & 31] for place in reversed(range(_TIME_DIGITS)))
+    return {"age": age, "time": time, "prefix": name_in(copy, ""), "salt": _salt(copy)}
 
 
-def _older_id(ulid: str, age: int) -> str:
-    start, time = len(ulid) - _RANDOM_DIGITS - _TIME_DIGITS, 0
-    for digit in ulid[start:-_RANDOM_DIGITS]:
-        time = time * 32 + _CROCKFORD.index(digit)
-    digits = "".join(_CROCKFORD[(time - age) >> 5 * place & 31] for place in reversed(range(_TIME_DIGITS)))
-    return f"{ulid[:start]}{digits}{ulid[-_RANDOM_DIGITS:]}"
+def statement(table: Table, originals: str, dialect: Dialect) -> str:
+    """Adds one copy of the rows in `originals` to the table."""
+    columns = [column for column in table.c if column is not table.autoincrement_column]
+    names = ", ".join(f'"{column.name}"' for column in columns)
+    values = ", ".join(_copied(column, dialect) for column in columns)
+    return f"INSERT INTO {table.name} ({names}) SELECT {values} FROM {originals}"
+
+
+def _copied(column: Column[Any], dialect: Dialect) -> str:
+    old, given = f'"{column.name}"', _PLACEHOLDERS[dialect.name].format
+    if isinstance(column.type, LargeBinary) and column.name != "data":
+        return f"CAST({given('salt')} || substr({old}, 5) AS {column.type.compile(dialect)})"
+    if column.name in ("id", "run", "operation") or column.foreign_keys:
+        # An id ends in a ULID: 10 digits of time, and 16 random ones. The copy's time takes the first 10 places, and
+        # the last 4 digits of the old time come next, which keeps the copy's rows in order.
+        end = f"length({old})"
+        rest = f"substr({old}, {end} - 19, 4) || substr({old}, {end} - 11)"
+        return f"substr({old}, 1, {end} - 26) || {given('time')} || {rest}"
+    if column.name == "at" or column.name.endswith("_at"):
+        return f"{old} - {given('age')}"
+    return f"{given('prefix')} || {old}" if column.name in _NAMES else old

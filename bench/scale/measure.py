@@ -10,18 +10,20 @@ from statistics import median
 
 import aiohttp
 
-from bench import gateways, intents, upstream
+from bench import gateways, intents, proxies, upstream
 from bench.figures import in_turn
 from bench.gateways import Gateway
 from bench.postgres import PostgresServer
 from bench.processes import cpu_seconds_at_rest
-from bench.scale import pages, requests, seed, storage
+from bench.scale import pages, replicas, requests, seed, storage
 
 SQLITE, POSTGRES = DATABASES = ("sqlite", "postgres")
 
 _STARTS = 3
 _WARMING_CALLS = 20
 _SAMPLE_SECONDS = 2
+# Writes that are made many at once need a larger sample.
+_WRITES_PER_REQUEST = 20
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Measured:
     samples: dict[str, list[Sample]] = field(default_factory=dict)
     plans: dict[str, list[str]] = field(default_factory=dict)
     pages: dict[str, list[Sample]] = field(default_factory=dict)
+    by_replicas: replicas.Samples = field(default_factory=dict)
 
 
 async def measure(
@@ -66,6 +69,16 @@ async def measure(
         for url, _, measured in ledgers:
             for name, listing in requests.LISTINGS.items():
                 measured.plans[name] = storage.plan(url, listing.filters, requests.PAGE + 1)
+        if database == POSTGRES:
+            url, gateway, measured = ledgers[-1]
+            measured.by_replicas = await replicas.measure_replicas(
+                gateway,
+                lambda number: gateways.serving(_settings(url, server.url), folder, f"replica-{number}"),
+                url,
+                server,
+                rounds,
+                most_calls=_WRITES_PER_REQUEST * calls,
+            )
         return [measured for _, _, measured in ledgers]
 
 
@@ -85,6 +98,11 @@ async def _measure_pages(ledgers: Sequence[tuple[str, Gateway, Measured]], round
                 measured.pages.setdefault(name, []).append(await _sample(load, max(calls // 4, 1), gateway, url))
 
 
+def _settings(url: str, upstream_url: str) -> dict[str, object]:
+    tools = intents.POLICY | pages.POLICY | proxies.RULES
+    return {"ledger": url, "upstreams": {"shop": {"url": upstream_url, "tools": tools}}}
+
+
 @contextlib.asynccontextmanager
 async def _filled(
     database: str, size: int, upstream_url: str, folder: Path, starts: int
@@ -95,15 +113,17 @@ async def _filled(
         # A server for each ledger, so that the large one does not push the small one out of its buffers.
         postgres = stack.enter_context(PostgresServer()) if database == POSTGRES else None
         url = postgres.new_database() if postgres else f"sqlite:///{folder}/{size}.db"
-        settings = {"ledger": url, "upstreams": {"shop": {"url": upstream_url, "tools": intents.POLICY | pages.POLICY}}}
+        settings = _settings(url, upstream_url)
 
         def serving() -> contextlib.AbstractAsyncContextManager[Gateway]:
             return gateways.serving(settings, folder, f"{database}-{size}", gateways.keeping_bytecode(folder))
 
         async with gateways.serving(settings, folder, f"{database}-{size}-seed", forked=True) as gateway:
             await seed.write(gateway)
+        began = time.monotonic()
         await storage.fill(url, size)
         await storage.count_hours(url)
+        print(f"{database}: filled in {time.monotonic() - began:.0f} s", file=sys.stderr)
         measured = Measured(size, storage.stored_bytes(url))
         for _ in range(starts - 1):
             async with serving() as gateway:

@@ -2,7 +2,9 @@
 
 from statistics import median
 
+from bench.cpu.rows import FEW
 from bench.figures import spread
+from bench.scale import replicas
 from bench.scale.measure import Measured
 
 MOST_GROWTH = 1.5
@@ -52,7 +54,30 @@ def markdown(small: Measured, large: Measured) -> str:
         lines.append(
             f"| {name} | {' | '.join(cells)} | {'over' if name in over else 'within'} {MOST_GROWTH_OF_A_PAGE} |"
         )
+    if large.by_replicas:
+        lines += ["", f"Writes from {FEW} connections at {many}:", "", *_replicas(large.by_replicas)]
     for name in over:
         if name in large.plans:
             lines += ["", f'The plan of "{name}" at {many}:', "", "```", *large.plans[name], "```"]
     return "\n".join(lines)
+
+
+def _replicas(samples: replicas.Samples) -> list[str]:
+    lines = [
+        "| Replicas | Runs | Writes per second | CPU µs per write, gateways | The same, database | p50 ms | p99 ms |",
+        "|--:|---|--:|--:|--:|--:|--:|",
+    ]
+    for (count, runs), taken in samples.items():
+        figures = [
+            (
+                it.calls_per_second,
+                it.microseconds_per_call,
+                it.ledger_counts.total() / it.calls,
+                it.p50 * 1e3,
+                it.p99 * 1e3,
+            )
+            for it in taken
+        ]
+        cells = [spread(column, ",.0f") for column in zip(*figures, strict=True)]
+        lines.append(f"| {count} | {runs} | {' | '.join(cells)} |")
+    return lines

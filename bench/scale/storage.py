@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import os
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Column, Table
+from sqlalchemy import Table
 
 from bench.checks import expect
 from bench.scale import copies, seed
@@ -24,49 +25,47 @@ _NOT_HISTORY = (*_SHARED, hourly_stats.hours, hourly_stats.bookmarks)
 # These hold only for the connection that fills.
 _SQLITE_BEFORE = ("PRAGMA journal_mode = OFF", "PRAGMA foreign_keys = OFF", "PRAGMA cache_size = -1000000", "BEGIN")
 _POSTGRES_BEFORE = ("SET session_replication_role = replica",)
-# Autovacuum would have done this to a ledger that grew by itself. Nothing analyses a SQLite file.
-_POSTGRES_AFTER = ("VACUUM ANALYZE", "CHECKPOINT")
-_SQLITE_AFTER = ("PRAGMA journal_mode = WAL",)
+_SQLITE_AFTER = "PRAGMA journal_mode = WAL"
+_POSTGRES_AFTER = "CHECKPOINT"
 
 
 def _connected(url: str) -> contextlib.closing[Any]:
     return contextlib.closing(database_at(url).connect())
 
 
-def _columns(table: Table) -> list[Column[Any]]:
-    return [column for column in table.c if column is not table.autoincrement_column]
-
-
-def _names(columns: Sequence[Column[Any]]) -> str:
-    return ", ".join(f'"{column.name}"' for column in columns)
-
-
 async def fill(url: str, operations: int) -> None:
     """Adds ever younger copies of the seed's rows to every table that has some. Raises Invalid."""
+    sqlite = database_at(url).dialect.name == "sqlite"
+    count, now = operations // seed.OPERATIONS, system_clock()
+    wanted = [copies.parameters(copy, _HISTORY * copy // count, now) for copy in range(count - 1, 0, -1)]
+    # SQLite has one writer at a time.
+    writers = asyncio.Semaphore(1 if sqlite else os.cpu_count() or 1)
+
+    async def fill_table(table: Table) -> None:
+        async with writers:
+            await asyncio.to_thread(_fill_table, url, table, wanted)
+
+    await asyncio.gather(*(fill_table(table) for table in base.metadata.sorted_tables if table not in _NOT_HISTORY))
     with _connected(url) as connection:
+        found = connection.execute("SELECT count(*) FROM operations").fetchone()
+        connection.execute(_SQLITE_AFTER if sqlite else _POSTGRES_AFTER)
+    expect("operations in the ledger", found, (operations,))
+
+
+def _fill_table(url: str, table: Table, wanted: Sequence[Mapping[str, object]]) -> None:
+    with _connected(url) as connection:
+        if not connection.execute(f"SELECT 1 FROM {table.name} LIMIT 1").fetchall():
+            return
         sqlite = isinstance(connection, sqlite3.Connection)
-        originals = {
-            table.name: (_columns(table), rows)
-            for table in base.metadata.sorted_tables
-            if table not in _NOT_HISTORY
-            and (rows := connection.execute(f"SELECT {_names(_columns(table))} FROM {table.name}").fetchall())
-        }
-        ids = [row[0] for row in connection.execute("SELECT id FROM operations UNION ALL SELECT id FROM runs")]
         for statement in _SQLITE_BEFORE if sqlite else _POSTGRES_BEFORE:
             connection.execute(statement)
-        count = operations // seed.OPERATIONS
-        for copy in range(count - 1, 0, -1):
-            for table, copied in copies.copy_of(originals, ids, copy, _HISTORY * copy // count):
-                _insert(connection, table, originals[table][0], copied)
-            await asyncio.sleep(0)
+        connection.execute(f"CREATE TEMPORARY TABLE originals AS SELECT * FROM {table.name}")
+        connection.cursor().executemany(copies.statement(table, "originals", database_at(url).dialect), wanted)
         connection.commit()
         if not sqlite:
+            # Autovacuum would have done this to a ledger that grew by itself. Nothing analyses a SQLite file.
             connection.autocommit = True
-        for statement in _SQLITE_AFTER if sqlite else _POSTGRES_AFTER:
-            connection.execute(statement)
-        expect(
-            "operations in the ledger", connection.execute("SELECT count(*) FROM operations").fetchone(), (operations,)
-        )
+            connection.execute(f"VACUUM ANALYZE {table.name}")
 
 
 async def count_hours(url: str) -> None:
@@ -74,15 +73,6 @@ async def count_hours(url: str) -> None:
     database = database_at(url, clock=lambda: system_clock() + background_hourly_stats.SETTLED_AFTER)
     async with contextlib.aclosing(Ledger(database)) as ledger:
         await background_hourly_stats.catch_up(ledger)
-
-
-def _insert(connection: Any, table: str, columns: Sequence[Column[Any]], rows: copies.Rows) -> None:
-    if isinstance(connection, sqlite3.Connection):
-        connection.executemany(f"INSERT INTO {table} ({_names(columns)}) VALUES ({','.join('?' * len(columns))})", rows)
-    else:
-        with connection.cursor().copy(f"COPY {table} ({_names(columns)}) FROM STDIN") as stream:
-            for row in rows:
-                stream.write_row(row)
 
 
 def stored_bytes(url: str) -> int:

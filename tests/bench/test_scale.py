@@ -9,7 +9,7 @@ import pytest
 from bench import gateways, intents, upstream
 from bench.checks import Invalid
 from bench.scale import report, requests, seed, storage
-from bench.scale.measure import DATABASES, Measured, Sample, measure
+from bench.scale.measure import DATABASES, POSTGRES, Measured, Sample, measure
 
 
 def measured(operations, latency, cpu):
@@ -52,7 +52,10 @@ async def test_copies_multiply_every_table_and_a_list_that_finds_nothing_gives_n
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("database", DATABASES)
 async def test_every_request_is_measured_on_both_ledgers(database, tmp_path):
-    for ledger in await measure(database, (2000, 3000), 1, 5, tmp_path, starts=1):
+    small, large = await measure(database, (2000, 3000), 1, 2, tmp_path, starts=1)
+
+    assert ("| 3 | one, on all replicas |" in report.markdown(small, large)) is (database == POSTGRES)
+    for ledger in (small, large):
         assert len(ledger.start_seconds) == 1
         assert list(ledger.samples) == list(requests.NAMES)
         assert all(ledger.plans[name] for name in requests.LISTINGS)
