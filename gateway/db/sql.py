@@ -15,6 +15,7 @@ from sqlalchemy import (
     BindParameter,
     ColumnDefault,
     ColumnElement,
+    SelectBase,
     Table,
     UpdateBase,
     bindparam,
