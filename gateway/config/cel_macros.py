@@ -12,8 +12,6 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-import cel_expr_python.cel as cel
-
 from gateway.config.cel_inputs import fields_of, tokens
 from gateway.protocol.jsonvalue import Json
 from gateway.protocol.messages import MOST_VALUES
@@ -64,22 +62,13 @@ def _macros_in(source: str) -> list[_Macro]:
     return sorted(macro for macro in found if macro.name in _MACROS)
 
 
-def _split(items: Json) -> Json:
+def split(items: Json) -> Json:
     items = list(items)
     return [items[start : start + _CHUNK] for start in range(0, len(items), _CHUNK)]
 
 
-def _join(chunks: Json) -> Json:
+def join(chunks: Json) -> Json:
     return list(itertools.chain.from_iterable(chunks))
-
-
-def chunk_functions() -> list[cel.FunctionDecl]:
-    """The methods that `with_chunked_maps` writes into an expression."""
-    dyn = cel.Type.DYN
-    split = [cel.Overload("split_list", dyn, [cel.Type.List(dyn)], True, _split)]
-    split += [cel.Overload("split_keys", dyn, [cel.Type.Map(dyn, dyn)], True, _split)]
-    join = [cel.Overload("join_lists", dyn, [cel.Type.List(dyn)], True, _join)]
-    return [cel.FunctionDecl("onceward_split", split), cel.FunctionDecl("onceward_join", join)]
 
 
 def with_chunked_maps(source: str) -> str:
@@ -139,4 +128,4 @@ def _run_macro(macro: _Macro, items: list[Json], evaluate_batch: Callable[[str, 
         return UNBOUND
     if macro.name in ("all", "exists"):
         return macro.name == "all"
-    return len(_join(results)) == 1 if macro.name == "exists_one" else _join(results)
+    return len(join(results)) == 1 if macro.name == "exists_one" else join(results)

@@ -9,7 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route as StarletteRoute
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gateway import libraries, links
 from gateway.auth.authentication import METADATA_PATH, Denied
 from gateway.background import hourly_stats
 from gateway.config.config import ANONYMOUS, Principal, Role
@@ -17,7 +19,6 @@ from gateway.db.database import LedgerUnavailable
 from gateway.operator.api import console_routes, costs, erasures, openapi, operations, runs, switches, turns
 from gateway.operator.api.monitor import Monitor
 from gateway.operator.api.routing import ApiError, ApiRequest, Route, as_api_error, check_answer, require_name
-from gateway.operator.console import app
 from gateway.operator.slack import hooks as slack
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol import jsonvalue
@@ -39,7 +40,7 @@ def _description() -> str:
     return json.dumps(openapi.describe(ROUTES))
 
 
-def build(gateway: Gateway, monitor: Monitor) -> Starlette:
+def build(gateway: Gateway, monitor: Monitor) -> ASGIApp:
     async def alive(_: Request) -> Response:
         return JSONResponse({"status": "alive"})
 
@@ -74,8 +75,27 @@ def build(gateway: Gateway, monitor: Monitor) -> Starlette:
         StarletteRoute("/slack/interactions", partial(slack.answer, gateway), methods=["POST"]),
     ]
     routes += [StarletteRoute(route.path, partial(_answer, gateway, route), methods=[route.method]) for route in ROUTES]
-    routes += app.routes(gateway, ROUTES)
     gateway.spawn(hourly_stats.keep_counting(gateway.ledger))
+    api, console = _application(routes), cache(partial(_console, gateway))
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"].startswith(links.PATH):
+            await libraries.load("gateway.operator.console.app")
+            await console()(scope, receive, send)
+        else:
+            await api(scope, receive, send)
+
+    return answer
+
+
+def _console(gateway: Gateway) -> Starlette:
+    """Made for the first page, so that a gateway whose console nobody opens does not pay for it."""
+    from gateway.operator.console import app
+
+    return _application(app.routes(gateway, ROUTES))
+
+
+def _application(routes: list[StarletteRoute]) -> Starlette:
     return Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
 
 

@@ -4,7 +4,6 @@ from gateway.ledger import inbox
 from gateway.links import Links
 from gateway.operator.api.models.gateways import ConsoleLink, InboxCounts
 from gateway.operator.api.routing import ApiRequest, Route
-from gateway.operator.console import sessions
 from gateway.protocol.jsonvalue import JsonObject
 
 
@@ -15,6 +14,8 @@ async def count_waiting(request: ApiRequest) -> JsonObject:
 
 async def make_console_link(request: ApiRequest) -> JsonObject:
     """A `path` that signs a browser in to the console as the caller. It works once, within two minutes."""
+    from gateway.operator.console import sessions
+
     token = request.http.headers["authorization"].partition(" ")[2].strip()
     return {"path": Links().to("sign-in", ticket=sessions.ticket_for(request.gateway, token))}
 

@@ -29,7 +29,7 @@ from gateway.operator.api.models.runs import CallList, FailureList, GroupSwitch,
 from gateway.operator.api.routing import JSON_LINES, PAGING, TIMES, ApiError, ApiRequest, NoteBody, Route, check_answer
 from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import JsonObject, Number
-from gateway.runs import certificates, compensation, envelopes, failures, record, settlement
+from gateway.runs import compensation, failures, record, settlement
 from gateway.runs.failures import Class
 from gateway.runs.history import WITHHELD, sees_contents
 from gateway.runs.limits import change_limits, clear_limit_notice
@@ -253,6 +253,8 @@ async def compensate(request: ApiRequest) -> JsonObject:
 
 async def certify(request: ApiRequest) -> JsonObject:
     """Settles the run afresh, and gives its certificate as a DSSE envelope."""
+    from gateway.runs import certificates  # The routes that sign are the only ones to need `cryptography`, of 7 MB.
+
     return await certificates.certify(request.gateway, await run_in_path(request), request.principal.name)
 
 
@@ -332,6 +334,8 @@ async def resume_group(request: ApiRequest) -> JsonObject:
 
 async def list_keys(request: ApiRequest) -> JsonObject:
     """The public keys, as a JWK set. The first is the one that signs now."""
+    from gateway.runs import certificates, envelopes
+
     ledger = request.gateway.ledger
     if not (keys := await ledger.read(certificates.public_keys)):
         await ledger.write(certificates.signing_key, [certificates.KEYS_LOCK])
@@ -341,6 +345,8 @@ async def list_keys(request: ApiRequest) -> JsonObject:
 
 async def rotate_key(request: ApiRequest) -> JsonObject:
     """Signs with a new key from now on, on every replica. Earlier certificates still verify."""
+    from gateway.runs import certificates
+
     await request.gateway.ledger.write(
         lambda tx: certificates.rotate_key(tx, request.principal.name), [certificates.KEYS_LOCK]
     )

@@ -8,8 +8,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
@@ -151,9 +152,6 @@ def refusing_stale_forms(page: ConsolePage, read_state: StateReader, *actions: s
     )
 
 
-if TYPE_CHECKING:
-    from jinja2 import Environment
-
 _HERE = Path(__file__).parent
 _STATIC = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
 
@@ -164,10 +162,7 @@ def _static_contents(name: str) -> bytes:
 
 
 @functools.cache
-def _environment() -> "Environment":
-    """Made for the first page, so that a gateway whose console nobody opens does not pay for it."""
-    import jinja2
-
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE / "templates"),
         autoescape=True,
