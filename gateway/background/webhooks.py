@@ -25,7 +25,7 @@ from gateway.times import HOUR, MINUTE, SECOND
 from gateway.upstreams.retry_after import seconds_to_wait
 
 if TYPE_CHECKING:
-    import httpx
+    import httpx2
 
 POLL_SECONDS = 0.5
 _TIMEOUT_SECONDS = 10
@@ -58,17 +58,17 @@ async def _webhooks_due(ledger: Ledger, config: Config) -> list[Webhook]:
 
 async def _deliver_all(gateway: Gateway, webhook: Webhook) -> None:
     # Most gateways have no webhook, and clients of `connect` wait for a gateway's start.
-    import httpx
+    import httpx2
 
     ledger = gateway.ledger
     with logs.log_and_continue("webhooks_failed"), contextlib.suppress(LedgerUnavailable):
         trust = ssl.create_default_context(cafile=webhook.ca) if webhook.ca else _system_trust()
-        async with httpx.AsyncClient(verify=trust, trust_env=False, timeout=None) as http:
+        async with httpx2.AsyncClient(verify=trust, trust_env=False, timeout=None) as http:
             while due := await ledger.write(lambda tx: outbox.take(tx, webhook.id, _LEASE), [outbox.LOCK]):
                 await asyncio.gather(*(_deliver(gateway, http, webhook, notice) for notice in due))
 
 
-async def _deliver(gateway: Gateway, http: "httpx.AsyncClient", webhook: Webhook, notice: Notice) -> None:
+async def _deliver(gateway: Gateway, http: "httpx2.AsyncClient", webhook: Webhook, notice: Notice) -> None:
     failure, wait = await _post(http, webhook, notice, gateway.url)
     again = failure is not None and notice.has_tries_left
     if failure:
@@ -83,9 +83,9 @@ async def _deliver(gateway: Gateway, http: "httpx.AsyncClient", webhook: Webhook
     gateway.ledger.write_later(record, retry=True)
 
 
-async def _post(http: "httpx.AsyncClient", webhook: Webhook, notice: Notice, origin: str) -> tuple[str | None, int]:
+async def _post(http: "httpx2.AsyncClient", webhook: Webhook, notice: Notice, origin: str) -> tuple[str | None, int]:
     """Returns the cause of a failure, in words that cannot hold the URL, and how long the endpoint asked to wait."""
-    import httpx
+    import httpx2
 
     facts = json.loads(notice.facts)
     url = Links(origin).about(facts, approval=notice.kind.startswith("approval."))
@@ -102,11 +102,11 @@ async def _post(http: "httpx.AsyncClient", webhook: Webhook, notice: Notice, ori
         headers["webhook-signature"] = f"v1,{base64.b64encode(signature).decode()}"
     try:
         # A request that is built apart from the client carries none of the cookies that the client has been given.
-        request = httpx.Request("POST", webhook.url, content=body.encode(), headers=headers)
+        request = httpx2.Request("POST", webhook.url, content=body.encode(), headers=headers)
         async with asyncio.timeout(_TIMEOUT_SECONDS):
             response = await http.send(request, stream=True)
             await response.aclose()
-    except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
+    except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
         return type(error).__name__, 0
     return None if response.is_success else f"HTTP {response.status_code}", wait_asked(
         response.headers.get("retry-after")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gateway.cli.operating import NoteOption, connected
-from gateway.cli.terminal import FAILED, ConfigOption, JsonOption, fail, json_text, visible
+from gateway.cli.terminal import FAILED, ConfigOption, JsonOption, config_path, fail, json_text, visible
 from gateway.operator import actions
 
 if TYPE_CHECKING:
@@ -27,15 +27,18 @@ _Ledger = Annotated[str | None, typer.Option("--ledger", metavar="URL", help="Th
 
 @contextlib.contextmanager
 def _opened(config: Path | None, url: str | None, *, existing: bool = True) -> Generator[tuple["Config", "Database"]]:
-    from gateway.cli.remote import local_config
+    from gateway.config.document import BadConfig
     from gateway.config.fields import parse_ledger
+    from gateway.config.load import load_ledger_settings
     from gateway.db.database import BadLedger, LedgerUnavailable, WrongState
     from gateway.db.ledger import database_at
     from gateway.db.migrate import format_of
 
-    settings = local_config(config)
     try:
+        settings = load_ledger_settings(config_path(config))
         settings = settings if url is None else replace(settings, ledger=parse_ledger(url))
+    except BadConfig as error:
+        fail(error)
     except ValueError as error:
         fail(f"--ledger: {error}")
     try:

@@ -77,11 +77,10 @@ def check(
     from gateway.tools.authoring.policy_check import check_files
 
     path = _file(file)
-    lone = load.is_policy_file(path)
-    if lone and live:
+    if live and load.is_policy_file(path):
         fail(f"{path} names no server (for --live, give the gateway's configuration that uses it)")
     try:
-        config, unset = (_with_servers(path), []) if live else load_without_secrets(path)
+        config, unset = (_with_servers(path), []) if live else load_without_secrets(path)[:2]
     except BadConfig as error:
         if not json:
             fail(error)
@@ -89,7 +88,7 @@ def check(
         raise typer.Exit(WRONG_CALL) from None
     findings = check_files(config)
     if live:
-        from gateway.tools.authoring.policy_check import check_live
+        from gateway.tools.authoring.live_check import check_live
 
         findings += check_live(config)
     if unset:

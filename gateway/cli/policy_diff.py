@@ -45,15 +45,14 @@ def diff(
 
 def _load_both(old: Path, new: Path, upstream: str | None) -> tuple["Config", "Config"]:
     """Raises BadConfig."""
-    from gateway.config.load import is_policy_file
     from gateway.config.without_secrets import load_without_secrets
 
     for path in (path for path in (old, new) if path.exists() and not (path.is_file() or path.is_dir())):
         fail(f"{path} is a pipe, so the files that it names cannot be found (`git worktree add` gives an old version)")
-    before, after = (load_without_secrets(path).config for path in (old, new))
-    if is_policy_file(old) == is_policy_file(new):
+    (before, _, old_is_lone), (after, _, new_is_lone) = map(load_without_secrets, (old, new))
+    if old_is_lone == new_is_lone:
         return before, after
-    if is_policy_file(old):
+    if old_is_lone:
         return _with_policy_of(after, before, upstream), after
     return before, _with_policy_of(before, after, upstream)
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-import httpx
+import httpx2
 
 from gateway.cli.operating import path_to
 from gateway.cli.terminal import FAILED, WRONG_CALL, config_path, fail
-from gateway.config.config import OPERATOR_TOKEN_VARIABLE, Config, Role, Tls
+from gateway.config.access import Access, read_access
 from gateway.config.document import BadConfig
-from gateway.config.load import load_access
+from gateway.config.fields import OPERATOR_TOKEN_VARIABLE
 from gateway.connect import gateways
 from gateway.operator.actions import OperatorAction
 from gateway.protocol import jsonvalue
@@ -20,7 +20,7 @@ from gateway.protocol.jsonvalue import BadJson, JsonObject, as_object
 
 URL_VARIABLE = "ONCEWARD_URL"
 # Settling a long run asks a probe for each of its writes.
-_PATIENCE = httpx.Timeout(30, read=1800)
+_PATIENCE = httpx2.Timeout(30, read=1800)
 
 
 class Declined(Exception):
@@ -29,13 +29,6 @@ class Declined(Exception):
     def __init__(self, status: int, detail: str) -> None:
         super().__init__(detail)
         self.exit_status = WRONG_CALL if status in (400, 401, 403) else FAILED
-
-
-def local_config(given: Path | None) -> Config:
-    try:
-        return load_access(config_path(given))
-    except BadConfig as error:
-        fail(error)
 
 
 def is_personal(given: Path | None) -> bool:
@@ -58,16 +51,17 @@ def _started_by_connect(given: Path | None) -> gateways.Status | None:
 class Remote:
     def __init__(self, given: Path | None) -> None:
         url, token = os.environ.get(URL_VARIABLE), os.environ.get(OPERATOR_TOKEN_VARIABLE, "").strip()
-        trust = ssl.create_default_context()
+        cert = None
         if (given or not url) and (running := _started_by_connect(given)):
             url, token = running.url, running.token
         elif given or not (url and token):
-            config = local_config(given)
-            token = token or _operator_token(config)
+            access = _access(given)
+            token = token or access.token or _stored_token(access.token_file)
             if given or not url:
-                url, trust = config.listen.url(config.scheme), _trusting(config.tls) if config.tls else trust
+                url, cert = access.url, access.cert
         self.url = str(url).rstrip("/")
-        self._http = httpx.Client(
+        trust = _trusting(cert) if cert else _usual_trust(self.url)
+        self._http = httpx2.Client(
             headers={b"authorization": f"Bearer {token}".encode()}, timeout=_PATIENCE, trust_env=False, verify=trust
         )
 
@@ -97,7 +91,7 @@ class Remote:
         )
         try:
             response = self._http.request(method, self.url + path, params=query, content=content, headers=headers)
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             self._unanswered(error)
         if not response.is_success:
             detail = self._json(response.content).get("detail")
@@ -123,25 +117,34 @@ class Remote:
             cursor = {"cursor": page["next"]} if page["next"] else None
 
 
-def _trusting(tls: Tls) -> ssl.SSLContext:
+def _access(given: Path | None) -> Access:
+    try:
+        return read_access(config_path(given))
+    except BadConfig as error:
+        fail(error)
+
+
+def _usual_trust(url: str) -> ssl.SSLContext:
+    """The system's authorities take long to read, and plain HTTP needs none."""
+    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if url.startswith("http://") else ssl.create_default_context()
+
+
+def _trusting(cert: Path) -> ssl.SSLContext:
     """Trusts only the gateway's own certificate, whose name may differ from the address that it listens on."""
     try:
-        trust = ssl.create_default_context(cafile=tls.cert)
+        trust = ssl.create_default_context(cafile=cert)
     except OSError as error:
-        fail(f"cannot read the certificate {tls.cert}: {error.strerror}")
+        fail(f"cannot read the certificate {cert}: {error.strerror}")
     trust.check_hostname = False
     trust.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     return trust
 
 
-def _operator_token(config: Config) -> str:
-    for principal in config.principals:
-        if principal.role is Role.OPERATOR and principal.token:
-            return principal.token
+def _stored_token(file: Path) -> str:
     try:
-        return config.token_file.read_text().strip()
+        return file.read_text().strip()
     except OSError as error:
         fail(
-            f"no operator's token: {OPERATOR_TOKEN_VARIABLE} is not set, and {config.token_file} cannot be read "
+            f"no operator's token: {OPERATOR_TOKEN_VARIABLE} is not set, and {file} cannot be read "
             f"({error.strerror}). Set the variable, or name the gateway's file with -c"
         )

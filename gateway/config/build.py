@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.config import fields, locations
+from gateway.config.access import absolute_ledger, token_file
 from gateway.config.conditions import Expression
 from gateway.config.config import (
     ANONYMOUS,
@@ -31,7 +32,7 @@ from gateway.config.config import (
     is_loopback,
 )
 from gateway.config.document import Document, Location, Problem, contents_of
-from gateway.config.fields import SQLITE_PREFIX, Address
+from gateway.config.fields import Address
 from gateway.config.network import Network
 from gateway.config.pins import read_pins
 from gateway.config.rules import OnUnknown, Rule, RuleFields, key_part_text
@@ -80,7 +81,7 @@ def build_config(
         for name in file.upstreams
     }
     named_ledger = (
-        _absolute_ledger(overrides.ledger, Path.cwd()) if overrides.ledger else _absolute_ledger(file.ledger, folder)
+        absolute_ledger(overrides.ledger, Path.cwd()) if overrides.ledger else absolute_ledger(file.ledger, folder)
     )
     source = COMMAND_LINE
     if document.path:
@@ -91,7 +92,7 @@ def build_config(
         ledger=named_ledger or locations.default_ledger(folder, upstreams.values()),
         ledger_is_default=named_ledger is None,
         source=source,
-        token_file=locations.token_file(folder, named_ledger),
+        token_file=token_file(folder, named_ledger),
         ledger_keys=_ledger_keys(document, environment),
         retention=file.retention,
         principals=_principals(document, file, environment),
@@ -334,9 +335,3 @@ def _webhooks(document: Document, folder: Path, file: ConfigFile) -> tuple[Webho
             section.url, section.secret or b"", frozenset(section.events), ca, section.format
         )
     return tuple(webhooks.values())
-
-
-def _absolute_ledger(ledger: str | None, folder: Path) -> str | None:
-    if ledger is None or not ledger.startswith(SQLITE_PREFIX):
-        return ledger
-    return SQLITE_PREFIX + str(folder / Path(ledger.removeprefix(SQLITE_PREFIX)).expanduser())

@@ -1,9 +1,7 @@
 """The gateway's configuration once it is loaded: its principals, upstreams and their policies, webhooks and limits."""
 
-import fnmatch
 import hashlib
 import ipaddress
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -19,6 +17,7 @@ from gateway.config.network import Network
 from gateway.config.rules import DIGEST_FORMATS, Effect, OnRepeat, Rule, settings_digest
 from gateway.config.sign_in import SignInSettings, SignInStorage
 from gateway.config.team import Slack, Sso, WebhookFormat
+from gateway.config.tool_patterns import PatternIndex
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets.settings import Allowance, Budget
 from gateway.features.elicitation.settings import Matter
@@ -58,7 +57,7 @@ class Webhook:
 
 ANONYMOUS = "anonymous"
 OPERATOR = "operator"
-OPERATOR_TOKEN_VARIABLE = "ONCEWARD_OPERATOR_TOKEN"
+OPERATOR_TOKEN_VARIABLE = fields.OPERATOR_TOKEN_VARIABLE
 LEDGER_KEY_VARIABLE = "ONCEWARD_LEDGER_KEY"
 JWT_PREFIX = "jwt:"
 COMMAND_LINE = "command line"
@@ -192,17 +191,17 @@ class Layer:
 
     def __init__(self, rules: Mapping[str, Rule]) -> None:
         self.rules = rules
-        patterns = sorted((name for name in rules if any(mark in name for mark in "*?[")), key=len, reverse=True)
-        self._patterns = [(name, re.compile(fnmatch.translate(name))) for name in patterns]
+        self.patterns = PatternIndex(rules)
 
     def find(self, tool: str) -> Rule | None:
         """An exact name wins, and then the longest pattern. A tool for which different rules tie is denied."""
         if tool in self.rules:
             return self.rules[tool]
-        matching = [name for name, pattern in self._patterns if pattern.match(tool)]
+        matching = self.patterns.matching(tool)
         if not matching:
             return None
-        longest = tuple(name for name in matching if len(name) == len(matching[0]))
+        length = max(map(len, matching))
+        longest = tuple(name for name in matching if len(name) == length)
         rule = self.rules[longest[0]]
         if any(self.rules[name] != rule for name in longest):
             return Rule(Effect.DENY, origin=rule.origin, conflict=longest)

@@ -45,6 +45,7 @@ FieldProblems = Iterator[tuple[tuple[str, ...], str]]
 """Each problem's field, or () for the whole section, and its message."""
 
 SQLITE_PREFIX = "sqlite:///"
+OPERATOR_TOKEN_VARIABLE = "ONCEWARD_OPERATOR_TOKEN"
 _PLAIN_PATH = re.compile(r"args(\.[A-Za-z_][A-Za-z0-9_]*)+")
 _NULL = {"type": "null"}
 
@@ -223,6 +224,9 @@ class Address:
     def url(self, scheme: str = "http") -> str:
         """How a program on this machine reaches this address."""
         return f"{scheme}://{Address({'0.0.0.0': '127.0.0.1', '::': '::1'}.get(self.host, self.host), self.port)}"
+
+
+USUAL_ADDRESS = Address("127.0.0.1", 8484)
 
 
 def suggestion(wrong: str, known: Iterable[str], otherwise: str) -> str:

@@ -10,9 +10,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway import shipped
-from gateway.config import fields, soundness
+from gateway.config import access, fields, soundness
 from gateway.config.build import Overrides, PolicyFiles, build_config
-from gateway.config.config import COMMAND_LINE, Config, Role, Tls
+from gateway.config.config import COMMAND_LINE, Config
 from gateway.config.document import BadConfig, Document, Location, Problem, read_document
 from gateway.config.sections import SERVER_FIELDS, ConfigFile, PolicyFile
 from gateway.features.plans.settings import Plan
@@ -24,6 +24,7 @@ LONE_POLICY = "default"
 
 _Section = TypeVar("_Section", bound=fields.Section)
 _CONFIG_FIELDS, _POLICY_FIELDS = set(ConfigFile.field_names()), set(PolicyFile.field_names())
+_LEDGER_FIELDS = ("ledger", "retention")
 _FIELDS_THAT_DECIDE_CALLS = ("upstreams", "budgets", "loops", "prices", "mode")
 EXPLANATIONS = {
     "missing": "this field is required",
@@ -50,49 +51,32 @@ def load_values(
     return load_document(Document(COMMAND_LINE, values), Path.cwd(), overrides, environment)
 
 
-def load_access(path: Path | None, environment: Mapping[str, str] = os.environ) -> Config:
-    """Loads only the gateway's address, its ledger and its operators, because an operator lacks the other secrets."""
-    document = read_document(path, str(path), environment) if path else Document("defaults", {})
-    values = as_object(document.data)
-    operators = {
-        name: {"token": principal["token"], "role": principal["role"]}
-        for name, principal in as_object(values.get("principals")).items()
-        if str(as_object(principal).get("role")).lower() == Role.OPERATOR
-        and principal.get("token")
-        and ("principals", name, "token") not in document.unset
-    }
-    cert = as_object(values.get("tls")).get("cert")
-    tls = Tls(path.absolute().parent / cert, Path()) if path and isinstance(cert, str) else None
-    kept = {name: values[name] for name in ("listen", "ledger", "retention") if name in values}
-    document.problems = [item for item in document.problems if not item.location or item.location[0] in kept]
-    document.data = kept | {
-        "principals": operators,
-        "allow_anonymous": True,
-        "upstreams": {"none": {"url": "http://_"}},
-    }
-    document.path = None
-    return replace(
-        load_document(document, path.absolute().parent if path else Path.cwd(), None, environment),
-        upstreams={},
-        tls=tls,
-    )
+def load_ledger_settings(path: Path | None, environment: Mapping[str, str] = os.environ) -> Config:
+    """Loads only the ledger and its retention, because an operator lacks the other secrets. Raises BadConfig."""
+    document, folder = access.read_only(_LEDGER_FIELDS, path, environment)
+    kept = {name: value for name, value in as_object(document.data).items() if name in _LEDGER_FIELDS}
+    document.data, document.path = kept | {"upstreams": {"none": {"url": "http://_"}}}, None
+    return replace(load_document(document, folder, None, environment), upstreams={})
 
 
 def is_policy_file(path: Path) -> bool:
-    """Whether the path is a preset's name or a file of only `default` and `tools`, not a gateway's configuration."""
-    given = set(as_object(read_document(path, str(path), {}).data))
+    return is_policy(read_document(path, str(path), {}))
+
+
+def is_policy(document: Document) -> bool:
+    """Whether it is a preset's name or a file of only `default` and `tools`, not a gateway's configuration."""
+    given = set(as_object(document.data))
     has_rules = not given.isdisjoint(_POLICY_FIELDS)
-    return str(path).startswith(PRESET) or (has_rules and given.isdisjoint(_CONFIG_FIELDS))
+    return document.name.startswith(PRESET) or (has_rules and given.isdisjoint(_CONFIG_FIELDS))
 
 
 def load_rules(path: Path, environment: Mapping[str, str] = os.environ) -> Config:
     """Loads only what decides calls, so that no secret is needed. A policy file gets one upstream. Raises BadConfig."""
-    if is_policy_file(path):
-        document = Document(str(path), {"upstreams": {LONE_POLICY: {"policy": path.name}}})
-    else:
-        document = read_document(path, str(path), environment)
-        document.problems = [problem for problem in document.problems if _decides_calls(problem.location)]
-        document.path = None
+    document = read_document(path, str(path), environment)
+    if is_policy(document):
+        return load_lone_policy(path, document, environment)
+    document.problems = [problem for problem in document.problems if _decides_calls(problem.location)]
+    document.path = None
     if isinstance(document.data, dict):
         document.data = {name: value for name, value in document.data.items() if _decides_calls((name,))}
     upstreams = as_object(as_object(document.data).get("upstreams"))
@@ -100,6 +84,12 @@ def load_rules(path: Path, environment: Mapping[str, str] = os.environ) -> Confi
         kept = {key: value for key, value in as_object(section).items() if _decides_calls(("upstreams", name, key))}
         upstreams[name] = kept | {"url": "http://_"}
     return load_document(document, path.absolute().parent, None, environment, complete=False)
+
+
+def load_lone_policy(path: Path, policy: Document, environment: Mapping[str, str]) -> Config:
+    """Gives one upstream to a policy that has been read from `path`. Raises BadConfig."""
+    document = Document(str(path), {"upstreams": {LONE_POLICY: {"policy": path.name, "url": "http://_"}}})
+    return load_document(document, path.absolute().parent, None, environment, complete=False, read=policy)
 
 
 def _decides_calls(location: Location) -> bool:
@@ -119,11 +109,13 @@ def load_document(
     environment: Mapping[str, str],
     *,
     complete: bool = True,
+    read: Document | None = None,
 ) -> Config:
+    """`read` is a policy file that need not be read again. Raises BadConfig."""
     if message := _wrong_kind_of_file(set(as_object(document.data))):
         raise BadConfig([Problem(document.name, None, (), message)])
     file = _validate(document, ConfigFile)
-    policies = _read_policy_files(document, folder, environment)
+    policies = _read_policy_files(document, folder, environment, read)
     problems = [problem for policy, _ in policies.values() for problem in policy.problems]
     if file is None or problems or document.problems:
         raise BadConfig(document.problems + problems)
@@ -173,7 +165,9 @@ def _location_as_written(data: Any, item: ErrorDetails) -> Location:
     return tuple(written)
 
 
-def _read_policy_files(document: Document, folder: Path, environment: Mapping[str, str]) -> PolicyFiles:
+def _read_policy_files(
+    document: Document, folder: Path, environment: Mapping[str, str], read: Document | None
+) -> PolicyFiles:
     """Works from the unchecked values, so that a mistake in the main file does not hide those in the others."""
     files: PolicyFiles = {}
     for upstream, section in as_object(as_object(document.data).get("upstreams")).items():
@@ -187,7 +181,7 @@ def _read_policy_files(document: Document, folder: Path, environment: Mapping[st
                 document.complain(("upstreams", upstream, "policy", index), str(error))
                 continue
             name = entry if entry.startswith(PRESET) else str(Path(document.name).parent / entry)
-            policy = read_document(path, name, environment)
+            policy = read if read and read.path == path else read_document(path, name, environment)
             files[entry] = policy, _validate(policy, PolicyFile) or PolicyFile()
     return files
 

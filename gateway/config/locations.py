@@ -1,4 +1,4 @@
-"""Where the ledger and the operator's token are kept when the configuration does not say."""
+"""Where the ledger is kept when the configuration does not say."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,6 @@ from gateway.config.fields import SQLITE_PREFIX
 
 _LEDGER = "onceward.db"
 _LINKS = "ledgers"
-_TOKEN = "operator.token"
 
 
 def default_ledger(folder: Path, upstreams: Iterable[UpstreamConfig]) -> str:
@@ -54,11 +53,3 @@ def _links(folder: Path, upstreams: Iterable[UpstreamConfig]) -> list[Path]:
     own = [*(name for name in known if name != LONE_UPSTREAM), *known.values()]
     names = [hashlib.sha256(os.fsencode(folder.resolve() / name)).hexdigest() for name in own]
     return [state.folder() / _LINKS / name for name in (*names, *known.values())]
-
-
-def token_file(folder: Path, ledger: str | None) -> Path:
-    """Beside a SQLite ledger, but never newly in a project, where git and the agent's own tools would read it."""
-    on_sqlite = ledger is not None and ledger.startswith(SQLITE_PREFIX)
-    home = Path(ledger.removeprefix(SQLITE_PREFIX)).parent if ledger and on_sqlite else folder
-    in_project = home.resolve().is_relative_to(folder.resolve())
-    return (home if (home / _TOKEN).exists() or not in_project else state.folder()) / _TOKEN

@@ -9,7 +9,6 @@ from pydantic import AfterValidator, BeforeValidator, Field, with_config
 from gateway.config import fields
 from gateway.config.config import ClientCredentials, Limits, Role, Topic
 from gateway.config.fields import (
-    Address,
     Arguments,
     Duration,
     FieldProblems,
@@ -157,7 +156,7 @@ class WebhookSection(Section):
 
 
 class ConfigFile(Section):
-    listen: fields.Listen = Address("127.0.0.1", 8484)
+    listen: fields.Listen = fields.USUAL_ADDRESS
     ledger: fields.LedgerUrl | None = None
     retention: Duration = 30 * DAY
     mode: Mode = Mode.ENFORCE

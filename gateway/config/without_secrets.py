@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from gateway.config.config import Config
 from gateway.config.document import Document, Location, read_document
-from gateway.config.load import is_policy_file, load_document, load_rules
+from gateway.config.load import is_policy, load_document, load_lone_policy
 from gateway.config.sections import SERVER_FIELDS, ConfigFile
 
 # Tried in turn, until the field takes one. The mark is the same wherever the same variables are named.
@@ -24,6 +24,7 @@ class ReviewedConfig(NamedTuple):
     config: Config
     unset: list[str]
     """The variables whose values were made up."""
+    is_lone_policy: bool = False
 
 
 class _DocumentElsewhere(Document):
@@ -36,9 +37,9 @@ class _DocumentElsewhere(Document):
 
 def load_without_secrets(path: Path, environment: Mapping[str, str] = os.environ) -> ReviewedConfig:
     """Takes a policy file too. A variable in a rule, a budget or a grant must still be set. Raises BadConfig."""
-    if is_policy_file(path):
-        return ReviewedConfig(load_rules(path, environment), [])
     document = _DocumentElsewhere(**vars(read_document(path, str(path), environment)))
+    if is_policy(document):
+        return ReviewedConfig(load_lone_policy(path, document, environment), [], is_lone_policy=True)
     excused = {
         problem: unset[1]
         for problem in document.problems
@@ -71,7 +72,7 @@ def _put_stand_ins(document: Document, locations: set[Location]) -> set[Location
             if isinstance(written := document.value_at(location), str) and "${" in written:
                 marks[location] = hashlib.sha256(written.encode(errors="replace")).hexdigest()[:32]
     refused = set(marks)
-    for stand_in in _STAND_INS:
+    for stand_in in _STAND_INS if refused else ():
         for location in refused:
             document.value_at(location[:-1])[location[-1]] = stand_in.format(mark=marks[location])
         try:

@@ -1,8 +1,9 @@
 import pytest
 
 from gateway import shipped
+from gateway.config.access import read_access
 from gateway.config.document import BadConfig
-from gateway.config.load import load_access, load_file
+from gateway.config.load import load_file
 from gateway.config.rules import Effect
 from gateway.core.identity import matching_case
 
@@ -192,8 +193,8 @@ def test_operator_commands_need_none_of_the_other_secrets(tmp_path):
         HEAD + '    headers: {A: "${UNSET}"}\nlisten: 0.0.0.0:1\n'
         'principals: {o: {token: t, role: operator}, a: {token: "${UNSET}"}}'
     )
-    config = load_access(path, {})
-    assert (config.listen.url(), [principal.token for principal in config.principals]) == ("http://127.0.0.1:1", ["t"])
+    access = read_access(path, {})
+    assert (access.url, access.token) == ("http://127.0.0.1:1", "t")
 
 
 @pytest.mark.parametrize("path", sorted(shipped.folder("policies").rglob("*.yaml")), ids=lambda path: path.name)

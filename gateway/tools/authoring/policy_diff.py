@@ -31,6 +31,7 @@ OTHER_FIELDS = (
 
 OTHER_TOOLS = "(any other tool)"
 HIDDEN = "(not shown)"
+_FEW_PATTERNS = 40
 _ANY_TEXT = "\u2026"
 """Stands for whatever a pattern leaves open. No rule has it in its name."""
 
@@ -159,11 +160,11 @@ def changed_tools(old: Config, new: Config) -> list[ToolChange]:
 
 def _rules_to_compare(old: Policy, new: Policy) -> Iterator[tuple[str, Rule, Rule]]:
     """The rules that each policy gives to a tool of each name, of each pattern, and of two patterns at once."""
-    names = sorted({name for policy in (old, new) for layer in policy.layers for name in layer.rules})
-    patterns = [name for name in names if tool_patterns.is_pattern(name)]
-    yield from ((name, old.rule_for(name), new.rule_for(name)) for name in names if name not in patterns)
+    names = {name for policy in (old, new) for layer in policy.layers for name in layer.rules}
+    patterns = sorted(filter(tool_patterns.is_pattern, names))
+    yield from ((name, old.rule_for(name), new.rule_for(name)) for name in sorted(names.difference(patterns)))
     seen = set()
-    for group in (*((pattern,) for pattern in patterns), (), *itertools.combinations(patterns, 2)):
+    for group in (*((pattern,) for pattern in patterns), (), *_pairs_to_compare(patterns, old, new)):
         if (tool := _name_matching(group, names)) is None:
             continue
         was, now = old.rule_for(tool), new.rule_for(tool)
@@ -171,6 +172,21 @@ def _rules_to_compare(old: Policy, new: Policy) -> Iterator[tuple[str, Rule, Rul
         if (pair := (was, was.origin, now, now.origin)) not in seen:
             seen.add(pair)
             yield " and ".join(group) or OTHER_TOOLS, was, now
+
+
+def _pairs_to_compare(patterns: list[str], old: Policy, new: Policy) -> list[tuple[str, str]]:
+    """The pairs that may share a name.
+
+    Of two patterns that both stay as they were, the same one still wins. Such a pair can only show a third pattern's
+    change once more, so it is left out where there are many.
+    """
+
+    def placing(pattern: str, policy: Policy) -> list[Rule | None]:
+        return [layer.rules.get(pattern) for layer in policy.layers]
+
+    many = len(patterns) > _FEW_PATTERNS
+    kinds = {name: None if many and placing(name, old) == placing(name, new) else name for name in patterns}
+    return sorted((first, second) for second, rivals in tool_patterns.possible_overlaps(kinds) for first in rivals)
 
 
 def _name_matching(patterns: tuple[str, ...], taken: Collection[str]) -> str | None:

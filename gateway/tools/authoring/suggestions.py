@@ -1,6 +1,7 @@
 """The rules that `policy suggest` and the console offer for a server's tools that have none."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from gateway.catalog.listing import rule_for_listed
 from gateway.config.config import UpstreamConfig
@@ -8,7 +9,10 @@ from gateway.config.rules import Effect
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.tools.authoring.drafting.draft import Draft, review_order, rule_line
 from gateway.tools.authoring.drafting.rules import draft_rules
-from gateway.tools.authoring.tool_listing import Tools
+
+if TYPE_CHECKING:
+    # It would bring in the transports and the ledger, which `policy check` does without.
+    from gateway.tools.authoring.tool_listing import Tools
 
 
 def is_unclassified(upstream: UpstreamConfig, tool: JsonObject) -> bool:
@@ -22,7 +26,7 @@ def is_read_in(upstream: UpstreamConfig, tool: str) -> bool:
     return any(variant.effect is Effect.READ for variant in upstream.policy.rule_for(tool).variants)
 
 
-def drafts_for(upstream: UpstreamConfig, tools: Tools) -> dict[str, Draft | None]:
+def drafts_for(upstream: UpstreamConfig, tools: "Tools") -> dict[str, Draft | None]:
     """A draft, or None, for each unclassified tool. The risky ones come first."""
     # A tool that is left to its annotations has no rule, and so cannot be a draft's probe either.
     known = {
