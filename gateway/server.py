@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import socket
 from collections.abc import AsyncGenerator, Callable, Generator
 from dataclasses import dataclass
@@ -37,8 +36,6 @@ from gateway.telemetry.export import SpanExport
 from gateway.times import Clock
 from gateway.upstreams.oauth.store import SignInStore
 from gateway.upstreams.upstream import Upstream
-
-_MAX_HEAD_BYTES = 256 * 1024
 
 
 class CannotStart(Exception):
@@ -180,11 +177,6 @@ def _principals(config: Config) -> tuple[Principal, ...]:
     return principals
 
 
-def _is_not_about_upgrades(record: logging.LogRecord) -> bool:
-    """Java's HttpClient offers h2c with each request, and uvicorn would warn of it each time."""
-    return not str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket"))
-
-
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None]:
@@ -198,11 +190,9 @@ async def _serving(gateway: Gateway, routes: ASGIApp, listener: socket.socket) -
     tls = gateway.config.tls
 
     open_connections: set[http.Connection] = set()
-    logging.getLogger("uvicorn.error").addFilter(_is_not_about_upgrades)
     options = uvicorn.Config(
         routes,
         http=cast(type[asyncio.Protocol], partial(http.Connection, open_connections)),
-        h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
         interface="asgi3",
         ws="none",
         lifespan="off",
@@ -210,7 +200,6 @@ async def _serving(gateway: Gateway, routes: ASGIApp, listener: socket.socket) -
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=http.IDLE_SECONDS,
         timeout_graceful_shutdown=3,
         ssl_certfile=tls.cert if tls else None,
         ssl_keyfile=tls.key if tls else None,
