@@ -5,12 +5,15 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 
 from sqlalchemy.engine import Dialect, Engine
-from sqlalchemy.ext.asyncio import AsyncEngine
 
 from gateway.db.sql import Transaction
+
+if TYPE_CHECKING:
+    # It brings in the ORM, of 6 MB, which a SQLite ledger does without.
+    from sqlalchemy.ext.asyncio import AsyncEngine
 
 HOW_TO_ACCEPT = (
     "An operator must check the upstreams for writes that it lacks, since a retry of one would be sent again, "
@@ -97,7 +100,7 @@ class Database(Protocol):
     def migration_engine(self) -> Engine:
         """Returns an engine whose transactions exclude every other migration."""
 
-    def reading_engine(self) -> AsyncEngine: ...
+    def reading_engine(self) -> "Engine | AsyncEngine": ...
 
     def witness_folders(self) -> list[Path]:
         """Where gateways record, outside the database, how many commits they have made in it."""
