@@ -14,6 +14,7 @@ from gateway.connect.exchange import Exchange
 from gateway.connect.link import Link, LinkClient
 from gateway.connect.server_requests import RenewedIds
 from gateway.core.outcome import is_rejection
+from gateway.core.refusals import unavailable_text
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.constants import INVALID_REQUEST
@@ -175,8 +176,7 @@ class Window:
     def _unavailable(self, status: int) -> JsonObject:
         name = self.exchange.place.entry.upstream
         cause = f"it answered HTTP {status}" if status >= 300 else "it gave no answer"
-        text = f"[onceward:upstream_unavailable] The server {name} is unavailable: {cause}."
-        return {"code": messages.REFUSED, "message": text}
+        return {"code": messages.REFUSED, "message": unavailable_text(name, cause)}
 
     def _fail(self, request: _OpenRequest, error: JsonObject) -> None:
         self._close(request, _error_for(request.message, error))

@@ -1,6 +1,5 @@
 """Tries servers through the gateway, by running the very entries that `install` would write."""
 
-import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from gateway.config.config import UpstreamConfig
 from gateway.connect import gateways
+from gateway.core.refusals import problem_in
 from gateway.tools.authoring import tool_listing
 from gateway.tools.authoring.client_config import ServerEntry, upstream_name
 from gateway.tools.authoring.surveying import SurveyedServer
@@ -20,8 +20,6 @@ from gateway.tools.install.policy import FROM_CLIENT, PersonalPolicy, new_file_t
 
 Ask = Callable[[str], str | None]
 """Asks the user for the value of something that only their client has, such as `input:key`."""
-
-_FOR_THE_MODEL = re.compile(r"^\[onceward:\w+\] (The server \S+ is unavailable: )?|\. This call changed nothing.*")
 
 
 @dataclass(frozen=True)
@@ -97,13 +95,13 @@ class _Trial:
         return {name: self._judged(name, result) for name, result in listed.items()}
 
     def _judged(self, name: str, result: Tools | ListingFailure) -> Tools | Failure:
-        if isinstance(result, dict):
+        known = self._known.get(name)
+        if known and isinstance(result, dict):
             # The user's own gateway enforces, and so has rewritten the annotations.
-            known = self._known.get(name)
-            result = tool_listing.list_tools_of([known])[known.name] if known else result
+            result = tool_listing.list_tools_of([known])[known.name]
         if isinstance(result, dict):
             return result
-        cause = f"it did not work through the gateway: {_FOR_THE_MODEL.sub('', result.cause)}"
+        cause = f"it did not work through the gateway: {problem_in(result.cause, known.name if known else name)}"
         if guessed := self._guessed[name]:
             cause += f", perhaps for lack of {' and '.join(guessed)} (run install in a terminal, and it will ask)"
         return Failure(cause, result.stderr_without(filter(None, self._answers.values())))
