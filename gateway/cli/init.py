@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gateway.cli.terminal import USUAL_FILE, JsonOption, fail, json_text, owner_only, print_table, visible
+from gateway.text import first_few
 
 if TYPE_CHECKING:
     from gateway.tools.authoring.client_config import ClientConfig
@@ -145,8 +146,7 @@ def print_drafts(drafts: "DraftsByUpstream") -> None:
 
 
 def _first_few(tools: list[str]) -> str:
-    shown = ", ".join(name if len(name) <= _LONGEST_SHOWN else f"{name[:_LONGEST_SHOWN]}..." for name in tools[:_SHOWN])
-    return shown if len(tools) <= _SHOWN else f"{shown} and {len(tools) - _SHOWN} more"
+    return first_few([name if len(name) <= _LONGEST_SHOWN else f"{name[:_LONGEST_SHOWN]}..." for name in tools], _SHOWN)
 
 
 def _print_summary(summary: dict[str, Any], drafts: "DraftsByUpstream", takes_urls: bool) -> None:

@@ -85,6 +85,9 @@ class Grant:
     def has_tool(self, upstream: str, tool: str) -> bool:
         return self.tools is None or fields.matches_tool(self.tools, upstream, tool)
 
+    def allows(self, upstream: str, tool: str) -> bool:
+        return self.has_upstream(upstream) and self.has_tool(upstream, tool)
+
 
 @dataclass(frozen=True)
 class Principal:
@@ -365,7 +368,7 @@ class Config:
     def may_see_probe_answers(self, principal: Principal, upstream: str, tool: str) -> bool:
         """The answers of a tool's probes are shown only to a caller who could have made those calls."""
         grant = principal.grant
-        return all(grant.has_upstream(probe[0]) and grant.has_tool(*probe) for probe in self._probes(upstream, tool))
+        return all(grant.allows(*probe) for probe in self._probes(upstream, tool))
 
     def _probes(self, upstream: str, tool: str) -> list[tuple[str, str]]:
         """The upstream and the tool of each probe that a call to this tool may make."""

@@ -37,4 +37,4 @@ def _is_to_be_sent(request: ApprovalRequest, stored: OperationDetails) -> bool:
 
 
 def _is_still_granted(agent: Principal, intent: Intent) -> bool:
-    return agent.grant.has_upstream(intent.upstream) and agent.grant.has_tool(intent.upstream, intent.tool)
+    return agent.grant.allows(intent.upstream, intent.tool)

@@ -198,7 +198,7 @@ def _with_upstream(part: _Part, config: Config, declarer: Principal, place: str)
         if len(names) != 1:
             cause = "name its upstream" if names else f"a probe must be a read, and {part.tool} is not"
             raise ApiError(400, f"{place}: {cause}")
-        if not (declarer.grant.has_upstream(names[0]) and declarer.grant.has_tool(names[0], part.tool)):
+        if not declarer.grant.allows(names[0], part.tool):
             raise ApiError(403, f"{place}: {declarer.name} may not call {part.tool}")
     return part.model_copy(update={"upstream": names[0]}) if len(names) == 1 else part
 

@@ -26,7 +26,7 @@ def _turned_away(config: Config, other: Config, intent: Intent) -> str | None:
     if not _admits(config, intent.principal) and _admits(other, intent.principal):
         return "unauthorized"
     agent = config.agent_named(intent.principal)
-    if agent and not (agent.grant.has_upstream(intent.upstream) and agent.grant.has_tool(intent.upstream, intent.tool)):
+    if agent and not agent.grant.allows(intent.upstream, intent.tool):
         return "not_granted"
     return None
 
