@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-import httpx
+import httpx2
 import jwt
 
 from gateway.bounded import BoundedDict
@@ -21,7 +21,7 @@ _REFETCH_SECONDS = 2
 _FETCH_SECONDS = 5
 _MAX_CACHED_TOKENS = 4096
 
-ISSUER_FAULTS = (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, LookupError, TypeError, AttributeError)
+ISSUER_FAULTS = (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError, LookupError, TypeError, AttributeError)
 """What comes of an issuer that is down, or answers nonsense."""
 
 
@@ -119,11 +119,11 @@ class Verifier:
             return (await http.get(url)).raise_for_status().json()
 
 
-async def new_client(ca: Path | None) -> httpx.AsyncClient:
-    return httpx.AsyncClient(verify=await asyncio.to_thread(ssl.create_default_context, cafile=ca), trust_env=False)
+async def new_client(ca: Path | None) -> httpx2.AsyncClient:
+    return httpx2.AsyncClient(verify=await asyncio.to_thread(ssl.create_default_context, cafile=ca), trust_env=False)
 
 
-async def discover(http: httpx.AsyncClient, issuer: str) -> Any:
+async def discover(http: httpx2.AsyncClient, issuer: str) -> Any:
     """The issuer's metadata. Raises one of ISSUER_FAULTS."""
     url = urlsplit(issuer.rstrip("/"))
     response = await http.get(f"{url.geturl()}/.well-known/openid-configuration")
