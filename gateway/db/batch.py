@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 import psycopg
 from sqlalchemy import BindParameter, Insert, LargeBinary, column, insert, literal_column, select, table, text
+from sqlalchemy.dialects.postgresql import psycopg as psycopg_dialect
 from sqlalchemy.engine import Dialect
 from sqlalchemy.sql.visitors import replacement_traverse
 
@@ -23,6 +24,7 @@ from gateway.db.sql import Keyring, Merge, Parameters, Row, Statement, Transacti
 
 # A group holds its locks until it commits, and other replicas wait for them.
 _MOST_ROUND_TRIPS = 100
+_DIALECT: Dialect = psycopg_dialect.dialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 _ITEM = table("item", column("_number"))
 _NO_WRONG_LOOKUP = text("NOT EXISTS (SELECT FROM wrong)")
 
@@ -39,7 +41,19 @@ class _Use(Enum):
 _Part = tuple[Statement, _Use]
 
 
-class BatchingTransaction(Transaction):
+class ReadingTransaction(Transaction):
+    def rows_for_each(self, statement: Statement, each: Sequence[Parameters]) -> list[list[Row]]:
+        if len(each) <= 1:
+            return super().rows_for_each(statement, each)
+        items = [parameters | {"_number": number} for number, parameters in enumerate(each)]
+        self.cursor.execute(_lookup_sql(statement), [_as_json(items)])
+        found: list[list[Row]] = [[] for _ in each]
+        for row in self.cursor.fetchall():
+            found[row[0]].append(row[1:])
+        return found
+
+
+class BatchingTransaction(ReadingTransaction):
     def __init__(
         self,
         cursor: psycopg.Cursor[Any],
@@ -131,14 +145,8 @@ class BatchingTransaction(Transaction):
         self._parts.setdefault((statement, use), []).append(parameters)
 
     def rows_for_each(self, statement: Statement, each: Sequence[Parameters]) -> list[list[Row]]:
-        if len(each) <= 1:
-            return super().rows_for_each(statement, each)
         self.flush()
-        items = [parameters | {"_number": number} for number, parameters in enumerate(each)]
-        found: list[list[Row]] = [[] for _ in each]
-        for row in self._send(_lookup_sql(statement, self._dialect), [items]):
-            found[row[0]].append(row[1:])
-        return found
+        return super().rows_for_each(statement, each)
 
     def flush(self) -> None:
         if not self._jobs:
@@ -146,31 +154,32 @@ class BatchingTransaction(Transaction):
         parts, jobs = self._parts, self._jobs
         self._start_batch()
         order = tuple(sorted(parts, key=lambda part: (id(part[0]), part[1].value)))
+        self._round_trips += 1
         try:
-            rows = self._send(_batch_sql(order, self._dialect), [parts[part] for part in order])
+            rows = self._raw.execute(_batch_sql(order), [_as_json(parts[part]) for part in order]).fetchall()
         except (psycopg.IntegrityError, psycopg.DataError, psycopg.errors.ProgramLimitExceeded, UnicodeError) as error:
             # Sent one by one, the statements show whose it is.
             raise WrongGuess(jobs) from error
         if rows:
             raise WrongGuess([jobs[number] for (number,) in rows])
 
-    def _send(self, sql: bytes, parts: list[list[Parameters]]) -> list[Row]:
-        self._round_trips += 1
-        return self._raw.execute(sql, [msgspec.json.encode(items).decode() for items in parts]).fetchall()
+
+def _as_json(items: list[Parameters]) -> str:
+    return msgspec.json.encode(items).decode()
 
 
 @functools.lru_cache(512)
-def _batch_sql(parts: tuple[_Part, ...], dialect: Dialect) -> bytes:
+def _batch_sql(parts: tuple[_Part, ...]) -> bytes:
     """Takes each part's items as JSON, and gives the numbers of the items whose guess was wrong."""
     items, lookups, changes, unchanged = [], ["SELECT 0 WHERE false"], [], []
     for place, (statement, use) in enumerate(parts, 1):
-        items.append(f"items{place} AS ({_items_sql(statement, dialect, place)})")
+        items.append(f"items{place} AS ({_items_sql(statement, f'${place}')})")
         each = f"WITH item AS (TABLE items{place})"
         if use in (_Use.NO_ROWS, _Use.SOME_ROWS):
             wrong = "EXISTS" if use is _Use.NO_ROWS else "NOT EXISTS"
-            lookups.append(f"({each} SELECT _number FROM item WHERE {wrong} ({_item_sql(statement, dialect)}))")
+            lookups.append(f"({each} SELECT _number FROM item WHERE {wrong} ({_item_sql(statement)}))")
         else:
-            changes.append(f"changed{place} AS ({each} {_item_sql(statement, dialect)})")
+            changes.append(f"changed{place} AS ({each} {_item_sql(statement)})")
         if use is _Use.CHANGES_A_ROW:
             numbers = f"SELECT _number FROM items{place} WHERE {_NO_WRONG_LOOKUP}"
             unchanged.append(f"({numbers} EXCEPT TABLE changed{place})")
@@ -179,26 +188,26 @@ def _batch_sql(parts: tuple[_Part, ...], dialect: Dialect) -> bytes:
 
 
 @functools.cache
-def _lookup_sql(statement: Statement, dialect: Dialect) -> bytes:
-    items, found = _items_sql(statement, dialect, 1), _item_sql(statement, dialect)
-    return f"SELECT _number, found.* FROM ({items}) AS item, LATERAL ({found}) AS found".encode()
+def _lookup_sql(statement: Statement) -> str:
+    items, found = _items_sql(statement, "%s"), _item_sql(statement).replace("%", "%%")
+    return f"SELECT _number, found.* FROM ({items}) AS item, LATERAL ({found}) AS found"
 
 
-def _items_sql(statement: Statement, dialect: Dialect, place: int) -> str:
-    """Turns the JSON in the parameter at that place into rows. JSON carries bytes as base64."""
+def _items_sql(statement: Statement, parameter: str) -> str:
+    """Turns the JSON in that parameter into rows. JSON carries bytes as base64."""
     values, fields = ["_number"], ["_number integer"]
-    for name, bind in statement.binds(dialect).items():
+    for name, bind in statement.binds(_DIALECT).items():
         if bind.required:
             binary = isinstance(bind.type, LargeBinary)
             values.append(f'''decode("{name}", 'base64') AS "{name}"''' if binary else f'"{name}"')
-            fields.append(f'"{name}" {"text" if binary else bind.type.compile(dialect)}')
-    rows = f"json_to_recordset(${place}) AS given({', '.join(fields)})"
+            fields.append(f'"{name}" {"text" if binary else bind.type.compile(_DIALECT)}')
+    rows = f"json_to_recordset({parameter}) AS given({', '.join(fields)})"
     # Every item is in this range, but the planner takes it for a narrow one, and so looks each item up by index.
     return f"SELECT {', '.join(values)} FROM {rows} WHERE _number BETWEEN 0 AND 2147483647"
 
 
 @functools.cache
-def _item_sql(statement: Statement, dialect: Dialect) -> str:
+def _item_sql(statement: Statement) -> str:
     """The statement with a column of `item` in place of each parameter. A change is made for every row of `item`."""
 
     def of_item(element: Any, **_: Any) -> Any:
@@ -207,7 +216,7 @@ def _item_sql(statement: Statement, dialect: Dialect) -> str:
 
     clause: Any = statement.clause
     if isinstance(clause, Insert):
-        binds = statement.binds(dialect)
+        binds = statement.binds(_DIALECT)
         values = (of_item(bind) if bind.required else bind for bind in binds.values())
         clause = insert(clause.table).from_select(
             list(binds), select(*values).select_from(_ITEM).where(_NO_WRONG_LOOKUP)
@@ -216,4 +225,4 @@ def _item_sql(statement: Statement, dialect: Dialect) -> str:
         clause = replacement_traverse(clause, {}, of_item)
         if statement.changed_table:
             clause = clause.where(_ITEM.c._number.is_not(None), _NO_WRONG_LOOKUP).returning(_ITEM.c._number)
-    return str(clause.compile(dialect=dialect, compile_kwargs={"literal_binds": True}))
+    return str(clause.compile(dialect=_DIALECT, compile_kwargs={"literal_binds": True}))

@@ -19,7 +19,7 @@ from sqlalchemy.engine import Dialect, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from gateway import state
-from gateway.db.batch import BatchingTransaction
+from gateway.db.batch import BatchingTransaction, ReadingTransaction
 from gateway.db.database import HOW_TO_ACCEPT, BadLedger, witness_folder
 from gateway.db.sql import Keyring, Transaction
 from gateway.db.tables import metadata
@@ -102,7 +102,7 @@ class Postgres:
 
     def begin_read(self, cursor: Any) -> Transaction:
         cursor.execute(f"SELECT {_NOW}")
-        return Transaction(cursor, self.dialect, self._now(cursor.fetchone()[0]), self._keys)
+        return ReadingTransaction(cursor, self.dialect, self._now(cursor.fetchone()[0]), self._keys)
 
     def _now(self, server_time: int) -> int:
         """All replicas go by the server's clock, unless a substitute was given."""

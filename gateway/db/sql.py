@@ -198,6 +198,7 @@ class Transaction:
         return rows[0] if rows else None
 
     def rows_for_each(self, statement: Statement, each: Sequence[Parameters]) -> list[list[Row]]:
+        """Gives the query's rows for each set of parameters, in no certain order."""
         return [self.rows(statement, **parameters) for parameters in each]
 
     def unlikely_rows(self, statement: Statement, about: Hashable, /, **parameters: Any) -> list[Row]:

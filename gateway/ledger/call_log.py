@@ -1,5 +1,8 @@
 """Reads and prunes the record of a run's tool calls."""
 
+from collections.abc import Sequence
+from operator import itemgetter
+
 from sqlalchemy import bindparam, delete, select
 
 from gateway.db.sql import Row, Statement, Transaction
@@ -17,7 +20,7 @@ _SUMMARY = ("at", "upstream", "tool", "content", "result", "kind")
 _FACTS = ("decision", "reason", "cause", "failed", "effect", "rule", "operation", "step", "trace_id", "loop")
 _OF_RUN = calls.c.run == bindparam("run")
 _RECENT = Statement(
-    select(*(calls.c[name] for name in _SUMMARY)).where(_OF_RUN).order_by(calls.c.id.desc()).limit(WINDOW)
+    select(*(calls.c[name] for name in (*_SUMMARY, "id"))).where(_OF_RUN).order_by(calls.c.id.desc()).limit(WINDOW)
 )
 _ALL_COLUMNS = ("id", *_SUMMARY, *_FACTS, "sealed_by", "captured")
 _ENTRIES = select(*(calls.c[name] for name in _ALL_COLUMNS)).where(_OF_RUN).limit(bindparam("limit"))
@@ -31,8 +34,9 @@ def _summary_from_row(row: Row) -> CallSummary:
     return CallSummary(row[0], row[1], row[2], row[3], row[4], AnswerKind(row[5]) if row[5] else None)
 
 
-def recent(tx: Transaction, run: Run) -> RecentCalls:
-    return RecentCalls(map(_summary_from_row, reversed(tx.rows(_RECENT, run=run.id))))
+def recent_of_each(tx: Transaction, each: Sequence[Run]) -> list[RecentCalls]:
+    found = tx.rows_for_each(_RECENT, [{"run": run.id} for run in each])
+    return [RecentCalls(map(_summary_from_row, sorted(rows, key=itemgetter(-1)))) for rows in found]
 
 
 def entries(tx: Transaction, run: Run, after: int, limit: int) -> list[tuple[int, CallRecord]]:

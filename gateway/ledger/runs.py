@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import starmap
@@ -175,14 +176,22 @@ def find(tx: Transaction, run_context: RunContext) -> Run | None:
     return from_row(row) if row else None
 
 
-def preload(tx: Transaction, run_contexts: list[RunContext]) -> None:
-    """Reads at once the locked runs that the jobs of a group will enter."""
+def find_each(tx: Transaction, run_contexts: Iterable[RunContext]) -> dict[RunKey, Run]:
+    """Like `find`, for many callers at once."""
     lookups = {run_context.key: _lookup_of(run_context) for run_context in run_contexts}
-    for statement in {statement for statement, _ in lookups.values()}:
+    found = {}
+    for statement in (_NAMED, _UNNAMED):
         each = {key: parameters for key, (its, parameters) in lookups.items() if its is statement}
         for key, rows in zip(each, tx.rows_for_each(statement, list(each.values())), strict=True):
             if rows:
-                _keep(tx, key, from_row(rows[0]))
+                found[key] = from_row(rows[0])
+    return found
+
+
+def preload(tx: Transaction, run_contexts: list[RunContext]) -> None:
+    """Reads at once the locked runs that the jobs of a group will enter."""
+    for key, run in find_each(tx, run_contexts).items():
+        _keep(tx, key, run)
 
 
 def _keep(tx: Transaction, key: RunKey, run: Run) -> Run:
@@ -396,17 +405,21 @@ class Stop:
         return f"An operator has ordered its compensation.{detail}" if self.cause == COMPENSATION else detail
 
 
+def _scopes_of(run: Run | None, upstream: str | None) -> Parameters:
+    return {
+        "run": run and run.id,
+        "group": run and run.group and GROUP_SCOPE + run.group,
+        "upstream": upstream and ALL_WRITES + upstream,
+        "all": upstream and ALL_WRITES,
+    }
+
+
+def _in_order(rows: list[Row]) -> list[Stop]:
+    return sorted(starmap(Stop, rows), key=_precedence)
+
+
 def _applying_to(tx: Transaction, run: Run | None, upstream: str | None) -> list[Stop]:
-    scopes = (
-        run and run.id,
-        run and run.group and GROUP_SCOPE + run.group,
-        upstream and ALL_WRITES + upstream,
-        upstream and ALL_WRITES,
-    )
-    return sorted(
-        starmap(Stop, tx.unlikely_rows(_IN_SCOPES, stops_table, **dict(zip(_SCOPES, scopes, strict=True)))),
-        key=_precedence,
-    )
+    return _in_order(tx.unlikely_rows(_IN_SCOPES, stops_table, **_scopes_of(run, upstream)))
 
 
 def _precedence(stop: Stop) -> tuple[bool, bool, bool, str, str]:
@@ -424,7 +437,16 @@ def stop_on(tx: Transaction, scope: str) -> Stop | None:
 
 
 def stop_on_reads(tx: Transaction, run: Run) -> Stop | None:
-    return next((stop for stop in stops_of(tx, run) if stop.cause == BY_OPERATOR), None)
+    return _first_on_reads(stops_of(tx, run))
+
+
+def stop_on_reads_of_each(tx: Transaction, each: Sequence[Run]) -> list[Stop | None]:
+    found = tx.rows_for_each(_IN_SCOPES, [_scopes_of(run, None) for run in each])
+    return [_first_on_reads(_in_order(rows)) for rows in found]
+
+
+def _first_on_reads(stops: list[Stop]) -> Stop | None:
+    return next((stop for stop in stops if stop.cause == BY_OPERATOR), None)
 
 
 def stop_on_writes(tx: Transaction, run: Run | None, upstream: str) -> Stop | None:

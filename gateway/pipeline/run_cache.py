@@ -57,6 +57,9 @@ class RunCache:
         self._known = BoundedDict[RunKey, CachedRun](_MOST_RUNS)
         self._with_calls: dict[RunKey, CachedRun] = {}
         """The named runs whose latest calls are kept here. The first is the next to be considered for dropping."""
+        self._wanted: list[tuple[RunContext, CachedRun]] = []
+        """The runs that calls wait for. `_refreshing` has yet to begin reading them, so it misses nothing earlier."""
+        self._refreshing: asyncio.Task[None] | None = None
         self._changes = 0
         self._retry_at = float("-inf")
 
@@ -116,29 +119,36 @@ class RunCache:
             cached.fresh_until = float("-inf")
 
     async def _refresh(self, run_context: RunContext, cached: CachedRun) -> None:
-        def look(tx: Transaction) -> tuple[CachedRun, RecentCalls | None]:
-            alone, run = replicas.count_alive(tx) <= 1, runs.find(tx, run_context)
-            if run is None or (run_context.run is None and run.has_ended(tx.now)):
-                return CachedRun(alone=alone), None
-            recent = None if alone and cached.alone else call_log.recent(tx, run)
-            stop, plan = runs.stop_on_reads(tx, run), plan_store.of_run(tx, run)
-            return CachedRun(
-                stop=stop, limited=run.raised.limits_reads, plan=plan, shadow=run.shadow, alone=alone
-            ), recent
+        """One read serves all the calls that came during the read before it."""
+        if not (self._wanted and self._refreshing):
+            self._refreshing = self._loop.create_task(self._refresh_wanted(after=self._refreshing))
+        self._wanted.append((run_context, cached))
+        await asyncio.shield(self._refreshing)
 
+    async def _refresh_wanted(self, after: asyncio.Task[None] | None) -> None:
+        if after and not after.done():
+            await asyncio.wait([after])
+        wanted, self._wanted = self._wanted, []
+        if self._loop.time() < self._retry_at:
+            return
         changes, others_seen = self._changes, self._replica.others_seen
         try:
             async with asyncio.timeout(_TIMEOUT_SECONDS):
-                read, recent = await self._ledger.read_inline(look)
+                alone, found = await self._ledger.read_inline(lambda tx: _read_runs(tx, wanted))
         except (LedgerUnavailable, TimeoutError):
             self._retry_at = self._loop.time() + _RETRY_SECONDS
             return
-        alone, stop, limited = read.alone, read.stop, read.limited
+        for run_context, cached in wanted:
+            read, recent = found.get(run_context.key) or (CachedRun(), None)
+            if recent is not None and not (alone and cached.alone):
+                cached.recent = recent
+            cached.alone, cached.others_seen = alone, others_seen
+            self._update(cached, read, changed_since=changes != self._changes)
+
+    def _update(self, cached: CachedRun, read: CachedRun, *, changed_since: bool) -> None:
+        alone, stop, limited = cached.alone, read.stop, read.limited
         cached.plan, cached.shadow = read.plan or cached.plan, read.shadow
-        if recent is not None and not (alone and cached.alone):
-            cached.recent = recent
-        cached.alone, cached.others_seen = alone, others_seen
-        if changes == self._changes:
+        if not changed_since:
             cached.stop, cached.limited = stop, limited
             cached.fresh_until = self._loop.time() + _FRESH_SECONDS if alone else float("-inf")
         else:
@@ -160,3 +170,22 @@ class RunCache:
                     await self._recorder.flush(run_context)
             except (LedgerUnavailable, TimeoutError):
                 self._retry_at = self._loop.time() + _RETRY_SECONDS
+
+
+def _read_runs(
+    tx: Transaction, wanted: list[tuple[RunContext, CachedRun]]
+) -> tuple[bool, dict[RunKey, tuple[CachedRun, RecentCalls | None]]]:
+    """Whether this replica is alone, and what the ledger has of each run, with its latest calls if any may be news."""
+    alone = replicas.count_alive(tx) <= 1
+    found = runs.find_each(tx, (run_context for run_context, _ in wanted))
+    live = {key: run for key, run in found.items() if key[1] is not None or not run.has_ended(tx.now)}
+    behind = {it.key: live[it.key] for it, cached in wanted if it.key in live and not (alone and cached.alone)}
+    recent = dict(zip(behind, call_log.recent_of_each(tx, list(behind.values())), strict=True))
+    stops = runs.stop_on_reads_of_each(tx, list(live.values()))
+    read = {}
+    for (key, run), stop in zip(live.items(), stops, strict=True):
+        facts = CachedRun(
+            stop=stop, limited=run.raised.limits_reads, plan=plan_store.of_run(tx, run), shadow=run.shadow
+        )
+        read[key] = facts, recent.get(key)
+    return alone, read

@@ -84,7 +84,8 @@ def _decide(tx: Transaction, config: Config, recorded: Recorded, waiter: Waiter)
     run_context = RunContext(intent.principal, intent.run, turn=recorded.turn, allowance=allowance)
     rule, call = call_for(upstream.policy, intent)
     run, loops = runs.enter(tx, run_context), LoopWatch(config.loops, intent, rule, tx.now, observing=False)
-    loops.look_back(recent := call_log.recent(tx, run))
+    (recent,) = call_log.recent_of_each(tx, [run])
+    loops.look_back(recent)
     run_context = msgspec.structs.replace(run_context, traffic=traffic)
     if isinstance(call, Call):
         # A recording holds no state for a probe to read.
