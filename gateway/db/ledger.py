@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy.engine import Connection
 from sqlalchemy.exc import SQLAlchemyError
 
 from gateway.config.fields import SQLITE_PREFIX
 from gateway.db.clock import LedgerClock
 from gateway.db.database import BadLedger, Database, LedgerUnavailable
+from gateway.db.reader import Reader
 from gateway.db.sql import Keyring, Transaction
 from gateway.db.sqlite import Sqlite
 from gateway.db.writer import CommitHooks, Job, Preload, Writer
@@ -43,7 +43,7 @@ class Ledger:
         self._loop = asyncio.get_running_loop()
         self._clock = LedgerClock(database)
         self._writer = Writer(database, self._clock)
-        self._reader = database.reading_engine()
+        self._reader = Reader(database)
         self._reads: set[asyncio.Future[Any]] = set()
         self._closed = False
 
@@ -149,20 +149,8 @@ class Ledger:
             read.exception()
 
     async def _read(self, query: Callable[[Transaction], _T]) -> _T:
-        def ask(connection: Connection) -> _T:
-            # The pools do not roll back, because they log an error when a connection has just been cut.
-            try:
-                try:
-                    return query(self.database.begin_read(connection.connection.cursor()))
-                finally:
-                    connection.connection.rollback()
-            except (self.database.error, asyncio.CancelledError):
-                connection.invalidate()
-                raise
-
         try:
-            async with asyncio.timeout(TIMEOUT_SECONDS), self._reader.connect() as connection:
-                return await connection.run_sync(ask)
+            return await self._reader.read(query, TIMEOUT_SECONDS)
         except (self.database.error, SQLAlchemyError, TimeoutError) as error:
             raise LedgerUnavailable(type(error).__name__) from None
 
@@ -175,4 +163,4 @@ class Ledger:
 
     async def _close_readers(self) -> None:
         await asyncio.gather(*self._reads, return_exceptions=True)
-        await self._reader.dispose()
+        await self._reader.close()

@@ -6,10 +6,8 @@ import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec import Struct
 from sqlalchemy import (
     BindParameter,
@@ -26,6 +24,9 @@ from sqlalchemy import (
 )
 from sqlalchemy.engine import Dialect
 from sqlalchemy.sql import ClauseElement
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 _NONCE_BYTES = 12
 
@@ -48,12 +49,17 @@ class Keyring:
         """Returns None if the key is missing, or the bytes were changed."""
         if name is None:
             return stored
+        from cryptography.exceptions import InvalidTag
+
         try:
             return self._cipher(name, place).decrypt(stored[:_NONCE_BYTES], stored[_NONCE_BYTES:], None)
         except (KeyError, InvalidTag, ValueError):
             return None
 
-    def _cipher(self, name: str, place: str) -> AESGCM:
+    def _cipher(self, name: str, place: str) -> "AESGCM":
+        # Only an encrypted ledger needs the library, which takes 7 MB.
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
         # A key for each payload, so that random nonces stay safe however many a ledger holds.
         return AESGCM(_derive(self._keys[name], f"payload/{place}".encode()))
 

@@ -18,7 +18,6 @@ import platformdirs
 from sqlalchemy import URL, NullPool, create_engine, event
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.engine import Dialect, Engine
-from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from gateway import state
 from gateway.db import shared_values
@@ -332,7 +331,7 @@ class Sqlite:
             verdict = str(error)
         if verdict != "ok":
             raise BadLedger(
-                f"the ledger {self.name} is corrupt ({' '.join(verdict.split())}). It was left untouched. "
+                f"the ledger {self.name} is corrupt ({' '.join(verdict.split())}). Nothing more is written to it. "
                 "A new ledger would forget what has been done, so restore a backup if you have one"
             )
 
@@ -356,11 +355,9 @@ class Sqlite:
         event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
         return engine
 
-    def reading_engine(self) -> AsyncEngine:
-        url = URL.create(
-            "sqlite+aiosqlite", database=self.path.absolute().as_uri(), query={"mode": "rw", "uri": "true"}
-        )
-        return create_async_engine(
+    def reading_engine(self) -> Engine:
+        url = URL.create("sqlite", database=self.path.absolute().as_uri(), query={"mode": "rw", "uri": "true"})
+        return create_engine(
             url, connect_args={"timeout": _BUSY_SECONDS}, pool_size=4, max_overflow=0, pool_reset_on_return=None
         )
 

@@ -214,7 +214,7 @@ def enter(tx: Transaction, run_context: RunContext) -> Run:
         tx.run(_END, run=run.id)
         run = None
     if run is None:
-        return _create(tx, run_context)
+        return create(tx, run_context)
     if run_context.run and not run.named:
         run = reread(tx, run)
     if run_context.group and run.group is None:
@@ -223,7 +223,8 @@ def enter(tx: Transaction, run_context: RunContext) -> Run:
     return run
 
 
-def _create(tx: Transaction, run_context: RunContext) -> Run:
+def create(tx: Transaction, run_context: RunContext) -> Run:
+    """The run's name must be locked, and known to be free."""
     named, name = run_context.run is not None, run_context.run or new_id(UNNAMED)
     run = Run(new_id("run"), run_context.principal, name, named, run_context.group, tx.now, tx.now, UNLIMITED, Spent())
     facts = (run.id, run.principal, name, named, run.group, tx.now, tx.now, None, "0")
