@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from gateway.catalog import cache, listing
 from gateway.core.identity import task_digest
-from gateway.core.refusals import Cause, Refusal
+from gateway.core.refusals import Cause, Refusal, unavailable_text
 from gateway.ledger import task_owners
 from gateway.pipeline.answers import Answer
 from gateway.pipeline.gateway import Gateway
@@ -135,7 +135,7 @@ def _after_failure(request: Request, client: Client, error: Exception, *, is_wri
     if request.message.method is not None:
         # A notification promises no delivery, and an error status would end an older client's whole connection.
         return Answer(status=202)
-    text = f"[onceward:upstream_unavailable] The server {request.upstream.name} is unavailable: {cause}."
+    text = unavailable_text(request.upstream.name, cause)
     return None if client.streaming else Answer(messages.error_response(None, messages.REFUSED, text), status=502)
 
 
