@@ -5,9 +5,11 @@ import hashlib
 import hmac
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
+
+from msgspec import Struct
 
 from gateway.auth import people
 from gateway.config.config import ANONYMOUS, JWT_PREFIX, Config, Jwt, Principal, Role, is_loopback
@@ -17,16 +19,18 @@ if TYPE_CHECKING:
     from gateway.auth.jwts import Verifier
 
 
-@dataclass(frozen=True, slots=True)
-class Seal:
+class Seal(Struct, frozen=True, gc=False):
     """Signs what an upstream hands out, such as an MCP session's id, so that it works for one principal only.
 
     With no secret there is only one principal, and values pass unchanged.
     """
 
-    secret: bytes | None = field(repr=False)
+    secret: bytes | None
     principal: str
     upstream: str
+
+    def __repr__(self) -> str:
+        return f"Seal({self.principal!r}, {self.upstream!r})"
 
     def close(self, kind: str, value: str) -> str:
         if self.secret is None:
@@ -36,7 +40,9 @@ class Seal:
 
     def open(self, kind: str, sealed: str) -> str | None:
         """The upstream's own value, or None if this principal was never given it."""
-        value = sealed if self.secret is None else sealed.rpartition(".")[0]
+        if self.secret is None:
+            return sealed
+        value = sealed.rpartition(".")[0]
         return value if hmac.compare_digest(self.close(kind, value).encode(), sealed.encode()) else None
 
 

@@ -5,6 +5,7 @@ It takes a quarter of the CPU of uvicorn's h11 protocol.
 
 import asyncio
 from collections import deque
+from operator import countOf, itemgetter
 from typing import Any, cast
 
 import httptools
@@ -14,6 +15,7 @@ _MAX_HEAD_BYTES = 256 * 1024
 _MAX_PIPELINED_BYTES = 64 * 1024
 _SLICE_BYTES = 16 * 1024
 """The parser cannot be stopped after a request, so this bounds how many pipelined ones it makes at once."""
+_NAME = itemgetter(0)
 _INVALID = "Invalid HTTP request received."
 
 
@@ -94,7 +96,7 @@ class Framing(HttpToolsProtocol):
         if self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT":
             self._offers_upgrade = True
             return
-        hosts, is_old = [name for name, _ in self.headers].count(b"host"), self.parser.get_http_version() != "1.1"
+        hosts, is_old = countOf(map(_NAME, self.headers), b"host"), self.parser.get_http_version() != "1.1"
         if hosts > 1 or not (hosts or is_old):
             raise httptools.HttpParserError("a request needs one Host header")
         super().on_headers_complete()
@@ -124,7 +126,7 @@ class Framing(HttpToolsProtocol):
             return
         if self.pipeline:
             super().on_response_complete()
-        else:
+        elif self.flow.read_paused:
             # uvicorn would also set a timer for each answer. `close_stalled` closes idle connections without one.
             self.flow.resume_reading()
         if self._unparsed:

@@ -44,7 +44,8 @@ async def relay(
 
     async def for_client(received: Received) -> bytes:
         otel.note_response(span, received.body)
-        request.trace_response(received.body)
+        if span.error:
+            request.trace_response(received.body)
         response = (await amend(received) if amend else None) or received.body
         if request.seal.secret:
             response = await _sealed(gateway, request, response)

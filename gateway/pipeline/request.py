@@ -118,6 +118,8 @@ class Request(Struct, frozen=True):
     """One MCP message from a known agent, in the terms of Streamable HTTP, which every transport is mapped to."""
 
     agent: Principal
+    principal: str
+    """The agent's name."""
     upstream: Upstream
     seal: Seal
     message: Message
@@ -136,12 +138,8 @@ class Request(Struct, frozen=True):
     def of(
         cls, agent: Principal, upstream: Upstream, seal: Seal, message: Message, headers: dict[str, str], **rest: Any
     ) -> Self:
-        forwarded, identifying = upstream.config.caller_headers.sort(http.to_upstream(headers))
-        return cls(agent, upstream, seal, message, headers, forwarded, identifying, **rest)
-
-    @property
-    def principal(self) -> str:
-        return self.agent.name
+        forwarded, identifying = upstream.config.caller_headers.to_upstream(headers)
+        return cls(agent, agent.name, upstream, seal, message, headers, forwarded, identifying, **rest)
 
     @property
     def session(self) -> bytes:
@@ -190,6 +188,8 @@ class Request(Struct, frozen=True):
 
     def for_client(self, headers: RawHeaders) -> RawHeaders:
         """A reply's headers, with the id of its MCP session sealed to this principal."""
+        if self.seal.secret is None:
+            return headers
         session = http.SESSION.encode()
         return [(name, self._sealed(value) if name == session else value) for name, value in headers]
 
@@ -256,7 +256,10 @@ def with_key_and_step(request: Request, intent: Intent) -> Intent:
 
 
 def _first_given_name(*sources: tuple[str, Json]) -> str | None:
-    return next((checked_name(value, where) for where, value in sources if value is not None), None)
+    for where, value in sources:
+        if value is not None:
+            return checked_name(value, where)
+    return None
 
 
 def _meta_or_header(request: Request, what: str) -> str | None:
@@ -270,11 +273,12 @@ def _meta_or_header(request: Request, what: str) -> str | None:
 def _named_run(request: Request) -> str | None:
     if run := request.agent.run or _meta_or_header(request, "run"):
         return run
-    query = parse_qs(request.query.decode("latin-1")) if request.query else {}
-    baggage = _run_in_baggage(request.message.meta.get("baggage")) or _run_in_baggage(request.headers.get("baggage"))
-    return _first_given_name(
-        ("?run=", query["run"][0] if "run" in query else None), ("onceward.run in baggage", baggage)
-    )
+    if request.query and "run" in (query := parse_qs(request.query.decode("latin-1"))):
+        return checked_name(query["run"][0], "?run=")
+    for carrier in (request.message.meta, request.headers):
+        if "baggage" in carrier and (run := _run_in_baggage(carrier["baggage"])):
+            return checked_name(run, "onceward.run in baggage")
+    return None
 
 
 def _run_in_baggage(baggage: Json) -> str | None:
@@ -316,5 +320,7 @@ def _codex_turn(meta: JsonObject) -> str | None:
 def _chat(request: Request) -> str | None:
     """The client's conversation. A Codex subagent has a `threadId` of its own, and its parent's `sessionId`."""
     meta = request.message.meta
-    keys = ("sessionId", *_CHAT_KEYS) if "threadId" in meta else _CHAT_KEYS
-    return _first_given_name(*((key, meta[key]) for key in keys if isinstance(meta.get(key), str) and meta[key]))
+    for key in ("sessionId", *_CHAT_KEYS) if "threadId" in meta else _CHAT_KEYS:
+        if isinstance(chat := meta.get(key), str) and chat:
+            return checked_name(chat, key)
+    return None

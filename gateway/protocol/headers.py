@@ -43,6 +43,8 @@ _HOP_BY_HOP = frozenset(
 )
 _OVERRIDES = frozenset("x-http-method x-http-method-override x-method-override x-original-url x-rewrite-url".split())
 _NOT_TO_UPSTREAM = _HOP_BY_HOP | _OVERRIDES | {"host", "origin", "expect", "accept-encoding", "idempotency-key"}
+_ALWAYS_TO_UPSTREAM = frozenset(("accept", "content-type", "mcp-method", "mcp-name", SESSION, VERSION))
+"""Every call has most of these. No rule can withhold one, or make it part of an identity."""
 _NOT_TO_CALLER = {
     name.encode() for name in (*_HOP_BY_HOP, *"date server set-cookie www-authenticate location alt-svc".split())
 }
@@ -68,19 +70,6 @@ def by_name(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
         else:
             headers[name] += ", " + value
     return headers
-
-
-def to_upstream(headers: Mapping[str, str]) -> dict[str, str]:
-    """The caller's headers without the hop-by-hop ones. The upstream's HeaderRules then remove credentials."""
-    kept = {
-        name: value
-        for name, value in headers.items()
-        if name not in _NOT_TO_UPSTREAM and not name.startswith(("onceward-", "proxy-"))
-    }
-    if "content-type" in kept:
-        # A charset would let the upstream decode other text than the gateway checked.
-        kept["content-type"] = "application/json"
-    return kept
 
 
 def to_caller(raw: Iterable[tuple[bytes, bytes]]) -> RawHeaders:
@@ -231,8 +220,21 @@ class HeaderRules:
         """The use of a header, by its name."""
         return functools.lru_cache(1024)(functools.partial(_use, self))
 
-    def sort(self, headers: Mapping[str, str]) -> tuple[dict[str, str], "CallerHeaders"]:
-        """The headers that go upstream, and those that may bear on what a write does."""
+    def to_upstream(self, headers: Mapping[str, str]) -> tuple[dict[str, str], "CallerHeaders"]:
+        """Of a caller's headers, those that go upstream, and those that may bear on what a write does."""
+        plain, others = {}, {}
+        for name, value in headers.items():
+            if name in _ALWAYS_TO_UPSTREAM:
+                plain[name] = value
+            elif name not in _NOT_TO_UPSTREAM and not name.startswith(("onceward-", "proxy-")):
+                others[name] = value
+        if "content-type" in plain:
+            # A charset would let the upstream decode other text than the gateway checked.
+            plain["content-type"] = "application/json"
+        forwarded, significant = self._sort(others)
+        return plain | forwarded, significant
+
+    def _sort(self, headers: Mapping[str, str]) -> tuple[dict[str, str], "CallerHeaders"]:
         forwarded, significant = {}, []
         for name, value in headers.items():
             use = self.use_of(name)
@@ -245,7 +247,7 @@ class HeaderRules:
         return forwarded, CallerHeaders(self, tuple(sorted(significant)))
 
     def of(self, headers: Mapping[str, str]) -> "CallerHeaders":
-        return self.sort(headers)[1]
+        return self._sort(headers)[1]
 
     def _names(self, name: str) -> bool:
         return bool(_PROTOCOL.fullmatch(name)) or _named(name, self.credentials + self.account)

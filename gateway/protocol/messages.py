@@ -277,9 +277,12 @@ class Received(Struct, frozen=True, gc=False):
         body = self.body
         result, error = body.get("result"), body.get("error")
         well_formed = (isinstance(result, dict) and error is None) or (isinstance(error, dict) and result is None)
+        if not well_formed or "method" in body:
+            return False
         # The official clients take "7" for 7. An error under such an id may be a proxy's, and stays in doubt.
-        respelled = error is None and type(request_id) is int and body.get("id") == str(request_id)
-        return well_formed and "method" not in body and (respelled or _same_id(body.get("id"), request_id))
+        return _same_id(body.get("id"), request_id) or (
+            error is None and type(request_id) is int and body.get("id") == str(request_id)
+        )
 
     def bears(self, request_id: Json) -> bool:
         """Whether the message has that request's id, as a string or a number, even if the rest is malformed."""

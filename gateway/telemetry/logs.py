@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import logging
 import select
@@ -93,9 +94,16 @@ def _flush() -> None:
                 print(part, end="", file=_DirectOutput.stream, flush=True)
 
 
+@functools.cache
+def _level_name(level: int) -> str:
+    return logging.getLevelName(level).lower()
+
+
 def _format_line(moment: int, level: int, event: str, fields: dict[str, object]) -> str:
-    head = {"time": format_time(moment), "level": logging.getLevelName(level).lower(), "event": event}
-    entry = head | {name: value for name, value in fields.items() if value is not None}
+    entry: dict[str, object] = {"time": format_time(moment), "level": _level_name(level), "event": event}
+    for name, value in fields.items():
+        if value is not None:
+            entry[name] = value
     try:
         line = _FAST_ENCODER.encode(entry).decode("ascii")
     except (UnicodeError, TypeError):

@@ -40,7 +40,7 @@ class Span:
         if sdk_span:
             self.sdk_span, self.id = sdk_span, trace.format_span_id(sdk_span.get_span_context().span_id)
         else:
-            self.id = random.randbytes(8).hex()
+            self.id = f"{random.getrandbits(64) or 1:016x}"
 
     def end(self) -> None:
         if self._timer:
@@ -87,7 +87,7 @@ class Trace:
             self._flags = self._flags & ~TraceFlags.SAMPLED | sdk_span.get_span_context().trace_flags.sampled
         else:
             self.span = Span(self._timer, SpanKind.SERVER)
-            self.id = trace.format_trace_id(parent.trace_id) if parent else random.randbytes(16).hex()
+            self.id = f"{parent.trace_id if parent else random.getrandbits(128) or 1:032x}"
         self._forwarded = {}
         # A tracestate belongs to the traceparent that it came with.
         for key in ("baggage", "tracestate") if in_http and not in_meta else ("baggage",):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gateway.config.config import HttpServer, UpstreamConfig
 from gateway.protocol import jsonvalue, messages, sse
 from gateway.protocol.excerpts import Excerpt
-from gateway.protocol.headers import PLACE, SESSION, WINDOW, media_type, to_caller
+from gateway.protocol.headers import PLACE, SESSION, WINDOW, RawHeaders, media_type, to_caller
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.protocol.messages import Received
 from gateway.upstreams.oauth.store import SignInStore
@@ -22,6 +22,12 @@ from gateway.upstreams.windows import WindowTransports
 # How long a stream may stay open after its answer and still leave a connection that can be used again.
 _LINGER_SECONDS = 0.1
 _SLICE_BYTES = 16 * 1024
+_JSON = (b"content-type", b"application/json")
+
+
+def _is_event_stream(headers: RawHeaders) -> bool:
+    content_type = b", ".join([value for name, value in headers if name == b"content-type"])
+    return media_type(content_type.decode("latin-1")) == "text/event-stream"
 
 
 class Reply:
@@ -32,8 +38,7 @@ class Reply:
         self.status = 200 if response.status in (201, 203) else response.status
         self.headers = to_caller(response.headers)
         """The headers that may go on to the caller."""
-        content_type = b", ".join([value for name, value in self.headers if name == b"content-type"])
-        self.is_stream = self.status == 200 and media_type(content_type.decode("latin-1")) == "text/event-stream"
+        self.is_stream = self.status == 200 and _JSON not in self.headers and _is_event_stream(self.headers)
         self._response = response
         self._largest = largest
 

@@ -48,8 +48,9 @@ class Connections:
         if self._closed:
             raise NotSent("no connection could be made to it")
         session = self._sessions.get(url.scheme) or self._sessions.setdefault(url.scheme, self._new_session(url))
+        payload = aiohttp.BytesPayload(body) if body else None
         try:
-            response = await session.request(method, url, headers=headers, data=body or None, allow_redirects=False)
+            response = await session.request(method, url, headers=headers, data=payload, allow_redirects=False)
         except aiohttp.ClientError:
             raise MaybeSent(_BROKE_BEFORE_ANSWER) from None
         return HttpResponse(response)

@@ -122,13 +122,10 @@ class Child:
         self._reading = True
         self._unwritten = bytearray()
         self._writable = asyncio.Event()
-        self._ending = asyncio.Event()
+        self.ending = False
+        self._began_to_end = asyncio.Event()
         self._stopped_for: str | None = None
         self._has_printed = self._was_a_launcher = False
-
-    @property
-    def ending(self) -> bool:
-        return self._ending.is_set()
 
     @property
     def alive(self) -> bool:
@@ -158,7 +155,7 @@ class Child:
                     REAPER.ensure_running()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_SECONDS):
-                        await self._ending.wait()
+                        await self._began_to_end.wait()
             self.stop(None)
             await self._end_group()
         finally:
@@ -183,8 +180,8 @@ class Child:
     def stop(self, cause: str | None) -> None:
         """Starts to shut the process down. `cause` is None if it exited or closed a pipe by itself."""
         if not self.ending:
-            self._stopped_for = cause
-            self._ending.set()
+            self.ending, self._stopped_for = True, cause
+            self._began_to_end.set()
             self._close_input()
 
     async def ready(self) -> None:
@@ -198,17 +195,29 @@ class Child:
                     await self._writable.wait()
         except TimeoutError:
             raise NotSent("its process is not reading its input") from None
+        if not self.alive:
+            raise NotSent(self._cause)
 
     def write(self, line: bytes) -> None:
-        """Raises NotSent. Once begun, a line is finished whatever becomes of its sender: half would spoil the next."""
-        if self._stdin.closed or not self.alive:
+        """For a child that was `alive` when it was chosen. Raises NotSent.
+
+        Once begun, a line is finished whatever becomes of its sender: half would spoil the next.
+        """
+        if self.ending:
             raise NotSent(self._cause)
         if len(self._unwritten) > _MAX_UNWRITTEN:
             raise NotSent("its process is not reading its input")
         waiting = bool(self._unwritten)
         self._unwritten += line + b"\n"
-        if not waiting and not self._flush():
+        if not (waiting or self._flush()):
             raise NotSent(self._cause)
+        if self._unwritten and not waiting:
+            self._loop.add_writer(self._stdin.fileno(), self._write_the_rest)
+
+    def _write_the_rest(self) -> None:
+        if self._flush() and not self._unwritten:
+            self._loop.remove_writer(self._stdin.fileno())
+            self._writable.set()
 
     def _flush(self) -> bool:
         try:
@@ -218,11 +227,6 @@ class Child:
         except OSError:
             self.stop(None)
             return False
-        if self._unwritten:
-            self._loop.add_writer(self._stdin.fileno(), self._flush)
-        else:
-            self._loop.remove_writer(self._stdin.fileno())
-            self._writable.set()
         return True
 
     def _close_input(self) -> None:

@@ -9,7 +9,8 @@ import contextlib
 import itertools
 import time
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.constants import INTERNAL_ERROR
@@ -41,8 +42,7 @@ def with_params(message: JsonObject, **changes: Json) -> JsonObject:
     return message | {"params": params_of(message) | changes}
 
 
-@dataclass(eq=False)
-class PendingRequest:
+class PendingRequest(Struct, eq=False):
     """A request that the child has been sent, and that someone is waiting on."""
 
     number: int

@@ -101,7 +101,7 @@ class LegacyConversation(Conversation):
     def _send(self, request: JsonObject) -> PendingRequest:
         pending = super()._send(request)
         self._sent_as.put(jsonvalue.canonical(pending.id), pending.number)
-        if _reaches_client(pending):
+        if self._backlog.has_messages and _reaches_client(pending):
             self._backlog.move_to(pending.queue)
         return pending
 

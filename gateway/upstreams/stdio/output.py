@@ -221,7 +221,8 @@ class OutputLog:
 
     def call_ended(self, number: int) -> None:
         self._unanswered.pop(number, None)
-        self._release_held()
+        if self._held:
+            self._release_held()
 
     def _release_held(self) -> None:
         """Logs the lines that waited for calls which have ended, a few in each round of the event loop."""

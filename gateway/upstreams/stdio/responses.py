@@ -23,7 +23,7 @@ class MessageQueue:
     def __init__(self) -> None:
         self._messages: deque[bytes] = deque()
         self._size = 0
-        self._changed = asyncio.Event()
+        self._reader: asyncio.Future[None] | None = None
         self._closed = False
         self._failure: MaybeSent | None = None
         self.answer: bytes | None = None
@@ -37,7 +37,7 @@ class MessageQueue:
             return False
         self._messages.append(message)
         self._size += len(message)
-        self._changed.set()
+        self._wake()
         return True
 
     def move_to(self, other: "MessageQueue") -> None:
@@ -51,13 +51,17 @@ class MessageQueue:
         else:
             self._failure = ending
         self._closed = True
-        self._changed.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
 
     async def wait(self) -> None:
         """Waits until there is a message or the queue is closed. Raises MaybeSent."""
         while not (self._messages or self._closed):
-            self._changed.clear()
-            await self._changed.wait()
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
         if self._failure and not self._messages:
             raise self._failure
 
