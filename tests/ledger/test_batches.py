@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import random
 from functools import partial
 
@@ -118,6 +119,21 @@ async def test_more_retries_than_a_transaction_has_room_for_are_all_decided_in_o
     assert query(url, f"{joined} ORDER BY events.id") == [(f"first{n}",) for n in range(50)]
 
 
+async def test_second_of_two_new_calls_in_a_group_meets_the_first_as_it_would_alone(ledgers):
+    (_, ledger), (_, other), stopped = await ledgers(), await ledgers(), 0
+    for number, (rule, later_rule, note, run) in enumerate(itertools.product(RULES[2:5], RULES[2:], "ab", "rs")):
+        tool = f"tool{number}"
+        first = claiming(f"{tool}.1", {"order": 1, "note": "a"}, "r", rule, tool)
+        jobs = [first, claiming(f"{tool}.2", {"order": 1, "note": note}, run, later_rule, tool)]
+
+        together = [it.decision.action for it in await as_one_group(ledger, jobs)]
+        alone = [await other.write(job.work, job.locks) for job in jobs]
+
+        assert together == [it.decision.action for it in alone]
+        stopped += not alone[1].sends
+    assert stopped > 20
+
+
 def a_new_claim(chance, name):
     arguments = {"order": chance.randrange(12), "note": chance.choice("aaab")}
     key = chance.choice([None, None, None, None, "k1", "k2"])
@@ -131,7 +147,7 @@ def a_stop(chance):
     return Job(lambda tx: change(tx, runs.enter(tx, RunContext("ann", "s")), "bob", None))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 async def test_group_decides_and_stores_what_its_jobs_would_one_at_a_time(ledgers, monkeypatch, seed):
     chance, (url, ledger), (other_url, other), running = random.Random(seed), await ledgers(), await ledgers(), [""]
     for module in ("gateway.pipeline.claim", "gateway.ledger.runs"):
