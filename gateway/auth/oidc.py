@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote_plus
 
-import httpx
+import httpx2
 import msgspec
 from mcp.client.auth import PKCEParameters
 
@@ -45,7 +45,7 @@ async def authorization_url(sso: Sso, redirect_uri: str, state: str, nonce: str)
         query = {"response_type": "code", "client_id": sso.client_id, "redirect_uri": redirect_uri}
         query |= {"scope": " ".join(scopes), "state": state, "nonce": nonce}
         query |= {"code_challenge": pkce.code_challenge, "code_challenge_method": "S256"}
-        return str(httpx.URL(metadata.authorization_endpoint).copy_merge_params(query)), pkce.code_verifier
+        return str(httpx2.URL(metadata.authorization_endpoint).copy_merge_params(query)), pkce.code_verifier
 
 
 async def person_for(sso: Sso, redirect_uri: str, code: str, verifier: str, nonce: str) -> Person:
@@ -71,7 +71,7 @@ def _has_name(sso: Sso, claims: dict[str, Any]) -> bool:
     return (sso.principal_claim or "email") in claims
 
 
-async def _redeem(sso: Sso, http: httpx.AsyncClient, metadata: _Metadata, form: dict[str, str]) -> _Tokens:
+async def _redeem(sso: Sso, http: httpx2.AsyncClient, metadata: _Metadata, form: dict[str, str]) -> _Tokens:
     if "client_secret_basic" in metadata.token_endpoint_auth_methods_supported:
         basic = quote_plus(sso.client_id), quote_plus(sso.client_secret)
         response = await http.post(metadata.token_endpoint, data=form, auth=basic)
@@ -99,7 +99,7 @@ def _ca_of(sso: Sso) -> Path | None:
 
 
 @contextlib.asynccontextmanager
-async def _provider(sso: Sso) -> AsyncGenerator[tuple[httpx.AsyncClient, _Metadata]]:
+async def _provider(sso: Sso) -> AsyncGenerator[tuple[httpx2.AsyncClient, _Metadata]]:
     """Turns whatever goes wrong with the provider into Denied, whose text quotes nothing that it sent."""
     try:
         async with asyncio.timeout(_SECONDS), await jwts.new_client(_ca_of(sso)) as http:
