@@ -34,13 +34,21 @@ _OF_OTHER_SHAPES = Statement(
         ),
     )
 )
-_UNRESOLVED = Statement(select(SERVER, operations_table.c.tool).where(operations_table.c.open_shape > b"").distinct())
+_NEXT_UNRESOLVED = Statement(
+    select(SERVER, operations_table.c.tool, operations_table.c.open_shape)
+    .where(operations_table.c.open_shape > bindparam("after"))
+    .order_by(operations_table.c.open_shape)
+    .limit(1)
+)
 
 
 def _other_shapes(call: Call) -> dict[str, bytes]:
     own = operations.shape_key(call.intent.server_id, call.intent.tool, call.rule.shape)
-    first = own[: operations.TOOL_PART]
-    return {"first": first, "own": own, "last": first + b"\xff" * len(own)}
+    return {"first": own[: operations.TOOL_PART], "own": own, "last": _past_its_tool(own)}
+
+
+def _past_its_tool(shape_key: bytes) -> bytes:
+    return shape_key[: operations.TOOL_PART] + b"\xff" * len(shape_key)
 
 
 def under_other_rules(tx: Transaction, call: Call) -> list[Match]:
@@ -92,7 +100,11 @@ def _repeats_under_other_ignore(tx: Transaction, call: Call, earlier: Operation)
 
 def unresolved_tools(tx: Transaction) -> set[tuple[str, str]]:
     """The server's id and the tool of each unresolved operation that must outlive its rule."""
-    return {(server, tool) for server, tool in tx.rows(_UNRESOLVED)}
+    tools, after = set(), b""
+    while row := tx.row(_NEXT_UNRESOLVED, after=after):
+        tools.add((row[0], row[1]))
+        after = _past_its_tool(row[2])
+    return tools
 
 
 # Any one match stops a call, and the newest are the last to lapse.

@@ -114,6 +114,19 @@ async def test_changing_a_rule_never_frees_an_unknown_operation(gateways, upstre
     assert (effects, upstream.count("refund")) == (2, 3)
 
 
+async def test_each_of_several_tools_that_become_reads_keeps_its_unknown_operations(gateways, upstream):
+    calls = [(tool, {"order": order}) for tool in ("refund", "pay", "ship") for order in (1, 2)]
+    agent = await gateways.start("'*': once")
+    for number, (tool, arguments) in enumerate(calls):
+        upstream.next(tool, lose_reply)
+        await agent.call(tool, arguments, run=f"run {number}")
+
+    await edit(gateways, agent, "'*': read")
+
+    assert {(await agent.call(*call)).receipt["decision"] for call in calls} == {"refused"}
+    assert [upstream.count(tool) for tool in ("refund", "pay", "ship")] == [2, 2, 2]
+
+
 @pytest.mark.parametrize("naming", [{}, {"step": "s"}, {"key": "k"}])
 async def test_replica_with_the_new_rule_joins_what_one_with_the_old_has_in_flight(gateways, upstream, naming):
     old, new = await gateways.start("refund: once"), await gateways.start("refund: {effect: repeatable, ignore: why}")
