@@ -16,6 +16,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from gateway.core.identity import RunContext
+from gateway.db.sql import Statement
 from gateway.features.costs import otlp, span_store
 from gateway.ledger import runs
 from tests.auth.test_jwts import issuer  # noqa: F401
@@ -224,6 +225,34 @@ async def test_operator_exports_for_whoever_has_the_run(gateways):
     assert await tokens(agent, "principal") == {"ann": 11, "bob": 1000}
     assert answer["partialSuccess"]["rejectedSpans"] == "1"
     assert "?principal=" in answer["partialSuccess"]["errorMessage"]
+
+
+async def test_export_of_several_transactions_counts_each_span_once_in_its_run(gateways, monkeypatch):
+    monkeypatch.setattr("gateway.operator.api.traces._SPANS_PER_TRANSACTION", 7)
+    agent = await gateways.start(top=PRICES + "budgets: {principal: {tokens: 2000, per: 1h}}")
+    traces = [f"{number:032x}" for number in range(1, 11)]
+    await export(agent, *(agent_span(1000, trace=trace, run=f"r{n % 3}") for n, trace in enumerate(traces)))
+    parts = [span(n + 1, trace=trace, parent=AGENT) for n, trace in enumerate(traces) for _ in range(3)]
+
+    await export(agent, *parts)
+    await export(agent, *parts)
+
+    assert await tokens(agent) == {"r0": 66, "r1": 45, "r2": 54}
+    assert await tokens(agent, "model") == {"house": 165}
+    assert (await agent.api("POST", "/v1/runs/r0/turns", {})).json()["allowed"]
+    await export(agent, span(1000, run="a"), span(835, run="b"))
+    assert not (await agent.api("POST", "/v1/runs/r0/turns", {})).json()["allowed"]
+
+
+async def test_old_waiting_spans_of_a_long_trace_follow_a_late_name(gateways, monkeypatch):
+    monkeypatch.setattr(span_store, "COMPARED", 2)
+    monkeypatch.setattr(span_store, "_LATEST", Statement(span_store._LATEST.clause.limit(2)))
+    agent = await gateways.start()
+    await export(agent, *(span(1, parent=AGENT) for _ in range(5)))
+
+    await export(agent, agent_span(1000, run="r"))
+
+    assert await tokens(agent) == {"r": 5}
 
 
 async def test_pinned_jwt_stays_in_its_run(gateways, issuer):  # noqa: F811

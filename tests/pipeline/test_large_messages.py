@@ -77,8 +77,9 @@ def cut_off(caplog):
 async def test_others_are_served_while_a_large_request_is_being_read(gateways, upstream, monkeypatch):
     # A batch to a slice, so that the number of rounds does not depend on the machine's speed.
     monkeypatch.setattr("gateway.slices._SLICE_SECONDS", 0)
+    monkeypatch.setattr("gateway.protocol.scanning.BATCH_BYTES", 1024)
     gateway = await gateways.start("put: once\nlook: read")
-    body = with_arguments('{"v": [' + "1.5," * 1_000_000 + "1]}")
+    body = with_arguments('{"v": [' + "1.5," * 80_000 + "1]}")
     with await connect(gateway, head(len(body)) + body):
         # The request is all in the gateway's hands, and each call takes many rounds of its event loop.
         for _ in range(8):

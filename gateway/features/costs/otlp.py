@@ -4,18 +4,13 @@ import gzip
 import io
 import zlib
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
-    ExportTraceServiceRequest,
-    ExportTraceServiceResponse,
-)
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
+PROTOBUF_MODULES = ("opentelemetry.proto.collector.trace.v1.trace_service_pb2", "google.rpc.status_pb2")
+"""Imported where they are used, so that a gateway that is sent no protobuf does without them."""
 MOST_BYTES = 16 * 1024 * 1024
 MOST_SPANS = 20_000
 SIZE_ADVICE = "Send smaller batches (OTEL_BSP_MAX_EXPORT_BATCH_SIZE), or leave message contents out"
@@ -27,8 +22,7 @@ class BadExport(Exception):
         self.status = status
 
 
-@dataclass(frozen=True, slots=True)
-class ExportedSpan:
+class ExportedSpan(msgspec.Struct, frozen=True, gc=False):
     """One span. Its ids are in lower-case hex if the sender kept to the format."""
 
     trace: str
@@ -42,7 +36,7 @@ class ExportedSpan:
 
 
 # The JSON form of the fields that are read. They have the protobuf classes' names, so one reader serves both forms.
-class _CamelCase(msgspec.Struct, rename="camel"):
+class _CamelCase(msgspec.Struct, rename="camel", gc=False):
     pass
 
 
@@ -50,6 +44,9 @@ class _JsonValue(_CamelCase):
     string_value: str | None = None
     int_value: int | None = None
     double_value: float | None = None
+
+
+_JSON_VALUE = msgspec.json.Decoder(_JsonValue, strict=False)
 
 
 class _Attribute(_CamelCase):
@@ -111,14 +108,25 @@ def decode(body: bytes, media_type: str, wanted: Container[str]) -> list[Exporte
         if media_type == JSON:
             request: Any = msgspec.json.decode(body or b"{}", type=_JsonExport, strict=False)
         else:
-            request = ExportTraceServiceRequest.FromString(body)
+            request = _from_protobuf(body)
         for span in _spans_in(request, wanted):
             if len(found) == MOST_SPANS:
                 raise BadExport(413, f"the export has more than the limit of {MOST_SPANS} spans. {SIZE_ADVICE}")
             found.append(span)
-    except (DecodeError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise BadExport(400, f"the body is not an OTLP trace export in {media_type}: {error}") from None
     return found
+
+
+def _from_protobuf(body: bytes) -> Any:
+    """Raises ValueError."""
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+    try:
+        return ExportTraceServiceRequest.FromString(body)
+    except DecodeError as error:
+        raise ValueError(error) from None
 
 
 def _spans_in(request: Any, wanted: Container[str]) -> Iterator[ExportedSpan]:
@@ -144,10 +152,11 @@ def _value(value: Any) -> object:
     """None for what is neither text nor a number."""
     if isinstance(value, msgspec.Raw):
         try:
-            given = msgspec.structs.astuple(msgspec.json.decode(value, type=_JsonValue, strict=False))
+            given = _JSON_VALUE.decode(value)
         except (msgspec.DecodeError, UnicodeError):
             return None
-        return next((field for field in given if field is not None), None)
+        number = given.double_value if given.int_value is None else given.int_value
+        return number if given.string_value is None else given.string_value
     kind = value.WhichOneof("value")
     return getattr(value, kind) if kind in _JsonValue.__struct_fields__ else None
 
@@ -156,6 +165,8 @@ def success_body(media_type: str, rejected: int, why: str) -> bytes:
     if media_type == JSON:
         partial = {"rejectedSpans": str(rejected), "errorMessage": why}
         return msgspec.json.encode({"partialSuccess": partial} if rejected else {})
+    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
     response = ExportTraceServiceResponse()
     if rejected:
         response.partial_success.rejected_spans = rejected
@@ -164,4 +175,8 @@ def success_body(media_type: str, rejected: int, why: str) -> bytes:
 
 
 def failure_body(media_type: str, why: str) -> bytes:
-    return msgspec.json.encode({"message": why}) if media_type == JSON else Status(message=why).SerializeToString()
+    if media_type == JSON:
+        return msgspec.json.encode({"message": why})
+    from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
+
+    return bytes(Status(message=why).SerializeToString())

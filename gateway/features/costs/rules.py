@@ -3,17 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from gateway.core.identity import as_named
+from gateway.features.costs.otlp import ExportedSpan
 from gateway.features.costs.settings import Prices, Usage
 from gateway.protocol.messages import checked_name
-
-if TYPE_CHECKING:
-    # It imports protobuf, which a gateway that is sent no spans does without.
-    from gateway.features.costs.otlp import ExportedSpan
+from gateway.slices import Sliced
 
 DEEPEST = 32
 ROOT = ""
@@ -27,8 +25,7 @@ class UsageSpanKind(StrEnum):
     """The span names a model and no operation. In older conventions, both model calls and their sums did."""
 
 
-@dataclass(frozen=True, slots=True)
-class UsageSpan:
+class UsageSpan(Struct, frozen=True, gc=False):
     trace: str
     id: str
     ancestors: tuple[str, ...]
@@ -56,7 +53,7 @@ def parts_of(spans: Sequence[UsageSpan]) -> dict[str, list[UsageSpan]]:
     for part in spans:
         line = lines[part.id]
         wholes = [by_id[above] for above in line if above in by_id and _sums(by_id[above], part)]
-        if not wholes and part.kind is not UsageSpanKind.AGENT:
+        if agents and not wholes and part.kind is not UsageSpanKind.AGENT:
             wholes = [agent for agent in agents if _seems_above(agent, lines[agent.id], part, line)]
         for whole in wholes:
             found.setdefault(whole.id, []).append(part)
@@ -102,7 +99,10 @@ _COUNTS = {
 _RUN, _CONVERSATION, _OPERATION = "onceward.run", "gen_ai.conversation.id", "gen_ai.operation.name"
 _ANSWERED, _REQUESTED = "gen_ai.response.model", "gen_ai.request.model"
 _PROVIDER = ("gen_ai.provider.name", "gen_ai.system")
-_USAGE = {prefix + name for prefix in (_OWN, _SUMMED) for names in _COUNTS.values() for name in names}
+_KEYS = {
+    prefix: {field: [prefix + name for name in names] for field, names in _COUNTS.items()} for prefix in (_OWN, _SUMMED)
+}
+_USAGE = {key for by_field in _KEYS.values() for keys in by_field.values() for key in keys}
 ATTRIBUTES = {_RUN, _CONVERSATION, _OPERATION, _ANSWERED, _REQUESTED, *_PROVIDER, *_USAGE}
 
 _MODEL_CALLS = ("chat", "text_completion", "generate_content", "embeddings")
@@ -111,7 +111,7 @@ _TRACE_ID, _SPAN_ID = re.compile("(?!0{32})[0-9a-f]{32}"), re.compile("(?!0{16})
 _LATEST = 2**63 - 1
 
 
-def spans_with_usage(batch: Sequence["ExportedSpan"], prices: Prices) -> tuple[list[UsageSpan], Counter[str]]:
+def spans_with_usage(batch: Sequence[ExportedSpan], prices: Prices) -> Sliced[tuple[list[UsageSpan], Counter[str]]]:
     """The spans that report usage, parts ahead of their sums, and how many were rejected for each cause."""
     traces: dict[str, dict[str, ExportedSpan]] = {}
     for exported in batch:
@@ -120,6 +120,7 @@ def spans_with_usage(batch: Sequence["ExportedSpan"], prices: Prices) -> tuple[l
     for by_id in traces.values():
         parents = {it.id: it.parent if _SPAN_ID.fullmatch(it.parent) else ROOT for it in by_id.values()}
         for exported in sorted(by_id.values(), key=lambda it: it.ended):
+            yield
             if exported.scope == _OWN_SCOPE or _USAGE.isdisjoint(exported.attributes):
                 continue
             try:
@@ -132,7 +133,7 @@ def spans_with_usage(batch: Sequence["ExportedSpan"], prices: Prices) -> tuple[l
 
 
 def _read(
-    exported: "ExportedSpan", line: tuple[str, ...], by_id: Mapping[str, "ExportedSpan"], prices: Prices
+    exported: ExportedSpan, line: tuple[str, ...], by_id: Mapping[str, ExportedSpan], prices: Prices
 ) -> UsageSpan:
     if not (_TRACE_ID.fullmatch(exported.trace) and _SPAN_ID.fullmatch(exported.id)):
         raise ValueError("a trace id must be 16 bytes and a span id 8, not all zero, and in JSON written in hex")
@@ -141,7 +142,7 @@ def _read(
     prefix = _OWN if any(key.startswith(_OWN) for key in own) else _SUMMED
     provider = _name([own], _PROVIDER[0]) or _name([own], _PROVIDER[1])
     model = prices.model_to_bill(_name([own], _ANSWERED), _name([own], _REQUESTED), provider)
-    counts = {field: _count(own, [prefix + name for name in names]) for field, names in _COUNTS.items()}
+    counts = {field: _count(own, keys) for field, keys in _KEYS[prefix].items()}
     return UsageSpan(
         trace=exported.trace,
         id=exported.id,
@@ -152,7 +153,7 @@ def _read(
         named=as_named(_name(inherited, _RUN)),
         conversation=as_named(_name(inherited, _CONVERSATION)),
         provider=provider,
-        usage=Usage.model_validate(counts | {"model": model} if model else counts).consistent(),
+        usage=Usage(model=model, **counts).consistent(),
     )
 
 
@@ -167,11 +168,14 @@ def _kind(operation: object, model: str | None) -> UsageSpanKind:
 
 
 def _name(sources: Sequence[Mapping[str, object]], key: str) -> str | None:
-    return next((checked_name(source[key], key) for source in sources if source.get(key, "") != ""), None)
+    for source in sources:
+        if (value := source.get(key, "")) != "":
+            return checked_name(value, key)
+    return None
 
 
 def _count(attributes: Mapping[str, object], keys: Sequence[str]) -> int:
-    key = next((key for key in keys if key in attributes), None)
+    key = next(filter(attributes.__contains__, keys), None)
     if key is None:
         return 0
     value = attributes[key]

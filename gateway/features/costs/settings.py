@@ -17,7 +17,7 @@ from gateway.config.fields import GivenName, Section
 from gateway.protocol.jsonvalue import Json, Number
 
 if TYPE_CHECKING:
-    from genai_prices.types import ModelInfo, Provider
+    from genai_prices.types import ModelInfo, Provider, TieredPrices
 
 
 def _as_int(value: object) -> object:
@@ -115,16 +115,23 @@ def find_model(model: str, provider: str | None) -> "ModelInfo | None":
     return next(filter(None, found), None)
 
 
-def rates_of(model: "ModelInfo", input_tokens: int, at: int) -> dict[str, Decimal]:
-    """The model's rates at that time, named as in Price. The size of the input picks the tier for every rate."""
-    listed, found = model.get_prices(datetime.fromtimestamp(at / 1000, UTC)), {}
-    for name, key in _RATES.items():
-        rate = getattr(listed, key)
-        if isinstance(rate, Decimal):
-            found[name] = rate
-        elif rate is not None:
-            found[name] = next((tier.price for tier in reversed(rate.tiers) if input_tokens > tier.start), rate.base)
-    return found
+# The spans of one transaction ask for the same few models, at the same time.
+@functools.lru_cache(64)
+def _listed_rates(model: str, provider: str | None, at: int) -> "dict[str, Decimal | TieredPrices] | None":
+    """The model's rates at that time, named as in Price."""
+    if (found := find_model(model, provider)) is None:
+        return None
+    listed = found.get_prices(datetime.fromtimestamp(at / 1000, UTC))
+    # A missing rate may mean free, or sold by the seat or the minute. Only the name can say that it is free.
+    free = {"input": amounts.ZERO, "output": amounts.ZERO} if found.id.endswith(":free") else {}
+    return free | {name: rate for name, key in _RATES.items() if (rate := getattr(listed, key)) is not None}
+
+
+def _in_tier(rate: "Decimal | TieredPrices", input_tokens: int) -> Decimal:
+    """The size of the input picks the tier for every rate."""
+    if isinstance(rate, Decimal):
+        return rate
+    return next((tier.price for tier in reversed(rate.tiers) if input_tokens > tier.start), rate.base)
 
 
 FALLBACK = "*"
@@ -206,13 +213,10 @@ class Prices:
 
 
 def _listed_price(usage: Usage, at: int, provider: str | None) -> Price | None:
-    model = find_model(usage.model, provider) if usage.model else None
-    if model is None:
+    listed = _listed_rates(usage.model, provider, at) if usage.model else None
+    if listed is None:
         return None
-    rates = rates_of(model, usage.input_tokens, at)
-    # A missing rate may mean free, or sold by the seat or the minute. Only the name can say that it is free.
-    if model.id.endswith(":free"):
-        rates = {"input": amounts.ZERO, "output": amounts.ZERO} | rates
+    rates = {name: _in_tier(rate, usage.input_tokens) for name, rate in listed.items()}
     if not usage.output_tokens:
         rates.setdefault("output", amounts.ZERO)
     return Price(**rates) if "input" in rates and "output" in rates else None

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections import Counter
-from dataclasses import replace
 from functools import partial
 
+from msgspec.structs import replace
 from starlette.responses import Response
 
+from gateway import libraries, slices
 from gateway.config.config import ANONYMOUS
 from gateway.core.identity import digest
 from gateway.db.database import LedgerUnavailable
@@ -23,7 +24,7 @@ from gateway.operator.api.routing import ApiRequest, Route
 from gateway.telemetry import logs
 
 # Tool calls wait for the same writer, so a large export goes in several transactions.
-_SPANS_PER_TRANSACTION = 50
+_SPANS_PER_TRANSACTION = 250
 _TOO_MANY_WAITING = "too many spans are waiting for a call to carry their trace: name the run in onceward.run"
 
 
@@ -33,8 +34,10 @@ async def receive_traces(request: ApiRequest) -> Response:
     if media_type not in (otlp.PROTOBUF, otlp.JSON):
         return _failure(otlp.JSON, 415, f"the Content-Type must be {otlp.PROTOBUF} or {otlp.JSON}")
     whose = request.whose
+    for module in otlp.PROTOBUF_MODULES if media_type == otlp.PROTOBUF else ():
+        await libraries.load(module)
     try:
-        found, rejected = await asyncio.to_thread(_usage_spans, request, await _read_body(request), media_type)
+        found, rejected = await _usage_spans(request, await _read_body(request), media_type)
         for principal, own in (await _by_principal(request, whose, found, rejected)).items():
             rejected += Counter({_TOO_MANY_WAITING: await _store(request, principal, own)})
     except BadExport as error:
@@ -63,14 +66,17 @@ async def _read_body(request: ApiRequest) -> bytes:
     return bytes(body)
 
 
-def _usage_spans(request: ApiRequest, body: bytes, media_type: str) -> tuple[list[UsageSpan], Counter[str]]:
-    body = otlp.decompress(body, request.http.headers.get("content-encoding", "").strip().lower())
-    prices = request.gateway.config.allowance_of(request.principal.name).prices
-    found, rejected = cost_rules.spans_with_usage(
-        export_decoding.decode(body, media_type, cost_rules.ATTRIBUTES), prices
+def _decode(body: bytes, media_type: str, encoding: str) -> list[otlp.ExportedSpan]:
+    return export_decoding.decode(otlp.decompress(body, encoding), media_type, cost_rules.ATTRIBUTES)
+
+
+async def _usage_spans(request: ApiRequest, body: bytes, media_type: str) -> tuple[list[UsageSpan], Counter[str]]:
+    encoding = request.http.headers.get("content-encoding", "").strip().lower()
+    exported, _ = await asyncio.gather(
+        asyncio.to_thread(_decode, body, media_type, encoding), asyncio.to_thread(cost_settings.load_price_list)
     )
-    if found:
-        cost_settings.load_price_list()
+    prices = request.gateway.config.allowance_of(request.principal.name).prices
+    found, rejected = await slices.run(cost_rules.spans_with_usage(exported, prices))
     # Only a JWT's pin puts a run in the query.
     if pinned := request.query.get("run"):
         own = [span for span in found if span.named in (None, pinned)]
@@ -89,12 +95,10 @@ async def _by_principal(
     await request.gateway.call_recorder.flush()
     if whose or not request.gateway.config.has_agents:
         return {whose.get("principal", ANONYMOUS): found}
-    alike = {(span.trace, span.named, span.conversation): span for span in found}
-    owners, by_principal = {}, dict[str, list[UsageSpan]]()
-    for key, span in alike.items():
-        owners[key] = await request.gateway.ledger.read(partial(span_store.owners, span=span))
-    for span in found:
-        match owners[span.trace, span.named, span.conversation]:
+    by_principal = dict[str, list[UsageSpan]]()
+    owners = await request.gateway.ledger.read(partial(span_store.owners, batch=found))
+    for span, principals in zip(found, owners, strict=True):
+        match principals:
             case [principal]:
                 by_principal.setdefault(principal, []).append(span)
             case _:
@@ -109,7 +113,7 @@ async def _store(request: ApiRequest, principal: str, found: list[UsageSpan]) ->
         batch = found[start : start + _SPANS_PER_TRANSACTION]
         locks = await ledger.read(partial(span_store.locks_of, principal=principal, batch=batch, allowance=allowance))
         receive = partial(span_store.receive, principal=principal, batch=batch, allowance=allowance)
-        dropped += await ledger.write(receive, locks)
+        dropped += await ledger.write(receive, locks, brief=True)
     return dropped
 
 
