@@ -68,8 +68,8 @@ class Suggester:
             for tool, it in drafts.items()
         )
         # New rules go beside their upstream, since other configurations may use the same policy file.
-        lines = rule_lines({tool: draft for tool, draft in drafts.items() if draft})
-        self._opened(self._path).add(("upstreams", upstream, "tools"), lines)
+        if lines := rule_lines({tool: draft for tool, draft in drafts.items() if draft}):
+            self._opened(self._path).add(("upstreams", upstream, "tools"), lines)
         policy = self._config.upstreams[upstream].policy
         unprobed = [tool for tool in tools if _lacks_a_probe(policy.rule_for(tool))]
         self.report.pairs += (

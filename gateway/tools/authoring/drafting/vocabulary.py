@@ -237,9 +237,10 @@ _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 
 def words_of(text: str) -> list[str]:
     """The words of a name or a sentence, in lower case and without accents. A phrase such as `check_out` is one."""
-    text = _UNSPACED_WORD.sub(lambda found: f" {_ENGLISH_FOR[found[0]]} ", text)
-    # An invisible character must not split a verb into two words that mean nothing.
-    text = "".join(it for it in unicodedata.normalize("NFKD", text) if unicodedata.category(it) not in ("Mn", "Cf"))
+    if not text.isascii():
+        text = _UNSPACED_WORD.sub(lambda found: f" {_ENGLISH_FOR[found[0]]} ", text)
+        # An invisible character must not split a verb into two words that mean nothing.
+        text = "".join(it for it in unicodedata.normalize("NFKD", text) if unicodedata.category(it) not in ("Mn", "Cf"))
     words: list[str] = []
     for word in re.findall(r"[^\W_]+", _WORD_START.sub(" ", text).lower()):
         if words and (words[-1], word) in _PHRASES:

@@ -4,6 +4,7 @@ A pair is only a guess, and is written as `learn`, which settles nothing. A wron
 """
 
 import heapq
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,8 @@ from gateway.tools.authoring.drafting.vocabulary import words_of
 MOST_READS = 3
 _MOST_TRIED = 40
 """On a large server, only the reads that have most words in common with a write are tried."""
+_MOST_RANKED = 400
+"""Those are chosen from this many, which share the write's rarest words."""
 
 _Words = frozenset[str]
 _ENDING = re.compile(r"(?<=...)(?:ments?|ings?|(?:ic)?ations?|ions?|als?|ies|ed|es|(?<!s)s|e|y)$")
@@ -193,7 +196,29 @@ def pair_reads(
     views = [_Tool(tools[name][0], prefix) for name in reads if _PLAIN_TOOL.fullmatch(name)]
     views = [view for view in views if _NOT_A_VIEW.isdisjoint(view.words) or _READ_VERBS & set(view.words)]
     things = frozenset(word for view in views for word in view.nouns)
-    return {name: _best_reads(_Tool(tools[name][0], prefix), views, things) for name in writes}
+    index, writers = _ReadIndex(views), (_Tool(tools[name][0], prefix) for name in writes)
+    return {write.name: _best_reads(write, index.worth_trying(write), things) for write in writers}
+
+
+class _ReadIndex:
+    """Finds the reads that are about what a write is about, at a cost that does not grow with the server."""
+
+    def __init__(self, reads: list[_Tool]) -> None:
+        self._reads = reads
+        self._places: dict[str, list[int]] = {}
+        """For each word, the reads that have it. Those with the fewest other words come first."""
+        for place, read in sorted(enumerate(reads), key=lambda entry: len(entry[1].topic)):
+            for word in read.topic:
+                self._places.setdefault(word, []).append(place)
+
+    def worth_trying(self, write: _Tool) -> list[_Tool]:
+        if len(self._reads) <= _MOST_TRIED:
+            return self._reads
+        rarest_first = sorted((self._places.get(word, []) for word in sorted(write.topic)), key=len)
+        sharing = itertools.islice(itertools.chain.from_iterable(rarest_first), _MOST_RANKED)
+        # A read that shares no word may still be of a kindred thing.
+        ranked = [self._reads[place] for place in sorted({*sharing, *range(_MOST_TRIED)})]
+        return heapq.nlargest(_MOST_TRIED, ranked, lambda read: len(read.topic & write.topic) / (len(read.topic) + 1))
 
 
 def _shared_prefix(names: Iterable[str]) -> int:
@@ -205,10 +230,6 @@ def _shared_prefix(names: Iterable[str]) -> int:
 def _best_reads(write: _Tool, reads: list[_Tool], things: _Words) -> list[PairedRead]:
     if any(argument.name.lower() in _PROGRAMS for argument in write.arguments):
         return []
-    if len(reads) > _MOST_TRIED:
-        reads = heapq.nlargest(
-            _MOST_TRIED, reads, key=lambda read: len(read.topic & write.topic) / (len(read.topic) + 1)
-        )
     filled = {read: found for read in reads if (found := _fill(read, write, things)) is not None}
     # A listing of every order adds nothing to a read of the one order.
     narrow = frozenset(word for read, found in filled.items() if found for word in read.nouns)
