@@ -153,7 +153,7 @@ def _read(
         named=as_named(_name(inherited, _RUN)),
         conversation=as_named(_name(inherited, _CONVERSATION)),
         provider=provider,
-        usage=Usage(model=model, **counts).consistent(),
+        usage=Usage.model_validate(counts | {"model": model}).consistent(),
     )
 
 

@@ -47,9 +47,8 @@ class Total(Struct, frozen=True, gc=False):
 
     @classmethod
     def of(cls, usage: Usage, bill: Bill | None) -> "Total":
-        counts = {name: getattr(usage, name) for name in COUNTS}
-        priced = {"cost": bill.cost, "saved": bill.saved} if bill else {"unpriced": 1}
-        return cls(usage.model, **counts, **priced, reports=1)
+        counted = cls(usage.model, **{name: getattr(usage, name) for name in COUNTS}, reports=1)
+        return replace(counted, cost=bill.cost, saved=bill.saved) if bill else replace(counted, unpriced=1)
 
     @property
     def tokens(self) -> int:
@@ -58,7 +57,8 @@ class Total(Struct, frozen=True, gc=False):
     def plus(self, *others: "Total") -> "Total":
         parts = (self, *others)
         sums: dict[str, Any] = {name: min(sum(map(attrgetter(name), parts)), _LARGEST) for name in _INTEGERS}
-        return Total(self.model, **sums, **{name: amounts.total(map(attrgetter(name), parts)) for name in _MONEY})
+        sums |= {name: amounts.total(map(attrgetter(name), parts)) for name in _MONEY}
+        return Total(self.model, **sums)
 
     def negated(self) -> "Total":
         integers: dict[str, Any] = {name: -getattr(self, name) for name in _INTEGERS}
