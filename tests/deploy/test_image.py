@@ -21,6 +21,8 @@ pytestmark = [pytest.mark.external, pytest.mark.timeout(1200)]
 
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 USER = 10001
+# Where the sidecar's Compose file mounts a second volume. The image must work without it.
+WITNESSES = "/var/cache/onceward"
 
 
 def debian_root():
@@ -71,6 +73,7 @@ def container(buildah):
     name = run(*buildah, "from", "--pull-never", "onceward").strip()
     root = run(*buildah, "mount", name).strip()
     run("find", root, "-type", "d", "-perm", "-o+w", "-exec", "chmod", "o-w", "{}", "+")
+    run("chmod", "u-w", root + WITNESSES)
     return name
 
 
@@ -97,8 +100,9 @@ def test_user_is_not_root_and_can_write_only_to_the_volume(buildah, container, i
     closed = ("-type", "d", "!", "-readable", "-prune")
     writable = run(*inside("find", "/", "-xdev", *closed, "-o", "-type", "d,f", "-writable", "-print")).split()
     assert [path for path in writable if not path.startswith("/dev")] == [VOLUME]
-    # A new volume takes its owner from this folder.
-    assert Path(run(*buildah, "mount", container).strip() + VOLUME).stat().st_uid == USER
+    # A new volume takes its owner from its folder.
+    root = run(*buildah, "mount", container).strip()
+    assert [Path(root + folder).stat().st_uid for folder in (VOLUME, WITNESSES)] == [USER, USER]
 
 
 def test_demo_runs(image, inside):
