@@ -161,7 +161,7 @@ class BatchingTransaction(ReadingTransaction):
             # Sent one by one, the statements show whose it is.
             raise WrongGuess(jobs) from error
         if rows:
-            raise WrongGuess([jobs[number] for (number,) in rows])
+            raise WrongGuess([jobs[number] for (number,) in rows], jobs[-1])
 
 
 def _as_json(items: list[Parameters]) -> str:

@@ -81,8 +81,10 @@ class Raced(Exception):
 class WrongGuess(Exception):
     """What these jobs were told in a batch was not so. The writer runs them again, unbatched."""
 
-    def __init__(self, jobs: Sequence[Any]) -> None:
+    def __init__(self, jobs: Sequence[Any], last: Any = None) -> None:
         self.jobs = jobs
+        self.last = last or jobs[-1]
+        """The last job that has been tried."""
 
 
 class Statement:

@@ -151,6 +151,8 @@ class Writer:
                 self._roll_back()
                 for job in wrong.jobs:
                     job.batched = False
+                # Each wrong guess further on would undo this work once more.
+                group = self._put_back(group, group.index(wrong.last) + 1)
             except _JobFailed as failure:
                 self._roll_back()
                 group = self._jobs_to_rerun(group, failure)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import random
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -117,6 +118,21 @@ async def test_more_retries_than_a_transaction_has_room_for_are_all_decided_in_o
     assert [it.decision.subject.attempt for it in again] == [f"first{n}" for n in range(50)]
     joined = "SELECT attempt FROM events JOIN operations ON operations.id = operation WHERE kind = 'joined'"
     assert query(url, f"{joined} ORDER BY events.id") == [(f"first{n}",) for n in range(50)]
+
+
+async def test_retries_among_other_changes_make_no_job_run_more_than_twice(ledgers):
+    _, ledger = await ledgers()
+    await as_one_group(ledger, [claiming(f"first{n}", {"n": n}) for n in range(6)])
+    tries = Counter()
+
+    def counted(name, job):
+        return Job(lambda tx: tries.update([name]) or job.work(tx), job.locks, preload=job.preload)
+
+    other = Job(lambda tx: stops.lift(tx, "none", "none"))
+    jobs = [job for n in range(6) for job in (counted(n, claiming(f"again{n}", {"n": n})), other)]
+    await as_one_group(ledger, jobs)
+
+    assert tries == dict.fromkeys(range(6), 2)
 
 
 async def test_second_of_two_new_calls_in_a_group_meets_the_first_as_it_would_alone(ledgers):
