@@ -7,7 +7,7 @@ import argparse
 import asyncio
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
@@ -28,7 +28,7 @@ def _row(*cells: object) -> None:
 
 
 async def _start(settings: Mapping[str, object], folder: Path) -> tuple[float, float, float, float]:
-    """The seconds until it is ready, their CPU, the seconds until its first write has ended, and its megabytes."""
+    """The seconds until it is ready, their CPU, the seconds until its first write is done, and its megabytes."""
     async with gateways.serving(settings, folder, "start", gateways.keeping_bytecode(folder)) as gateway:
         ready, cpu = time.monotonic(), processes.cpu_seconds(gateway.process.pid)
         await timing.write_run(gateway, 1, f"first-{gateway.token}")
@@ -54,8 +54,13 @@ async def _print_starts(folder: Path, operations: int, rounds: int) -> bool:
         ready, resident = f"Ready, s (target {_READY_SECONDS})", f"At rest, MiB (target {_RESIDENT_MEGABYTES})"
         _row("Ledger", ready, "Its CPU, s", "First write done, s", resident)
         print("|---|--:|--:|--:|--:|")
-        for name, starts in {"New": new, f"{operations:,} operations": [large] * rounds}.items():
-            *times, megabytes = zip(*[await _start(settings, folder) for settings in starts], strict=True)
+        ledgers: dict[str, Sequence[Mapping[str, object]]] = {
+            "New": new,
+            f"{operations:,} operations": [large] * rounds,
+        }
+        for name, starts in ledgers.items():
+            samples = [await _start(settings, folder) for settings in starts]
+            *times, megabytes = ([sample[place] for sample in samples] for place in range(4))
             _row(name, *(spread(seconds, ".2f") for seconds in times), spread(megabytes, ".0f"))
             met &= median(times[0]) <= _READY_SECONDS and median(megabytes) <= _RESIDENT_MEGABYTES
     return met

@@ -21,6 +21,7 @@ from bench.scale import seed, storage
 
 _ROOT = Path(__file__).parents[2]
 _RUN = "long"
+_TRIES = 10
 _Commands = AsyncGenerator[tuple[str, list[object], Gateway | None]]
 
 
@@ -31,11 +32,16 @@ class Cost(NamedTuple):
 
 
 async def write_run(gateway: Gateway, count: int, run: str = _RUN) -> None:
+    """Raises Invalid. A write that outwaits the scan of a large ledger is made again."""
     async with aiohttp.ClientSession() as http:
         for intent in (Intent(f"{run}-item-{number}", KEY, run) for number in range(count)):
             body, headers = intents.request(intent), calls.headers(intent.tool)
-            async with http.post(gateway.url, data=body, headers=headers) as response:
-                await response.read()
+            for _ in range(_TRIES):
+                async with http.post(gateway.url, data=body, headers=headers) as response:
+                    if '"executed"' in (answer := await response.text()):
+                        break
+            else:
+                raise Invalid(f"a write was not executed: {answer}")
 
 
 async def filled_ledger(folder: Path, upstream_url: str, operations: int) -> dict[str, object]:

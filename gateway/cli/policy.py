@@ -49,10 +49,16 @@ def _file(given: Path | None) -> Path:
 
 def _with_servers(path: Path, overrides: "Overrides | None" = None) -> "Config":
     """Raises BadConfig."""
-    from gateway.config.load import load_file
+    from gateway.config.document import BadConfig
+    from gateway.config.load import is_policy_file, load_file
     from gateway.tools.install.client_servers import with_client_servers
 
-    return with_client_servers(load_file(path, overrides), path)
+    try:
+        return with_client_servers(load_file(path, overrides), path)
+    except BadConfig:
+        if is_policy_file(path):
+            fail(f"{path} names no server (give the gateway's configuration that uses it)")
+        raise
 
 
 def _chosen_upstream(config: "Config", upstream: str | None) -> str | None:
@@ -71,14 +77,11 @@ def check(
     """Find errors, and rules that can never apply. Only --live needs the secrets."""
     from dataclasses import asdict
 
-    from gateway.config import load
     from gateway.config.document import BadConfig
     from gateway.config.without_secrets import load_without_secrets
     from gateway.tools.authoring.policy_check import check_files
 
     path = _file(file)
-    if live and load.is_policy_file(path):
-        fail(f"{path} names no server (for --live, give the gateway's configuration that uses it)")
     try:
         config, unset = (_with_servers(path), []) if live else load_without_secrets(path)[:2]
     except BadConfig as error:
@@ -222,14 +225,11 @@ def suggest(
     from dataclasses import asdict
 
     from gateway.cli.suggestion_text import print_suggestions
-    from gateway.config import load
     from gateway.config.build import Overrides
     from gateway.config.fields import parse_ledger
     from gateway.tools.authoring.suggest import Suggester
 
     path = _file(config)
-    if load.is_policy_file(path):
-        fail(f"{path} names no server (give the gateway's configuration that uses it)")
     try:
         overrides = Overrides(ledger=None if ledger is None else parse_ledger(ledger))
     except ValueError as error:

@@ -26,21 +26,29 @@ def diff(
     json: JsonOption = False,
 ) -> None:
     """Show which tools, and which recorded calls, would be treated differently. Exits with 1 if any would."""
-    from gateway.tools.authoring import call_diff, policy_diff, recordings
+    from gateway.tools.authoring import policy_diff
 
     with exit_on_bad_input():
         before, after = _load_both(old, new, upstream)
         names = list({**before.upstreams, **after.upstreams})
         if upstream is not None and upstream not in names:
             fail(f'there is no upstream "{upstream}" (the upstreams are {", ".join(names)})')
-        recorded = calls and recordings.read_calls(calls, names, upstream or (names[0] if len(names) == 1 else None))
-    report = policy_diff.report(before, after) | {"calls": recorded and call_diff.report(before, after, recorded)}
+        replayed = calls and _compare_calls(before, after, calls, names, upstream)
+    report = policy_diff.report(before, after) | {"calls": replayed}
     differs = bool(report["settings"] or report["tools"] or (report["calls"] and report["calls"]["changed"]))
     if json:
         print(json_text({"differs": differs} | report))
     else:
         _print_report(report, differs=differs)
     raise typer.Exit(FAILED if differs else 0)
+
+
+def _compare_calls(before: "Config", after: "Config", calls: Path, names: list[str], upstream: str | None) -> Any:
+    """Raises BadInput."""
+    from gateway.tools.authoring import call_diff, recordings
+
+    recorded = recordings.read_calls(calls, names, upstream or (names[0] if len(names) == 1 else None))
+    return recorded and call_diff.report(before, after, recorded)
 
 
 def _load_both(old: Path, new: Path, upstream: str | None) -> tuple["Config", "Config"]:

@@ -17,7 +17,15 @@ from tests.support.gateways import ENVIRONMENT
 ROOT = Path(__file__).parents[2]
 
 ON_FIRST_USE = {"mcp", "mcp_types", "alembic", "cel_expr_python", "cryptography", "jinja2", "jsonschema", "httpx2"}
-ON_FIRST_USE |= {"genai_prices", "slack_sdk", "jwt", "psycopg", "sqlalchemy.orm", "gateway.operator.console"}
+ON_FIRST_USE |= {
+    "genai_prices",
+    "slack_sdk",
+    "jwt",
+    "google.protobuf",
+    "psycopg",
+    "sqlalchemy.orm",
+}
+ON_FIRST_USE |= {"gateway.operator.console"}
 
 
 def imported(log):

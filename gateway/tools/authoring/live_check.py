@@ -1,6 +1,7 @@
 """Holds a policy against the tools that its servers list, for `policy check --live`."""
 
 import difflib
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 
@@ -20,6 +21,8 @@ from gateway.tools.authoring.tool_listing import ListingFailure, Tools, list_too
 # A name that a bracket follows is a method, as in args.path.startsWith("/").
 _STEP = re.compile(rf"\.([A-Za-z_]\w*+)(?!\s*\()|\[({CEL_STRING})\]")
 _MENTION = re.compile(rf"{CEL_STRING}|(?<![\w.])(?P<root>(?:earlier\.)?args)(?P<steps>(?:{_STEP.pattern})+)")
+_MOST_HINTS = 50
+"""Each hint for a missing tool compares its name with that of every tool."""
 _OPEN_ENDED = ("additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref")
 
 
@@ -58,9 +61,10 @@ def _tools_by_rule(policy: Policy, tools: Tools) -> dict[int, list[str]]:
 def _schema_mismatches(upstream: UpstreamConfig, tools: Tools) -> Iterator[PolicyFinding]:
     layers, tools_by_rule = upstream.policy.layers, _tools_by_rule(upstream.policy, tools)
     matched = {*tools, *(name for layer in layers for tool in tools for name in layer.patterns.matching(tool))}
+    unmatched = itertools.count()
     for name, rule in named_rules(upstream.policy):
         if name not in matched:
-            text = f"{upstream.name} has no such tool{_hint(name, tools)}"
+            text = f"{upstream.name} has no such tool{_hint(name, tools) if next(unmatched) < _MOST_HINTS else ''}"
             yield PolicyFinding("no_such_tool", rule.origin, name, text)
         governed = tools_by_rule.get(id(rule), [])
         for other in sorted({tool for variant in rule.variants for tool, _ in variant.released_by} - tools.keys()):

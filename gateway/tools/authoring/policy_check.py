@@ -16,6 +16,7 @@ from gateway.features.undo.settings import Undo
 from gateway.tools.authoring.explain import settings_of, variables_in
 from gateway.tools.authoring.suggestions import is_read_in
 
+_USUAL = Rule()
 _NO_OPERATION = {Effect.READ, Effect.DENY}
 _FOR_EVERY_CALL = ("mode", "poll", "capture", "sensitive", "tier", "allow", "owners")
 _MOST_TIES_IN_FULL = 100
@@ -130,7 +131,7 @@ def _dead_cases(name: str, rule: Rule) -> Iterator[PolicyFinding]:
 
 def _ignored_fields(name: str, rule: Rule) -> Iterator[PolicyFinding]:
     for variant in rule.variants:
-        for field in settings_of(variant, Rule() if variant is rule else rule):
+        for field in settings_of(variant, _USUAL if variant is rule else rule):
             value = getattr(variant, field)
             if value is OnUnknown.HOLD_RUN and variant.tier is Tier.HIGH:
                 # The tier set it, so there may be nothing to remove.
@@ -140,7 +141,7 @@ def _ignored_fields(name: str, rule: Rule) -> Iterator[PolicyFinding]:
                 continue
             cases = rule.variants if variant is rule else [variant]
             inheriting = [case for case in cases if getattr(case, field) == value]
-            if value != getattr(Rule(), field) and all(_ignores(case.effect, field) for case in inheriting):
+            if value != getattr(_USUAL, field) and all(_ignores(case.effect, field) for case in inheriting):
                 text = f"{field} does nothing where the effect is {variant.effect} (remove it, or change the effect)"
                 yield PolicyFinding("ignored_field", variant.origin, name, text)
 
