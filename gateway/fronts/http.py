@@ -297,7 +297,7 @@ class Connection(Framing):
 
 
 async def close_stalled(open_connections: set[Connection]) -> None:
-    """Runs until cancelled. uvicorn has no timeout for a request, for an answer, or for a connection's first byte."""
+    """Runs until cancelled. Ends idle connections, and requests and answers that make no progress."""
     while True:
         await asyncio.sleep(CHECK_SECONDS)
         with logs.log_and_continue("connection_check_failed"):

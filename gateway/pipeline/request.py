@@ -263,8 +263,8 @@ def _first_given_name(*sources: tuple[str, Json]) -> str | None:
 
 
 def _meta_or_header(request: Request, what: str) -> str | None:
-    if (value := request.message.meta.get(f"onceward/{what}")) is not None:
-        return checked_name(value, f"onceward/{what}")
+    if (value := request.message.meta.get(key := f"onceward/{what}")) is not None:
+        return checked_name(value, key)
     # Templated configs leave a header empty where its variable is not set.
     header = request.headers.get(f"onceward-{what}")
     return checked_name(header, f"the Onceward-{what.title()} header") if header else None

@@ -1,7 +1,10 @@
+from opentelemetry.trace import SpanKind
+from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.operator.api import monitor
-from gateway.telemetry.otel import OTHER
+from gateway.telemetry import export
+from gateway.telemetry.otel import OTHER, Metrics
 from tests.support.faults import query
 from tests.support.upstream import Gate, commit_then_fail, lose_reply
 
@@ -89,3 +92,28 @@ async def test_callers_and_upstreams_are_timed_in_the_documented_buckets(gateway
         "mcp_client_operation_duration_seconds_count": 1,
     }
     assert seen_as(samples, "le") == set("0.01 0.02 0.05 0.1 0.2 0.5 1 2 5 10 30 60 120 300 +Inf".split())
+
+
+def timed(calls, *, by_the_sdk):
+    """The series of /metrics after these calls. A collector makes the SDK keep the durations."""
+    provider = export.meter_provider(registry := CollectorRegistry(), exporting=False)
+    metrics = Metrics(provider.get_meter("onceward"), None if by_the_sdk else registry)
+    for upstream, tool, error, seconds in calls:
+        metrics.timed(upstream, "tools/call", tool, SpanKind.SERVER, error, seconds)
+    samples = [sample for family in registry.collect() for sample in family.samples]
+    provider.shutdown()
+    return {(it.name, *sorted(pair for pair in it.labels.items() if pair[1])): it.value for it in samples}
+
+
+def test_durations_read_the_same_with_a_collector_as_without():
+    calls = [("shop", "pay", error, seconds) for error in (None, "-32602") for seconds in (0, 0.01, 0.011, 1, 301)]
+
+    assert timed(calls, by_the_sdk=False) == timed(calls, by_the_sdk=True) != {}
+
+
+def test_series_past_the_limit_are_summed(monkeypatch):
+    monkeypatch.setattr("gateway.telemetry.otel._MOST_SERIES", 2)
+
+    series = timed([("shop", f"tool{n}", None, 1) for n in range(5)], by_the_sdk=False)
+
+    assert sorted(value for (name, *_), value in series.items() if name.endswith("_count")) == [1, 1, 3]
