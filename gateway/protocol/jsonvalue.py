@@ -8,6 +8,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ _ALWAYS_QUICK_BYTES = 32 * 1024
 _MOST_QUICK_BYTES = 2 * 1024 * 1024
 _MOST_QUICK_VALUES = 16_000
 PLAIN_DIGITS = 40
+_CONTAINERS = (dict, list)
 _NUMBER = re.compile(r"(-?)([0-9]+)(?:\.([0-9]+))?(?:[eE]([-+]?[0-9]{1,30}))?")
 
 
@@ -278,10 +280,11 @@ def has_lone_surrogate(value: Json) -> bool:
 
 def depth(value: Json) -> int:
     levels = 0
-    level = [value]
-    while level := [item for item in level if isinstance(item, dict | list)]:
+    level = [value] if isinstance(value, _CONTAINERS) else []
+    while level:
         levels += 1
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+        children = chain.from_iterable([item.values() if isinstance(item, dict) else item for item in level])
+        level = [child for child in children if isinstance(child, _CONTAINERS)]
     return levels
 
 
