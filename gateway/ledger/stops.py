@@ -20,8 +20,10 @@ from gateway.ledger.runs import (
 )
 
 _GATEWAY = "onceward"
+# LIKE alone would read the stop of every run. The bounds are letters, which every collation sorts alike.
+_NEAR_SWITCHES = stops_table.c.scope.between("w", "x")
 _SWITCHES = Statement(
-    select(stops_table).where(stops_table.c.scope.like(f"{ALL_WRITES}%")).order_by(stops_table.c.scope)
+    select(stops_table).where(_NEAR_SWITCHES, stops_table.c.scope.like(f"{ALL_WRITES}%")).order_by(stops_table.c.scope)
 )
 _ADD = inserting(stops_table)
 _LIFT = Statement(

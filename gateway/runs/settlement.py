@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 from gateway.config.config import Config, Principal
 from gateway.config.rules import Effect
@@ -31,13 +32,14 @@ from gateway.times import format_time
 
 _PROBES_AT_ONCE = 8
 _RUNS_AT_ONCE = 500
+_WRITES_AT_ONCE = 100
+"""The histories of a group's short runs are read together, until they hold this many writes or runs."""
 
 
-async def history_of(gateway: Gateway, run: Run, *, afresh: bool, done: set[str] | None = None) -> RunHistory:
-    """Reads the run's history, with `afresh` after asking its probes. `done` collects the ids already probed."""
+async def history_of(gateway: Gateway, run: Run, *, afresh: bool) -> RunHistory:
+    """Reads the run's history, with `afresh` after asking its probes."""
     if afresh:
-        await _probe_writes(gateway, run, set() if done is None else done)
-        await _probe_end_conditions(gateway, run)
+        await _probe(gateway, run, set())
     return await gateway.ledger.read(lambda tx: read_history(tx, runs.get(tx, run.id)))
 
 
@@ -52,9 +54,16 @@ def _has_probe(config: Config, operation: Operation) -> bool:
     return probed and operation.state in PROBED and not operation.pruned
 
 
-async def _probe_writes(gateway: Gateway, run: Run, done: set[str]) -> None:
-    found = await gateway.ledger.read(lambda tx: operations.of_run(tx, run.id))
-    wanted = [write.id for write, _ in found if write.id not in done and _has_probe(gateway.config, write)]
+async def _probe(gateway: Gateway, run: Run, done: set[str]) -> None:
+    """`done` collects the ids of the operations that have been probed."""
+    found, has_plan = await gateway.ledger.read(lambda tx: (operations.of_run(tx, run.id), runs.get(tx, run.id).plan))
+    await _probe_writes(gateway, [write for write, _ in found], done)
+    if has_plan:
+        await _probe_end_conditions(gateway, run)
+
+
+async def _probe_writes(gateway: Gateway, writes: list[Operation], done: set[str]) -> None:
+    wanted = [write.id for write in writes if write.id not in done and _has_probe(gateway.config, write)]
     done.update(wanted)
 
     async def work(queue: Iterator[str]) -> None:
@@ -62,7 +71,7 @@ async def _probe_writes(gateway: Gateway, run: Run, done: set[str]) -> None:
             await probe_actions.verify(gateway, operation)
 
     queue = iter(wanted)
-    await asyncio.gather(*(work(queue) for _ in range(_PROBES_AT_ONCE)))
+    await asyncio.gather(*(work(queue) for _ in wanted[:_PROBES_AT_ONCE]))
 
 
 async def _probe_end_conditions(gateway: Gateway, run: Run) -> None:
@@ -101,13 +110,14 @@ async def group_sheet(
     done: set[str] = set()
     summaries: list[JsonObject] = []
     operations: dict[str, Operation] = {}
-    for run in await _runs_in(gateway, group, whose):
-        history = await history_of(gateway, run, afresh=afresh, done=done)
-        sheet = await asyncio.to_thread(draw_up_sheet, history, gateway.config, reader)
-        duplicates = sum(row["duplicates"] for row in (*sheet["steps"], *sheet["unplanned"]))
-        facts = {name: sheet[name] for name in ("run", "principal", "settled", "outcome", "totals")}
-        summaries.append(facts | {"duplicates": duplicates, "outstanding": len(sheet["outstanding"])})
-        operations |= {write.operation.id: write.operation for write in history.writes}
+    members = await _runs_in(gateway, group, whose)
+    for run in members if afresh else ():
+        await _probe(gateway, run, done)
+    while len(summaries) < len(members):
+        following = members[len(summaries) : len(summaries) + _WRITES_AT_ONCE]
+        histories = await gateway.ledger.read(partial(_first_histories, among=following))
+        summaries += await asyncio.to_thread(list, (_summary(it, gateway.config, reader) for it in histories))
+        operations |= {write.operation.id: write.operation for it in histories for write in it.writes}
     effects = [
         operation for operation in operations.values() if operation.state is State.SUCCEEDED and not operation.undoes
     ]
@@ -123,6 +133,22 @@ async def group_sheet(
         "duplicates": sum(summary["duplicates"] for summary in summaries),
         "unknown": [operation.id for operation in operations.values() if operation.state is State.UNKNOWN],
     }
+
+
+def _first_histories(tx: Transaction, among: list[Run]) -> list[RunHistory]:
+    histories, writes = [], 0
+    for run in among:
+        histories.append(read_history(tx, runs.get(tx, run.id)))
+        if (writes := writes + len(histories[-1].writes)) >= _WRITES_AT_ONCE:
+            break
+    return histories
+
+
+def _summary(history: RunHistory, config: Config, reader: Principal) -> JsonObject:
+    sheet = draw_up_sheet(history, config, reader)
+    duplicates = sum(row["duplicates"] for row in (*sheet["steps"], *sheet["unplanned"]))
+    facts = {name: sheet[name] for name in ("run", "principal", "settled", "outcome", "totals")}
+    return facts | {"duplicates": duplicates, "outstanding": len(sheet["outstanding"])}
 
 
 async def _runs_in(gateway: Gateway, group: str, whose: dict[str, str]) -> list[Run]:

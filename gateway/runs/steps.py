@@ -72,6 +72,8 @@ class RunStep:
     @property
     def decisive(self) -> OperationHistory | None:
         """The latest of the operations that give the step its status."""
+        if len(self.writes) == 1:
+            return self.writes[0]
         return min(reversed(self.writes), key=lambda write: _RANKS[status_of(write)], default=None)
 
     @property

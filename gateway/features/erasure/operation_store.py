@@ -1,8 +1,9 @@
 """Finds a subject's operations and erases them, and takes the subject out of what probes saw for other operations."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from sqlalchemy import BindParameter, bindparam, delete, or_, select, update
+from sqlalchemy import BindParameter, bindparam, delete, func, or_, select, update
 
 from gateway.core.identity import Intent
 from gateway.core.operation import Operation, State
@@ -19,9 +20,24 @@ from gateway.ledger import operations
 from gateway.ledger.operations import Payload
 from gateway.ledger.outcomes import PROBE
 from gateway.protocol import jsonvalue
+from gateway.protocol.jsonvalue import JsonObject
+
+# Most operations have only these two payloads, and small ones. They come with the page, and need no query each.
+_USUAL = (Payload.ARGUMENTS, Payload.RESULT)
+_ITS_PAYLOAD = payloads.c.operation == operations_table.c.id
+_IS_SMALL = func.length(payloads.c.data) <= 8 << 10
+_USUAL_PAYLOADS = [
+    select(column).where(_ITS_PAYLOAD, payloads.c.kind == kind.value, _IS_SMALL).scalar_subquery()
+    for kind in _USUAL
+    for column in (payloads.c.sealed_by, payloads.c.data)
+]
+_PAYLOAD_COUNT = select(func.count()).where(_ITS_PAYLOAD).scalar_subquery()
+_ROUNDS = select(func.count()).where(approvals.c.operation == operations_table.c.id).scalar_subquery()
 
 PAGES = Pages(
-    select(*operations.COLUMNS, runs.c.name, runs.c.named).select_from(operations_table.join(runs)),
+    select(*operations.COLUMNS, runs.c.name, runs.c.named, _ROUNDS, _PAYLOAD_COUNT, *_USUAL_PAYLOADS).select_from(
+        operations_table.join(runs)
+    ),
     [operations_table.c.id],
     200,
 )
@@ -80,9 +96,10 @@ class Erased:
 
 def look(search: SubjectSearch, tx: Transaction, row: Row) -> FoundOperation | None:
     """Notes the subject's operations in `search` at once, since an undo is known by the write before it."""
-    operation, (run, named), subject = operations.from_row(row), row[-3:-1], search.subject
+    operation, subject = operations.from_row(row), search.subject
+    run, named, rounds, count, *usual, _ = row[len(operations.COLUMNS) :]
     is_subjects = subject.is_among(operation.subjects, operation.content) or operation.undoes in search.operations
-    stored = {} if is_subjects or operation.pruned else operations.all_payloads(tx, operation)
+    stored = {} if is_subjects or operation.pruned else _payloads_of(tx, operation, count, usual)
     if (arguments := stored.get(Payload.ARGUMENTS)) is not None:
         call = Intent(operation.principal, operation.upstream, operation.tool, arguments, run if named else None)
         is_subjects = bool(search.is_about_subject(search.config.upstream_for(operation.server), call))
@@ -93,9 +110,22 @@ def look(search: SubjectSearch, tx: Transaction, row: Row) -> FoundOperation | N
         return FoundOperation(operation, True, named_by_caller=in_names)
     naming = tuple(kind for kind, value in stored.items() if subject.is_surely_named_in(value))
     unreadable = None in stored.values()
-    if naming or in_names or unreadable or (stored and _evidence_names(tx, operation, subject)):
+    if naming or in_names or unreadable or (stored and rounds and _evidence_names(tx, operation, subject)):
         return FoundOperation(operation, False, naming, in_names, unreadable)
     return None
+
+
+def _payloads_of(
+    tx: Transaction, operation: Operation, count: int, usual: list[Any]
+) -> dict[Payload, JsonObject | None]:
+    """`usual` has the values of _USUAL_PAYLOADS, and `count` says how many payloads there are in all."""
+    found = [row for row in zip(_USUAL, usual[::2], usual[1::2], strict=True) if row[2] is not None]
+    if len(found) < count:
+        return operations.all_payloads(tx, operation)
+    return {
+        kind: operations.decode_payload(tx.keys, operation, kind, sealed_by, data, tx)
+        for kind, sealed_by, data in found
+    }
 
 
 def _evidence_names(tx: Transaction, operation: Operation, subject: Subject) -> bool:

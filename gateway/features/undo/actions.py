@@ -6,6 +6,7 @@ from gateway.config.config import Config, Principal, Role, UpstreamConfig
 from gateway.core.identity import Intent, addressed
 from gateway.core.operation import Operation, State, Verification
 from gateway.core.refusals import Cause, Refusal
+from gateway.db.sql import Transaction
 from gateway.features.undo import store as undo_store
 from gateway.features.undo.store import DueUndo
 from gateway.ledger import details, runs
@@ -18,13 +19,19 @@ async def advance(gateway: Gateway, run_id: str) -> None:
     """Sends one undo after another, until none is left or one is held up. Raises LedgerUnavailable."""
     ledger = gateway.ledger
     run = await ledger.read_inline(lambda tx: runs.get(tx, run_id))
-    while due := await ledger.write(lambda tx: undo_store.take_next(tx, run), [run.lock]):
+    due = await ledger.write(lambda tx: undo_store.take_next(tx, run), [run.lock])
+    while due:
         undo = await _send_undo(gateway, run, due)
         locks = [run.lock, due.operation.content]
         if isinstance(undo, str):
             return await ledger.write(partial(undo_store.record_delay, run=run, due=due, why=undo), locks)
-        await ledger.write(partial(undo_store.record_sent, run=run, due=due, undo=undo), locks)
+        due = await ledger.write(partial(_record_and_take_next, run=run, due=due, undo=undo), locks)
     return None
+
+
+def _record_and_take_next(tx: Transaction, run: Run, due: DueUndo, undo: Operation) -> DueUndo | None:
+    undo_store.record_sent(tx, run, due, undo)
+    return undo_store.take_next(tx, run)
 
 
 async def _send_undo(gateway: Gateway, run: Run, due: DueUndo) -> Operation | str:

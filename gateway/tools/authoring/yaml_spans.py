@@ -1,5 +1,6 @@
 """Parses YAML into nodes that know where they stand in the text, aliases included."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,6 +61,8 @@ class NodeSpan:
         return None if node.is_null else node.scalar
 
 
+# An edit looks at the same text several times. Nothing may change the nodes.
+@functools.lru_cache(4)
 def parse(text: str) -> NodeSpan:
     """The root of the text's one document. Raises YAMLError."""
     stream = (event for event in YAML(typ="safe", pure=True).parse(text) if not isinstance(event, _FRAMING))

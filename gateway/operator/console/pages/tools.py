@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from gateway.catalog.listing import rule_for_listed
 from gateway.config import pins, tool_patterns, yaml_text
-from gateway.config.config import ANONYMOUS, Config, HttpServer, UpstreamConfig
+from gateway.config.config import ANONYMOUS, Config, HttpServer, Policy, UpstreamConfig
 from gateway.config.rules import Effect, Rule
 from gateway.db.sql import Transaction
 from gateway.features.probes import observation_store
@@ -20,6 +20,7 @@ from gateway.operator.console.page import ConsolePage, PageRequest, Redirect, Re
 from gateway.pipeline.gateway import Gateway
 from gateway.protocol.jsonvalue import JsonObject
 from gateway.tools.authoring import pinning
+from gateway.tools.authoring.drafting.draft import Draft
 from gateway.tools.authoring.learning.judging import describe
 from gateway.tools.authoring.policy_check import named_rules
 from gateway.tools.authoring.suggestions import drafts_for, is_unclassified, rule_lines
@@ -44,6 +45,13 @@ class _ToolListing:
     of: UpstreamConfig
     task: asyncio.Task[Tools | str]
     began: float = field(default_factory=time.monotonic)
+    drafts: dict[Policy, dict[str, Draft | None]] = field(default_factory=dict)
+    """Drafting takes a millisecond for each tool. A reload makes a new policy, which gets drafts of its own."""
+
+    def drafts_for(self, upstream: UpstreamConfig, tools: Tools) -> dict[str, Draft | None]:
+        if upstream.policy not in self.drafts:
+            self.drafts[upstream.policy] = drafts_for(upstream, tools)
+        return self.drafts[upstream.policy]
 
     def serves_for(self, upstream: UpstreamConfig) -> bool:
         fresh = not self.task.done() or time.monotonic() - self.began < _FRESH_SECONDS
@@ -70,13 +78,9 @@ async def show(request: PageRequest) -> Render:
         request.number("skip"),
     )
     await asyncio.wait([listing.task for listing in surveys.values()], timeout=_PATIENCE_SECONDS)
-    listed = {
-        name: listing.task.result() if listing.task.done() else None
-        for name, listing in surveys.items()
-        if chosen in (None, name)
-    }
+    listed = {name: listing for name, listing in surveys.items() if chosen in (None, name)}
     sections = await asyncio.to_thread(
-        lambda: [_section(config, config.upstreams[name], found, text, skip or 0) for name, found in listed.items()]
+        lambda: [_section(config, config.upstreams[name], listing, text, skip or 0) for name, listing in listed.items()]
     )
     stopped = {stop["upstream"]: stop for stop in (await switches.list_switches(request.for_api()))["items"]}
 
@@ -154,8 +158,9 @@ async def _list(upstream: Upstream) -> Tools | str:
     return tools
 
 
-def _section(config: Config, upstream: UpstreamConfig, found: Tools | str | None, text: str, skip: int) -> JsonObject:
+def _section(config: Config, upstream: UpstreamConfig, listing: _ToolListing, text: str, skip: int) -> JsonObject:
     """With no list from the server, the policy's own rules are shown."""
+    found = listing.task.result() if listing.task.done() else None
     if isinstance(found, dict):
         tools = [_tool_row(upstream, name, found.get(name, [])) for name in {*found, *upstream.pins}]
     else:
@@ -171,7 +176,7 @@ def _section(config: Config, upstream: UpstreamConfig, found: Tools | str | None
             differences = pinning.pin(config.pins_file, {upstream.name: found}, changed, write=False)
             changes = {difference["tool"]: difference["fields"] for difference in differences}
     unclassified = {tool.name for tool in shown if tool.flag == "unclassified"}
-    drafts = drafts_for(upstream, found) if unclassified and isinstance(found, dict) else {}
+    drafts = listing.drafts_for(upstream, found) if unclassified and isinstance(found, dict) else {}
     drafts = {name: draft for name, draft in drafts.items() if name in unclassified}
     return {
         "upstream": upstream,
