@@ -40,6 +40,7 @@ class Framing(HttpToolsProtocol):
         # uvicorn tells only the last of several pipelined requests.
         for cycle in self.unanswered:
             cycle.disconnected = True
+        self._unparsed.clear()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
