@@ -48,6 +48,8 @@ _ALWAYS_TO_UPSTREAM = frozenset(("accept", "content-type", "mcp-method", "mcp-na
 _NOT_TO_CALLER = {
     name.encode() for name in (*_HOP_BY_HOP, *"date server set-cookie www-authenticate location alt-svc".split())
 }
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+"""HTTP allows none in a header, and uvicorn would drop the whole answer for one."""
 _NEVER_REPEATED = frozenset(
     b"mcp-protocol-version mcp-method mcp-name mcp-session-id last-event-id host origin authorization "
     b"content-type idempotency-key onceward-run onceward-step onceward-group onceward-turn".split()
@@ -76,7 +78,9 @@ def to_caller(raw: Iterable[tuple[bytes, bytes]]) -> RawHeaders:
     return [
         (name, value)
         for name, value in raw
-        if name not in _NOT_TO_CALLER and not name.startswith((b"onceward-", b"proxy-", b"access-control-"))
+        if name not in _NOT_TO_CALLER
+        and not name.startswith((b"onceward-", b"proxy-", b"access-control-"))
+        and not _CONTROL.search(value)
     ]
 
 

@@ -235,3 +235,16 @@ async def test_stream_to_a_client_of_http_1_0_has_no_chunks(gateways, upstream):
 
     assert b"text/event-stream" in head and b"chunked" not in head
     assert json.loads(body.partition(b"data:")[2])["result"] == {"content": []}
+
+
+async def test_answer_outlives_a_control_character_in_a_header_of_the_upstreams(gateways):
+    async def answer(reader, writer):
+        head = await reader.readuntil(b"\r\n\r\n")
+        message = json.loads(await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1])))
+        body = json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": {"content": []}}).encode()
+        writer.write(b"HTTP/1.0 200 OK\r\ncontent-type: application/json\r\nx-odd: a\x01b\r\n\r\n" + body)
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+        agent = await gateways.start(url=f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/mcp")
+        assert (await agent.call("pay")).verdict == "executed"
