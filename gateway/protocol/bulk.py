@@ -24,6 +24,8 @@ _SHAPE = bytes.maketrans(b"123456789E[]{}:", b"000000000e,,,,,")
 _LONG_DIGITS = b"0" * (PLAIN_DIGITS + 1)
 _LONG_EXPONENT = b"e" + b"0" * 31
 _LONGEST_FRACTION = 1000
+_SHORT_FRACTION = 4
+_ONLY_MARKS = bytes(range(_SHORT_FRACTION + 1)).ljust(256, b"\0")
 
 _FRACTION = re.compile(r"\.([0-9]++)")
 _POWER_OF_FRACTION = ["", *(f"e-{digits}" for digits in range(1, _LONGEST_FRACTION))]
@@ -32,7 +34,6 @@ _LEADING_ZEROS = re.compile(r"0(?<![0-9]0)0*(?=[0-9])")
 _UNUSUAL = re.compile(rf"([1-9](?<![0-9].)[0-9]*+(?:(?<=0)e-?[0-9]++|(?<=[0-9]{{{PLAIN_DIGITS + 1}}})(?!e)))")
 """A number that has a zero before its exponent, or no exponent and too many digits to go without."""
 _ZERO_WITH_EXPONENT = re.compile(r"0e(?<![0-9]0e)-?[0-9]++")
-_SAMPLE_BYTES = 1024
 
 
 def is_strict(text: bytes) -> bool:
@@ -91,40 +92,53 @@ def _shape(text: bytes) -> bytes:
 
 
 def _canonical_numbers(text: str) -> str | None:
-    """Respells each number in a text that has no strings and no spaces."""
-    sample = text[:_SAMPLE_BYTES].split(",")
-    if "." not in text or len(set(sample)) > len(sample) // 2:
-        return _respell(text)
-    # The shorter the numbers, the more there are, and the more often they repeat. So each is respelled only once.
-    items = text.split(",")
-    distinct = set(items)
-    if (spelled := _respell(",".join(distinct))) is None:
-        return None
-    return ",".join(map(dict(zip(distinct, spelled.split(","), strict=True)).__getitem__, items))
+    """Respells each number in a text that has no strings and no spaces.
 
-
-def _respell(text: str) -> str | None:
-    """Each step keeps each number's value. The comments follow `0.0250E+1`."""
+    Each step keeps each number's value. The comments follow `0.0250E+1`.
+    """
     shape = _shape(text.encode())
-    if _LONG_EXPONENT in shape or b"0" * _LONGEST_FRACTION in shape:
+    has_exponents, has_long_numbers = b"e" in shape and b"e0" in shape, _LONG_DIGITS in shape
+    if (has_exponents and _LONG_EXPONENT in shape) or (has_long_numbers and b"0" * _LONGEST_FRACTION in shape):
         return None
-    has_exponents, has_signs = b"e" in shape and b"e0" in shape, "-" in text
+    has_signs = "-" in text
     if "." in text:
-        pieces = _FRACTION.split(text)
-        fractions = map(str.rstrip, pieces[1::2], itertools.repeat("0"))
-        pieces[1::2] = [digits + _POWER_OF_FRACTION[len(digits)] for digits in fractions]
-        text = "".join(pieces)  # 0025e-3E+1
+        is_short = b"." + b"0" * (_SHORT_FRACTION + 1) not in shape
+        text = _without_short_fractions(text) if is_short else _without_fractions(text)  # 0025e-3E+1
     if has_exponents:
         pieces = _EXPONENTS.split(text.lower())
         pieces[1::2] = map(_one_exponent, pieces[1::2])
         text = "".join(pieces)  # 0025e-2
     if has_exponents or b"." in shape:
         text = _LEADING_ZEROS.sub("", text)  # 25e-2
-    if (has_exponents and "0e" in text) or _LONG_DIGITS + b"," in _shape(text.encode() + b","):
+    if (has_exponents or has_long_numbers) and ("0e" in text or _LONG_DIGITS + b"," in _shape(text.encode() + b",")):
         pieces = _UNUSUAL.split(_ZERO_WITH_EXPONENT.sub("0", text))
         pieces[1::2] = [Number(number).canonical() for number in pieces[1::2]]
         text = "".join(pieces)
     return text.replace("-0", "0") if has_signs else text
+
+
+def _without_fractions(text: str) -> str:
+    """Gives each fraction an exponent in place of its point and its trailing zeros."""
+    pieces = _FRACTION.split(text)
+    fractions = map(str.rstrip, pieces[1::2], itertools.repeat("0"))
+    pieces[1::2] = [digits + _POWER_OF_FRACTION[len(digits)] for digits in fractions]
+    return "".join(pieces)
+
+
+def _without_short_fractions(text: str) -> str:
+    """The same with a pass for each length and no object for each number, since short numbers come in millions."""
+    lengths, marks = range(_SHORT_FRACTION, 0, -1), text.encode().translate(_SHAPE)
+    # Each fraction's last digit is marked with the fraction's length, and the marks are woven into the text.
+    for length in lengths:
+        if b"." in marks:
+            marks = marks.replace(b"." + b"0" * length, bytes(length) + bytes([length]))
+    woven = bytearray(2 * len(text))
+    woven[::2], woven[1::2] = text.encode(), marks.translate(_ONLY_MARKS)
+    text = woven.translate(None, b"\0.").decode()
+    for length in lengths:
+        if (mark := chr(length)) in text:
+            text = text.replace(f"0{mark}", chr(length - 1).strip("\0")).replace(mark, f"e-{length}")
+    return text
 
 
 @functools.lru_cache(4096)

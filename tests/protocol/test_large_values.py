@@ -121,7 +121,7 @@ def a_number(dice):
         return "".join(dice.choices(dice.choice(["0123456789", "01", "0001", "0"]), k=dice.choice(lengths)))
 
     whole = dice.choice(["", "-"]) + (digits(1, 2, 5, 19, 20, 39, 40, 41, 42).lstrip("0") or "0")
-    fraction = "." + digits(1, 1, 2, 3, 17, 40, 45)
+    fraction = "." + digits(1, 2, 3, 4, 5, 17, 40, 45)
     exponent = dice.choice("eE") + dice.choice(["", "+", "-"]) + dice.choice([digits(1, 2, 3, 30), "39", "40", "41"])
     return whole + dice.choice(["", fraction, fraction, exponent, fraction + exponent])
 
