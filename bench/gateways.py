@@ -17,7 +17,11 @@ from bench.checks import Invalid
 
 _START_SECONDS = 180
 _LOOK_SECONDS = 0.02
-IMPORTED = ("gateway.cli.main", "gateway.process", "gateway.config.load", "gateway.db.postgres", __name__)
+IMPORTED = (
+    *("gateway.cli.main", "gateway.process", "gateway.config.load", __name__),
+    # The gateway loads these only when it needs them.
+    *("gateway.db.postgres", "gateway.upstreams.http.transport", "gateway.operator.api.app"),
+)
 
 
 @dataclass(frozen=True)
