@@ -77,7 +77,7 @@ class BatchingTransaction(ReadingTransaction):
         self._parts: dict[_Part, list[Parameters]] = {}
         self._jobs: list[object] = []
         """The job of each item, by the item's number."""
-        self._changes: dict[tuple[str | None, Hashable], tuple[Statement, Parameters]] = {}
+        self._changes: dict[tuple[str | None, Hashable], Parameters] = {}
         self._tables: set[str | None] = set()
 
     @property
@@ -120,8 +120,8 @@ class BatchingTransaction(ReadingTransaction):
             self._round_trips += 1
             self._touched.add(about)
             super().queue(statement, about, parameters)
-        elif merge and earlier and earlier[0] is statement:
-            merge(earlier[1], parameters)
+        elif merge and earlier:
+            merge(earlier, parameters)
         else:
             self._add_change(statement, _Use.ANYTHING, about, parameters)
 
@@ -134,7 +134,7 @@ class BatchingTransaction(ReadingTransaction):
         if about is not None:
             if (statement.changed_table, about) in self._changes:
                 self.flush()
-            self._changes[statement.changed_table, about] = statement, parameters
+            self._changes[statement.changed_table, about] = parameters
             self._touched.add(about)
         self._tables.add(statement.changed_table)
         self._add(statement, use, parameters)

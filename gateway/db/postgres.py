@@ -5,6 +5,7 @@ import hashlib
 import ipaddress
 import os
 import subprocess
+import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -54,6 +55,7 @@ _MOVE_ORIGIN = (
 )
 _SERVER = "SELECT pg_postmaster_start_time(), host(inet_server_addr()), current_setting('port'), current_database()"
 _PREPARE_AFTER = 2
+_PLAN_SECONDS = 2
 _JOB_ERRORS = (psycopg.IntegrityError, psycopg.DataError, errors.DeadlockDetected, errors.ProgramLimitExceeded)
 
 
@@ -73,6 +75,7 @@ class Postgres:
         self._options: dict[str, Any] = _CONNECTION | given
         self.name = f"postgresql://{given.get('host', '')}:{given.get('port', 5432)}/{given.get('dbname', '')}"
         self._keys = keys
+        self._replan_at = 0.0
         self.clock: Clock = clock
 
     def prepare(self) -> None:
@@ -87,7 +90,11 @@ class Postgres:
 
     def begin(self, connection: Any, locks: Iterable[bytes]) -> Transaction:
         locks = list(locks)
-        cursor = connection.execute(f"{_BEGIN}; {_locking(locks)}", prepare=False)
+        replan = ""
+        if connection.prepare_threshold and time.monotonic() >= self._replan_at:
+            # A plan that was made while a table was small may read all of it, and PostgreSQL would keep that plan.
+            replan, self._replan_at = "DISCARD PLANS", time.monotonic() + _PLAN_SECONDS
+        cursor = connection.execute(f"{_BEGIN}; {_locking(locks)}; {replan}", prepare=False)
         server, now = cursor.set_result(1).fetchone()[0], self._now(cursor.set_result(2).fetchone()[1])
 
         def lock(names: list[bytes]) -> None:

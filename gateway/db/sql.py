@@ -71,7 +71,7 @@ def _derive(secret: bytes, purpose: bytes) -> bytes:
 Row = tuple[Any, ...]
 Parameters = dict[str, Any]
 Merge = Callable[[Parameters, Parameters], None]
-"""Adds a later change's parameters to an earlier one's, so that the earlier one does the work of both."""
+"""Adds a change's parameters to those of any earlier queued change of its row, which then does the work of both."""
 
 
 class Raced(Exception):

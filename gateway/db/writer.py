@@ -81,6 +81,8 @@ class Writer:
         self._queue: deque[Job] = deque()
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
+        self._room = _MAX_GROUP
+        """The size of the next group. It takes all its locks at once, so it should not be far more than will fit."""
         self._commit_now = False
         self._closing = False
         self._down = False
@@ -124,7 +126,7 @@ class Writer:
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._closing)
             self._changed.wait_for(lambda: self._commit_now or self._closing, _DEFER_SECONDS)
-            return self._take(_MAX_GROUP) if self._queue else None
+            return self._take(self._room) if self._queue else None
 
     def _take(self, limit: int, *, only_brief: bool = False) -> list[Job]:
         taken: list[Job] = []
@@ -149,10 +151,9 @@ class Writer:
                 self._connection.commit()
             except WrongGuess as wrong:
                 self._roll_back()
-                for job in wrong.jobs:
+                # Jobs that have not been tried guess no more either, since each could undo all this work again.
+                for job in (*wrong.jobs, *group[group.index(wrong.last) + 1 :]):
                     job.batched = False
-                # Each wrong guess further on would undo this work once more.
-                group = self._put_back(group, group.index(wrong.last) + 1)
             except _JobFailed as failure:
                 self._roll_back()
                 group = self._jobs_to_rerun(group, failure)
@@ -176,6 +177,7 @@ class Writer:
 
     def _put_back(self, group: list[Job], done: int) -> list[Job]:
         """Keeps the first `done` jobs. The others are the next to be taken, after any `first` ones."""
+        self._room = min(2 * (done if done < len(group) else max(done, self._room // 2)), _MAX_GROUP)
         if rest := group[done:]:
             with self._lock:
                 for job in rest:

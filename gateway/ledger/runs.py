@@ -190,19 +190,22 @@ def find_each(tx: Transaction, run_contexts: Iterable[RunContext]) -> dict[RunKe
 
 def preload(tx: Transaction, run_contexts: list[RunContext]) -> None:
     """Reads at once the locked runs that the jobs of a group will enter."""
+    tx.known(runs).update(dict.fromkeys(run_context.key for run_context in run_contexts))
     for key, run in find_each(tx, run_contexts).items():
         _keep(tx, key, run)
 
 
 def _keep(tx: Transaction, key: RunKey, run: Run) -> Run:
-    """A run is kept by its id, since an unnamed one can be asked for by its lane and by its name."""
+    """A caller's key gives a run's id, or None if it has no run. An unnamed run has two keys: its lane and its name."""
     tx.known(runs).update({key: run.id, run.id: run})
     return run
 
 
 def _find_locked(tx: Transaction, run_context: RunContext) -> Run | None:
     known = tx.known(runs)
-    run = known.get(known.get(run_context.key)) or find(tx, run_context)
+    if (run_id := known.get(run_context.key, "")) is None:
+        return None
+    run = known.get(run_id) or find(tx, run_context)
     return _keep(tx, run_context.key, run) if run else None
 
 
@@ -264,6 +267,7 @@ def add(tx: Transaction, run: Run, more: Spent, allowance: Allowance) -> Run:
 
 
 def _add_up(earlier: Parameters, later: Parameters) -> None:
+    """`earlier` is for `_ADD` or for `_INSERT`."""
     earlier.update({name: earlier[name] + later[name] for name in _COUNTERS}, cost=later["cost"])
 
 

@@ -132,7 +132,7 @@ async def test_retries_among_other_changes_make_no_job_run_more_than_twice(ledge
     jobs = [job for n in range(6) for job in (counted(n, claiming(f"again{n}", {"n": n})), other)]
     await as_one_group(ledger, jobs)
 
-    assert tries == dict.fromkeys(range(6), 2)
+    assert tries == {0: 2} | dict.fromkeys(range(1, 6), 1)
 
 
 async def test_second_of_two_new_calls_in_a_group_meets_the_first_as_it_would_alone(ledgers):
