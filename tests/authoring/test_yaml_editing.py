@@ -9,7 +9,7 @@ import pytest
 
 from gateway.config.document import read_document
 from gateway.tools.authoring.config_saving import save_config
-from gateway.tools.authoring.yaml_editing import YamlFile
+from gateway.tools.authoring.yaml_editing import Replacement, YamlFile
 from gateway.tools.input_files import BadInput
 
 TOOLS = ("upstreams", "a", "tools")
@@ -137,11 +137,13 @@ def test_an_edit_that_someone_has_just_saved_is_not_lost(file):
 
 def test_an_entry_is_replaced_and_its_comments_stay(file):
     edited = YamlFile(file("pay:\n  old:  # one\n    x: '#1'  # two\n    y: 2  # three\n  effect: once\n"))
-    edited.replace(["pay", "old"], "new: {z: 3}", "seen")
+    assert edited.replace([Replacement(("pay", "old"), "new: {z: 3}", "seen")]) == {}
     assert edited.text == "pay:\n  new: {z: 3}  # three  # one  # two  # seen\n  effect: once\n"
 
 
 def test_an_entry_that_an_alias_shares_is_not_replaced(file):
-    edited = YamlFile(file("pay: &r {old: 1}\ntip: *r\n"))
-    with pytest.raises(BadInput, match="without changing something else"):
-        edited.replace(["pay", "old"], "new: 2")
+    edited = YamlFile(file("a: {old: 1}\npay: &r {old: 1}\ntip: *r\nb:\n  old: [1,\n    2]\n"))
+    refused = edited.replace([Replacement((name, "old"), "new: 2", name) for name in ("a", "pay", "tip", "b")])
+    assert [one.location[0] for one in refused] == ["pay", "tip"]
+    assert all("without changing something else" in why for why in refused.values())
+    assert edited.text == "a: {new: 2}  # a\npay: &r {old: 1}\ntip: *r\nb:\n  new: 2  # b\n"

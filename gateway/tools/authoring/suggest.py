@@ -15,10 +15,10 @@ from gateway.tools.authoring.drafting.draft import rule_line
 from gateway.tools.authoring.learning.evidence import ToolName, read_evidence
 from gateway.tools.authoring.learning.judging import Evidence, judge
 from gateway.tools.authoring.learning.pairing import learn_setting, pair_reads, reads_among
-from gateway.tools.authoring.learning.promotion import promote
+from gateway.tools.authoring.learning.promotion import promotion_of
 from gateway.tools.authoring.suggestions import drafts_for, is_read_in, rule_lines
 from gateway.tools.authoring.tool_listing import Tools, list_tools_of
-from gateway.tools.authoring.yaml_editing import YamlFile
+from gateway.tools.authoring.yaml_editing import Replacement, YamlFile
 from gateway.tools.input_files import BadInput
 
 
@@ -42,6 +42,8 @@ class Suggester:
         self._path = path
         self._config = config
         self._files: dict[Path, YamlFile] = {}
+        self._promotions: dict[YamlFile, dict[Replacement, JsonObject]] = {}
+        """For each file, the edits to make, each with its entry in the report."""
 
     def suggest(self, only: str | None) -> None:
         """For one upstream, or for all."""
@@ -93,6 +95,9 @@ class Suggester:
         for name, rule in learning.items():
             unseen = [Evidence(summarize(probe, (), ())) for probe in rule.learn]
             self.report.probes.append(self._judged(name, found.get(name) or unseen, listed))
+        for file, entries in self._promotions.items():
+            for edit, why in file.replace(list(entries)).items():
+                entries[edit].update(verify=None, not_written=why)
 
     def _judged(self, name: ToolName, candidates: list[Evidence], listed: dict[str, Tools]) -> JsonObject:
         """The first of a tool's reads that is good enough becomes its probe."""
@@ -108,9 +113,12 @@ class Suggester:
             entry["reads"].append({"tool": probe.tool, "seen": judged.seen, "objection": objection})
             if judged.settings and not (objection or entry["verify"] or entry["not_written"]):
                 try:
-                    entry["verify"] = promote(self._config, name, probe, judged.settings, judged.seen, self._opened)
+                    promotion = promotion_of(self._config, name, probe, judged.settings, judged.seen, self._opened)
                 except BadInput as error:
                     entry["not_written"] = str(error)
+                else:
+                    entry["verify"] = promotion.verify
+                    self._promotions.setdefault(promotion.file, {})[promotion.edit] = entry
         return entry
 
     def _is_read(self, upstream: str, tool: str) -> bool:

@@ -9,6 +9,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,16 @@ _LITERAL = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _STEP = 2
 
 
+@dataclass(frozen=True)
+class Replacement:
+    location: tuple[str, ...]
+    entry: str
+    """What takes the place of the entry at `location`: a name and a value, on one line in flow style."""
+    comment: str = ""
+
+
 class YamlFile:
-    """A file that loads, and the edits to it that `save_config` will write. Each method raises BadInput."""
+    """A file that loads, and the edits to it that `save_config` will write. `add` raises BadInput."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -47,7 +56,10 @@ class YamlFile:
 
     def value_at(self, location: Sequence[str]) -> Any:
         """As it is written: every scalar is text, and no variable is filled in."""
-        return _mapping_in(parse(self.text).values() or {}, location[:-1]).get(location[-1])
+        node: NodeSpan | None = parse(self.text)
+        for name in location:
+            node = node and node.members().get(name)
+        return node and node.values()
 
     def add(self, location: Sequence[str], entries: str) -> None:
         """Adds `entries`, which is block YAML with no indent, to the mapping at `location`. It makes missing ones."""
@@ -65,13 +77,20 @@ class YamlFile:
                 lambda editor: editor.add(location, entries, unshare=True),
             )
 
-    def replace(self, location: Sequence[str], entry: str, comment: str = "") -> None:
-        """Puts `entry`, a name and a value on one line in flow style, in place of the entry at `location`."""
+    def replace(self, replacements: Sequence[Replacement]) -> dict[Replacement, str]:
+        """Makes them as one edit, since each edit parses the whole file. Returns why any were refused."""
         expected = parse(self.text).values() or {}
-        mapping = _mapping_in(expected, location[:-1])
-        mapping.pop(location[-1], None)
-        mapping.update(parse(entry).values())
-        self._apply(location, expected, lambda editor: editor.replace(location, entry, comment))
+        for one in replacements:
+            mapping = _mapping_in(expected, one.location[:-1])
+            mapping.pop(one.location[-1], None)
+            mapping.update(parse(one.entry).values())
+        try:
+            self._apply(replacements[0].location, expected, lambda editor: editor.replace(replacements))
+        except BadInput as error:
+            if half := len(replacements) // 2:
+                return self.replace(replacements[:half]) | self.replace(replacements[half:])
+            return {replacements[0]: str(error)}
+        return {}
 
     def _apply(self, location: Sequence[str], expected: Any, *attempts: Callable[["_YamlEditor"], None]) -> None:
         for attempt in attempts:
@@ -90,6 +109,15 @@ def _mapping_in(values: dict[str, Any], location: Sequence[str]) -> dict[str, An
             values[name] = {}
         values = values[name]
     return values
+
+
+def _entry_at(node: NodeSpan, location: Sequence[str]) -> tuple[NodeSpan, NodeSpan]:
+    """Raises LookupError."""
+    for name in location[:-1]:
+        node = node.members()[name].resolved
+    if not (found := node.own(location[-1])):
+        raise LookupError
+    return found
 
 
 class _YamlEditor:
@@ -120,12 +148,16 @@ class _YamlEditor:
             return self._append(parent, key, node, entries)
         return None
 
-    def replace(self, location: Sequence[str], entry: str, comment: str) -> None:
-        node = parse(self.text)
-        for name in location[:-1]:
-            node = node.members()[name].resolved
-        if not (found := node.own(location[-1])):
-            raise LookupError
+    def replace(self, replacements: Sequence[Replacement]) -> None:
+        root = parse(self.text)
+        places = [(_entry_at(root, one.location), one) for one in replacements]
+        if len({key for (key, _), _ in places}) < len(places):
+            raise LookupError("an alias shares the entry")
+        # From the end of the text, so that no edit moves the place of another.
+        for found, one in sorted(places, key=lambda place: -place[0][0].start):
+            self._replace_entry(found, one.entry, one.comment)
+
+    def _replace_entry(self, found: tuple[NodeSpan, NodeSpan], entry: str, comment: str) -> None:
         start, end = found[0].start, len(self.text[: found[1].end].rstrip())
         # Comments inside the old value are a person's words, and move to the end of the line.
         comments = _COMMENT.findall(self.text, found[0].end, found[1].start) + self._comments_in(found[1])

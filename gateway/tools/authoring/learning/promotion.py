@@ -1,6 +1,7 @@
 """Turns a rule's `learn` into `verify`, in the file that holds the rule. No other field of the rule changes."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from gateway.config import tool_patterns, yaml_text
@@ -9,19 +10,26 @@ from gateway.config.load import PRESET
 from gateway.config.rules import Rule
 from gateway.features.probes.settings import Comparison
 from gateway.protocol.jsonvalue import JsonObject
-from gateway.tools.authoring.yaml_editing import YamlFile
+from gateway.tools.authoring.yaml_editing import Replacement, YamlFile
 from gateway.tools.input_files import BadInput
 
 
-def promote(
+@dataclass(frozen=True)
+class Promotion:
+    verify: JsonObject
+    file: YamlFile
+    edit: Replacement
+
+
+def promotion_of(
     config: Config,
     name: tuple[str, str],
     probe: Comparison,
     settings: JsonObject,
     comment: str,
     opened: Callable[[Path], YamlFile],
-) -> JsonObject:
-    """Edits the file that `opened` gives, and returns the new `verify`. Raises BadInput, saying why it cannot."""
+) -> Promotion:
+    """The new `verify`, and the edit that puts it in the file. Raises BadInput, saying why there can be none."""
     upstream, tool = name
     policy = config.upstreams[upstream].policy
     rule = policy.rule_for(tool)
@@ -41,8 +49,7 @@ def promote(
     learn = file.value_at(location)
     call = learn[rule.learn.index(probe)] if isinstance(learn, list) else learn
     verify = {field: value for field, value in call.items() if field != "ignore" and value} | settings
-    file.replace(location, f"verify: {yaml_text.flow(verify)}", comment)
-    return verify
+    return Promotion(verify, file, Replacement(location, f"verify: {yaml_text.flow(verify)}", comment))
 
 
 def _other_users(config: Config, upstream: str, tool: str, rule: Rule) -> list[str]:
