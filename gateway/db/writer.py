@@ -84,6 +84,8 @@ class Writer:
         self._room = _MAX_GROUP
         """The size of the next group. It takes all its locks at once, so it should not be far more than will fit."""
         self._commit_now = False
+        self._asleep = False
+        """The thread waits with no timeout. Until then a deferred job need not wake it."""
         self._closing = False
         self._down = False
         self._advice: str | None = None
@@ -96,7 +98,7 @@ class Writer:
         with self._lock:
             if self._closing or (len(self._queue) >= _MAX_QUEUED and not job.persistent):
                 return False
-            wake = not self._queue or not (job.deferred or self._commit_now)
+            wake = self._asleep or not (job.deferred or self._commit_now)
             self._commit_now |= not job.deferred
             (self._queue.appendleft if job.first else self._queue.append)(job)
             if wake:
@@ -124,9 +126,13 @@ class Writer:
 
     def _next_group(self) -> list[Job] | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._closing)
-            self._changed.wait_for(lambda: self._commit_now or self._closing, _DEFER_SECONDS)
-            return self._take(self._room) if self._queue else None
+            while not (
+                self._changed.wait_for(lambda: self._commit_now or self._closing, _DEFER_SECONDS) or self._queue
+            ):
+                self._asleep = True
+                self._changed.wait()
+                self._asleep = False
+            return self._take(self._room) if self._queue or not self._closing else None
 
     def _take(self, limit: int, *, only_brief: bool = False) -> list[Job]:
         taken: list[Job] = []
