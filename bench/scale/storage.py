@@ -12,8 +12,9 @@ from sqlalchemy import Table
 from bench.checks import expect
 from bench.scale import copies, seed
 from gateway.background import hourly_stats as background_hourly_stats
+from gateway.db.keyring import Keyring
 from gateway.db.ledger import Ledger, database_at
-from gateway.db.sql import Keyring, Row, Statement, Transaction
+from gateway.db.sql import Row, Statement, Transaction
 from gateway.db.tables import base, gateways, hourly_stats
 from gateway.ledger import queries
 from gateway.times import DAY, system_clock

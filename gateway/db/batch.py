@@ -20,7 +20,8 @@ from sqlalchemy.dialects.postgresql import psycopg as psycopg_dialect
 from sqlalchemy.engine import Dialect
 from sqlalchemy.sql.visitors import replacement_traverse
 
-from gateway.db.sql import Keyring, Merge, Parameters, Row, Statement, Transaction, WrongGuess
+from gateway.db.keyring import Keyring
+from gateway.db.sql import Merge, Parameters, Row, Statement, Transaction, WrongGuess
 
 # A group holds its locks until it commits, and other replicas wait for them.
 _MOST_ROUND_TRIPS = 100

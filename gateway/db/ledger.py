@@ -14,8 +14,9 @@ from sqlalchemy.exc import SQLAlchemyError
 from gateway.config.fields import SQLITE_PREFIX
 from gateway.db.clock import LedgerClock
 from gateway.db.database import BadLedger, Database, LedgerUnavailable
+from gateway.db.keyring import Keyring
 from gateway.db.reader import Reader
-from gateway.db.sql import Keyring, Transaction
+from gateway.db.sql import Transaction
 from gateway.db.sqlite import Sqlite
 from gateway.db.writer import CommitHooks, Job, Preload, Writer
 from gateway.times import Clock, system_clock, uptime

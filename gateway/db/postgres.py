@@ -22,7 +22,8 @@ from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from gateway import state
 from gateway.db.batch import BatchingTransaction, ReadingTransaction
 from gateway.db.database import HOW_TO_ACCEPT, BadLedger, witness_folder
-from gateway.db.sql import Keyring, Transaction
+from gateway.db.keyring import Keyring
+from gateway.db.sql import Transaction
 from gateway.db.tables import metadata
 from gateway.times import Clock, system_clock
 

@@ -22,7 +22,8 @@ from sqlalchemy.engine import Dialect, Engine
 from gateway import state
 from gateway.db import shared_values
 from gateway.db.database import HOW_TO_ACCEPT, BadLedger, LedgerUnavailable, owner_has_exited, witness_folder
-from gateway.db.sql import Keyring, Transaction
+from gateway.db.keyring import Keyring
+from gateway.db.sql import Transaction
 from gateway.times import Clock, format_time, system_clock
 
 # Each checkpoint copies the same few index pages again, so they are far apart.

@@ -20,7 +20,8 @@ from gateway.config.rules import Effect, OnUnknown
 from gateway.core.identity import Call, digest
 from gateway.core.operation import MOVES, PROBED, Operation, State
 from gateway.db.database import LedgerUnavailable
-from gateway.db.sql import Keyring, Raced, Row, Statement, Transaction, inserting
+from gateway.db.keyring import Keyring
+from gateway.db.sql import Raced, Row, Statement, Transaction, inserting
 from gateway.db.tables.operations import SERVER, events, holds, memberships, operations, payloads, waiters
 from gateway.db.tables.runs import runs as runs_table
 from gateway.ledger import identity_transfer, meters, outbox, runs, schedule

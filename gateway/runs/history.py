@@ -8,7 +8,8 @@ from sqlalchemy import FromClause, Select, bindparam, func, select
 from gateway.config.config import ANONYMOUS, Principal
 from gateway.config.fields import ArgumentPath
 from gateway.core.operation import Operation
-from gateway.db.sql import Keyring, Statement, Transaction
+from gateway.db.keyring import Keyring
+from gateway.db.sql import Statement, Transaction
 from gateway.db.tables import reviews
 from gateway.db.tables.operations import events, memberships, payloads
 from gateway.db.tables.runs import runs

@@ -3,7 +3,8 @@
 import pytest
 
 from gateway.background import retention
-from gateway.db.sql import Keyring, Transaction
+from gateway.db.keyring import Keyring
+from gateway.db.sql import Transaction
 from gateway.ledger import inbox, runs, stops
 from gateway.times import DAY
 from tests.support.faults import connect

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from gateway.db.clock import LedgerClock
 from gateway.db.database import LedgerUnavailable
+from gateway.db.keyring import Keyring
 from gateway.db.ledger import Ledger
 from gateway.db.migrate import migrate
-from gateway.db.sql import Keyring
 from gateway.db.sqlite import Sqlite
 from gateway.db.tables import metadata
 

@@ -20,7 +20,7 @@ from yarl import URL
 from gateway.bounded import BoundedDict
 from gateway.config.config import HttpServer
 from gateway.core.outcome import is_rejection
-from gateway.db.sql import Keyring
+from gateway.db.keyring import Keyring
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.constants import CLIENT_CAPABILITIES_META_KEY, PROTOCOL_VERSION_META_KEY
 from gateway.protocol.headers import SESSION, VERSION, is_outage

@@ -17,9 +17,10 @@ from gateway.config.config import LEDGER_KEY_VARIABLE, HttpServer
 from gateway.config.sign_in import SignInStorage
 from gateway.db import shared_values
 from gateway.db.database import BadLedger, LedgerUnavailable
+from gateway.db.keyring import Keyring
 from gateway.db.ledger import Ledger, database_at
 from gateway.db.migrate import format_of, latest_format, migrate
-from gateway.db.sql import Keyring, Statement, Transaction
+from gateway.db.sql import Statement, Transaction
 from gateway.db.tables.gateways import settings
 from gateway.telemetry import logs
 
