@@ -244,6 +244,15 @@ async def test_export_of_several_transactions_counts_each_span_once_in_its_run(g
     assert not (await agent.api("POST", "/v1/runs/r0/turns", {})).json()["allowed"]
 
 
+async def test_exports_that_come_together_are_counted_in_separate_transactions(gateways, monkeypatch):
+    agent, real, seen = await gateways.start(), span_store.receive, []
+    monkeypatch.setattr(span_store, "receive", lambda tx, **given: seen.append(tx) or real(tx, **given))
+
+    await asyncio.gather(*(export(agent, span(1, run="r")) for _ in range(8)))
+
+    assert (await tokens(agent), len(set(seen))) == ({"r": 8}, 8)
+
+
 async def test_old_waiting_spans_of_a_long_trace_follow_a_late_name(gateways, monkeypatch):
     monkeypatch.setattr(span_store, "COMPARED", 2)
     monkeypatch.setattr(span_store, "_LATEST", Statement(span_store._LATEST.clause.limit(2)))

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import BigInteger, Text, bindparam, exists, func, insert, select, text, union, update
+from sqlalchemy import BigInteger, Text, bindparam, exists, func, insert, select, text, update
 
 from gateway.core.identity import RunContext
 from gateway.db.sets import among, listed
@@ -62,9 +62,8 @@ _LATEST_FIRST = (run_traces.c.expires_at.desc(), run_traces.c.run.desc())
 _CARRIERS = Statement(_CARRYING.where(run_traces.c.trace == _TRACE).order_by(*_LATEST_FIRST).limit(COMPARED))
 _PLACE = func.row_number().over(partition_by=run_traces.c.trace, order_by=_LATEST_FIRST).label("place")
 _PLACED = _CARRYING.add_columns(_PLACE).where(among(run_traces.c.trace, "traces")).subquery()
-_LATEST_CARRIERS = select(_PLACED.c.run).where(_PLACED.c.place == 1)
-_COUNTING = select(spans.c.run).where(_OF_TRACE[0], among(spans.c.trace, "traces"))
-_LIKELY_TO_CHANGE = Statement(select(*runs.COLUMNS).where(runs_table.c.id.in_(union(_LATEST_CARRIERS, _COUNTING))))
+_LATEST_CARRIERS = Statement(select(_PLACED.c.run).where(_PLACED.c.place == 1))
+_COUNTING = Statement(select(spans.c.run).where(*_OF_TRACE).distinct())
 _BY_IDS = Statement(select(*runs.COLUMNS).where(among(runs_table.c.id, "ids")))
 _BY_NAME = Statement(
     select(*runs.COLUMNS).where(
@@ -157,19 +156,22 @@ MOST_WAITING = 10_000
 
 def locks_of(tx: Transaction, principal: str, batch: Sequence[UsageSpan], allowance: Allowance) -> list[bytes]:
     """Returns the locks that `receive` is likely to need before it locks the traces."""
-    likely = tx.rows(_LIKELY_TO_CHANGE, principal=principal, traces=listed({span.trace for span in batch}))
+    carrying = tx.rows(_LATEST_CARRIERS, principal=principal, traces=listed({span.trace for span in batch}))
     return [
         *(runs.lock_name(principal, name) for name in _names_in(batch)),
-        *(runs.from_row(row).lock for row in likely),
+        *(run.lock for run in _runs_with(tx, (run_id for (run_id,) in carrying))),
         *runs.principal_meters(principal, allowance).values(),
     ]
 
 
 def receive(tx: Transaction, principal: str, batch: Sequence[UsageSpan], allowance: Allowance) -> int:
     """Stores and counts spans. Returns how many were dropped because too many are waiting for a run."""
-    tx.lock(locks_of(tx, principal, batch, allowance))
+    traces = {span.trace for span in batch}
+    counting = tx.rows_for_each(_COUNTING, [{"principal": principal, "trace": trace} for trace in traces])
+    may_lose = _runs_with(tx, (run_id for rows in counting for (run_id,) in rows))
+    tx.lock([*locks_of(tx, principal, batch, allowance), *(run.lock for run in may_lose)])
     forget_expired(tx)
-    tx.lock({lock_name(principal, span.trace) for span in batch})
+    tx.lock([lock_name(principal, trace) for trace in traces])
     known = tx.rows_for_each(_HAS, [{"principal": principal, "trace": span.trace, "id": span.id} for span in batch])
     new = [span for span, rows in zip(batch, known, strict=True) if not rows]
     chooser = _RunChooser(tx, RunContext(principal, allowance=allowance), _names_in(new))
@@ -200,9 +202,13 @@ def _adopt_trace(tx: Transaction, run: Run, trace: str, allowance: Allowance) ->
     return bool(moves)
 
 
+def _runs_with(tx: Transaction, ids: Iterable[str | None]) -> list[Run]:
+    wanted = set(filter(None, ids))
+    return [runs.from_row(row) for row in tx.rows(_BY_IDS, ids=listed(wanted))] if wanted else []
+
+
 def _runs_of(tx: Transaction, moves: list[Move]) -> list[Run]:
-    ids = {run_id for stored, target in moves for run_id in (stored.run, target) if run_id}
-    return [runs.from_row(row) for row in tx.rows(_BY_IDS, ids=listed(ids))] if ids else []
+    return _runs_with(tx, (run_id for stored, target in moves for run_id in (stored.run, target)))
 
 
 def _lock_runs(tx: Transaction, moves: list[Move]) -> None:

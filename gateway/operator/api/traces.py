@@ -1,7 +1,9 @@
 """The route that takes usage as OTLP/HTTP spans."""
 
 import asyncio
+import contextlib
 from collections import Counter
+from collections.abc import AsyncGenerator
 from functools import partial
 
 from msgspec.structs import replace
@@ -24,7 +26,8 @@ from gateway.operator.api.routing import ApiRequest, Route
 from gateway.telemetry import logs
 
 # Tool calls wait for the same writer, so a large export goes in several transactions.
-_SPANS_PER_TRANSACTION = 250
+_SPANS_PER_TRANSACTION = 500
+_TURN_SECONDS = 10
 _TOO_MANY_WAITING = "too many spans are waiting for a call to carry their trace: name the run in onceward.run"
 
 
@@ -113,8 +116,25 @@ async def _store(request: ApiRequest, principal: str, found: list[UsageSpan]) ->
         batch = found[start : start + _SPANS_PER_TRANSACTION]
         locks = await ledger.read(partial(span_store.locks_of, principal=principal, batch=batch, allowance=allowance))
         receive = partial(span_store.receive, principal=principal, batch=batch, allowance=allowance)
-        dropped += await ledger.write(receive, locks, brief=True)
+        async with _turn(request):
+            dropped += await ledger.write(receive, locks, brief=True)
     return dropped
+
+
+@contextlib.asynccontextmanager
+async def _turn(request: ApiRequest) -> AsyncGenerator[None]:
+    """Exports take turns. Several batches in one commit would hold up calls, and could fill PostgreSQL's lock table."""
+    state = request.http.app.state
+    state.span_turn = turn = getattr(state, "span_turn", None) or asyncio.Lock()
+    try:
+        async with asyncio.timeout(_TURN_SECONDS):
+            await turn.acquire()
+    except TimeoutError:
+        raise LedgerUnavailable("too many exports are waiting") from None
+    try:
+        yield
+    finally:
+        turn.release()
 
 
 ROUTE = Route(
