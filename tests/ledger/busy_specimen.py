@@ -6,6 +6,7 @@ It holds a plan, held approvals, an unknown write, a missed answer and a signing
 import asyncio
 import contextlib
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from tests.support.upstream import Gate, ScriptedUpstream, lose_reply
 
 FOLDER = Path(__file__).parent / "specimens" / "busy"
 RULES = TRIP + "wire: {approval: true}\nprint: repeatable\n" + rules("approval: true", "key: id", BEFORE, VERIFY)
+# With these settings a copy knows that it is one, and refuses writes.
+_OF_THE_FILE = re.compile("'ledger/(generation|origin)'")
 # By name: the tool, its arguments, and how the call is named.
 CALLS = {
     "planned": ("book", {"room": 7}, {"run": "planned", "step": "book"}),
@@ -84,9 +87,10 @@ async def write(target):
         for database, url in (("sqlite", sqlite_url), ("postgres", postgres_url)):
             (target / f"{database}.json").write_text(json.dumps(await _fill(url, Path(folder)), indent=1) + "\n")
         with connect(sqlite_url) as connection:
-            (target / "sqlite.sql").write_text("".join(f"{line}\n" for line in connection.iterdump()))
-        statements = (line for line in server.dump_schema(postgres_url).split("\n") if line and line[:2] != "--")
-        (target / "postgres.sql").write_text("".join(f"{line}\n" for line in statements))
+            dumps = {"sqlite": list(connection.iterdump()), "postgres": server.dump_schema(postgres_url).split("\n")}
+        for database, lines in dumps.items():
+            kept = (line for line in lines if line and not line.startswith("--") and not _OF_THE_FILE.search(line))
+            (target / f"{database}.sql").write_text("".join(f"{line}\n" for line in kept).replace(f"{folder}/", ""))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from gateway.db.ledger import database_at
 from gateway.db.migrate import formats, latest_format, migrate, run_migrations
 from gateway.db.tables import metadata
 from gateway.server import CannotStart
-from tests.ledger import specimen
+from tests.ledger import busy_specimen, specimen
 from tests.support.commands import onceward
 from tests.support.faults import connect, query
 
@@ -57,6 +57,7 @@ def test_migrations_make_the_partial_indexes_and_checks_that_alembic_does_not_co
 
 def test_latest_format_has_a_specimen():
     assert SPECIMENS[-1].stem == latest_format(), "make one with `python -m tests.ledger.specimen`"
+    assert (busy_specimen.FOLDER / latest_format()).is_dir(), "make one with `python -m tests.ledger.busy_specimen`"
 
 
 @pytest.mark.sqlite
