@@ -9,6 +9,8 @@ from sqlalchemy.engine import Dialect
 _CROCKFORD = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
 _TIME_DIGITS = 10
 _NAMES = ("key", "step", "name")
+# A shape is a digest of the tool and its rule. With a new one in each copy, the ledger would seem to have many tools.
+_SAME_BYTES = ("data", "open_shape")
 _PLACEHOLDERS = {"sqlite": ":{}", "postgresql": "%({})s"}
 
 
@@ -38,7 +40,7 @@ def statement(table: Table, originals: str, dialect: Dialect) -> str:
 
 def _copied(column: Column[Any], dialect: Dialect) -> str:
     old, given = f'"{column.name}"', _PLACEHOLDERS[dialect.name].format
-    if isinstance(column.type, LargeBinary) and column.name != "data":
+    if isinstance(column.type, LargeBinary) and column.name not in _SAME_BYTES:
         return f"CAST({given('salt')} || substr({old}, 5) AS {column.type.compile(dialect)})"
     if column.name in ("id", "run", "operation") or column.foreign_keys:
         # An id ends in a ULID: 10 digits of time, and 16 random ones. The copy's time takes the first 10 places, and

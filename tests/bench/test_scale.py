@@ -34,6 +34,7 @@ async def test_copies_multiply_every_table_and_a_list_that_finds_nothing_gives_n
                 "SELECT 1 FROM calls JOIN operations ON operations.id = operation WHERE operations.run <> calls.run"
             )
             assert not connection.execute(astray).fetchall()
+            assert connection.execute("SELECT count(DISTINCT open_shape) FROM operations").fetchone() == (1,)
             tables = "runs operations identities memberships holds payloads events calls".split()
             return [connection.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables]
 
