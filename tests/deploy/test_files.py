@@ -5,7 +5,8 @@ import json
 import pytest
 
 from gateway import __version__
-from gateway.config.config import OPERATOR_TOKEN_VARIABLE, is_loopback
+from gateway.config.config import is_loopback
+from gateway.config.fields import OPERATOR_TOKEN_VARIABLE
 from gateway.config.load import load_file
 from gateway.times import SECOND, parse_duration
 from tests.deploy.files import CLOSING_SECONDS, DEPLOY, VOLUME, by_kind, gateway_config, read_yaml
