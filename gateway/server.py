@@ -25,7 +25,7 @@ from gateway.db import shared_values
 from gateway.db.database import BadLedger, LedgerUnavailable
 from gateway.db.ledger import Ledger, database_at
 from gateway.db.migrate import migrate
-from gateway.fronts import http
+from gateway.fronts import connections, http
 from gateway.ledger import registration
 from gateway.ledger.replicas import Replica
 from gateway.operator.api.monitor import Monitor
@@ -189,10 +189,10 @@ async def _serving(gateway: Gateway, routes: ASGIApp, listener: socket.socket) -
     gateway.listening_at = Address(gateway.config.listen.host, listener.getsockname()[1]).url(gateway.config.scheme)
     tls = gateway.config.tls
 
-    open_connections: set[http.Connection] = set()
+    open_connections: set[connections.Connection] = set()
     options = uvicorn.Config(
         routes,
-        http=cast(type[asyncio.Protocol], partial(http.Connection, open_connections)),
+        http=cast(type[asyncio.Protocol], partial(connections.Connection, open_connections)),
         interface="asgi3",
         ws="none",
         lifespan="off",
@@ -210,7 +210,7 @@ async def _serving(gateway: Gateway, routes: ASGIApp, listener: socket.socket) -
         raise CannotStart(
             f"cannot use the certificate and key under tls: {error.strerror} (both must be PEM, and a pair)"
         ) from None
-    gateway.spawn(http.close_stalled(open_connections))
+    gateway.spawn(connections.close_stalled(open_connections))
     server = _Server(options)
     serving = asyncio.create_task(server.serve([listener]))
     while not (server.started or serving.done()):

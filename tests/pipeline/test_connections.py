@@ -8,7 +8,7 @@ import re
 import pytest
 from aiohttp import web
 
-from gateway.fronts import http
+from gateway.fronts import connections
 from tests.support.client import request, until
 from tests.support.upstream import Gate, event
 
@@ -42,7 +42,7 @@ def post(tool):
 async def test_pipelined_requests_are_answered_in_order_and_an_idle_connection_is_closed(
     gateways, upstream, monkeypatch
 ):
-    monkeypatch.setattr(http, "IDLE_SECONDS", 0.3)
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.3)
     agent, slow = await gateways.start(), upstream.next("slow", Gate())
     reader, writer = await asyncio.open_connection("127.0.0.1", agent.http.base_url.port)
 
@@ -57,8 +57,8 @@ async def test_pipelined_requests_are_answered_in_order_and_an_idle_connection_i
 
 
 async def test_connection_is_not_closed_as_idle_during_its_next_call(gateways, upstream, monkeypatch):
-    monkeypatch.setattr(http, "IDLE_SECONDS", 0.3)
-    monkeypatch.setattr(http, "CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.3)
+    monkeypatch.setattr(connections, "CHECK_SECONDS", 0.05)
     agent, slow = await gateways.start(), upstream.next("slow", Gate())
     reader, writer = await asyncio.open_connection("127.0.0.1", agent.http.base_url.port)
     writer.write(post("first"))

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 from aiohttp import web
 
-from gateway.fronts import http
+from gateway.fronts import connections
 from tests.support import stdio
 from tests.support.client import HEADERS, request, until
 from tests.support.upstream import Gate, event
@@ -66,8 +66,8 @@ async def read_until_closed(wire):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(http, "CHECK_SECONDS", 0.05)
-    monkeypatch.setattr(http, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(connections, "CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(connections, "STALL_SECONDS", 0.2)
 
 
 def cut_off(caplog):
@@ -231,9 +231,9 @@ async def test_an_answer_that_was_never_read_is_cut_off_and_not_heard(gateways, 
 
 
 async def test_readers_that_are_stuck_hold_a_bounded_amount(gateways, upstream, impatient, monkeypatch, caplog):
-    monkeypatch.setattr(http, "STALL_SECONDS", 3600)
-    monkeypatch.setattr(http, "STALL_SECONDS_WHEN_FULL", 0.1)
-    monkeypatch.setattr(http, "MAX_HELD_BYTES", 2.5 * MIB)
+    monkeypatch.setattr(connections, "STALL_SECONDS", 3600)
+    monkeypatch.setattr(connections, "STALL_SECONDS_WHEN_FULL", 0.1)
+    monkeypatch.setattr(connections, "MAX_HELD_BYTES", 2.5 * MIB)
     gateway = await gateways.start("put: read")
     upstream.always("put", answering({"content": [{"type": "text", "text": "x" * MIB}]}))
     body = with_arguments("{}")

@@ -8,6 +8,7 @@ from gateway.auth.authentication import Authenticator
 from gateway.background import reconciler, retention
 from gateway.db.database import LedgerUnavailable
 from gateway.fronts import http
+from gateway.fronts.connections import CONNECTION_KEY
 from gateway.ledger.replicas import Replica
 from gateway.pipeline.gateway import Gateway
 from tests.simulator.calls import Answer
@@ -110,7 +111,7 @@ class Connection:
             self.answer.set_result(answer)
 
     async def _serve(self, scope):
-        await http.serve(self._host.gateway, scope | {"state": {http.CONNECTION_KEY: self}}, self._receive, self._send)
+        await http.serve(self._host.gateway, scope | {"state": {CONNECTION_KEY: self}}, self._receive, self._send)
 
     async def _receive(self):
         return {"type": "http.request", "body": self._body}
