@@ -24,7 +24,7 @@ from gateway.protocol import jsonvalue
 from gateway.protocol.jsonvalue import Json
 from gateway.telemetry import logs
 from gateway.telemetry.export import SpanExport
-from gateway.telemetry.otel import Metrics
+from gateway.telemetry.metrics import Metrics
 from gateway.times import Clock, system_clock
 from gateway.upstreams.oauth.store import SignInStore
 from gateway.upstreams.param_headers import ParamHeaders

@@ -1,18 +1,15 @@
-"""A request's spans and metrics, by the OpenTelemetry conventions for MCP, and the trace context that goes upstream."""
+"""A request's spans, by the OpenTelemetry conventions for MCP, and the trace context that goes upstream."""
 
 import hashlib
 import random
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.metrics import Meter, NoOpMeter, Observation
 from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, StatusCode, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-from prometheus_client import CollectorRegistry
 
 from gateway.protocol import jsonvalue, messages
 from gateway.protocol.constants import PROTOCOL_VERSION_META_KEY
@@ -20,7 +17,7 @@ from gateway.protocol.headers import SESSION, VERSION
 from gateway.protocol.jsonvalue import JsonObject, as_object
 from gateway.protocol.messages import TOOLS_CALL, Message
 from gateway.telemetry.export import SpanExport
-from gateway.telemetry.histograms import Histogram, ScrapedHistogram, SdkHistogram
+from gateway.telemetry.metrics import OTHER, Metrics
 
 Timer = Callable[[SpanKind, str | None, float], None]
 """Is given a span's kind, error and seconds as the span ends."""
@@ -64,7 +61,7 @@ class Trace:
     exported = False
 
     def __init__(
-        self, export: SpanExport | None, metrics: "Metrics", upstream: str, message: Message, headers: Mapping[str, str]
+        self, export: SpanExport | None, metrics: Metrics, upstream: str, message: Message, headers: Mapping[str, str]
     ) -> None:
         self.method = (message.method or "")[:_LONGEST_VALUE]
         self.tool: str | None = message.params["name"][:_LONGEST_VALUE] if self.method == TOOLS_CALL else None
@@ -149,102 +146,6 @@ def note_response(span: Span, response: JsonObject) -> None:
     """Marks the span as failed if the response is a JSON-RPC error or a tool error."""
     if response.get("error") is not None:
         code = as_object(response["error"]).get("code")
-        span.error = str(code) if isinstance(code, int) else "_OTHER"
+        span.error = str(code) if isinstance(code, int) else OTHER
     elif messages.failed(response):
         span.error = "tool_error"
-
-
-OTHER = "_OTHER"
-MOST_NAMES = 100
-
-_LOOP_ACTIONS = ("recorded", "warned", "blocked")
-_MOST_SERIES = 2000
-_DURATION_LABELS = ("upstream", "mcp.method.name", "gen_ai.tool.name", "error.type")
-_DURATIONS = {
-    SpanKind.SERVER: ("mcp.server.operation.duration", "How long callers waited."),
-    SpanKind.CLIENT: ("mcp.client.operation.duration", "How long upstreams took."),
-}
-_NO_METER = NoOpMeter("onceward")
-
-
-class _LabelValues:
-    """The values of one label. The first few that are admitted keep their names, and the rest count as OTHER."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._known: set[str] = set()
-
-    def label(self, name: str, *, admit: bool) -> str:
-        if admit and len(self._known) < self._limit:
-            self._known.add(name)
-        return name if name in self._known else OTHER
-
-
-class Metrics:
-    """Counts decisions and times requests. No caller or upstream can make the number of series grow without limit."""
-
-    def __init__(self, meter: Meter = _NO_METER, only_reader: CollectorRegistry | None = None) -> None:
-        """`only_reader`: the registry of /metrics, if no collector reads the meter too."""
-        self._decisions = _counts(
-            meter, "onceward.decisions", "Tool calls, by what was decided.", ("upstream", "decision", "reason")
-        )
-        self._stops = _counts(meter, "onceward.budget.stops", "Calls that a budget refused.", ("upstream",))
-        self._loops = _counts(meter, "onceward.loops", "Calls that were part of a loop.", ("upstream", "action"))
-        self._durations: dict[SpanKind, Histogram] = {
-            kind: ScrapedHistogram(only_reader, name, description, _DURATION_LABELS)
-            if only_reader and not isinstance(meter, NoOpMeter)
-            else SdkHistogram(meter, name, description, _DURATION_LABELS)
-            for kind, (name, description) in _DURATIONS.items()
-        }
-        self._series: dict[tuple[object, ...], Callable[[float], None]] = {}
-        self._methods, self._tools, self._codes = _LabelValues(30), _LabelValues(MOST_NAMES), _LabelValues(20)
-
-    def start_at_zero(self, upstreams: Iterable[str]) -> None:
-        """Prometheus sees no increase in a series that begins at 1, so an alert would miss its first event."""
-        for upstream in upstreams:
-            self._stops[upstream,] += 0
-            for action in _LOOP_ACTIONS:
-                self._loops[upstream, action] += 0
-
-    def decided(self, upstream: str, decision: str, reason: str | None, loop: str | None) -> None:
-        self._decisions[upstream, decision, reason or ""] += 1
-        if reason == "budget_exhausted":
-            self._stops[upstream,] += 1
-        if loop:
-            self._loops[upstream, loop] += 1
-
-    def timed(
-        self, upstream: str, method: str, tool: str | None, kind: SpanKind, error: str | None, seconds: float
-    ) -> None:
-        known = self._series.get((kind is SpanKind.SERVER, upstream, method, tool, error))
-        (known or self._series_for(upstream, method, tool, kind, error))(seconds)
-
-    def _series_for(
-        self, upstream: str, method: str, tool: str | None, kind: SpanKind, error: str | None
-    ) -> Callable[[float], None]:
-        # Only a success admits a name, so that names which a caller invents do not crowd out the real ones.
-        if tool is None:
-            method = self._methods.label(method, admit=not error)
-        else:
-            tool = self._tools.label(tool, admit=not error)
-        if error and error[-1].isdigit():
-            # The upstream chooses numeric codes, so they are limited. The words are the gateway's own.
-            error = self._codes.label(error, admit=True)
-        labels, is_server = (upstream, method, tool, error), kind is SpanKind.SERVER
-        if (is_server, *labels) not in self._series and len(self._series) >= _MOST_SERIES:
-            labels = upstream, OTHER, None, error and OTHER
-        if (key := (is_server, *labels)) not in self._series:
-            self._series[key] = self._durations[kind].series(labels)
-        return self._series[key]
-
-
-def _counts(meter: Meter, name: str, description: str, labels: tuple[str, ...]) -> Counter[tuple[str, ...]]:
-    """Counts by the labels' values. The SDK reads them when it is asked, and so costs a call nothing."""
-    counts: Counter[tuple[str, ...]] = Counter()
-
-    def observe(_: object) -> list[Observation]:
-        # This runs in another thread, so it takes a copy first.
-        return [Observation(count, dict(zip(labels, key, strict=True))) for key, count in dict(counts).items()]
-
-    meter.create_observable_counter(name, [observe], description=description)
-    return counts

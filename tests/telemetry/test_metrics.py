@@ -4,7 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.operator.api import monitor
 from gateway.telemetry import export
-from gateway.telemetry.otel import OTHER, Metrics
+from gateway.telemetry.metrics import OTHER, Metrics
 from tests.support.faults import query
 from tests.support.upstream import Gate, commit_then_fail, lose_reply
 
@@ -60,7 +60,7 @@ async def test_no_peer_can_multiply_labels(gateways, upstream, monkeypatch):
     async def numbered(seen):
         return seen.rpc_error(1000 + seen.arguments["n"], "no")
 
-    monkeypatch.setattr("gateway.telemetry.otel.MOST_NAMES", 3)
+    monkeypatch.setattr("gateway.telemetry.metrics.MOST_NAMES", 3)
     monkeypatch.setattr("gateway.operator.api.monitor.MOST_NAMES", 3)
     agent = await gateways.start("default: read", top="prices: {'*': {input: 1, output: 1}}")
     upstream.always("invented", commit_then_fail)
@@ -112,7 +112,7 @@ def test_durations_read_the_same_with_a_collector_as_without():
 
 
 def test_series_past_the_limit_are_summed(monkeypatch):
-    monkeypatch.setattr("gateway.telemetry.otel._MOST_SERIES", 2)
+    monkeypatch.setattr("gateway.telemetry.metrics._MOST_SERIES", 2)
 
     series = timed([("shop", f"tool{n}", None, 1) for n in range(5)], by_the_sdk=False)
 

@@ -23,7 +23,7 @@ from gateway.features.costs.store import OTHERS, Total
 from gateway.ledger import duplicates, stops
 from gateway.pipeline.gateway import Gateway
 from gateway.telemetry import export, logs
-from gateway.telemetry.otel import MOST_NAMES, OTHER, Metrics
+from gateway.telemetry.metrics import MOST_NAMES, OTHER, Metrics
 
 # The index on `state` spares this query from reading settled operations.
 _UNKNOWN = Statement(
