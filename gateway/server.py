@@ -17,9 +17,9 @@ from gateway.auth.operator_token import with_an_operator
 from gateway.background import corruption_scan, reconciler, reload, retention, webhooks
 from gateway.background import reload as background_reload
 from gateway.config import locations
-from gateway.config.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, Config, Principal
+from gateway.config.config import LEDGER_KEY_VARIABLE, Config, Principal
 from gateway.config.document import BadConfig
-from gateway.config.fields import Address
+from gateway.config.fields import OPERATOR_TOKEN_VARIABLE, Address
 from gateway.config.sign_in import key_file_beside
 from gateway.db import shared_values
 from gateway.db.database import BadLedger, LedgerUnavailable

@@ -99,7 +99,7 @@ def _print_scene(position: int, result: "ScenarioResult") -> None:
 
 def _print_directions(services: "DemoServices") -> None:
     from gateway.cli.remote import URL_VARIABLE
-    from gateway.config.config import OPERATOR_TOKEN_VARIABLE
+    from gateway.config.fields import OPERATOR_TOKEN_VARIABLE
     from gateway.tools.demo.services import WRITES_PER_RUN
 
     print(f"\nServing the shop through the gateway at {services.proxied_url}")

@@ -78,12 +78,12 @@ def check(
     from dataclasses import asdict
 
     from gateway.config.document import BadConfig
-    from gateway.config.without_secrets import load_without_secrets
+    from gateway.config.without_secrets import ReviewedConfig, load_without_secrets
     from gateway.tools.authoring.policy_check import check_files
 
     path = _file(file)
     try:
-        config, unset = (_with_servers(path), []) if live else load_without_secrets(path)[:2]
+        config, unset, _ = ReviewedConfig(_with_servers(path), []) if live else load_without_secrets(path)
     except BadConfig as error:
         if not json:
             fail(error)

@@ -27,7 +27,7 @@ class Access:
 
 def read_access(path: Path | None, environment: Mapping[str, str] = os.environ) -> Access:
     """Raises BadConfig."""
-    document, folder = read_only(("listen", "ledger"), path, environment)
+    document, folder = read_for_fields(("listen", "ledger"), path, environment)
     listen = _parsed(document, "listen", fields.parse_address) or fields.USUAL_ADDRESS
     ledger = absolute_ledger(_parsed(document, "ledger", fields.parse_ledger), folder)
     if document.problems:
@@ -45,7 +45,7 @@ def read_access(path: Path | None, environment: Mapping[str, str] = os.environ) 
     return Access(listen.url("https" if trusted else "http"), trusted, next(tokens, None), token_file(folder, ledger))
 
 
-def read_only(names: tuple[str, ...], path: Path | None, environment: Mapping[str, str]) -> tuple[Document, Path]:
+def read_for_fields(names: tuple[str, ...], path: Path | None, environment: Mapping[str, str]) -> tuple[Document, Path]:
     """The file and its folder. What is wrong under other top-level fields than these is not reported."""
     document = read_document(path, str(path), environment) if path else Document("defaults", {})
     document.problems = [item for item in document.problems if not item.location or item.location[0] in names]

@@ -16,7 +16,6 @@ from gateway.config.config import (
     COMMAND_LINE,
     LEDGER_KEY_VARIABLE,
     OPERATOR,
-    OPERATOR_TOKEN_VARIABLE,
     Config,
     Grant,
     HttpServer,
@@ -32,7 +31,7 @@ from gateway.config.config import (
     is_loopback,
 )
 from gateway.config.document import Document, Location, Problem, contents_of
-from gateway.config.fields import Address
+from gateway.config.fields import OPERATOR_TOKEN_VARIABLE, Address
 from gateway.config.network import Network
 from gateway.config.pins import read_pins
 from gateway.config.rules import OnUnknown, Rule, RuleFields, key_part_text

@@ -62,12 +62,12 @@ def _macros_in(source: str) -> list[_Macro]:
     return sorted(macro for macro in found if macro.name in _MACROS)
 
 
-def split(items: Json) -> Json:
+def in_chunks(items: Json) -> Json:
     items = list(items)
     return [items[start : start + _CHUNK] for start in range(0, len(items), _CHUNK)]
 
 
-def join(chunks: Json) -> Json:
+def joined(chunks: Json) -> Json:
     return list(itertools.chain.from_iterable(chunks))
 
 
@@ -128,4 +128,4 @@ def _run_macro(macro: _Macro, items: list[Json], evaluate_batch: Callable[[str, 
         return UNBOUND
     if macro.name in ("all", "exists"):
         return macro.name == "all"
-    return len(join(results)) == 1 if macro.name == "exists_one" else join(results)
+    return len(joined(results)) == 1 if macro.name == "exists_one" else joined(results)

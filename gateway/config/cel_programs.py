@@ -40,9 +40,9 @@ def _environment(variables: tuple[str, ...]) -> cel.Env:
 def _chunk_functions() -> list[cel.FunctionDecl]:
     """The methods that `with_chunked_maps` writes into an expression."""
     dyn = cel.Type.DYN
-    split = [cel.Overload("split_list", dyn, [cel.Type.List(dyn)], True, cel_macros.split)]
-    split += [cel.Overload("split_keys", dyn, [cel.Type.Map(dyn, dyn)], True, cel_macros.split)]
-    join = [cel.Overload("join_lists", dyn, [cel.Type.List(dyn)], True, cel_macros.join)]
+    split = [cel.Overload("split_list", dyn, [cel.Type.List(dyn)], True, cel_macros.in_chunks)]
+    split += [cel.Overload("split_keys", dyn, [cel.Type.Map(dyn, dyn)], True, cel_macros.in_chunks)]
+    join = [cel.Overload("join_lists", dyn, [cel.Type.List(dyn)], True, cel_macros.joined)]
     return [cel.FunctionDecl("onceward_split", split), cel.FunctionDecl("onceward_join", join)]
 
 

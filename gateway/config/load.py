@@ -53,7 +53,7 @@ def load_values(
 
 def load_ledger_settings(path: Path | None, environment: Mapping[str, str] = os.environ) -> Config:
     """Loads only the ledger and its retention, because an operator lacks the other secrets. Raises BadConfig."""
-    document, folder = access.read_only(_LEDGER_FIELDS, path, environment)
+    document, folder = access.read_for_fields(_LEDGER_FIELDS, path, environment)
     kept = {name: value for name, value in as_object(document.data).items() if name in _LEDGER_FIELDS}
     document.data, document.path = kept | {"upstreams": {"none": {"url": "http://_"}}}, None
     return replace(load_document(document, folder, None, environment), upstreams={})
@@ -89,7 +89,7 @@ def load_rules(path: Path, environment: Mapping[str, str] = os.environ) -> Confi
 def load_lone_policy(path: Path, policy: Document, environment: Mapping[str, str]) -> Config:
     """Gives one upstream to a policy that has been read from `path`. Raises BadConfig."""
     document = Document(str(path), {"upstreams": {LONE_POLICY: {"policy": path.name, "url": "http://_"}}})
-    return load_document(document, path.absolute().parent, None, environment, complete=False, read=policy)
+    return load_document(document, path.absolute().parent, None, environment, complete=False, known_policy=policy)
 
 
 def _decides_calls(location: Location) -> bool:
@@ -109,13 +109,13 @@ def load_document(
     environment: Mapping[str, str],
     *,
     complete: bool = True,
-    read: Document | None = None,
+    known_policy: Document | None = None,
 ) -> Config:
-    """`read` is a policy file that need not be read again. Raises BadConfig."""
+    """`known_policy` is a policy file that has been read already. Raises BadConfig."""
     if message := _wrong_kind_of_file(set(as_object(document.data))):
         raise BadConfig([Problem(document.name, None, (), message)])
     file = _validate(document, ConfigFile)
-    policies = _read_policy_files(document, folder, environment, read)
+    policies = _read_policy_files(document, folder, environment, known_policy)
     problems = [problem for policy, _ in policies.values() for problem in policy.problems]
     if file is None or problems or document.problems:
         raise BadConfig(document.problems + problems)
@@ -166,7 +166,7 @@ def _location_as_written(data: Any, item: ErrorDetails) -> Location:
 
 
 def _read_policy_files(
-    document: Document, folder: Path, environment: Mapping[str, str], read: Document | None
+    document: Document, folder: Path, environment: Mapping[str, str], known: Document | None
 ) -> PolicyFiles:
     """Works from the unchecked values, so that a mistake in the main file does not hide those in the others."""
     files: PolicyFiles = {}
@@ -181,7 +181,7 @@ def _read_policy_files(
                 document.complain(("upstreams", upstream, "policy", index), str(error))
                 continue
             name = entry if entry.startswith(PRESET) else str(Path(document.name).parent / entry)
-            policy = read if read and read.path == path else read_document(path, name, environment)
+            policy = known if known and known.path == path else read_document(path, name, environment)
             files[entry] = policy, _validate(policy, PolicyFile) or PolicyFile()
     return files
 

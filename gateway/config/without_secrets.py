@@ -25,6 +25,7 @@ class ReviewedConfig(NamedTuple):
     unset: list[str]
     """The variables whose values were made up."""
     is_lone_policy: bool = False
+    """The file holds only rules, and the one upstream was made up."""
 
 
 class _DocumentElsewhere(Document):

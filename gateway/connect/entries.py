@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gateway.config.build import Overrides
-from gateway.config.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, Config, HttpServer, StdioServer
+from gateway.config.config import LEDGER_KEY_VARIABLE, Config, HttpServer, StdioServer
 from gateway.config.document import Document, read_document
-from gateway.config.fields import Address
+from gateway.config.fields import OPERATOR_TOKEN_VARIABLE, Address
 from gateway.config.load import load_document
 from gateway.config.sections import SERVER_FIELDS
 from gateway.protocol.jsonvalue import JsonObject, as_object

@@ -15,8 +15,7 @@ from mcp_types import RequestParamsMeta, TextContent
 
 from gateway import server
 from gateway.config.build import Overrides
-from gateway.config.config import OPERATOR_TOKEN_VARIABLE
-from gateway.config.fields import SQLITE_PREFIX
+from gateway.config.fields import OPERATOR_TOKEN_VARIABLE, SQLITE_PREFIX
 from gateway.config.load import load_values
 from gateway.db.sqlite import Sqlite
 from gateway.fronts import http

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from gateway.config import load
 from gateway.config.build import Overrides
-from gateway.config.config import LEDGER_KEY_VARIABLE, OPERATOR_TOKEN_VARIABLE, Config, HttpServer, Role
+from gateway.config.config import LEDGER_KEY_VARIABLE, Config, HttpServer, Role
 from gateway.config.document import Location, read_document
-from gateway.config.fields import SQLITE_PREFIX, Address
+from gateway.config.fields import OPERATOR_TOKEN_VARIABLE, SQLITE_PREFIX, Address
 from gateway.db.sqlite import Sqlite
 from gateway.protocol.jsonvalue import as_object
 from gateway.times import MINUTE
