@@ -160,6 +160,7 @@ async def _assembled(config: Config, clock: Clock | None, exporting: bool) -> As
 
 
 async def _keep_pruned(gateway: Gateway) -> None:
+    """Nothing is deleted from a ledger that may yet prove corrupt."""
     await gateway.replica.ledger_scanned.wait()
     await retention.keep_pruned(gateway.ledger, lambda: gateway.config)
 

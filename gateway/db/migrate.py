@@ -52,7 +52,7 @@ def migrate(database: Database, *, check: bool = True) -> str | None:
 
 
 def _create(connection: Connection) -> None:
-    """A test holds these tables against those that the migrations make."""
+    """Makes a new ledger without Alembic. A test holds its tables against those that the migrations make."""
     metadata.create_all(connection, checkfirst=False)
     _VERSION.create(connection, checkfirst=True)
     connection.execute(_VERSION.insert().values(version_num=latest_format()))

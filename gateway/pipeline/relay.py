@@ -44,7 +44,7 @@ async def relay(
 
     async def for_client(received: Received) -> bytes:
         otel.note_response(span, received.body)
-        if span.error:
+        if span.error:  # Only a failure marks a span, so a success is not looked at twice.
             request.trace_response(received.body)
         response = (await amend(received) if amend else None) or received.body
         if request.seal.secret:

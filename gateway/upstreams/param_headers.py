@@ -43,6 +43,7 @@ class ParamHeaders:
 
 
 async def _header_maps(schemas: JsonObject) -> _HeaderMaps:
+    # Few servers mirror an argument in a header, and the others do without the SDK's import.
     if b'"x-mcp-header"' not in jsonvalue.encode(schemas):
         return {}
     await libraries.load(SDK_ROUTING)

@@ -23,6 +23,7 @@ from gateway.upstreams.windows import WindowTransports
 _LINGER_SECONDS = 0.1
 _SLICE_BYTES = 16 * 1024
 _JSON = (b"content-type", b"application/json")
+"""Most replies have exactly this header, and so need no parsing to show that they are not streams."""
 
 
 def _is_event_stream(headers: RawHeaders) -> bool:
@@ -137,7 +138,9 @@ async def _excerpt_of(body: bytearray) -> Excerpt:
     return excerpt
 
 
-class _Exchange:
+class _OpenReply:
+    """Gives the reply and closes it afterwards. Every call comes here, and `asynccontextmanager` costs more."""
+
     def __init__(self, sending: Awaitable[Response], largest: int) -> None:
         self._sending, self._largest = sending, largest
 
@@ -182,7 +185,7 @@ class Upstream:
         transport = self._transport
         if WINDOW in headers or PLACE in headers:
             transport, headers = self.windows.route(headers)
-        return _Exchange(transport.send(principal, method, headers, body, is_read=is_read), self.largest_answer)
+        return _OpenReply(transport.send(principal, method, headers, body, is_read=is_read), self.largest_answer)
 
     async def ask(self, principal: str, headers: Mapping[str, str], request: JsonObject) -> Received:
         """The answer to a request of the gateway's own, which is never a write. Raises NotSent or MaybeSent."""

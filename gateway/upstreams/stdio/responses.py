@@ -58,7 +58,7 @@ class MessageQueue:
             self._reader.set_result(None)
 
     async def wait(self) -> None:
-        """Waits until there is a message or the queue is closed. Raises MaybeSent."""
+        """Waits until there is a message or the queue is closed. Only one task may wait. Raises MaybeSent."""
         while not (self._messages or self._closed):
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
