@@ -134,6 +134,7 @@ async def _assembled(config: Config, clock: Clock | None, exporting: bool) -> As
         authenticator = Authenticator(config, _principals(config), secret)
         upstreams: dict[str, Upstream] = {}
         gateway = Gateway(config, ledger, replica, authenticator, spans, upstreams, ledger.now)
+        ledger.set_idle_test(lambda: len(gateway.clients_in_tool_call) <= 1)
         gateway.sign_ins = sign_ins = SignInStore(ledger, config.ledger_keys, key_file_beside(config.token_file))
         await sign_ins.read_versions()
         stack.callback(gateway.call_recorder.queue_all)

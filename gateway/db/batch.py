@@ -9,6 +9,7 @@ transaction has changed, a row is changed at most once in a batch, and any other
 """
 
 import functools
+import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import Enum, auto
 from typing import Any
@@ -23,8 +24,9 @@ from sqlalchemy.sql.visitors import replacement_traverse
 from gateway.db.keyring import Keyring
 from gateway.db.sql import Merge, Parameters, Row, Statement, Transaction, WrongGuess
 
-# A group holds its locks until it commits, and other replicas wait for them.
+# A group holds its locks until it commits, and PostgreSQL ends a transaction that sends nothing for 3 s.
 _MOST_ROUND_TRIPS = 100
+_MOST_SECONDS = 0.25
 _DIALECT: Dialect = psycopg_dialect.dialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 _ITEM = table("item", column("_number"))
 _NO_WRONG_LOOKUP = text("NOT EXISTS (SELECT FROM wrong)")
@@ -69,6 +71,7 @@ class BatchingTransaction(ReadingTransaction):
         self._raw = psycopg.RawCursor(cursor.connection)
         self._job: object = None
         self._round_trips = 0
+        self._full_at = time.monotonic() + _MOST_SECONDS
         self._touched: set[Hashable] = set()
         """What this transaction's queued changes have been about, whether or not they have been sent."""
         self._kinds: dict[Hashable, object] = {}
@@ -83,7 +86,7 @@ class BatchingTransaction(ReadingTransaction):
 
     @property
     def is_full(self) -> bool:
-        return self._round_trips >= _MOST_ROUND_TRIPS
+        return self._round_trips >= _MOST_ROUND_TRIPS or time.monotonic() >= self._full_at
 
     def batch_for(self, job: object) -> bool:
         if job is None:
@@ -125,6 +128,10 @@ class BatchingTransaction(ReadingTransaction):
             merge(earlier, parameters)
         else:
             self._add_change(statement, _Use.ANYTHING, about, parameters)
+
+    def append(self, statement: Statement, rows: Iterable[Parameters]) -> None:
+        for row in rows:
+            self.queue(statement, None, row)
 
     def keep_apart(self, subject: Hashable, kind: object) -> None:
         if self._kinds.get(subject, kind) != kind:

@@ -55,6 +55,10 @@ class Ledger:
     def now(self) -> int:
         return self._clock.now()
 
+    def set_idle_test(self, loop_is_idle: Callable[[], bool]) -> None:
+        """The writer calls it on its own thread, to choose where a change runs. A wrong answer only costs time."""
+        self._writer.loop_is_idle = loop_is_idle
+
     def set_commit_hooks(self, hooks: CommitHooks) -> None:
         self._writer.hooks = hooks
 
@@ -70,7 +74,8 @@ class Ledger:
         """Returns once the change is durable. Raises LedgerUnavailable.
 
         `work` takes its own locks. Naming them here too lets a group take them all at once, which avoids deadlocks.
-        `first`, `brief` and `preload` are explained in `Job`. The other write methods take only brief work.
+        `first`, `brief` and `preload` are explained in `Job`. Only brief work is batched, and the other write
+        methods take no other.
         """
         done: asyncio.Future[_T] = self._loop.create_future()
         job = Job(work, locks, done, first=first, brief=brief, batched=brief, preload=preload)

@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Struct
 from sqlalchemy import (
@@ -25,10 +25,16 @@ from sqlalchemy.sql import ClauseElement
 
 from gateway.db.keyring import Keyring
 
+_T = TypeVar("_T")
+
 Row = tuple[Any, ...]
 Parameters = dict[str, Any]
 Merge = Callable[[Parameters, Parameters], None]
 """Adds a change's parameters to those of any earlier queued change of its row, which then does the work of both."""
+
+
+_Compiled = tuple[str, Parameters, Callable[[Parameters], Any]]
+"""The SQL, the parameters whose values are in the statement, and what puts all parameters in the driver's form."""
 
 
 class Raced(Exception):
@@ -50,7 +56,7 @@ class Statement:
     def __init__(self, clause: ClauseElement) -> None:
         self.clause = clause
         self.changed_table: str | None = clause.entity_description["name"] if isinstance(clause, UpdateBase) else None
-        self._compiled: dict[Dialect, tuple[str, dict[str, Any], Callable[[dict[str, Any]], Any]]] = {}
+        self._compiled: dict[Dialect, _Compiled] = {}
 
     @cached_property
     def words(self) -> frozenset[str]:
@@ -69,12 +75,13 @@ class Statement:
 
     def bind(self, dialect: Dialect, parameters: dict[str, Any]) -> tuple[str, Any]:
         """Returns the SQL text, and the parameters in the form that the driver takes."""
-        if dialect not in self._compiled:
-            compiled: Any = self.clause.compile(dialect=dialect)
-            literals = {name: bind.value for name, bind in self.binds(dialect).items() if not bind.required}
-            self._compiled[dialect] = str(compiled), literals, _in_order(compiled.positiontup)
-        sql, literals, in_order = self._compiled[dialect]
+        sql, literals, in_order = self._compiled.get(dialect) or self._compile(dialect)
         return sql, in_order(literals | parameters if literals else parameters)
+
+    def _compile(self, dialect: Dialect) -> _Compiled:
+        compiled: Any = self.clause.compile(dialect=dialect)
+        literals = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
+        return self._compiled.setdefault(dialect, (str(compiled), literals, _in_order(compiled.positiontup)))
 
 
 def _in_order(names: list[str] | None) -> Callable[[dict[str, Any]], Any]:
@@ -112,8 +119,9 @@ class Transaction:
     """What every change and query is given. `now` is the ledger's time, and stays the same throughout.
 
     The statements of a plain write go through `queue` and the methods that say what is likely. Here each runs at once,
-    and on PostgreSQL `db/batch.py` sends many together. Their `about` names what a change alters, and what a lookup
-    depends on: a lookup must be given the `about` of every queued change that could alter its answer.
+    and on PostgreSQL `db/batch.py` sends many together. There a lookup does not see the changes in its own batch, so
+    it must have the same `about` as any queued change that could alter its answer: an operation's content, an
+    identity's digest or a run's id. A lookup in a table whose changes are never queued gives that table.
     """
 
     def __init__(
@@ -134,7 +142,7 @@ class Transaction:
         self._dialect = dialect
         self._lock = lock
         self._held = set(held)
-        self._known: dict[str | None, dict[Hashable, Any]] = {}
+        self._kept: dict[str | None, Any] = {}
 
     def lock(self, names: Iterable[bytes]) -> None:
         """Keeps every other transaction that asks for one of these names waiting until this one ends."""
@@ -142,12 +150,13 @@ class Transaction:
             self._lock(wanted)
             self._held.update(wanted)
 
-    def known(self, table: Table) -> dict[Hashable, Any]:
-        """Keeps locked rows for later jobs. Any change to the table empties it, but one that is made with `queue`."""
-        return self._known.setdefault(table.name, {})
+    def kept(self, table: Table, empty: Callable[[], _T]) -> _T:
+        """Where locked rows are kept for later jobs. A change to the table empties it, unless `queue` makes it."""
+        kept: _T = self._kept.get(table.name) or self._kept.setdefault(table.name, empty())
+        return kept
 
     def execute(self, statement: Statement, parameters: Parameters) -> Any:
-        self._known.pop(statement.changed_table, None)
+        self._kept.pop(statement.changed_table, None)
         self.cursor.execute(*statement.bind(self._dialect, parameters))
         return self.cursor
 
@@ -180,11 +189,16 @@ class Transaction:
         return bool(self.execute(statement, parameters).rowcount)
 
     def queue(self, statement: Statement, about: Hashable, parameters: Parameters, merge: Merge | None = None) -> None:
-        """Makes a change, before anything else can look at it. An `about` of None is for a row added to a log."""
+        """Makes a change, before anything else can look at it. With no `about`, it must only add a row."""
         self.cursor.execute(*statement.bind(self._dialect, parameters))
 
+    def append(self, statement: Statement, rows: Iterable[Parameters]) -> None:
+        """Queues an insert of each row, into a log that no guess depends on."""
+        if bound := [statement.bind(self._dialect, row) for row in rows]:
+            self.cursor.executemany(bound[0][0], [values for _, values in bound])
+
     def keep_apart(self, subject: Hashable, kind: object) -> None:
-        """For a lookup whose answer a queued change alters only if it is about another kind of the same subject."""
+        """Keeps two kinds of one subject out of one batch: a call looks for its tool's writes under other rules."""
 
     def batch_for(self, job: object) -> bool:
         """Returns whether what follows may be batched, as this job's. With None it may not. Raises WrongGuess."""

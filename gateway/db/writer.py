@@ -58,7 +58,7 @@ class Job(Struct, eq=False):
     brief: bool = True
     """The work is bounded and short, so it may run on the event loop."""
     batched: bool = True
-    """Its statements may be sent with other jobs', as `db/batch.py` explains. After a failure they are not."""
+    """Its statements may be sent with other jobs', as `db/batch.py` explains. A wrong guess ends that."""
     preload: Preload | None = None
     started: bool = False
     abandoned: bool = False
@@ -75,6 +75,7 @@ class Writer:
 
     def __init__(self, database: Database, clock: LedgerClock) -> None:
         self.hooks = CommitHooks()
+        self.loop_is_idle: Callable[[], bool] = lambda: False
         self._database = database
         self._clock = clock
         self._loop = asyncio.get_running_loop()
@@ -183,8 +184,10 @@ class Writer:
 
     def _put_back(self, group: list[Job], done: int) -> list[Job]:
         """Keeps the first `done` jobs. The others are the next to be taken, after any `first` ones."""
-        self._room = min(2 * (done if done < len(group) else max(done, self._room // 2)), _MAX_GROUP)
-        if rest := group[done:]:
+        rest = group[done:]
+        # Twice what was done. A group that was done whole is no reason for a smaller one.
+        self._room = min(max(2 * done, 0 if rest else self._room), _MAX_GROUP)
+        if rest:
             with self._lock:
                 for job in rest:
                     job.started = False
@@ -213,7 +216,9 @@ class Writer:
             self._blame(group[0], error)
 
     def _run(self, tx: Transaction, group: list[Job]) -> list[Any]:
-        if not (isinstance(self._database, Sqlite) and all(job.brief for job in group)):
+        # A lone caller that waits for this group leaves the loop nothing to do.
+        alone = self.loop_is_idle() and not all(job.deferred for job in group)
+        if alone or not (isinstance(self._database, Sqlite) and all(job.brief for job in group)):
             return self._work(tx, group)
 
         def with_latecomers() -> list[Any]:
@@ -254,7 +259,7 @@ class Writer:
     def _on_the_loop(self, work: Callable[[], list[Any]]) -> list[Any]:
         """Runs `work` on the event loop, and leaves to this thread only the waits for the lock and for the disk.
 
-        On this thread, each statement would hand the GIL to the loop and back, which costs more than the statement.
+        On this thread, each statement would hand the GIL to a busy loop and back, which costs more than the statement.
         """
         turn = threading.Lock()
         ended: queue.SimpleQueue[list[Any] | Exception] = queue.SimpleQueue()
@@ -335,7 +340,7 @@ def _preloads(group: list[Job]) -> dict[Callable[[Transaction, list[Any]], None]
     for job in group:
         if job.preload:
             wanted[job.preload[0]].append(job.preload[1])
-    return wanted
+    return {load: keys for load, keys in wanted.items() if len(keys) > 1}
 
 
 def _resolve(outcomes: list[tuple[asyncio.Future[Any], Any]]) -> None:

@@ -190,23 +190,32 @@ def find_each(tx: Transaction, run_contexts: Iterable[RunContext]) -> dict[RunKe
 
 def preload(tx: Transaction, run_contexts: list[RunContext]) -> None:
     """Reads at once the locked runs that the jobs of a group will enter."""
-    tx.known(runs).update(dict.fromkeys(run_context.key for run_context in run_contexts))
-    for key, run in find_each(tx, run_contexts).items():
-        _keep(tx, key, run)
+    found = find_each(tx, run_contexts)
+    for run_context in run_contexts:
+        _keep(tx, run_context.key, found.get(run_context.key))
 
 
-def _keep(tx: Transaction, key: RunKey, run: Run) -> Run:
-    """A caller's key gives a run's id, or None if it has no run. An unnamed run has two keys: its lane and its name."""
-    tx.known(runs).update({key: run.id, run.id: run})
-    return run
+class _Kept(Struct):
+    """The locked runs that a transaction has read. An unnamed run has two keys: its lane and its name."""
+
+    ids: dict[RunKey, str | None] = {}
+    """None for a caller who has no run."""
+    runs: dict[str, Run] = {}
+
+
+def _keep(tx: Transaction, key: RunKey, run: Run | None) -> None:
+    kept = tx.kept(runs, _Kept)
+    kept.ids[key] = run and run.id
+    if run:
+        kept.runs[run.id] = run
 
 
 def _find_locked(tx: Transaction, run_context: RunContext) -> Run | None:
-    known = tx.known(runs)
-    if (run_id := known.get(run_context.key, "")) is None:
-        return None
-    run = known.get(run_id) or find(tx, run_context)
-    return _keep(tx, run_context.key, run) if run else None
+    kept, key = tx.kept(runs, _Kept), run_context.key
+    if key in kept.ids and ((run_id := kept.ids[key]) is None or run_id in kept.runs):
+        return kept.runs[run_id] if run_id else None
+    _keep(tx, key, run := find(tx, run_context))
+    return run
 
 
 def enter(tx: Transaction, run_context: RunContext) -> Run:
@@ -233,7 +242,8 @@ def create(tx: Transaction, run_context: RunContext) -> Run:
     facts = (run.id, run.principal, name, named, run.group, tx.now, tx.now, None, "0")
     values = dict(zip(_FACTS, facts, strict=True)) | dict.fromkeys(_COUNTERS, 0) | _flags_of(run)
     tx.queue(_INSERT, run.id, values | {"lane": None if named else run_context.lane})
-    return _keep(tx, run_context.key, run)
+    _keep(tx, run_context.key, run)
+    return run
 
 
 def cost_of(tx: Transaction, run: Run, run_context: RunContext, *, free: bool = False, writes: int = 0) -> Spent:
@@ -260,9 +270,10 @@ def add(tx: Transaction, run: Run, more: Spent, allowance: Allowance) -> Run:
     for name, scope in principal_meters(run.principal, allowance).items():
         if name != "writes" and (amount := getattr(after, name) - getattr(before, name)) > 0:
             meters.add(tx, scope, allowance.per, Decimal(amount))
-    known, updated = tx.known(runs), replace(run, spent=after, seen_at=tx.now)
-    if known.pop(run.id, None) is run:
-        known[run.id] = updated
+    kept, updated = tx.kept(runs, _Kept).runs, replace(run, spent=after, seen_at=tx.now)
+    # Any other `run` may be from before a change, and the row is then read again.
+    if kept.pop(run.id, None) is run:
+        kept[run.id] = updated
     return updated
 
 
@@ -348,14 +359,15 @@ def is_erased(tx: Transaction, operation_id: str) -> bool:
     return tx.row(_IF_ERASED, id=operation_id) is not None
 
 
-def add_call(tx: Transaction, run: Run, entry: CallRecord) -> None:
-    seen, sealed_by, captured = entry.seen, None, None
-    # A late answer or retry must not bring back what an erasure took.
-    if entry.captured and not (entry.operation and is_erased(tx, entry.operation)):
-        sealed_by, captured = tx.keys.seal(jsonvalue.encode(entry.captured), f"{run.id}/call")
-    tx.queue(
-        _ADD_CALL, None, asdict(seen) | asdict(entry) | {"run": run.id, "sealed_by": sealed_by, "captured": captured}
-    )
+def add_calls(tx: Transaction, run: Run, entries: Iterable[CallRecord]) -> None:
+    rows = []
+    for entry in entries:
+        row = {**asdict(entry.seen), **asdict(entry), "run": run.id, "sealed_by": None, "captured": None}
+        # A late answer or retry must not bring back what an erasure took.
+        if entry.captured and not (entry.operation and is_erased(tx, entry.operation)):
+            row["sealed_by"], row["captured"] = tx.keys.seal(jsonvalue.encode(entry.captured), f"{run.id}/call")
+        rows.append(row)
+    tx.append(_ADD_CALL, rows)
 
 
 BY_OPERATOR = "operator"

@@ -21,7 +21,7 @@ from gateway.ledger.runs import (
 
 _GATEWAY = "onceward"
 # LIKE alone would read the stop of every run. The bounds are letters, which every collation sorts alike.
-_NEAR_SWITCHES = stops_table.c.scope.between("w", "x")
+_NEAR_SWITCHES = stops_table.c.scope.between(ALL_WRITES[0], chr(ord(ALL_WRITES[0]) + 1))
 _SWITCHES = Statement(
     select(stops_table).where(_NEAR_SWITCHES, stops_table.c.scope.like(f"{ALL_WRITES}%")).order_by(stops_table.c.scope)
 )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from gateway.core.identity import RunContext
+from gateway.core.identity import RunContext, RunKey
 from gateway.db.ledger import Ledger
 from gateway.db.sql import Transaction
 from gateway.features.costs import span_store
@@ -16,8 +16,6 @@ from gateway.ledger.runs import CallRecord, Run, Spent
 
 _QUEUED_AT_ONCE = 32
 _MOST_WAITING = 20_000
-
-RunKey = tuple[str, str | None, str]
 
 
 @dataclass(slots=True)
@@ -129,7 +127,7 @@ def _record(tx: Transaction, batch: _Batch) -> None:
     runs.add(
         tx, run, Spent(turns=turns, calls=len(batch.uncounted), traffic=batch.traffic), batch.run_context.allowance
     )
+    runs.add_calls(tx, run, batch.entries)
     for entry in batch.entries:
-        runs.add_call(tx, run, entry)
         if entry.loop:
             loop_store.announce(tx, run, entry.seen, entry.loop)

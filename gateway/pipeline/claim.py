@@ -489,7 +489,7 @@ class Claimant:
             request = replace(request, hindrance=Refusal(Cause.OVERLOADED, detail=busy))
         try:
             preload = runs.preload, request.run_context
-            claimed = await ledger.write(lambda tx: claim(tx, request), request, brief=True, preload=preload)
+            claimed = await ledger.write(lambda tx: claim(tx, request), locks=request, brief=True, preload=preload)
         except LedgerUnavailable as error:
             if error.in_doubt:
                 ledger.write_later(lambda tx: outcomes.withdraw(tx, request.waiter, request), request, retry=True)

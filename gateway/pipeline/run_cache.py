@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from gateway.bounded import BoundedDict
-from gateway.core.identity import UNNAMED_RUN_IDLE, RunContext
+from gateway.core.identity import UNNAMED_RUN_IDLE, RunContext, RunKey
 from gateway.db.database import LedgerUnavailable
 from gateway.db.ledger import Ledger
 from gateway.db.sql import Transaction
@@ -19,7 +19,7 @@ from gateway.features.plans.settings import Plan
 from gateway.ledger import call_log, replicas, runs
 from gateway.ledger.replicas import Replica
 from gateway.ledger.runs import CallRecord, Stop
-from gateway.pipeline.call_recorder import CallRecorder, RunKey
+from gateway.pipeline.call_recorder import CallRecorder
 from gateway.times import SECOND
 
 _MOST_RUNS = 5000
@@ -178,7 +178,8 @@ def _read_runs(
     """Whether this replica is alone, and what the ledger has of each run, with its latest calls if any may be news."""
     alone = replicas.count_alive(tx) <= 1
     found = runs.find_each(tx, (run_context for run_context, _ in wanted))
-    live = {key: run for key, run in found.items() if key[1] is not None or not run.has_ended(tx.now)}
+    by_lane = {run_context.key for run_context, _ in wanted if run_context.run is None}
+    live = {key: run for key, run in found.items() if not (key in by_lane and run.has_ended(tx.now))}
     behind = {it.key: live[it.key] for it, cached in wanted if it.key in live and not (alone and cached.alone)}
     recent = dict(zip(behind, call_log.recent_of_each(tx, list(behind.values())), strict=True))
     stops = runs.stop_on_reads_of_each(tx, list(live.values()))

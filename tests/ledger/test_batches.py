@@ -40,7 +40,8 @@ TABLES = {
 
 
 @pytest.fixture
-async def ledgers(postgres, lay_out):
+async def ledgers(postgres, lay_out, monkeypatch):
+    monkeypatch.setattr("gateway.db.batch._MOST_SECONDS", 60)
     async with contextlib.AsyncExitStack() as stack:
 
         async def another():
@@ -118,6 +119,16 @@ async def test_more_retries_than_a_transaction_has_room_for_are_all_decided_in_o
     assert [it.decision.subject.attempt for it in again] == [f"first{n}" for n in range(50)]
     joined = "SELECT attempt FROM events JOIN operations ON operations.id = operation WHERE kind = 'joined'"
     assert query(url, f"{joined} ORDER BY events.id") == [(f"first{n}",) for n in range(50)]
+
+
+async def test_jobs_wait_for_the_next_transaction_when_this_one_has_taken_too_long(ledgers, monkeypatch):
+    _, ledger = await ledgers()
+    jobs = [Job(lambda tx: tx) for _ in range(3)]
+    assert len(set(await as_one_group(ledger, jobs))) == 1
+
+    monkeypatch.setattr("gateway.db.batch._MOST_SECONDS", 0)
+
+    assert len(set(await as_one_group(ledger, jobs))) == 3
 
 
 async def test_retries_among_other_changes_make_no_job_run_more_than_twice(ledgers):

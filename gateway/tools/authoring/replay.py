@@ -105,7 +105,7 @@ def _decide(tx: Transaction, config: Config, recorded: Recorded, waiter: Waiter)
     elif answer:
         loops.answer(tx.now, answer, None, executed=decided.decision == EXECUTED, errored=decided.errored)
         runs.add(tx, runs.get(tx, run.id), Spent(traffic=len(jsonvalue.encode(answer))), allowance)
-    runs.add_call(tx, run, CallRecord(loops.call, decided.decision))
+    runs.add_calls(tx, run, [CallRecord(loops.call, decided.decision)])
     return decided
 
 
