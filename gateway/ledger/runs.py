@@ -205,7 +205,7 @@ class _Kept(Struct):
 
 def _keep(tx: Transaction, key: RunKey, run: Run | None) -> None:
     kept = tx.kept(runs, _Kept)
-    kept.ids[key] = run and run.id
+    kept.ids[key] = run.id if run else None
     if run:
         kept.runs[run.id] = run
 
