@@ -9,7 +9,6 @@ import contextlib
 import socket
 from collections import deque
 from collections.abc import Callable
-from operator import countOf, itemgetter
 from typing import Any, cast
 
 import httptools
@@ -21,7 +20,6 @@ _MAX_HEAD_BYTES = 256 * 1024
 _MAX_PIPELINED_BYTES = 64 * 1024
 _SLICE_BYTES = 16 * 1024
 """The parser cannot be stopped after a request, so this bounds how many pipelined ones it makes at once."""
-_HEADER_NAME = itemgetter(0)
 _INVALID = "Invalid HTTP request received."
 
 IDLE_SECONDS = 75
@@ -124,7 +122,10 @@ class _Framing(HttpToolsProtocol):
         if self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT":
             self._offers_upgrade = True
             return
-        hosts = countOf(map(_HEADER_NAME, self.headers), b"host")
+        names = [name for name, _ in self.headers]
+        if b"transfer-encoding" in names and not _is_only_chunked(self.headers):
+            raise httptools.HttpParserError("the parser would pass over any transfer coding but chunked")
+        hosts = names.count(b"host")
         is_http_1_0 = self.parser.get_http_version() != "1.1"
         if hosts > 1 or not (hosts or is_http_1_0):
             raise httptools.HttpParserError("a request needs one Host header")
@@ -160,6 +161,10 @@ class _Framing(HttpToolsProtocol):
             self.flow.resume_reading()
         if self._unparsed:
             self._parse()
+
+
+def _is_only_chunked(headers: list[tuple[bytes, bytes]]) -> bool:
+    return [value.strip().lower() for name, value in headers if name == b"transfer-encoding"] == [b"chunked"]
 
 
 def _send_unchunked(cycle: RequestResponseCycle) -> None:

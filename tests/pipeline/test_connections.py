@@ -211,6 +211,14 @@ def chunked(tool, trailers):
     return b"%b\r\n\r\n%x\r\n%b\r\n0\r\n%b" % (head, len(body), body, trailers)
 
 
+async def test_no_transfer_coding_but_chunked_is_taken(gateways, upstream):
+    agent, sent = await gateways.start(), chunked("pay", b"\r\n") + LAST
+
+    for codings in (b"gzip, chunked", b"gzip\r\ntransfer-encoding: chunked", b"gzip"):
+        assert (await exchanged(agent, sent.replace(b"chunked", codings)), upstream.effects) == (b"400", [])
+    assert await exchanged(agent, sent.replace(b"chunked", b"Chunked ")) == b"200 executed 405"
+
+
 @pytest.mark.parametrize(
     ("before", "start"), [(b"", b"GET /mcp HTTP/1.1\r\nx: "), (chunked("pay", b""), b"x: ")], ids=["head", "trailer"]
 )
