@@ -10,7 +10,7 @@ import ssl
 import time
 from typing import TYPE_CHECKING
 
-from gateway import __version__
+from gateway import __version__, libraries
 from gateway.background.webhook_formats import body_of
 from gateway.config.config import Config, Webhook
 from gateway.db.database import LedgerUnavailable
@@ -58,6 +58,7 @@ async def _webhooks_due(ledger: Ledger, config: Config) -> list[Webhook]:
 
 async def _deliver_all(gateway: Gateway, webhook: Webhook) -> None:
     # Most gateways have no webhook, and clients of `connect` wait for a gateway's start.
+    await libraries.load("httpx2")
     import httpx2
 
     ledger = gateway.ledger

@@ -10,22 +10,14 @@ from pathlib import Path
 
 import pytest
 
+from gateway import libraries
 from gateway.server import CannotStart
 from tests.support.client import Client
 from tests.support.gateways import ENVIRONMENT
 
 ROOT = Path(__file__).parents[2]
 
-ON_FIRST_USE = {"mcp", "mcp_types", "alembic", "cel_expr_python", "cryptography", "jinja2", "jsonschema", "httpx2"}
-ON_FIRST_USE |= {
-    "genai_prices",
-    "slack_sdk",
-    "jwt",
-    "google.protobuf",
-    "psycopg",
-    "sqlalchemy.orm",
-}
-ON_FIRST_USE |= {"gateway.operator.console"}
+ON_FIRST_USE = {*libraries.ON_FIRST_USE, "psycopg", "sqlalchemy.orm", "gateway.operator.console"}
 
 
 def imported(log):
@@ -86,9 +78,10 @@ def test_policy_check_loads_no_ledger_and_no_transport(gateways):
     assert loaded & {"sqlalchemy", "aiohttp", *ON_FIRST_USE} == set()
 
 
-async def test_missing_library_stops_the_start_and_not_its_first_use(gateways, monkeypatch):
+@pytest.mark.parametrize("library", ["jinja2", "httpx2", "google"])
+async def test_missing_library_stops_the_start_and_not_its_first_use(gateways, monkeypatch, library):
     find_spec = importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "jinja2" else find_spec(name))
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == library else find_spec(name))
 
-    with pytest.raises(CannotStart, match="lacks jinja2"):
+    with pytest.raises(CannotStart, match=f"lacks {library}"):
         await gateways.start()

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BeforeValidator, Field, StrictBool
 from starlette.responses import Response
 
+from gateway import libraries
 from gateway.config.config import ANONYMOUS, Config, Principal, Role
 from gateway.config.rules import Effect
 from gateway.core.identity import RunContext, as_named
@@ -251,9 +252,15 @@ async def compensate(request: ApiRequest) -> JsonObject:
     return report
 
 
+async def _load_certificates() -> None:
+    """The routes that sign are the only ones to need `cryptography`, of 7 MB."""
+    await libraries.load("gateway.runs.certificates")
+
+
 async def certify(request: ApiRequest) -> JsonObject:
     """Settles the run afresh, and gives its certificate as a DSSE envelope."""
-    from gateway.runs import certificates  # The routes that sign are the only ones to need `cryptography`, of 7 MB.
+    await _load_certificates()
+    from gateway.runs import certificates
 
     return await certificates.certify(request.gateway, await run_in_path(request), request.principal.name)
 
@@ -334,6 +341,7 @@ async def resume_group(request: ApiRequest) -> JsonObject:
 
 async def list_keys(request: ApiRequest) -> JsonObject:
     """The public keys, as a JWK set. The first is the one that signs now."""
+    await _load_certificates()
     from gateway.runs import certificates, envelopes
 
     ledger = request.gateway.ledger
@@ -345,6 +353,7 @@ async def list_keys(request: ApiRequest) -> JsonObject:
 
 async def rotate_key(request: ApiRequest) -> JsonObject:
     """Signs with a new key from now on, on every replica. Earlier certificates still verify."""
+    await _load_certificates()
     from gateway.runs import certificates
 
     await request.gateway.ledger.write(
