@@ -59,7 +59,8 @@ _CARRY = Statement(
 _OWNER = select(runs_table.c.principal).where(runs_table.c.id == run_traces.c.run).scalar_subquery()
 _CARRYING = select(run_traces.c.run).where(bindparam("principal", type_=Text) == _OWNER)
 _LATEST_FIRST = (run_traces.c.expires_at.desc(), run_traces.c.run.desc())
-_CARRIERS = Statement(_CARRYING.where(run_traces.c.trace == _TRACE).order_by(*_LATEST_FIRST).limit(COMPARED))
+_CARRYING_UNTIL = _CARRYING.add_columns(run_traces.c.expires_at)
+_CARRIERS = Statement(_CARRYING_UNTIL.where(run_traces.c.trace == _TRACE).order_by(*_LATEST_FIRST).limit(COMPARED))
 _PLACE = func.row_number().over(partition_by=run_traces.c.trace, order_by=_LATEST_FIRST).label("place")
 _PLACED = _CARRYING.add_columns(_PLACE).where(among(run_traces.c.trace, "traces")).subquery()
 _LATEST_CARRIERS = Statement(select(_PLACED.c.run).where(_PLACED.c.place == 1))
@@ -248,7 +249,8 @@ def _moves(
         # Older spans go on waiting unless the trace has some way to a run.
         if len(rows) == COMPARED and (carrying or _names_in([stored.span for stored in of_trace])):
             of_trace += map(_from_row, set(tx.rows(_ALL_WAITING, **key)).difference(rows))
-        compared.append((of_trace, dict.fromkeys(run_id for (run_id,) in carrying)))
+        latest_first = sorted(((until, run_id) for run_id, until in carrying), reverse=True)
+        compared.append((of_trace, dict.fromkeys(run_id for _, run_id in latest_first)))
     return [move for of_trace, carriers in compared for move in _moves_in_trace(of_trace, carriers, chooser)]
 
 
@@ -328,6 +330,12 @@ def count_usage(tx: Transaction, run: Run, run_context: RunContext) -> Run:
     if run.spent.unpriced:
         run = cost_store.price_unpriced(tx, run, allowance)
     return cost_store.record_usage(tx, run, run_context.usage, allowance) if run_context.usage else run
+
+
+def count_new_usage(tx: Transaction, run: Run, run_context: RunContext) -> Run:
+    """Like `count_usage`, for a call that may have nothing to count, or may have been counted already."""
+    has_news = run_context.usage or run_context.trace or run.spent.unpriced
+    return count_usage(tx, run, run_context) if has_news and not run_context.counted else run
 
 
 def unpriced_models(tx: Transaction, run: Run) -> list[str]:
