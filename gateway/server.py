@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
@@ -25,7 +25,7 @@ from gateway.db import shared_values
 from gateway.db.database import BadLedger, LedgerUnavailable
 from gateway.db.ledger import Ledger, database_at
 from gateway.db.migrate import migrate
-from gateway.fronts import connections, http
+from gateway.fronts import connections, http, web_server
 from gateway.ledger import registration
 from gateway.ledger.replicas import Replica
 from gateway.operator.api.monitor import Monitor
@@ -179,13 +179,6 @@ def _principals(config: Config) -> tuple[Principal, ...]:
     return principals
 
 
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Generator[None]:
-        """uvicorn would close the listener at once. Writes in flight still need it, for input and for retries."""
-        yield
-
-
 @contextlib.asynccontextmanager
 async def _serving(gateway: Gateway, routes: ASGIApp, listener: socket.socket) -> AsyncGenerator[None]:
     gateway.listening_at = Address(gateway.config.listen.host, listener.getsockname()[1]).url(gateway.config.scheme)
@@ -213,13 +206,8 @@ async def _serving(gateway: Gateway, routes: ASGIApp, listener: socket.socket) -
             f"cannot use the certificate and key under tls: {error.strerror} (both must be PEM, and a pair)"
         ) from None
     gateway.spawn(connections.close_stalled(open_connections))
-    server = _Server(options)
-    serving = asyncio.create_task(server.serve([listener]))
-    while not (server.started or serving.done()):
-        await asyncio.sleep(0.005)
-    try:
-        yield
-    finally:
-        await gateway.drain()
-        server.should_exit = True
-        await serving
+    async with web_server.running(options, listener):
+        try:
+            yield
+        finally:
+            await gateway.drain()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -11,6 +11,8 @@ import uvicorn
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gateway.fronts import web_server
 
 _DISCONNECT = "shop.cut_reply"
 _Entry = TypeVar("_Entry")
@@ -125,25 +127,11 @@ def _with_disconnects(app: ASGIApp) -> ASGIApp:
     return cutting
 
 
-class _ShopServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Generator[None]:
-        """The demo handles signals, so that the gateway stops before the shop does."""
-        yield
-
-
 @contextlib.asynccontextmanager
 async def serving(shop: Shop) -> AsyncGenerator[str]:
     """Serves the shop on a free loopback port, and yields the URL of its MCP endpoint."""
     app = _with_disconnects(_tools(shop).streamable_http_app(json_response=True, stateless_http=True))
     options = uvicorn.Config(app, ws="none", workers=1, log_config=None, access_log=False, timeout_graceful_shutdown=1)
-    server = _ShopServer(options)
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        task = asyncio.create_task(server.serve([listener]))
-        try:
-            while not (server.started or task.done()):
-                await asyncio.sleep(0.005)
+        async with web_server.running(options, listener):
             yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
-        finally:
-            server.should_exit = True
-            await task
