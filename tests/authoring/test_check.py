@@ -93,7 +93,7 @@ async def test_live_check_holds_rules_against_the_real_tools(write, upstream, to
     result = await onceward("policy", "check", write("onceward.yaml", config), "--live")
     assert result.exit_code == 1
     assert result.stdout.splitlines() == [
-        r"onceward.yaml: look\x1b[2J: no rule of shop names it (`onceward policy suggest` drafts one)",
+        r"onceward.yaml: look\x1b[2J: no rule of shop names it (write one, or try `onceward policy suggest`)",
         'onceward.yaml:5: refnud: shop has no such tool (did you mean "refund"?)',
         "onceward.yaml:8: refund: when names the argument dry, which refund does not have",
         'onceward.yaml:8: refund: key names the argument order, which refund does not have (did you mean "order_id"?)',

@@ -46,7 +46,7 @@ def _unclassified(upstream: UpstreamConfig, tools: Tools) -> Iterator[PolicyFind
             text = f"it is denied, because {' and '.join(rule.conflict)} tie for it"
             yield PolicyFinding("tie", rule.origin, name, text)
         elif is_unclassified(upstream, tool):
-            text = f"no rule of {upstream.name} names it (`onceward policy suggest` drafts one)"
+            text = f"no rule of {upstream.name} names it (write one, or try `onceward policy suggest`)"
             yield PolicyFinding("unclassified", None, name, text)
 
 
