@@ -38,7 +38,7 @@ class Account:
         self._late: tuple[float, Submission] | None = None
 
     def commit(self, submission: Submission, *, half: bool = False) -> dict[str, object]:
-        """Under a honoured key it does only what is still to do, and raises KeyReused for other arguments."""
+        """Under an honoured key it does only what is still to do, and raises KeyReused for other arguments."""
         self._catch_up()
         return self._commit(submission, time.monotonic(), half=half)
 

@@ -89,9 +89,9 @@ def broken_promises(played: Played) -> Iterator[str]:
     if played.setup is Setup.NONE:
         return
     if played.is_promised and score is not Score.EXACTLY_ONCE:
-        yield f"{score}, with a honoured key or a read-back"
+        yield f"{score}, with an honoured key or a read-back"
     elif played.is_promised and played.needs_a_person:
-        yield "left for a person, with a honoured key or a read-back"
+        yield "left for a person, with an honoured key or a read-back"
     if episode.fault is Fault.HALF_A_BATCH and played.relies_on_probe and not played.relies_on_key:
         yield from _of_half_a_batch(played)
     if score is Score.DUPLICATED and episode.habit is not Habit.REWORDING and not played.relies_on_probe:

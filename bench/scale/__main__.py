@@ -14,7 +14,8 @@ from bench.scale.measure import DATABASES, Measured, measure
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.scale", description=__doc__)
     parser.add_argument("--ledger", action="append", choices=DATABASES, help="repeat it for more (default: both)")
-    parser.add_argument("--small", type=int, default=10_000, help="operations (default: %(default)s)")
+    # Search reads the newest 20,000 operations, so a smaller ledger would give it less to do.
+    parser.add_argument("--small", type=int, default=20_000, help="operations (default: %(default)s)")
     parser.add_argument("--large", type=int, default=1_000_000, help="operations (default: %(default)s)")
     parser.add_argument("--rounds", type=int, default=5, help="samples of each row (default: %(default)s)")
     parser.add_argument("--calls", type=int, default=100, help="most requests in a sample (default: %(default)s)")
