@@ -126,7 +126,10 @@ def _without_fractions(text: str) -> str:
 
 
 def _without_short_fractions(text: str) -> str:
-    """The same with a pass for each length and no object for each number, since short numbers come in millions."""
+    """The same with a pass for each length and no object for each number, since short numbers come in millions.
+
+    The comments follow `1.250,3.0`, where <3> is the byte 3.
+    """
     lengths, marks = range(_SHORT_FRACTION, 0, -1), text.encode().translate(_SHAPE)
     # Each fraction's last digit is marked with the fraction's length, and the marks are woven into the text.
     for length in lengths:
@@ -134,7 +137,8 @@ def _without_short_fractions(text: str) -> str:
             marks = marks.replace(b"." + b"0" * length, bytes(length) + bytes([length]))
     woven = bytearray(2 * len(text))
     woven[::2], woven[1::2] = text.encode(), marks.translate(_ONLY_MARKS)
-    text = woven.translate(None, b"\0.").decode()
+    text = woven.translate(None, b"\0.").decode()  # 1250<3>,30<1>
+    # A zero before a mark goes, and the mark counts down: 125<2>,3. Any other mark becomes an exponent: 125e-2,3.
     for length in lengths:
         if (mark := chr(length)) in text:
             text = text.replace(f"0{mark}", chr(length - 1).strip("\0")).replace(mark, f"e-{length}")

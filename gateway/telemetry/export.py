@@ -24,8 +24,12 @@ _CLOSING_SECONDS = 2
 def wanted(signal: str) -> bool:
     """Whether the environment names a collector for the signal, which is TRACES or METRICS."""
     endpoint = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")
-    disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
-    return bool(endpoint) and not disabled and "otlp" in (os.environ.get(f"OTEL_{signal}_EXPORTER") or "otlp").lower()
+    exporters = os.environ.get(f"OTEL_{signal}_EXPORTER") or "otlp"
+    return bool(endpoint) and not is_disabled() and "otlp" in exporters.lower()
+
+
+def is_disabled() -> bool:
+    return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
 
 
 def resource() -> Resource:

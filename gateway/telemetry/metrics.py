@@ -45,7 +45,7 @@ class Metrics:
     """Counts decisions and times requests. No caller or upstream can make the number of series grow without limit."""
 
     def __init__(self, meter: Meter = _NO_METER, scraped_only: CollectorRegistry | None = None) -> None:
-        """`scraped_only` is the registry of /metrics, if no collector reads the meter too."""
+        """`scraped_only` is the registry of /metrics, if it is on and no collector reads the meter too."""
         self._decisions = _counts(
             meter, "onceward.decisions", "Tool calls, by what was decided.", ("upstream", "decision", "reason")
         )
@@ -53,7 +53,7 @@ class Metrics:
         self._loops = _counts(meter, "onceward.loops", "Calls that were part of a loop.", ("upstream", "action"))
         self._durations: dict[SpanKind, _SdkHistogram | _ScrapedHistogram] = {
             kind: _ScrapedHistogram(scraped_only, name, description, _DURATION_LABELS)
-            if scraped_only and not isinstance(meter, NoOpMeter)
+            if scraped_only
             else _SdkHistogram(meter, name, description, _DURATION_LABELS)
             for kind, (name, description) in _DURATIONS.items()
         }

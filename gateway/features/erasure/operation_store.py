@@ -34,13 +34,9 @@ _USUAL_PAYLOADS = [
 _PAYLOAD_COUNT = select(func.count()).where(_ITS_PAYLOAD).scalar_subquery()
 _ROUNDS = select(func.count()).where(approvals.c.operation == operations_table.c.id).scalar_subquery()
 
-PAGES = Pages(
-    select(*operations.COLUMNS, runs.c.name, runs.c.named, _ROUNDS, _PAYLOAD_COUNT, *_USUAL_PAYLOADS).select_from(
-        operations_table.join(runs)
-    ),
-    [operations_table.c.id],
-    200,
-)
+_COLUMNS = (*operations.COLUMNS, runs.c.name, runs.c.named, _ROUNDS, _PAYLOAD_COUNT, *_USUAL_PAYLOADS)
+
+PAGES = Pages(select(*_COLUMNS).select_from(operations_table.join(runs)), [operations_table.c.id], 200)
 
 _UNFINISHED = (State.HELD, State.SENT, State.AWAITING_INPUT, State.UNKNOWN)
 _STATES_SEEN = (Payload.BEFORE, Payload.SEEN, Payload.BASELINES, Payload.OBSERVED)
@@ -97,7 +93,7 @@ class Erased:
 def look(search: SubjectSearch, tx: Transaction, row: Row) -> FoundOperation | None:
     """Notes the subject's operations in `search` at once, since an undo is known by the write before it."""
     operation, subject = operations.from_row(row), search.subject
-    run, named, rounds, count, *usual, _ = row[len(operations.COLUMNS) :]
+    run, named, rounds, count, *usual = row[len(operations.COLUMNS) : len(_COLUMNS)]
     is_subjects = subject.is_among(operation.subjects, operation.content) or operation.undoes in search.operations
     stored = {} if is_subjects or operation.pruned else _payloads_of(tx, operation, count, usual)
     if (arguments := stored.get(Payload.ARGUMENTS)) is not None:

@@ -64,7 +64,7 @@ class Monitor:
         if exporting:
             gateway.spawn(self._keep_fresh())
         meter = self.provider.get_meter("onceward", __version__)
-        self.metrics = Metrics(meter, None if exporting else self._registry)
+        self.metrics = Metrics(meter, None if exporting or export.is_disabled() else self._registry)
 
         def gauge(name: str, text: str, observe: Callable[[], Iterable[Observation]], unit: str = "") -> None:
             meter.create_observable_gauge(name, [lambda _: observe()], unit, text)
