@@ -14,6 +14,7 @@ from typing import Any, cast
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from gateway.fronts.repeated_headers import RepeatedHeaders
 from gateway.telemetry import logs
 
 _MAX_HEAD_BYTES = 256 * 1024
@@ -203,6 +204,7 @@ class Connection(_Framing):
         super().__init__(app_state=app_state | {CONNECTION_KEY: self}, **options)
         self.on_hangup: set[Callable[[], None]] = set()
         """A hang-up that came before its listener shows when the request's body is read."""
+        self.repeated_headers = RepeatedHeaders()
         self.answer_bytes = 0
         """The size of the large answer that is being sent, if any."""
         self.waiting_for: str | None = None
