@@ -12,7 +12,7 @@ from gateway.db.sql import Transaction
 from gateway.features.costs import span_store
 from gateway.features.loops import store as loop_store
 from gateway.ledger import runs
-from gateway.ledger.runs import CallRecord, Run, Spent
+from gateway.ledger.runs import CallRecord, Spent
 
 _QUEUED_AT_ONCE = 32
 _MOST_WAITING = 20_000
@@ -111,17 +111,11 @@ class CallRecorder:
                 del self._open[batch.run_context.key]
 
 
-def record_usage(tx: Transaction, run: Run, run_context: RunContext) -> Run:
-    """Counts the model usage that this call reports, and returns the run with it."""
-    has_news = run_context.usage or run_context.trace or run.spent.unpriced
-    return span_store.count_usage(tx, run, run_context) if has_news and not run_context.counted else run
-
-
 def _record(tx: Transaction, batch: _Batch) -> None:
     group = next((run_context.group for run_context in batch.uncounted if run_context.group), batch.run_context.group)
     run, turns = runs.enter(tx, replace(batch.run_context, group=group)), 0
     for run_context in batch.with_usage:
-        run = record_usage(tx, run, run_context)
+        run = span_store.count_new_usage(tx, run, run_context)
     for run_context in batch.uncounted:
         turns += run_context.turn is None or runs.mark(tx, run, runs.turn_mark(run_context.turn))
     runs.add(

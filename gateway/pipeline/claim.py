@@ -22,6 +22,7 @@ from gateway.features.approvals import store as approval_store
 from gateway.features.approvals.settings import Tier
 from gateway.features.budgets import rules as budget_rules
 from gateway.features.budgets import store as budget_store
+from gateway.features.costs import span_store
 from gateway.features.erasure import rules as erasure_rules
 from gateway.features.loops.rules import Loop
 from gateway.features.modes import rules as mode_rules
@@ -39,7 +40,6 @@ from gateway.ledger.check_context import CallKind, CheckContext
 from gateway.ledger.operations import Payload
 from gateway.ledger.outcomes import Waiter
 from gateway.ledger.runs import Run, Spent
-from gateway.pipeline.call_recorder import record_usage
 from gateway.pipeline.checks import run_checks
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Client, Request, deadline_in
@@ -157,7 +157,7 @@ def claim_read(
 
     A further leg is free only if `budget_store.expect_leg` announced it.
     """
-    run = record_usage(tx, runs.enter(tx, run_context), run_context)
+    run = span_store.count_new_usage(tx, runs.enter(tx, run_context), run_context)
     free = leg is not None and budget_store.take_leg(tx, run, leg)
     cost = runs.cost_of(tx, run, run_context, free=free)
     context = CheckContext(tx, CallKind.READ, intent, rule, run, run_context, cost, not free, Decision(Action.SEND))
@@ -241,7 +241,7 @@ def _check_context(
 ) -> CheckContext:
     """Counts the call's reported usage, uses up an invited retry, and returns what the checks are given."""
     run_context, action = request.run_context, decision.action
-    run = record_usage(tx, run, run_context)
+    run = span_store.count_new_usage(tx, run, run_context)
     retries = decision.operation if action is not Action.RESEND and not run_context.counted else None
     free = action is Action.CONTINUE or (retries is not None and outcomes.accept_invitation(tx, retries))
     return CheckContext(
