@@ -9,6 +9,7 @@ from gateway import libraries
 from gateway.auth.authentication import Denied
 from gateway.config.config import Principal
 from gateway.fronts.connections import CONNECTION_KEY, Connection
+from gateway.fronts.repeated_headers import RepeatedHeaders
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.handle import handle
 from gateway.pipeline.request import JSON, Body, Client, HungUp, Request
@@ -36,9 +37,9 @@ async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) ->
     connection: Connection = scope["state"][CONNECTION_KEY]
     client = HttpClient(receive, send, connection, takes_body=scope["method"] != "HEAD")
     gateway.clients.add(client)
-    connection.on_hangup.add(client.hang_up)
+    connection.on_hangup.add(hang_up := client.hang_up)
     try:
-        await handle(gateway, await _accept(gateway, scope, client), client)
+        await handle(gateway, await _accept(gateway, scope, client, connection.repeated_headers), client)
     except HungUp:
         return
     except Rejected as rejection:
@@ -47,14 +48,14 @@ async def serve(gateway: Gateway, scope: Scope, receive: Receive, send: Send) ->
         await client.send_message(jsonvalue.encode(rejection.response), rejection.status, rejection.headers)
     finally:
         gateway.clients.discard(client)
-        connection.on_hangup.discard(client.hang_up)
+        connection.on_hangup.discard(hang_up)
         if client.streaming:
             await client.end_stream()
 
 
-async def _accept(gateway: Gateway, scope: Scope, client: "HttpClient") -> Request:
+async def _accept(gateway: Gateway, scope: Scope, client: "HttpClient", repeated: RepeatedHeaders) -> Request:
     """Authenticates the caller and parses its request. Raises Rejected."""
-    headers, method = http.by_name(scope["headers"]), scope["method"]
+    headers, method, query = repeated.by_name(scope["headers"]), scope["method"], scope["query_string"]
     access, agent = gateway.authenticator, await _authenticate(gateway, scope, headers)
     if method not in ("POST", "GET", "DELETE"):
         raise Rejected(
@@ -85,7 +86,8 @@ async def _accept(gateway: Gateway, scope: Scope, client: "HttpClient") -> Reque
         if session is None:
             raise Rejected(404, INVALID_REQUEST, "there is no such MCP session", message.id)
         headers[http.SESSION] = session
-    return Request.of(agent, upstream, seal, message, headers, method=method, query=scope["query_string"])
+    forwarded, identifying = repeated.to_upstream(upstream.config.caller_headers, headers)
+    return Request(agent, agent.name, upstream, seal, message, headers, forwarded, identifying, method, query)
 
 
 async def _authenticate(gateway: Gateway, scope: Scope, headers: dict[str, str]) -> Principal:
@@ -144,7 +146,7 @@ class HttpClient(Client):
         self._interrupt()
 
     async def respond(self, status: int, headers: RawHeaders, body: Body, media_type: bytes = JSON) -> None:
-        size = len(body) if isinstance(body, bytes) else sum(map(len, body))
+        size = _size_of(body)
         headers = [header for header in headers if header[0] != b"content-type"]
         if size:
             headers.append((b"content-type", media_type))
@@ -153,7 +155,7 @@ class HttpClient(Client):
         self.status, self.answered = status, True
         self._connection.body_follows = self._takes_body
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        await self._write(body, last=True)
+        await self._write(body, size, last=True)
 
     async def open_stream(self, headers: RawHeaders | None = None) -> None:
         if not self.streaming:
@@ -161,21 +163,21 @@ class HttpClient(Client):
             await self._send({"type": "http.response.start", "status": 200, "headers": headers or _STREAM_HEADERS})
 
     async def emit(self, events: Body) -> None:
-        await self._write(events, last=False)
+        await self._write(events, _size_of(events), last=False)
 
     async def end_stream(self, last: Body = b"") -> None:
         if self.streaming and not self.answered:
             self.answered = True
-            await self._write(last, last=True)
+            await self._write(last, _size_of(last), last=True)
 
-    async def _write(self, body: Body, *, last: bool) -> None:
+    async def _write(self, body: Body, size: int, *, last: bool) -> None:
         """A large body goes out no faster than it is read. A caller that leaves before its end is `gone`."""
-        texts = [body] if isinstance(body, bytes) else body
         self._writing = True
-        if (size := sum(map(len, texts))) <= _PIECE_BYTES:
-            await self._send({"type": "http.response.body", "body": b"".join(texts), "more_body": not last})
+        if size <= _PIECE_BYTES:
+            text = body if isinstance(body, bytes) else b"".join(body)
+            await self._send({"type": "http.response.body", "body": text, "more_body": not last})
         else:
-            await self._write_large(texts, size, last=last)
+            await self._write_large([body] if isinstance(body, bytes) else body, size, last=last)
         self._writing = False
 
     async def _write_large(self, texts: list[bytes], size: int, *, last: bool) -> None:
@@ -195,6 +197,10 @@ class HttpClient(Client):
             raise
         finally:
             self._connection.answer_bytes = 0
+
+
+def _size_of(body: Body) -> int:
+    return len(body) if isinstance(body, bytes) else sum(map(len, body))
 
 
 def _in_pieces(texts: list[bytes]) -> Iterator[bytes]:

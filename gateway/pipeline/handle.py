@@ -78,8 +78,9 @@ async def handle_call(gateway: Gateway, request: Request, client: Client) -> Non
 
 async def classify(gateway: Gateway, request: Request) -> ToolCall:
     """Finds the call's rule and mode, and a write's identities. Raises Rejected or SessionGone."""
-    request, declined = elicitation.without_reply(gateway, request) if request.is_further_leg else (request, False)
-    repeated, refusal = None, None
+    declined, repeated, refusal = False, None, None
+    if request.message.is_further_leg:
+        request, declined = elicitation.without_reply(gateway, request)
     if request.message.params["name"] == repeat_rules.TOOL:
         request, repeated, refusal = await repeat_actions.confirmed_call(gateway, request)
     (run_context, intent), upstream = parse_call(gateway.config, request), request.upstream.config
@@ -171,12 +172,12 @@ async def _within_limits(gateway: Gateway, request: Request, client: Client) -> 
         share, most, what = ("streams", request.principal), limits.open_streams, "streams open (limits.open_streams)"
     elif message.is_request:
         share, most = ("calls", request.principal, request.upstream.name), limits.calls_in_flight
-        what = f"calls in flight to {request.upstream.name} (limits.calls_in_flight)"
+        what = "calls in flight to {} (limits.calls_in_flight)"
     else:
         return await _dispatch(gateway, request, client)
     try:
         if limiter.hold(share) > most:
-            excess = f"has {most} of this caller's {what}"
+            excess = f"has {most} of this caller's {what.format(request.upstream.name)}"
         elif limiter.within_rate(request.principal, limits):
             return await _dispatch(gateway, request, client)
         else:

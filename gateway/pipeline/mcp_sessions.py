@@ -121,7 +121,7 @@ async def _resume(gateway: Gateway, request: Request, client: Client, operation_
     operation = found.operation
     # From here on the request is that call again.
     call = {"id": jsonvalue.decode(operation.request.encode()), "params": {"name": operation.tool}}
-    request = replace(request, message=replace(request.message, method=messages.TOOLS_CALL, **call))
+    request = replace(request, message=replace(request.message, method=messages.TOOLS_CALL, is_request=True, **call))
     waiter = gateway.new_waiter(request)
     with WaiterRegistration(gateway, operation, waiter) as registration:
         await gateway.ledger.write(lambda tx: outcomes.add_waiter(tx, operation, waiter), [operation.content])

@@ -27,7 +27,7 @@ async def forward_read(gateway: Gateway, call: ToolCall, delivery: Delivery) -> 
     """None once the upstream's answer has been relayed."""
     cached, intent, run_context = delivery.cached_run, call.intent, call.run_context
     barred = cached and cached.plan and cached.plan.forbids(intent.upstream, intent.tool)
-    if refusal := delivery.enforced(plan_store.BARRED if barred else None) or delivery.hindrance:
+    if refusal := (delivery.enforced(plan_store.BARRED) if barred else None) or delivery.hindrance:
         return delivery.turn_down(call, refusal)
     if gateway.stopping:
         return Answer(refusal=Refusal(Cause.OVERLOADED, detail="is stopping"))
@@ -81,13 +81,13 @@ async def _check_and_count(gateway: Gateway, call: ToolCall, delivery: Delivery,
     recorder, run_context, cached = gateway.call_recorder, call.run_context, delivery.cached_run
     stop = cached.stop.refusal if cached and cached.stop else None
     try:
-        if held := delivery.enforced(await _refusal_for_open_write(gateway, call)):
+        if gateway.unresolved_tools and (held := delivery.enforced(await _refusal_for_open_write(gateway, call))):
             recorder.add(run_context, count_usage=True)
             return held
         if budgeted:
             refusal = await _claim(gateway, call, delivery)
         else:
-            counts, traffic = not (call.request.is_further_leg or stop), 0 if stop else run_context.traffic
+            counts, traffic = not (call.request.message.is_further_leg or stop), 0 if stop else run_context.traffic
             recorder.add(run_context, call=counts, count_usage=True, traffic=traffic)
             refusal = stop
         # Its usage has been counted, whatever the verdict.
@@ -103,7 +103,7 @@ async def _check_and_count(gateway: Gateway, call: ToolCall, delivery: Delivery,
 async def _claim(gateway: Gateway, call: ToolCall, delivery: Delivery) -> Refusal | None:
     request, state = call.request, call.request.message.params.get("requestState")
     own_state = request.seal.open("requestState", state) if isinstance(state, str) else state
-    leg = _leg(call.intent, own_state) if request.is_further_leg else None
+    leg = _leg(call.intent, own_state) if request.message.is_further_leg else None
     delivery.run, refusal, warning = await gateway.ledger.write(
         lambda tx: claim_read(tx, call.intent, call.rule, call.run_context, leg),
         runs.locks_of(call.run_context),
@@ -116,7 +116,7 @@ async def _claim(gateway: Gateway, call: ToolCall, delivery: Delivery) -> Refusa
 async def _refusal_for_open_write(gateway: Gateway, call: ToolCall) -> Refusal | None:
     """Making a tool a read does not free a call to it whose outcome is still open."""
     intent = call.intent
-    if not gateway.unresolved_tools or (intent.server_id, intent.tool) not in gateway.unresolved_tools:
+    if (intent.server_id, intent.tool) not in gateway.unresolved_tools:
         return None
     with contextlib.suppress(Rejected):
         intent = with_key_and_step(call.request, intent)

@@ -158,7 +158,7 @@ class Request(Struct, frozen=True):
     @property
     def is_further_leg(self) -> bool:
         """Whether it answers an `input_required` result."""
-        return messages.is_further_leg(self.message.params)
+        return self.message.is_further_leg
 
     @property
     def reason(self) -> str | None:
@@ -167,14 +167,12 @@ class Request(Struct, frozen=True):
         return reason[:_LONGEST_REASON] if isinstance(reason, str) else None
 
     def with_params(self, changes: JsonObject) -> Self:
-        params = self.message.params | changes
-        body = self.message.body | {"params": params}
-        return replace(self, message=replace(self.message, raw=jsonvalue.encode(body), body=body, params=params))
+        return replace(self, message=self.message.with_params(self.message.params | changes))
 
     def as_first_made(self) -> Self:
         """Without the reply to a question of the gateway's own, which the upstream must not see."""
         params = jsonvalue.without(self.message.params, ("requestState", "inputResponses"))
-        return replace(self, message=replace(self.message, params=params)).with_params({})
+        return replace(self, message=self.message.with_params(params))
 
     def outbound(self) -> tuple[Span, dict[str, str], bytes]:
         """Starts the CLIENT span, and gives the headers and the body to send upstream."""
@@ -211,8 +209,8 @@ def parse_call(config: Config, request: Request) -> tuple[RunContext, Intent]:
         context = RunContext(
             principal=request.principal,
             run=run,
-            group=_meta_or_header(request, "group"),
-            turn=_meta_or_header(request, "turn") or _codex_turn(message.meta),
+            group=_meta_or_header(request, "onceward/group", "onceward-group"),
+            turn=_meta_or_header(request, "onceward/turn", "onceward-turn") or _codex_turn(message.meta),
             usage=None if usage is None else parse_usage(usage),
             traffic=len(message.raw),
             lane="" if run else _lane(request),
@@ -250,7 +248,7 @@ def with_key_and_step(request: Request, intent: Intent) -> Intent:
             ("the Idempotency-Key header", header),
             ("params.idempotencyKey", request.message.params.get("idempotencyKey")),
         )
-        return replace(intent, key=key, step=_meta_or_header(request, "step"))
+        return replace(intent, key=key, step=_meta_or_header(request, "onceward/step", "onceward-step"))
     except ValueError as error:
         raise request.message.invalid(str(error)) from None
 
@@ -262,16 +260,16 @@ def _first_given_name(*sources: tuple[str, Json]) -> str | None:
     return None
 
 
-def _meta_or_header(request: Request, what: str) -> str | None:
-    if (value := request.message.meta.get(key := f"onceward/{what}")) is not None:
+def _meta_or_header(request: Request, key: str, header: str) -> str | None:
+    if (value := request.message.meta.get(key)) is not None:
         return checked_name(value, key)
     # Templated configs leave a header empty where its variable is not set.
-    header = request.headers.get(f"onceward-{what}")
-    return checked_name(header, f"the Onceward-{what.title()} header") if header else None
+    value = request.headers.get(header)
+    return checked_name(value, f"the {header.title()} header") if value else None
 
 
 def _named_run(request: Request) -> str | None:
-    if run := request.agent.run or _meta_or_header(request, "run"):
+    if run := request.agent.run or _meta_or_header(request, "onceward/run", "onceward-run"):
         return run
     if request.query and "run" in (query := parse_qs(request.query.decode("latin-1"))):
         return checked_name(query["run"][0], "?run=")

@@ -95,7 +95,7 @@ def elicitation(gateway: Gateway, request: Request, refusal: Refusal, receipt: J
         text = refusal.text(request.upstream.name, "The call")
         data = {"elicitations": [params | {"elicitationId": new_id("sign_in")}]} | carried
         return messages.error_response(message.id, URL_ELICITATION_REQUIRED, text, data)
-    if message.method not in _MAY_ASK_FOR_INPUT or request.is_further_leg:
+    if message.method not in _MAY_ASK_FOR_INPUT or request.message.is_further_leg:
         return None
     asked = {"inputRequests": {_NAME: {"method": "elicitation/create", "params": params}}, "_meta": carried}
     state = {"resultType": "input_required", "requestState": f"{_NAME}/{int(time.time())}"}

@@ -90,9 +90,10 @@ def media_type(content_type: str) -> str:
 
 def check_content(headers: Mapping[str, str]) -> None:
     """Raises Rejected unless the body is announced as plain JSON."""
-    if media_type(headers.get("content-type", "")) != "application/json":
+    content_type = headers.get("content-type", "")
+    if content_type != "application/json" and media_type(content_type) != "application/json":
         raise Rejected(415, INVALID_REQUEST, "the Content-Type must be application/json")
-    if headers.get("content-encoding", "identity").lower() != "identity":
+    if "content-encoding" in headers and headers["content-encoding"].lower() != "identity":
         raise Rejected(415, INVALID_REQUEST, "compressed request bodies are not supported")
 
 

@@ -20,6 +20,10 @@ _ALWAYS_QUICK_BYTES = 32 * 1024
 _MOST_QUICK_BYTES = 2 * 1024 * 1024
 _MOST_QUICK_VALUES = 16_000
 PLAIN_DIGITS = 40
+_SHORT_BYTES = 4096
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"000000000")
+_LONG_NUMBER = b"0" * PLAIN_DIGITS
+_WHITESPACE = b" \t\n\r"
 _CONTAINERS = (dict, list)
 _NUMBER = re.compile(r"(-?)([0-9]+)(?:\.([0-9]+))?(?:[eE]([-+]?[0-9]{1,30}))?")
 
@@ -142,6 +146,7 @@ _STRICT = json.JSONDecoder(
     parse_int=_integer, parse_float=Number, parse_constant=_no_constant, object_pairs_hook=_without_duplicates
 )
 _LENIENT = json.JSONDecoder(parse_int=_integer, parse_float=Number, parse_constant=Number)
+_UNCHECKED = msgspec.json.Decoder(float_hook=Number)
 _EXACT = msgspec.json.Encoder(enc_hook=lambda value: msgspec.Raw(_as_number(value).text))
 _CANONICAL = msgspec.json.Encoder(enc_hook=lambda value: msgspec.Raw(_as_number(value).canonical()), order="sorted")
 
@@ -150,18 +155,32 @@ def decode(data: bytes, *, lenient: bool = False) -> Json:
     """Raises BadJson. `lenient` takes what servers send in practice: duplicate keys, NaN and broken UTF-8."""
     if isinstance(data, JsonDocument):
         return data.value
+    if len(data) <= _SHORT_BYTES and (value := _decode_if_lossless(data)) is not None:
+        return value
     try:
         text = data.decode("utf-8-sig", "replace") if lenient else data.decode()
-        decoder = _LENIENT if lenient else _STRICT
-        # `decode` looks for leading whitespace, which is a third of the cost of reading a small message.
-        value, end = decoder.raw_decode(text) if text.startswith("{") else (None, -1)
-        return value if end >= 0 and not text[end:].strip(" \t\n\r") else decoder.decode(text)
+        return (_LENIENT if lenient else _STRICT).decode(text)
     except UnicodeDecodeError as error:
         raise BadJson(f"byte {error.start} is not UTF-8") from None
     except json.JSONDecodeError as error:
         raise BadJson(f"{error.msg} at line {error.lineno}, column {error.colno}") from None
     except RecursionError:
         raise BadJson("it is nested too deeply") from None
+
+
+def _decode_if_lossless(data: bytes) -> Json:
+    """The value by msgspec, which is faster than `json` with hooks. None if the two might read the text differently.
+
+    msgspec drops a duplicate key and the sign of -0. Either would be missing when the value is written again.
+    """
+    try:
+        value = _UNCHECKED.decode(data)
+        again = _EXACT.encode(value)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+    shape = data.translate(_DIGITS_AS_ZEROS, _WHITESPACE)
+    is_whole = again == data or again.translate(_DIGITS_AS_ZEROS, _WHITESPACE) == shape
+    return value if is_whole and shape.find(_LONG_NUMBER) < 0 else None
 
 
 def pieces(value: Json, *, canonical: bool = False, digests: bool = False) -> Iterable[bytes]:
@@ -193,9 +212,10 @@ def _container_pieces(value: Json, *, canonical: bool, digests: bool) -> Iterato
 def encode(value: Json) -> bytes:
     """A value with large parts gives a Document."""
     try:
-        return _encode_exactly(value)
-    except _HoldsLargeValue:
-        return document(b"".join(pieces(value)), value)
+        return _EXACT.encode(value)
+    except (_HoldsLargeValue, UnicodeEncodeError):
+        found = pieces(value)
+        return found[0] if isinstance(found, list) else document(b"".join(found), value)
 
 
 def _encode_exactly(value: Json) -> bytes:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from itertools import islice
 from types import NoneType
 
@@ -63,6 +63,7 @@ GATEWAY_FAULT = -31004
 
 _ID_TYPES, _OBJECT_OR_NULL = (str, int, Number, NoneType), (dict, NoneType)
 _SMALL_BYTES = 32 * 1024
+_SURROGATE_ESCAPE = re.compile(rb"\\u[dD]")
 _ENVELOPE_KEYS = ("jsonrpc", "id", "method", "params")
 _CALL_KEYS = ("name", "arguments", "_meta", "requestState", "inputResponses", "task")
 
@@ -92,17 +93,22 @@ class Message(Struct, frozen=True, gc=False):
     method: str | None
     params: JsonObject
     meta: JsonObject
+    is_request: bool = False
+    is_further_leg: bool = False
+    """Whether it answers an `input_required` result."""
     upstream_meta: JsonObject | None = None
     """`meta` without the gateway's own keys. Set only where `meta` is large, because removing them is then slow."""
-
-    @property
-    def is_request(self) -> bool:
-        return self.method is not None and self.id is not None
 
     @property
     def modern(self) -> bool:
         """Whether the message is of a revision without MCP sessions: 2026-07-28 or later."""
         return PROTOCOL_VERSION_META_KEY in self.meta
+
+    def with_params(self, params: JsonObject) -> "Message":
+        """For params that have the same `_meta`."""
+        body = self.body | {"params": params}
+        raw = jsonvalue.encode(body)
+        return replace(self, raw=raw, body=body, params=params, is_further_leg=is_further_leg(params))
 
     def invalid(self, text: str) -> Rejected:
         """The rejection for a bad parameter. Its status is 200, because older clients crash on any other."""
@@ -145,10 +151,15 @@ def _without_own_keys(meta: large.LargeObject) -> Sliced[JsonObject]:
 
 
 def _check_depth_and_text(raw: bytes, body: Json, deepest: int) -> None:
-    if raw.count(b"{") + raw.count(b"[") > deepest and jsonvalue.depth(body) > deepest:
+    if _is_deeper(raw, body, deepest):
         raise TooDeep
-    if (b"\\ud" in raw or b"\\uD" in raw) and jsonvalue.has_lone_surrogate(body):
+    if _SURROGATE_ESCAPE.search(raw) and jsonvalue.has_lone_surrogate(body):
         raise LoneSurrogate
+
+
+def _is_deeper(raw: bytes, body: Json, deepest: int) -> bool:
+    # Each level takes two brackets.
+    return len(raw) > 2 * deepest and raw.count(b"{") + raw.count(b"[") > deepest and jsonvalue.depth(body) > deepest
 
 
 def _not_json(error: BadJson, deepest: int) -> Rejected:
@@ -157,9 +168,9 @@ def _not_json(error: BadJson, deepest: int) -> Rejected:
 
 
 def _validated(raw: bytes, body: Json) -> Message:
-    if isinstance(body, list):
-        raise Rejected(400, INVALID_REQUEST, "JSON-RPC batches are not supported; send one message in each request")
     if not isinstance(body, dict):
+        if isinstance(body, list):
+            raise Rejected(400, INVALID_REQUEST, "JSON-RPC batches are not supported; send one message in each request")
         raise Rejected(400, INVALID_REQUEST, "the body must be a JSON-RPC object")
     request_id, method, params = body.get("id"), body.get("method"), as_object(body.get("params"))
     if isinstance(request_id, bool) or not isinstance(request_id, _ID_TYPES):
@@ -167,7 +178,8 @@ def _validated(raw: bytes, body: Json) -> Message:
     problem = _envelope_problem(body) or (method == TOOLS_CALL and _call_problem(body, params))
     if problem:
         raise Rejected(400, INVALID_REQUEST, problem, request_id)
-    return Message(raw, body, request_id, method, params, as_object(params.get("_meta")))
+    meta, is_request = as_object(params.get("_meta")), method is not None and request_id is not None
+    return Message(raw, body, request_id, method, params, meta, is_request, is_further_leg(params))
 
 
 def _envelope_problem(body: JsonObject) -> str | None:
@@ -290,9 +302,10 @@ class Received(Struct, frozen=True, gc=False):
 
 
 def _same_id(theirs: Json, ours: Json) -> bool:
-    if isinstance(theirs, Number) or isinstance(ours, Number):
-        return isinstance(theirs, Number | int) and jsonvalue.canonical(theirs) == jsonvalue.canonical(ours)
-    return type(theirs) is type(ours) and bool(theirs == ours)
+    if type(theirs) is type(ours) and theirs == ours:
+        return True
+    as_text = isinstance(theirs, Number) or isinstance(ours, Number)
+    return as_text and isinstance(theirs, Number | int) and jsonvalue.canonical(theirs) == jsonvalue.canonical(ours)
 
 
 def receive(raw: bytes) -> Received | None:
@@ -308,20 +321,19 @@ def receive(raw: bytes) -> Received | None:
             body, changed = jsonvalue.decode(raw, lenient=True), True
         except BadJson:
             return None
-    if not isinstance(body, dict):
-        return None
-    if raw.count(b"{") + raw.count(b"[") > _DEEPEST_ANSWER and jsonvalue.depth(body) > _DEEPEST_ANSWER:
+    if not isinstance(body, dict) or _is_deeper(raw, body, _DEEPEST_ANSWER):
         return None
     if b"onceward" in raw or b"\\u00" in raw:
         changed |= _remove_forgeries(body)
     return Received(jsonvalue.encode(body) if changed else raw, body)
 
 
-def split_batch(raw: bytes) -> Iterator[bytes]:
+def split_batch(raw: bytes) -> Iterable[bytes]:
     """The texts of the messages in an event or a line. Revision 2025-03-26 lets a server send several as an array."""
-    if not _ARRAY_START.match(raw):
-        yield raw
-        return
+    return _items_of(raw) if _ARRAY_START.match(raw) else (raw,)
+
+
+def _items_of(raw: bytes) -> Iterator[bytes]:
     with contextlib.suppress(BadJson, RecursionError):
         for item in jsonvalue.decode(raw, lenient=True) or ():
             # Only an object can be a message, and anything else may be slow to encode.
@@ -409,7 +421,8 @@ def is_further_leg(params: JsonObject) -> bool:
 
 
 def asks_for_input(response: JsonObject) -> bool:
-    return bool(as_object(response.get("result")).get("resultType") == "input_required")
+    result = response.get("result")
+    return isinstance(result, dict) and result.get("resultType") == "input_required"
 
 
 def text_of(response: JsonObject) -> str:
@@ -503,7 +516,8 @@ _TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
 
 def task_in(response: JsonObject) -> JsonObject | None:
     """The task, if this answer to a tools/call is a handle and not an outcome."""
-    result = as_object(response.get("result"))
+    if not isinstance(result := response.get("result"), dict):
+        return None
     if result.get("resultType") == "task":
         task = result
     elif "content" not in result or not result["content"]:

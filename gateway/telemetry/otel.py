@@ -26,7 +26,6 @@ Timer = Callable[[SpanKind, str | None, float], None]
 class Span:
     """Has an id and is timed, as receipts, upstreams and metrics need. With a collector, it wraps an SDK span too."""
 
-    sdk_span: trace.Span | None = None
     error: str | None = None
     """The `error.type` attribute."""
 
@@ -34,10 +33,12 @@ class Span:
         self._timer, self._kind, self._started = timer, kind, time.perf_counter()
         self.attributes: dict[str, str] = {}
         """Those that it has beyond its request's."""
-        if sdk_span:
-            self.sdk_span, self.id = sdk_span, trace.format_span_id(sdk_span.get_span_context().span_id)
-        else:
-            self.id = f"{random.getrandbits(64) or 1:016x}"
+        self.sdk_span = sdk_span
+        self._id = sdk_span.get_span_context().span_id if sdk_span else random.getrandbits(64) or 1
+
+    @property
+    def id(self) -> str:
+        return self._id.to_bytes(8).hex()
 
     def end(self) -> None:
         if self._timer:
@@ -84,7 +85,7 @@ class Trace:
             self._flags = self._flags & ~TraceFlags.SAMPLED | sdk_span.get_span_context().trace_flags.sampled
         else:
             self.span = Span(self._timer, SpanKind.SERVER)
-            self.id = f"{parent.trace_id if parent else random.getrandbits(128) or 1:032x}"
+            self.id = (parent.trace_id if parent else random.getrandbits(128) or 1).to_bytes(16).hex()
         self._forwarded = {}
         # A tracestate belongs to the traceparent that it came with.
         for key in ("baggage", "tracestate") if in_http and not in_meta else ("baggage",):
@@ -144,8 +145,10 @@ def _session_digest(session: str) -> str:
 
 def note_response(span: Span, response: JsonObject) -> None:
     """Marks the span as failed if the response is a JSON-RPC error or a tool error."""
-    if response.get("error") is not None:
+    if not messages.failed(response):
+        return
+    if response.get("error") is None:
+        span.error = "tool_error"
+    else:
         code = as_object(response["error"]).get("code")
         span.error = str(code) if isinstance(code, int) else OTHER
-    elif messages.failed(response):
-        span.error = "tool_error"

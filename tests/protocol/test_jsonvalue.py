@@ -1,6 +1,7 @@
 import json
 from decimal import Decimal
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -41,3 +42,27 @@ def test_canonical_spelling_is_the_one_that_ledgers_were_written_with():
     text = r'{"z":[1.50,1e2,1e60,-0.0,true,null],"\u00e9":"\u2028\n\u0001\/\"","a":{"\ud83d\ude00":1,"\uffff":2,"B":3}}'
     expected = '{"a":{"B":3,"\uffff":2,"😀":1},"z":[15e-1,100,1e60,0,true,null],"é":"\u2028\\n\\u0001/\\""}'
     assert canonical(text) == expected.encode()
+
+
+def reading(text):
+    try:
+        return typed(jsonvalue.decode(text))
+    except jsonvalue.BadJson:
+        return "refused"
+
+
+def typed(value):
+    if isinstance(value, dict | list):
+        return type(value), [typed(item) for item in (value.items() if isinstance(value, dict) else value)]
+    return [typed(item) for item in value] if isinstance(value, tuple) else (type(value), repr(value))
+
+
+@pytest.mark.parametrize("comma", [",", " ,\n"])
+def test_short_text_is_read_as_a_long_one_is(comma):
+    keys = ['"a"', '"\\u0061"', '"a "', '"1"', '"2"', '"\\""', '"\\u0022"']
+    scalars = ["-0", "-0.0", "1E2", "1.50", "1e999", "NaN", "01", "null", '"\\ud800"', '"\t"', '"é"', '"\\/"']
+    scalars += [sign + "1" + "0" * zeros for sign in ("", "-") for zeros in (19, 38, 39, 40)] + ['{"a":1,"a":1}']
+    texts = [f"{{{one}:1{comma}{other}:{value}}}".encode() for one in keys for other in keys for value in scalars]
+    texts += [b'"\xff"', b'"\xed\xa0\x80"', b"\xef\xbb\xbf{}", b"{} {}", b"{}\x0c", b"[1,]", b"", b"null", b"[" * 2000]
+
+    assert [reading(text) for text in texts] == [reading(text + b" " * 5000) for text in texts]

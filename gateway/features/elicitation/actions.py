@@ -67,7 +67,7 @@ async def _prepare(
 ) -> tuple[Question, JsonObject] | None:
     call, config = claim.call, gateway.config
     found = rules.matter_of(call, claim.decision, answer.refusal)
-    if found is None or request.is_further_leg or call.intent.shadow or claim.request.run_context.observing:
+    if found is None or request.message.is_further_leg or call.intent.shadow or claim.request.run_context.observing:
         return None
     matter, subject = found
     allowed = matter in rules.matters_for(config, request.agent, personal=gateway.personal)

@@ -41,6 +41,9 @@ class AnswerKind(StrEnum):
     REFUSAL = "refusal"
 
 
+_FAILURES = (AnswerKind.ERROR, AnswerKind.REFUSAL)
+
+
 class CallSummary(Struct, frozen=True, gc=False):
     """One of a run's calls. With no `kind` it cannot be part of a loop."""
 
@@ -114,12 +117,12 @@ def fingerprint(*parts: Json) -> bytes:
 _UNCONFIRMED = fingerprint(Cause.REPEAT_UNCONFIRMED.reason)
 
 
-def result_of(response: JsonObject) -> bytes:
+def _result_of(response: JsonObject, failed: bool) -> bytes:
     """A digest of what the model reads. Servers put timings and request ids in `_meta` and in an error's `data`."""
     result = as_object(response.get("result"))
     if response.get("error") is not None:
         return fingerprint(messages.text_of(response)[:_COMPARED_CHARACTERS])
-    return fingerprint(result.get("content"), result.get("structuredContent"), messages.failed(response))
+    return fingerprint(result.get("content"), result.get("structuredContent"), failed)
 
 
 def _wording_of(error: JsonObject) -> bytes:
@@ -131,7 +134,7 @@ def find(recent: RecentCalls, call: CallSummary) -> Loop | None:
     failing = False
     for latest in reversed(recent.calls):
         if latest.tool == call.tool and latest.kind and latest.upstream == call.upstream:
-            failing = _failed(latest)
+            failing = latest.kind in _FAILURES
             break
     if not (failing or recent.has_like(call)):
         return None
@@ -144,11 +147,7 @@ def find(recent: RecentCalls, call: CallSummary) -> Loop | None:
 
 def is_news(recent: RecentCalls, call: CallSummary) -> bool:
     """Whether the call is a success unlike any recent call. Most are, and such a call is part of no loop."""
-    return not _failed(call) and not recent.has_like(call)
-
-
-def _failed(seen: CallSummary) -> bool:
-    return seen.kind in (AnswerKind.ERROR, AnswerKind.REFUSAL)
+    return call.kind not in _FAILURES and not recent.has_like(call)
 
 
 def _repeats(latest_first: list[tuple[CallSummary, bool]], call: CallSummary) -> list[Loop]:
@@ -196,13 +195,13 @@ def _errors(latest_first: list[tuple[CallSummary, bool]], call: CallSummary) -> 
     later_results: dict[bytes, bytes | None] = {}
     for seen, new in latest_first:
         if (seen.upstream, seen.tool) != (call.upstream, call.tool):
-            if new and not _failed(seen):
+            if new and seen.kind not in _FAILURES:
                 break
         elif seen.result == _UNCONFIRMED:
             continue
         else:
             changed = seen.result != UNTRIED and later_results.setdefault(seen.content, seen.result) != seen.result
-            if changed or not _failed(seen) or (streak[-1] if streak else call).at - seen.at >= PAUSE:
+            if changed or seen.kind not in _FAILURES or (streak[-1] if streak else call).at - seen.at >= PAUSE:
                 break
             streak.append(seen)
     # Only a call that is sent can show that the server has recovered.
@@ -233,10 +232,11 @@ def answered(call: CallSummary, response: JsonObject, *, executed: bool, errored
     """`errored`: the policy takes the answer for a failure, even if it has no `isError`."""
     if messages.asks_for_input(response) or messages.task_in(response):
         return call
-    if errored or messages.failed(response):
-        result, kind = result_of(response) + _wording_of(response), AnswerKind.ERROR
+    result = _result_of(response, failed := messages.failed(response))
+    if errored or failed:
+        result, kind = result + _wording_of(response), AnswerKind.ERROR
     else:
-        result, kind = result_of(response), AnswerKind.EFFECT if executed else AnswerKind.ANSWER
+        kind = AnswerKind.EFFECT if executed else AnswerKind.ANSWER
     return CallSummary(call.at, call.upstream, call.tool, call.content, result, kind)
 
 

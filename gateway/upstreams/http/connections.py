@@ -49,8 +49,11 @@ class Connections:
             raise NotSent("no connection could be made to it")
         session = self._sessions.get(url.scheme) or self._sessions.setdefault(url.scheme, self._new_session(url))
         payload = aiohttp.BytesPayload(body) if body else None
+        skipped = None if "content-type" in headers else ("content-type",)
         try:
-            response = await session.request(method, url, headers=headers, data=payload, allow_redirects=False)
+            response = await session.request(
+                method, url, headers=headers, data=payload, allow_redirects=False, skip_auto_headers=skipped
+            )
         except aiohttp.ClientError:
             raise MaybeSent(_BROKE_BEFORE_ANSWER) from None
         return HttpResponse(response)
@@ -61,11 +64,11 @@ class Connections:
         trust = network.trust_for(self._server) if "https" in (url.scheme, proxy and proxy.scheme) else True
         return aiohttp.ClientSession(
             connector=_Connector(ssl=trust, limit=0, keepalive_timeout=self._server.idle_timeout / 1000),
+            request_class=_BareRequest,
             response_class=_GuardedResponse,
             timeout=self._timeout,
             proxy=proxy,
             cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("accept", "accept-encoding", "content-type"),
             max_field_size=_MAX_HEAD_BYTES,
         )
 
@@ -135,6 +138,12 @@ class _Connector(aiohttp.TCPConnector):
             raise NotSent("no TLS connection could be made to it") from None
         except (aiohttp.ClientError, HttpProcessingError, OSError, UnicodeError):
             raise NotSent("no connection could be made to it") from None
+
+
+class _BareRequest(aiohttp.ClientRequest):
+    """Adds no Accept or Accept-Encoding. `skip_auto_headers` does the same, but copies all headers for each request."""
+
+    DEFAULT_HEADERS = {}  # noqa: RUF012
 
 
 class _GuardedResponse(aiohttp.ClientResponse):

@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable
 
 from msgspec import Struct, field
 
@@ -35,7 +36,9 @@ def params_of(message: JsonObject) -> JsonObject:
 
 
 def meta_of(message: JsonObject) -> JsonObject:
-    return as_object(params_of(message).get("_meta"))
+    params = message.get("params")
+    meta = params.get("_meta") if isinstance(params, dict) else None
+    return meta if isinstance(meta, dict) else {}
 
 
 def with_params(message: JsonObject, **changes: Json) -> JsonObject:
@@ -101,24 +104,26 @@ class Conversation(ABC):
             self.last_used = time.monotonic()
 
     @abstractmethod
-    async def _post(self, message: JsonObject) -> Response: ...
+    def _post(self, message: JsonObject) -> Awaitable[Response]: ...
 
     @abstractmethod
     def _route(self, received: Received) -> bool:
         """Passes on a request or a notification of the child's. False if there is nobody to take it."""
 
     def _for_child(self, request: JsonObject, pending: PendingRequest) -> JsonObject:
-        return request | {"id": pending.number}
+        """The request as this era's child takes it, apart from its id."""
+        return request
 
+    @abstractmethod
     def _for_caller(self, answer: JsonObject, pending: PendingRequest) -> JsonObject:
-        return answer | {"id": pending.id}
+        """The answer as its caller gets it, apart from its id."""
 
     def _send(self, request: JsonObject) -> PendingRequest:
         """Raises NotSent."""
         pending = PendingRequest(
             next(self._numbers), request["id"], request["method"], meta_of(request).get("progressToken")
         )
-        self._write(self._for_child(request, pending))
+        self._write(self._for_child(request, pending) | {"id": pending.number})
         self._pending[pending.number] = pending
         if pending.method == messages.TOOLS_CALL:
             self.child.log.call_sent(pending.number)
@@ -150,10 +155,11 @@ class Conversation(ABC):
             self._finish(pending, MaybeSent(cause))
 
     def _find(self, number: Json) -> PendingRequest | None:
+        if type(number) is int:
+            return self._pending.get(number)
         # The official SDKs take "7" for 7.
-        if isinstance(number, str) and number.isascii() and number.isdigit() and len(number) < 20:
-            number = int(number)
-        return self._pending.get(number) if type(number) is int else None
+        is_numeral = isinstance(number, str) and number.isascii() and number.isdigit() and len(number) < 20
+        return self._pending.get(int(number)) if is_numeral else None
 
     def _try_write(self, message: JsonObject) -> None:
         with contextlib.suppress(NotSent):
@@ -195,8 +201,10 @@ class Conversation(ABC):
 
     def _handle_line(self, line: bytes) -> None:
         for start in _starts_in(line):
-            taken = [self._take(messages.receive(text), line, start) for text in messages.split_batch(line[start:])]
-            if any(taken):
+            taken = False
+            for text in messages.split_batch(line[start:]):
+                taken |= self._take(messages.receive(text), line, start)
+            if taken:
                 return
         self.child.log.add_line("child_stdout", line)
 
@@ -225,7 +233,7 @@ class Conversation(ABC):
                 self._try_write(messages.error_response(body["id"], INTERNAL_ERROR, "No client can take this request"))
         elif answered:
             self._note_task(body, answered)
-            self._finish(answered, messages.encoded(self._for_caller(body, answered)))
+            self._finish(answered, messages.encoded(self._for_caller(body, answered) | {"id": answered.id}))
         elif body.get("id") is None:
             self.child.log.add_line("child_stdout", line)
 
@@ -241,7 +249,7 @@ def _starts_in(line: bytes) -> tuple[int, ...]:
     """Where a message may begin. Noise with no newline runs into the next message."""
     if (start := line.find(b'{"')) > 0:
         return 0, start
-    return (0,) if b"{" in line else ()
+    return (0,) if start == 0 or b"{" in line else ()
 
 
 def _is_message(received: Received) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Awaitable
 
 from gateway.bounded import BoundedDict
 from gateway.protocol import jsonvalue, messages
@@ -107,7 +108,7 @@ class LegacyConversation(Conversation):
 
     def _for_caller(self, answer: JsonObject, pending: PendingRequest) -> JsonObject:
         self._accepted |= pending.method == "initialize" and not messages.failed(answer)
-        return super()._for_caller(answer, pending)
+        return answer
 
     def _route(self, received: Received) -> bool:
         message, queue = received.body, self._queue_for(received.body)
@@ -173,12 +174,10 @@ class ModernConversation(Conversation):
         self._has_answered = False
         self.is_modern = False
 
-    async def _post(self, message: JsonObject) -> Response:
+    def _post(self, message: JsonObject) -> Awaitable[Response]:
         if message["method"] == _DISCOVER and not self.is_modern:
-            return await self._discover(message)
-        if not self._has_answered:
-            await self._await_start(message)
-        return await self._ask(message)
+            return self._discover(message)
+        return self._ask(message) if self._has_answered else self._ask_once_started(message)
 
     async def _ask(self, request: JsonObject) -> Response:
         await self.child.ready()
@@ -195,7 +194,7 @@ class ModernConversation(Conversation):
             text = f"The server did not answer {_DISCOVER}: {str(error) or 'it said nothing in time'}"
             return responses.error(200, METHOD_NOT_FOUND, text, request["id"])
 
-    async def _await_start(self, request: JsonObject) -> None:
+    async def _ask_once_started(self, request: JsonObject) -> Response:
         """A write left in the pipe of a child that fails to start would be unknown, so a probe goes first."""
         envelope = {key: value for key, value in meta_of(request).items() if key.startswith("io.modelcontextprotocol/")}
         probe = {"jsonrpc": "2.0", "id": 0, "method": _DISCOVER, "params": {"_meta": envelope}}
@@ -204,19 +203,20 @@ class ModernConversation(Conversation):
                 await self._ask(probe)
         except (TimeoutError, MaybeSent) as error:
             raise NotSent(str(error) or f"its process did not answer {_DISCOVER}") from error
+        return await self._ask(request)
 
     def _for_child(self, request: JsonObject, pending: PendingRequest) -> JsonObject:
-        if pending.progress_token is not None:
-            request = with_params(request, _meta=meta_of(request) | {"progressToken": pending.number})
-        return super()._for_child(request, pending)
+        if pending.progress_token is None:
+            return request
+        return with_params(request, _meta=meta_of(request) | {"progressToken": pending.number})
 
     def _for_caller(self, answer: JsonObject, pending: PendingRequest) -> JsonObject:
         result = as_object(answer.get("result"))
         self._has_answered = True
         self.is_modern |= pending.method == _DISCOVER and bool(result)
-        if _SUBSCRIPTION in as_object(result.get("_meta")):
-            answer = answer | {"result": _for_subscriber(result, pending.id)}
-        return super()._for_caller(answer, pending)
+        if "_meta" in result and _SUBSCRIPTION in as_object(result["_meta"]):
+            return answer | {"result": _for_subscriber(result, pending.id)}
+        return answer
 
     def _on_caller_gone(self, pending: PendingRequest) -> None:
         if pending.number in self._pending and pending.method != _DISCOVER:

@@ -60,13 +60,18 @@ class LineSplitter:
         *ends, rest = chunk.split(b"\n")
         lines: list[bytes | LongLine] = []
         for end in ends:
-            self._add(end)
-            if line := self._long or bytes(self._partial).strip():
+            is_whole = not (self._partial or self._long) and len(end) <= self._max_bytes
+            if line := end.strip() if is_whole else self._completed_by(end):
                 lines.append(line)
-            self._long = None
-            self._partial.clear()
-        self._add(rest)
+        if rest:
+            self._add(rest)
         return lines
+
+    def _completed_by(self, end: bytes) -> bytes | LongLine:
+        self._add(end)
+        line, self._long = self._long or bytes(self._partial).strip(), None
+        self._partial.clear()
+        return line
 
     def _add(self, piece: bytes) -> None:
         if self._long:
@@ -114,8 +119,6 @@ class SensitiveValues:
 
     def learn(self, message: Json, raw: bytes) -> bool:
         """Remembers the message's sensitive values. False if it may hold more than can be remembered."""
-        if not self.fields:
-            return True
         if len(raw) > _MAX_MESSAGE_BYTES:
             return len(raw) <= _MAX_SEARCHED_BYTES and not may_hold([message], map(_last_name, self.fields))
         values = set(Mask(self.fields).values_in(message))
@@ -205,7 +208,7 @@ class OutputLog:
 
     def learn(self, message: Json, raw: bytes) -> None:
         """Call this with each message to or from the child."""
-        if not self._sensitive.learn(message, raw):
+        if self._sensitive.fields and not self._sensitive.learn(message, raw):
             self.withhold()
 
     def withhold(self) -> None:
