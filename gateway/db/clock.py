@@ -78,8 +78,13 @@ class LedgerClock:
 
     def now(self) -> int:
         """The ledger's time, without asking the database."""
-        uptime_before = uptime()
-        return self.time_at(self._database.clock(), uptime_before)
+        uptime_before, wall = uptime(), self._database.clock()
+        if anchor := self._anchor:
+            # Every call asks, and a clock that is this close needs no second reading of the uptime.
+            time = wall + anchor.offset
+            if abs(time - anchor.time - (uptime_before - anchor.uptime_after)) <= _JITTER:
+                return time
+        return self.time_at(wall, uptime_before)
 
     def time_at(self, wall: int, uptime_before: int) -> int:
         if (anchor := self._anchor) is None:

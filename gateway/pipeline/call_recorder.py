@@ -70,7 +70,8 @@ class CallRecorder:
                 batch.with_usage.append(run_context)
             if entry:
                 batch.entries.append(entry)
-        self._queue_more()
+        if self._waiting:
+            self._queue_more()
 
     async def flush(self, run_context: RunContext | None = None) -> None:
         """Commits one run's calls, or every run's. Raises LedgerUnavailable."""

@@ -156,14 +156,14 @@ class Delivery:
         """Looks up the call's run. Gives the answer if the policy alone refuses the call."""
         context, loops = call.run_context, self._config.loops
         self._loops = LoopWatch(loops, call.intent, call.rule, self._gateway.clock(), observing=context.observing)
-        self._loops.exempt |= call.request.is_further_leg
+        self._loops.exempt |= call.request.message.is_further_leg
         self._call, self.request, self.run = call, call.request, context.run
         if loops or call.write is None or context.observing:
             self.cached_run = await self._gateway.run_cache.of(context, self._loops.call.at)
             self._loops.look_back(self.cached_run.recent)
-        if refusal := self.enforced(call.refusal):
+        if call.refusal and (refusal := self.enforced(call.refusal)):
             return self.turn_down(call, refusal)
-        self.hindrance = self.enforced(call.hindrance)
+        self.hindrance = call.hindrance and self.enforced(call.hindrance)
         return None
 
     @property
