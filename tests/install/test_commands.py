@@ -139,13 +139,13 @@ async def test_crash_between_files_is_finished_or_undone_and_a_moved_program_is_
     paths = [write(name, till=till(tmp_path / "book")) for name in (".claude.json", ".cursor/mcp.json")]
     before = [path.read_bytes() for path in paths]
 
-    def crash_at_the_second(path, contents, replace_file=files.replace_file):
+    def crash_at_the_second(path, contents, save_edit=files.save_edit):
         if path == paths[1]:
             raise RuntimeError
-        replace_file(path, contents)
+        save_edit(path, contents)
 
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
-        patch.setattr(files, "replace_file", crash_at_the_second)
+        patch.setattr(files, "save_edit", crash_at_the_second)
         await onceward("install", "--yes")
     assert await upstreams() == ["till", False]
     paths[0].write_text(paths[0].read_text().replace(gateways.program()[0], "/gone/onceward"))

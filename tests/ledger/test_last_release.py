@@ -28,7 +28,7 @@ def last_release(tmp_path_factory):
         pytest.skip("this checkout has no history")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
     # That release needs this, and today's does not.
-    run(sys.executable, "-m", "pip", "install", "--quiet", "--target", folder, "httptools==0.9.0")
+    run(sys.executable, "-m", "pip", "install", "--quiet", "--target", folder, "aiosqlite==0.22.1")
     return folder
 
 
