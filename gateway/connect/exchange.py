@@ -134,7 +134,7 @@ class Exchange:
         request = Request.of(agent, upstream, seal, message, headers, method=method)
         if not (message.modern and message.method and isinstance(self.place.server, HttpServer)):
             return request
-        headers |= http.routing_headers(message.method, message.params)
+        headers |= await http.routing_headers(message.method, message.params)
         if message.method == messages.TOOLS_CALL:
             tool, arguments = message.params["name"], as_object(message.params.get("arguments"))
             headers |= await gateway.param_headers.headers(request.upstream_session, tool, arguments)

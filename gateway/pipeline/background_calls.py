@@ -59,7 +59,7 @@ async def _request_for(gateway: Gateway, agent: Principal, intent: Intent) -> Re
     if (upstream := gateway.upstreams.get(intent.upstream)) is None:
         raise UpstreamFailure("the configuration no longer has it")
     session = await gateway.sessions.tried(upstream, agent.name, intent.headers.for_probes)
-    headers, body = session.request(messages.TOOLS_CALL, {"name": intent.tool, "arguments": intent.arguments})
+    headers, body = await session.request(messages.TOOLS_CALL, {"name": intent.tool, "arguments": intent.arguments})
     headers |= await gateway.param_headers.headers(session, intent.tool, intent.arguments)
     seal = gateway.authenticator.seal(agent.name, upstream.name)
     return Request.of(agent, upstream, seal, messages.parse(jsonvalue.encode(body)), headers)

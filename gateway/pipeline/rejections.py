@@ -110,6 +110,6 @@ async def _after_bare_404(request: Request, outcome: Outcome, page: bytes) -> Ou
 
 
 async def _ping(request: Request) -> tuple[int, bytes]:
-    headers, ping = request.upstream_session.request("ping", {})
+    headers, ping = await request.upstream_session.request("ping", {})
     async with request.upstream.send(request.principal, "POST", headers, jsonvalue.encode(ping)) as reply:
         return reply.status, b"" if reply.is_stream else await reply.read()

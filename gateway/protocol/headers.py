@@ -11,6 +11,7 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
+from gateway import libraries
 from gateway.protocol.constants import HEADER_MISMATCH, INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
 from gateway.protocol.jsonvalue import Json, JsonObject
 from gateway.protocol.messages import Message, Rejected
@@ -136,13 +137,14 @@ def check_routing(message: Message, headers: Mapping[str, str]) -> None:
         raise Rejected(400, HEADER_MISMATCH, problem, message.id)
 
 
-def routing_headers(method: str, params: JsonObject) -> dict[str, str]:
+async def routing_headers(method: str, params: JsonObject) -> dict[str, str]:
     """What a modern request must repeat of its body, apart from its version and its arguments."""
     name = _name_in(method, params)
     if not isinstance(name, str):
         return {"mcp-method": method}
     if _is_plain(name):
         return {"mcp-method": method, "mcp-name": name}
+    await libraries.load(SDK_ROUTING)
     from mcp.shared.inbound import encode_header_value
 
     return {"mcp-method": method, "mcp-name": encode_header_value(name)}

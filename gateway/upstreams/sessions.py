@@ -42,16 +42,16 @@ class UpstreamSession:
     headers: dict[str, str]
     envelope: JsonObject | None = None
 
-    def request(self, method: str, params: JsonObject) -> tuple[dict[str, str], JsonObject]:
+    async def request(self, method: str, params: JsonObject) -> tuple[dict[str, str], JsonObject]:
         headers = dict(self.headers)
         if self.envelope is not None:
-            headers |= routing_headers(method, params)
+            headers |= await routing_headers(method, params)
             params = {**params, "_meta": self.envelope}
         return headers, {"jsonrpc": "2.0", "id": new_id("onceward"), "method": method, "params": params}
 
     async def ask(self, method: str, params: JsonObject, headers: dict[str, str] | None = None) -> Received:
         """Raises NotSent or MaybeSent."""
-        own, request = self.request(method, params)
+        own, request = await self.request(method, params)
         return await self.upstream.ask(self.principal, own | (headers or {}), request)
 
     def reaches(self, upstream: Upstream, headers: Mapping[str, str]) -> bool:
@@ -84,7 +84,7 @@ async def modern(upstream: Upstream, principal: str, account: Pairs = ()) -> Ups
 async def legacy(upstream: Upstream, principal: str, account: Pairs = ()) -> UpstreamSession:
     """Opens a session with the `initialize` handshake. Raises NotSent or MaybeSent."""
     offer = {"protocolVersion": LATEST_HANDSHAKE_VERSION, "capabilities": {}, "clientInfo": _CLIENT}
-    headers, hello = UpstreamSession(upstream, principal, dict(account) | _HEADERS).request("initialize", offer)
+    headers, hello = await UpstreamSession(upstream, principal, dict(account) | _HEADERS).request("initialize", offer)
     async with upstream.send(principal, "POST", headers, jsonvalue.encode(hello)) as reply:
         answer = await reply.answer_to(hello["id"])
     if answer is None or messages.failed(answer.body):

@@ -2,7 +2,11 @@
 
 import itertools
 import json
+import subprocess
+import sys
+from pathlib import Path
 
+import pytest
 from mcp.shared.inbound import encode_header_value
 
 from gateway.protocol import headers, messages
@@ -32,6 +36,26 @@ def test_request_that_skips_the_check_would_pass_it():
     assert skipped > 500
 
 
-def test_names_are_written_as_the_sdk_writes_them():
-    written = [headers.routing_headers("tools/call", {"name": name})["mcp-name"] for name in NAMES]
+async def test_names_are_written_as_the_sdk_writes_them():
+    written = [(await headers.routing_headers("tools/call", {"name": name}))["mcp-name"] for name in NAMES]
     assert written == [encode_header_value(name) for name in NAMES]
+
+
+@pytest.mark.external
+def test_sdk_is_not_imported_on_the_event_loop():
+    script = """
+import asyncio, sys, threading
+from gateway.protocol import headers
+
+def note(event, arguments):
+    if event == "import" and arguments[0].startswith("mcp."):
+        on_the_loop.add(threading.current_thread() is threading.main_thread())
+
+on_the_loop = set()
+sys.addaudithook(note)
+asyncio.run(headers.routing_headers("tools/call", {"name": "a b"}))
+print(on_the_loop)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2], text=True)
+
+    assert printed == "{False}\n"

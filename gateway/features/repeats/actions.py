@@ -41,5 +41,5 @@ async def confirmed_call(gateway: Gateway, request: Request) -> tuple[Request, O
     request = request.with_params({"name": earlier.tool, "arguments": arguments})
     routing = await gateway.param_headers.headers(request.upstream_session, earlier.tool, arguments)
     if "mcp-name" in request.upstream_headers:
-        routing |= routing_headers("tools/call", request.message.params)
+        routing |= await routing_headers("tools/call", request.message.params)
     return replace(request, upstream_headers=request.upstream_headers | routing), earlier, None
