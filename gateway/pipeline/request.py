@@ -156,11 +156,6 @@ class Request(Struct, frozen=True):
         return UpstreamSession(self.upstream, self.principal, headers, envelope if self.message.modern else None)
 
     @property
-    def is_further_leg(self) -> bool:
-        """Whether it answers an `input_required` result."""
-        return self.message.is_further_leg
-
-    @property
     def reason(self) -> str | None:
         """The agent's own words, for an approver. They are never a cause for refusing the call."""
         reason = self.message.meta.get("onceward/reason")
