@@ -9,6 +9,7 @@ from gateway.background import reconciler, retention
 from gateway.db.database import LedgerUnavailable
 from gateway.fronts import http
 from gateway.fronts.connections import CONNECTION_KEY
+from gateway.fronts.repeated_headers import RepeatedHeaders
 from gateway.ledger.replicas import Replica
 from gateway.pipeline.gateway import Gateway
 from tests.simulator.calls import Answer
@@ -98,6 +99,7 @@ class Connection:
         self._hung_up = host.process.create_future()
         self._hung_up.add_done_callback(self._lost)
         self.on_hangup = set()
+        self.repeated_headers = RepeatedHeaders()
         headers = HEADERS | headers | {"host": "127.0.0.1", "authorization": f"Bearer {principal}"}
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         host.connections.append(self)
