@@ -1,6 +1,7 @@
-"""Passes an operation's identities on to a repeat that observe mode sent, if the operation turns out to have no effect.
+"""Passes an operation's identities on to another, if the first turns out to have had no effect.
 
-The tables call such a repeat an heir.
+The other is a repeat that observe mode sent, or an identical call from another run that the first one's caller has
+joined. The tables call it an heir.
 """
 
 from sqlalchemy import bindparam, delete, select, update
@@ -12,6 +13,7 @@ from gateway.db.tables.operations import heirs, identities, operations
 
 _ADD = inserting(heirs)
 _OF = heirs.c.operation == bindparam("old")
+_HAS = Statement(select(heirs).where(_OF, heirs.c.digest == bindparam("digest"), heirs.c.heir == bindparam("heir")))
 _CANDIDATES = Statement(
     select(heirs.c.digest, heirs.c.heir)
     .select_from(heirs.join(operations, heirs.c.heir == operations.c.id))
@@ -28,7 +30,12 @@ _FORGET = Statement(delete(heirs).where(_OF))
 
 def add(tx: Transaction, earlier: Operation, heir: Operation, shared: list[Identity]) -> None:
     for identity in shared if earlier.state not in (State.SUCCEEDED, State.RELEASED) else ():
-        tx.run(_ADD, operation=earlier.id, digest=identity.digest, heir=heir.id)
+        _add_once(tx, earlier.id, identity.digest, heir.id)
+
+
+def _add_once(tx: Transaction, operation: str, digest: bytes, heir: str) -> None:
+    if operation != heir and not tx.row(_HAS, old=operation, digest=digest, heir=heir):
+        tx.run(_ADD, operation=operation, digest=digest, heir=heir)
 
 
 def transfer(tx: Transaction, not_applied: Operation) -> None:
@@ -38,6 +45,6 @@ def transfer(tx: Transaction, not_applied: Operation) -> None:
         if holders.setdefault(digest, heir) == heir:
             tx.run(_PASS_ON, name=digest, old=not_applied.id, heir=heir)
         else:
-            tx.run(_ADD, operation=holders[digest], digest=digest, heir=heir)
+            _add_once(tx, holders[digest], digest, heir)
     if holders:
         tx.run(_FORGET, old=not_applied.id)

@@ -16,7 +16,7 @@ from gateway.db.tables.operations import SERVER, identities, memberships
 from gateway.db.tables.operations import holds as holds_table
 from gateway.db.tables.operations import operations as operations_table
 from gateway.db.tables.runs import runs
-from gateway.ledger import operations
+from gateway.ledger import identity_transfer, operations
 from gateway.ledger.operations import Payload
 from gateway.protocol.headers import Use
 
@@ -280,6 +280,9 @@ def bind(tx: Transaction, call: Call, history: History, operation: Operation, wa
             rebound = tx.run(_REBIND, **values, operation=operation.id, bound_at=tx.now, earlier=found.operation.id)
             if not rebound:
                 raise Raced
+        elif identity.kind is IdentityKind.INFERRED and found.operation.id != operation.id:
+            # The caller now relies on this operation, even if the other turns out to have had no effect.
+            identity_transfer.add(tx, found.operation, operation, [identity])
 
 
 def _rebinds(call: Call, found: Match, history: History, operation: Operation) -> bool:

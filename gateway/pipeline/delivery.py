@@ -131,6 +131,8 @@ class Delivery:
         self.cached_run: CachedRun | None = None
         self.resends = 0
         """How often the gateway has tried the call again by itself."""
+        self.sent: str | None = None
+        """The id of the operation that this call has sent, if any."""
         self.doubt: Answer | None = None
         """What is true of the call if such a try cannot be claimed, or a check refuses it: an earlier one was sent."""
         self._gateway = gateway
@@ -196,6 +198,7 @@ class Delivery:
         self._claim, self.run = claim, claim.run
         self.registration = WaiterRegistration(self._gateway, claim.awaited, claim.waiter)
         self.warnings += [claim.warning] if claim.warning else []
+        self.sent = claim.decision.own.id if claim.sends else self.sent
         joins = claim.decision.action is Action.JOIN
         self._loops.exempt |= claim.free or joins
         if claim.would and self._call:
@@ -317,6 +320,17 @@ class Delivery:
 
 CLAIM_AGAIN = Answer()
 """In place of an answer: the call is to be claimed afresh."""
+
+
+async def answer_without_sending(gateway: Gateway, delivery: Delivery, claim: Claim) -> Answer:
+    """For a claim that did not send. It may be the gateway's own second try at a call that it has sent."""
+    decision, met = claim.decision, claim.decision.subject
+    if met is None and delivery.doubt:
+        return delivery.doubt
+    if decision.action is Action.REPLAY and met and met.id == delivery.sent and met.state is State.SUCCEEDED:
+        # The first try's answer came late, or another caller's resend brought it. That is no replay.
+        return await answer_once_settled(gateway, delivery.request, claim, met)
+    return await answers.answer_for(gateway, delivery.request, claim)
 
 
 async def wait_for_attempt(

@@ -18,9 +18,9 @@ from gateway.features.repeats import rules as repeat_rules
 from gateway.features.windows import actions as windows
 from gateway.features.windows.rules import SessionState
 from gateway.pipeline import mcp_sessions, send, sign_in
-from gateway.pipeline.answers import Answer, answer_for, send_answer
+from gateway.pipeline.answers import Answer, send_answer
 from gateway.pipeline.claim import Claimant
-from gateway.pipeline.delivery import CLAIM_AGAIN, Delivery, ToolCall, wait_for_attempt
+from gateway.pipeline.delivery import CLAIM_AGAIN, Delivery, ToolCall, answer_without_sending, wait_for_attempt
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.joining import wait_for_joined
 from gateway.pipeline.read import forward_read, forward_unrecorded
@@ -62,8 +62,7 @@ async def handle_call(gateway: Gateway, request: Request, client: Client) -> Non
             elif claim.decision.action is Action.JOIN:
                 answer = await wait_for_joined(gateway, delivery, claim, claimant.deadline)
             else:  # Replay, refuse, hold or shadow.
-                unsent = claim.decision.subject is None
-                answer = delivery.doubt if unsent and delivery.doubt else await answer_for(gateway, call.request, claim)
+                answer = await answer_without_sending(gateway, delivery, claim)
             if answer is CLAIM_AGAIN:  # The attempt had no effect, or its forwarded key makes another safe.
                 claimant.start_again()
                 continue

@@ -13,10 +13,9 @@ from gateway.db.database import LedgerUnavailable
 from gateway.features.probes.rules import DOUBTS
 from gateway.ledger import queries
 from gateway.ledger.queries import StoredOperation
-from gateway.pipeline import answers
 from gateway.pipeline.answers import Answer
 from gateway.pipeline.claim import Claim
-from gateway.pipeline.delivery import CLAIM_AGAIN, Delivery
+from gateway.pipeline.delivery import CLAIM_AGAIN, Delivery, answer_without_sending
 from gateway.pipeline.gateway import Gateway
 from gateway.pipeline.request import Client, Request
 from gateway.protocol import messages
@@ -52,7 +51,7 @@ async def wait_for_joined(gateway: Gateway, delivery: Delivery, claim: Claim, de
     else:
         decision, result = outcome_for(claim.call, ended, gateway.clock(), repeat=claim.decision.repeat), stored.result
     finished = replace(claim, decision=decision, awaited=ended, result=result, seen=stored.seen)
-    return await answers.answer_for(gateway, request, finished)
+    return await answer_without_sending(gateway, delivery, finished)
 
 
 async def wait_until_ended(

@@ -71,7 +71,10 @@ def audit(world):
         # The gateway stops looking at an answered operation after a day.
         recent = world.clock.travelled - operation.first.made_at < DAY
         conclusive = operation.errand.verified and not operation.errand.compared
-        if conclusive and operation.state in ("succeeded", "errored") and recent:
+        # No probe can tell a call that was turned away from the repeat that took over its key.
+        later = (other for other in history.operations.values() if other.id > operation.id)
+        repeated = operation.state == "errored" and any(other.key == operation.key for other in later)
+        if conclusive and operation.state in ("succeeded", "errored") and recent and not repeated:
             world.fail(EVERYTHING_ENDS, f"the probe has neither confirmed nor refuted {operation}")
     for principal, run, writes in history.rows("SELECT principal, name, writes FROM runs"):
         if writes != (made := world.oracle.writes_of(principal, run)):

@@ -224,7 +224,8 @@ class Oracle:
     def _check_seen_applied(self, request, answer):
         operation = self._operations[answer.receipt["operation"]]
         self._require(request.errand.content == operation.errand.content, NEVER_ZERO, f"{request} is not {operation}")
-        self._require(operation.applied, LEDGER_TRUE, f"{request} was told that {operation} had an effect")
+        done = operation.applied or self._was_made_good(operation)
+        self._require(done, LEDGER_TRUE, f"{request} was told that {operation} had an effect")
         self._require("succeeded" in operation.states, WRITTEN_FIRST, f"{request} heard before the ledger")
         operation.names.append((request.errand, answer.receipt["run"]))
 

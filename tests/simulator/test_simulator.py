@@ -66,6 +66,22 @@ def test_promises_hold_under_every_fault_at_every_named_step():
     assert expected <= set(sum((report.seen for report in reports), Counter()))
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(1433, id="an earlier write that nobody has looked for shows late"),
+        pytest.param(1680, id="a repeat takes over the key of a call that was turned away"),
+        pytest.param(1798, id="a call is held back as the verdict comes"),
+        pytest.param(2131, id="the gateway's second try joins another caller's resend"),
+        pytest.param(4473, id="an idempotent write is settled by an identical one"),
+        pytest.param(6138, id="a call joins another run's write, and its own first try had no effect"),
+        pytest.param(8472, id="the answer comes just before the gateway's second try"),
+    ],
+)
+def test_promises_hold_in_a_rare_order_of_events(seed):
+    assert simulate(seed).broken is None
+
+
 @pytest.mark.external
 def test_a_seed_replays_line_for_line_in_another_process():
     simulate(1)

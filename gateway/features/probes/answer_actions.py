@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gateway.catalog import cache
 from gateway.config.conditions import CannotEvaluate
-from gateway.config.rules import Rule
+from gateway.config.rules import Effect, Rule
 from gateway.core.operation import Operation, State, Verification
 from gateway.core.refusals import Cause, Refusal
 from gateway.db.database import LedgerUnavailable
@@ -96,8 +96,11 @@ async def _as_success(gateway: Gateway, request: Request, claim: Claim, refused:
     shown, again = _shown(gateway, request, stored), "" if claim.sends else " It was not done again."
     by_probe = applied.checked is not Verification.UNCHECKED or not applied.accepted_by
     checked = "the gateway has checked its state" if by_probe else "a person has confirmed it"
+    when = f", once, at {format_time(applied.sent_at)}"
+    if applied.effect is Effect.IDEMPOTENT and applied.checked is Verification.UNCHECKED and not applied.accepted_by:
+        when, checked = "", "an identical call has since succeeded"
     note = (
-        f"[onceward:confirmed] {applied.tool} did happen, once, at {format_time(applied.sent_at)} ({applied.id}). "
+        f"[onceward:confirmed] {applied.tool} did happen{when} ({applied.id}). "
         f"The server's reply did not say so, but {checked}.{again} Carry on from here."
     )
     text = f"{note} {_in_words(shown)}".strip()

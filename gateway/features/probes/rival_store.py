@@ -145,7 +145,9 @@ def not_yet_shown(tx: Transaction, search: RivalSearch, lag: int, *, read_may_la
         if any(it.answer == ProbeAnswer.APPLIED and it.at <= search.read_at for it in looks):
             return False
         seen_missing = any(it.hidden_for is not None for it in observed) and not never_shows(other.server, other.tool)
-        return seen_missing or (read_may_lag and overlap is Overlap.SAME)
+        # Nobody has looked for it yet, so what the read did for earlier writes says nothing of this one.
+        awaits_a_look = other.probed and other.due_at is not None and not looks
+        return seen_missing or ((read_may_lag or awaits_a_look) and overlap is Overlap.SAME)
 
     if (others := _moved_since(tx, search, search.read_at - lag, 0)) is None:
         return None

@@ -14,7 +14,7 @@ from gateway.db.tables.operations import events
 from gateway.db.tables.reviews import looks
 from gateway.features.probes import observation_store
 from gateway.features.probes.rules import DOUBTS, Conclusion, Finding, Preflight, ProbeAnswer, ProbeResult, conclude
-from gateway.ledger import operations, runs
+from gateway.ledger import duplicates, operations, runs
 from gateway.ledger.operations import Payload
 from gateway.ledger.outcomes import PROBE, contradict, note_missed
 from gateway.ledger.runs import Run
@@ -93,7 +93,11 @@ def record(tx: Transaction, probed: Operation, finding: Finding) -> Operation:
         operations.put_json_payload(tx, current, Payload.SEEN, finding.seen)
     if current.checked is not Verification.UNCHECKED or current.accepted_by or current.state not in PROBED:
         return operations.amend(tx, current, due_at=None) if current.due_at else current
-    return _apply(tx, current, conclude(current, finding, tx.now))
+    conclusion = conclude(current, finding, tx.now)
+    if current.was_turned_away and conclusion.state is State.SUCCEEDED and duplicates.passed_on_its_key(tx, current):
+        # The server makes one effect of the two, and the repeat stands for it.
+        return operations.amend(tx, current, due_at=None)
+    return _apply(tx, current, conclusion)
 
 
 def _apply(tx: Transaction, current: Operation, it: Conclusion) -> Operation:
@@ -137,7 +141,9 @@ _ANY_HELD_BACK = Statement(
 
 def note_held_back(tx: Transaction, doubt: Operation) -> None:
     if not has_held_back(tx, doubt):
-        operations.add_event(tx, doubt, _HELD_BACK, note="a different call waits for the probe's verdict")
+        operations.add_event(
+            tx, operations.reread(tx, doubt), _HELD_BACK, note="a different call waits for the probe's verdict"
+        )
 
 
 def has_held_back(tx: Transaction, doubt: Operation) -> bool:
