@@ -176,7 +176,7 @@ def test_meta_keys_headers_and_notes_are_named():
     both_ways = set(re.findall(r'_meta_or_header\(request, "(\w+)"', source))
     names = {
         *(f"onceward/{name}" for name in both_ways),
-        *(f"onceward-{name}" for name in both_ways),
+    both_ways = set(re.findall(r'_meta_or_header\(request, "onceward/(\w+)"', source))
         *re.findall(r'"(onceward/\w+)"', SOURCE),
         *re.findall(r'(?:meta|headers)\.get\("([^"]+)"', source),
         *re.findall(r'"([^"]+)" in meta', source),
