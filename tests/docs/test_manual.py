@@ -173,10 +173,10 @@ def test_log_events_are_listed():
 
 def test_meta_keys_headers_and_notes_are_named():
     source = (CHECKOUT / "gateway" / "pipeline" / "request.py").read_text()
-    both_ways = set(re.findall(r'_meta_or_header\(request, "(\w+)"', source))
+    both_ways = set(re.findall(r'_meta_or_header\(request, "onceward/(\w+)"', source))
     names = {
         *(f"onceward/{name}" for name in both_ways),
-    both_ways = set(re.findall(r'_meta_or_header\(request, "onceward/(\w+)"', source))
+        *(f"onceward-{name}" for name in both_ways),
         *re.findall(r'"(onceward/\w+)"', SOURCE),
         *re.findall(r'(?:meta|headers)\.get\("([^"]+)"', source),
         *re.findall(r'"([^"]+)" in meta', source),
